@@ -1,0 +1,134 @@
+"""The definition again, for many rows at once and with the bound. Tests hold the two equal."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pagefuzz.oracle._bound import Reference, bounded, logit_rounding
+
+# Elements in one float64 temporary. Queries are cut to fit, so memory is linear in the context.
+_GROUP_ELEMENTS = {"cpu": 2**21, "cuda": 2**24}
+# Padding this small costs less than another round of operator calls.
+_FREE_ELEMENTS = {"cpu": 2**14, "cuda": 2**22}
+
+
+class _Piece(NamedTuple):
+    """Consecutive queries of one row, and the keys that any of them can see."""
+
+    keys: int
+    queries: int
+    row: int
+    first_key: int
+    first_token: int
+    first_position: int
+
+
+def reference(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    q_indptr: Tensor,
+    scale: float,
+    *,
+    window: int | None = None,
+    causal: bool = True,
+    softcap: float | None = None,
+    sinks: Tensor | Sequence[float] | None = None,
+    logit_error: float = 0.0,
+    tanh_error: float = 0.0,
+) -> Reference:
+    """The exact answer, and the bound for a kernel that computes in `q.dtype`.
+
+    Tokens that have no context are NaN. `logit_error` and `tanh_error` are as in `Supports`.
+    """
+    tokens, q_heads, head_dim = q.shape
+    page_size, kv_heads, value_dim = v_cache.shape[1:]
+    group = q_heads // kv_heads
+    # Each token's (out, lse, out_bound, lse_bound), side by side.
+    widths = [value_dim, 1, value_dim, 1]
+    answers = q.new_full((tokens, q_heads, sum(widths)), torch.nan, dtype=torch.float64)
+    limit = _GROUP_ELEMENTS[q.device.type]
+    pieces = _pieces(kv_lens.tolist(), q_indptr.tolist(), window, causal, limit // q_heads)
+
+    for batch in _alike(sorted(pieces, reverse=True), q_heads, kv_heads * head_dim, q.device.type):
+        width, height = batch[0].keys, max(piece.queries for piece in batch)
+        columns = torch.tensor(batch, device=q.device).T[..., None]
+        keys, queries, row, first_key, first_token, first_position = columns
+        # Short pieces repeat their last key and query, so memory they do not own is never read.
+        key_index = torch.arange(width, device=q.device)
+        key_position = first_key + key_index.minimum(keys - 1)
+        query_index = torch.arange(height, device=q.device).minimum(queries - 1)
+        token, position = first_token + query_index, (first_position + query_index)[..., None]
+
+        pages, slots = page_table[row, key_position // page_size], key_position % page_size
+        k = k_cache[pages, slots].permute(0, 2, 3, 1).double()
+        v = v_cache[pages, slots].transpose(1, 2).double()
+        # Query heads of one KV head are stacked: [pieces, kv_heads, group * height, dim].
+        scaled_q = q[token].transpose(1, 2).double().reshape(len(batch), kv_heads, -1, head_dim)
+        scaled_q = scaled_q * scale
+
+        hidden = (key_index >= keys)[:, None].expand(-1, height, -1)
+        if causal:
+            hidden = hidden | (key_position[:, None] > position)
+        if window:
+            hidden = hidden | (key_position[:, None] <= position - window)
+        hidden = hidden.repeat(1, group, 1)[:, None]
+
+        logits = scaled_q @ k
+        products = (scaled_q.abs() @ k.abs()).masked_fill_(hidden, 0)
+        delta = logit_rounding(head_dim, products.amax(-1, keepdim=True))
+        if logit_error:
+            delta += logit_error * products.amax(-1, keepdim=True)
+        if softcap:
+            logits = logits.div_(softcap).tanh_().mul_(softcap)
+            delta += tanh_error * logits.abs().masked_fill_(hidden, 0).amax(-1, keepdim=True)
+        lse = logits.masked_fill_(hidden, -torch.inf).logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            sink = torch.as_tensor(sinks, dtype=torch.float64, device=q.device)
+            lse = lse.logaddexp(sink.repeat_interleave(height).view(kv_heads, -1, 1))
+        seen = (~hidden).sum(-1, keepdim=True, dtype=torch.float64)
+        answer = torch.cat(bounded(logits.sub_(lse).exp_(), v, lse, seen, delta, q.dtype), dim=-1)
+        answers[token] = answer.view(len(batch), q_heads, height, -1).transpose(1, 2)
+
+    out, lse, out_bound, lse_bound = answers.split(widths, dim=-1)
+    return Reference(out, lse[..., 0], out_bound, lse_bound[..., 0])
+
+
+def _pieces(
+    kv_lens: list[int], q_indptr: list[int], window: int | None, causal: bool, max_logits: int
+) -> Iterator[_Piece]:
+    for row, kv_len in enumerate(kv_lens):
+        start, end = q_indptr[row : row + 2]
+        if not 0 < end - start <= kv_len:
+            continue
+        height = max(1, max_logits // kv_len)
+        for token in range(start, end, height):
+            queries, position = min(height, end - token), kv_len - (end - token)
+            first_key = max(0, position + 1 - window) if window else 0
+            keys = (position + queries if causal else kv_len) - first_key
+            yield _Piece(keys, queries, row, first_key, token, position)
+
+
+def _alike(
+    pieces: list[_Piece], q_heads: int, key_elements: int, device: str
+) -> Iterator[list[_Piece]]:
+    """Groups pieces, longest first, while padding them to one shape stays cheap."""
+    batch: list[_Piece] = []
+    height = useful = 0
+    for piece in pieces:
+        cost = piece.keys * (piece.queries * q_heads + key_elements)
+        if batch:
+            per_key = max(height, piece.queries) * q_heads + key_elements
+            padded = (len(batch) + 1) * batch[0].keys * per_key
+            affordable = 1.5 * (useful + cost) + _FREE_ELEMENTS[device]
+            if padded > min(affordable, _GROUP_ELEMENTS[device]):
+                yield batch
+                batch, height, useful = [], 0, 0
+        batch.append(piece)
+        height, useful = max(height, piece.queries), useful + cost
+    if batch:
+        yield batch

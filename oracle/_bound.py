@@ -1,0 +1,47 @@
+"""How far from the exact answer a correct kernel may be. docs/contract.md derives each term."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FLOAT32_ROUNDING = 2.0**-24
+LSE_SLACK = 0.002
+
+
+class Reference(NamedTuple):
+    """Exact answers in float64, and the largest error allowed in each element."""
+
+    out: Tensor
+    lse: Tensor
+    out_bound: Tensor
+    lse_bound: Tensor
+
+
+def logit_rounding(head_dim: int, largest_product: Tensor) -> Tensor:
+    """δ: the error of a dot product summed in float32, given max(scale·|q|·|k|)."""
+    return largest_product * float(2 * head_dim**0.5 * FLOAT32_ROUNDING)
+
+
+def bounded(
+    weights: Tensor, v: Tensor, lse: Tensor, keys: Tensor, delta: Tensor, dtype: torch.dtype
+) -> Reference:
+    """`weights` is `[..., queries, keys]`; `lse`, `keys` and `delta` are `[..., queries, 1]`."""
+    unit = torch.finfo(dtype).eps / 2
+    underflow = unit * torch.finfo(dtype).tiny
+    magnitude = v.abs()
+    out = weights @ v
+    spread = (weights @ v.square() - out.square()).clamp_(min=0).sqrt_()
+    out_bound = (
+        (4 * unit + keys * FLOAT32_ROUNDING) * (weights @ magnitude)
+        + 2 * (weights.clamp(max=underflow) @ magnitude)
+        + 4 * underflow
+        + delta * spread
+    )
+    return Reference(out, lse, out_bound, LSE_SLACK + 2 * delta)
+
+
+def error_ratio(actual: Tensor, exact: Tensor, bound: Tensor) -> Tensor:
+    """Error as a share of the bound: above 1 is wrong. Tokens with no exact answer get 0."""
+    ratio = ((actual.double() - exact).abs_() / bound).nan_to_num_(nan=torch.inf, posinf=torch.inf)
+    return ratio.masked_fill_(exact.isnan(), 0)

@@ -1,0 +1,116 @@
+"""Named facts about one attention call, which ledger conditions compare."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from pagefuzz.scenario._geometry import (
+    buffer_tokens,
+    cached_layers,
+    layer_by_id,
+    live_rows,
+    query_tokens,
+)
+from pagefuzz.scenario._types import EVICTED, Layer, Scenario, Step
+
+Fact = int | float | str | bool
+Facts = dict[str, Fact]
+
+KNOB_PREFIX = "knobs."
+
+
+def call_facts(scenario: Scenario, step: int, layer_id: int) -> Facts:
+    layer = layer_by_id(scenario, layer_id)
+    return (
+        _scenario_facts(scenario) | _step_facts(scenario, step) | _facts_of(scenario, step, layer)
+    )
+
+
+def all_call_facts(scenario: Scenario) -> Iterator[tuple[int, int, Facts]]:
+    """Yields (step, layer id, facts) for every call."""
+    common = _scenario_facts(scenario)
+    for step in range(len(scenario.steps)):
+        of_step = common | _step_facts(scenario, step)
+        for layer in cached_layers(scenario):
+            yield step, layer.id, of_step | _facts_of(scenario, step, layer)
+
+
+def has_unlike_layers(scenario: Scenario) -> bool:
+    shapes = {
+        (layer.q_heads, layer.kv_heads, layer.head_dim, layer.window, layer.pool)
+        for layer in scenario.layers
+    }
+    return len(shapes) > 1
+
+
+def shared_pages(step: Step, pool: int) -> int:
+    uses = Counter(page for row in live_rows(step) for page in row.pages[pool])
+    return sum(count > 1 for page, count in uses.items() if page != EVICTED)
+
+
+def _scenario_facts(scenario: Scenario) -> Facts:
+    return {
+        "dtype": scenario.dtype,
+        "layers": len(scenario.layers),
+        "cacheless_layers": len(scenario.layers) - len(cached_layers(scenario)),
+        "unlike_layers": has_unlike_layers(scenario),
+        "pools": len(scenario.pools),
+        "steps": len(scenario.steps),
+        "spare_context": scenario.spare_context,
+        "filler": scenario.filler,
+        "nan_free_pages": scenario.nan_free_pages,
+        "nan_tails": scenario.nan_tails,
+        "fused_qkv": scenario.fused_qkv,
+        "shared_buffers": scenario.shared_buffers,
+        "long_capture": scenario.long_capture,
+        "overlap": scenario.overlap,
+        "gain": scenario.data.gain,
+        "logit_shift": scenario.data.logit_shift,
+        "value_scale": scenario.data.value_scale,
+        **{KNOB_PREFIX + name: value for name, value in scenario.knobs.items()},
+    }
+
+
+def _step_facts(scenario: Scenario, index: int) -> Facts:
+    step = scenario.steps[index]
+    live = live_rows(step)
+    return {
+        "step": index,
+        "graph": step.bucket is not None,
+        "rows": len(step.rows),
+        "live_rows": len(live),
+        "padding_rows": len(step.rows) - len(live),
+        "rows_without_context": sum(not row.kv_len for row in step.rows),
+        "rows_without_queries": sum(not row.q_len for row in step.rows),
+        "tokens": query_tokens(step.rows),
+        "padding_tokens": buffer_tokens(step) - query_tokens(step.rows),
+        "min_q_len": min(row.q_len for row in live),
+        "max_q_len": max(row.q_len for row in step.rows),
+        "min_kv_len": min(row.kv_len for row in live),
+        "max_kv_len": max(row.kv_len for row in live),
+    }
+
+
+def _facts_of(scenario: Scenario, index: int, layer: Layer) -> Facts:
+    step, pool = scenario.steps[index], scenario.pools[layer.pool]
+    return {
+        "layer": layer.id,
+        "q_heads": layer.q_heads,
+        "kv_heads": layer.kv_heads,
+        "group": layer.group,
+        "head_dim": layer.head_dim,
+        "v_head_dim": layer.value_dim,
+        "scale": layer.scale,
+        "default_scale": layer.scale == layer.head_dim**-0.5,
+        "window": layer.window or 0,
+        "causal": layer.causal,
+        "softcap": layer.softcap or 0.0,
+        "sinks": layer.sinks is not None,
+        "page_size": pool.page_size,
+        "pool_pages": pool.pages,
+        "pool_elements": pool.pages * pool.page_size * layer.kv_heads * layer.head_dim,
+        "pages_per_block": pool.pages_per_block,
+        "layout": pool.layout,
+        "storage": pool.storage,
+        "shared_pages": shared_pages(step, layer.pool),
+        "evicted_pages": sum(row.pages[layer.pool].count(EVICTED) for row in step.rows),
+    }

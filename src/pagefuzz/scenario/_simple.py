@@ -1,0 +1,48 @@
+"""The plainest scenario that a backend takes: for warm-ups, probes and first checks."""
+
+from collections.abc import Collection, Sequence
+from typing import cast
+
+from pagefuzz.scenario._geometry import ceil_div
+from pagefuzz.scenario._supports import Supports, admits
+from pagefuzz.scenario._types import DType, Layer, Layout, Pool, Row, Scenario, Step, Storage
+
+
+def preferred(sizes: Collection[int] | None, *favourites: int) -> int:
+    return next((size for size in favourites if admits(sizes, size)), 0) or min(sizes or ())
+
+
+def plain_layer(head_dim: int, group: int = 1, kv_heads: int = 1) -> Layer:
+    return Layer(
+        id=0, q_heads=kv_heads * group, kv_heads=kv_heads, head_dim=head_dim, scale=head_dim**-0.5
+    )
+
+
+def one_step(
+    supports: Supports,
+    lengths: Sequence[tuple[int, int]] = ((1, 5),),
+    *,
+    layer: Layer | None = None,
+    dtype: DType | None = None,
+    page_size: int | None = None,
+) -> Scenario:
+    """One eager step of (q_len, kv_len) rows, with pages in order."""
+    page_size = page_size or preferred(supports.page_sizes, 16)
+    rows, next_page = [], 1
+    for request, (q_len, kv_len) in enumerate(lengths):
+        pages = tuple(range(next_page, next_page + ceil_div(kv_len, page_size)))
+        rows.append(Row(request=request, q_len=q_len, kv_len=kv_len, pages=(pages,)))
+        next_page += len(pages)
+    pool = Pool(
+        page_size=page_size,
+        pages=next_page,
+        layout=cast(Layout, next(iter(supports.layouts))),
+        storage=cast(Storage, next(iter(supports.storages))),
+    )
+    head_dim, group = preferred(supports.head_dims, 64, 128), preferred(supports.groups, 1)
+    return Scenario(
+        dtype=dtype or cast(DType, next(iter(supports.dtypes))),
+        layers=(layer or plain_layer(head_dim, group),),
+        pools=(pool,),
+        steps=(Step(rows=tuple(rows)),),
+    )

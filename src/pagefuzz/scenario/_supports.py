@@ -1,0 +1,169 @@
+"""What a backend takes. What it takes and gets wrong belongs in the ledger instead."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import get_args
+
+from pagefuzz.scenario._geometry import (
+    buffer_tokens,
+    cached_layers,
+    context_limit,
+    padding_kinds,
+    query_tokens,
+)
+from pagefuzz.scenario._types import DType, Layer, Layout, PaddingKind, Scenario, Step, Storage
+
+JUNK_LEVELS = ("nan_free_pages", "nan_tails", "negative_entries")
+COMPILE_AXES = ("dtype", "head_dim", "window", "softcap", "sinks")
+_CHOICES = {
+    "devices": ("cpu", "cuda"),
+    "dtypes": get_args(DType),
+    "layouts": get_args(Layout),
+    "storages": get_args(Storage),
+    "padding": get_args(PaddingKind),
+    "tolerates": JUNK_LEVELS,
+    "compiles_on": COMPILE_AXES,
+}
+_MAY_BE_EMPTY = ("padding", "tolerates", "compiles_on")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supports:
+    """Sizes are collections or ranges, and `None` means any. docs/adapters.md explains each."""
+
+    devices: Collection[str] = _CHOICES["devices"]
+    dtypes: Collection[object] = _CHOICES["dtypes"]
+    head_dims: Collection[int] | None = None
+    head_dim_pairs: Collection[tuple[int, int]] = ()
+    groups: Collection[int] | None = None
+    page_sizes: Collection[int] | None = None
+    layouts: Collection[str] = _CHOICES["layouts"]
+    storages: Collection[str] = _CHOICES["storages"]
+    strided_q: bool = True
+    max_q_len: int | None = None
+    uniform_q_len: bool = False
+    max_kv_len: int | None = None
+    max_rows: int | None = None
+    max_pool_tokens: int | None = None
+    padding: Collection[str] = _CHOICES["padding"]
+    padding_tokens: bool = True
+    scratch_page: bool = False
+    graphs: bool = False
+    window: bool = False
+    non_causal: bool = False
+    softcap: bool = False
+    sinks: bool = False
+    tolerates: Collection[str] = ()
+    knobs: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    compiles_on: Collection[str] = ()
+    logit_error: float = 0.0
+    tanh_error: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            object.__setattr__(self, name, _names(name, getattr(self, name), choices))
+        for name in ("head_dims", "groups", "page_sizes"):
+            if (sizes := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _sizes(name, sizes))
+        for name in ("max_q_len", "max_kv_len", "max_rows", "max_pool_tokens"):
+            limit = getattr(self, name)
+            if limit is not None and not (isinstance(limit, int) and limit > 0):
+                raise ValueError(f"{name} must be a positive integer or None, not {limit!r}")
+        for name in ("logit_error", "tanh_error"):
+            if not 0 <= getattr(self, name) <= 2**-7:
+                raise ValueError(f"{name} must be between 0 and 2**-7, bfloat16's epsilon")
+        knobs = {name: tuple(values) for name, values in self.knobs.items()}
+        for name, values in knobs.items():
+            if not values or not all(isinstance(value, int) for value in values):
+                raise ValueError(f"knobs[{name!r}] must list integers, not {values!r}")
+        object.__setattr__(self, "knobs", knobs)
+        object.__setattr__(self, "head_dim_pairs", tuple((k, v) for k, v in self.head_dim_pairs))
+
+
+def _as_collection(name: str, given: object) -> Collection[object]:
+    if isinstance(given, Collection) and not isinstance(given, str):
+        return given
+    if callable(given):
+        raise ValueError(f"{name} must be a collection or a range, not a function")
+    return (given,)
+
+
+def _names(name: str, given: object, choices: Sequence[str]) -> tuple[str, ...]:
+    names = {str(value).removeprefix("torch.") for value in _as_collection(name, given)}
+    if unknown := names - set(choices):
+        raise ValueError(f"{name} has {min(unknown)!r}; the choices are {', '.join(choices)}")
+    if not names and name not in _MAY_BE_EMPTY:
+        raise ValueError(f"{name} is empty")
+    return tuple(choice for choice in choices if choice in names)
+
+
+def _sizes(name: str, given: object) -> Sequence[int]:
+    if isinstance(given, range) and given and 0 < given.start < given.stop:
+        return given
+    values = _as_collection(name, given)
+    sizes = [size for size in values if isinstance(size, int) and size > 0]
+    if not sizes or len(sizes) != len(values):
+        raise ValueError(f"{name} must hold positive integers, not {given!r}")
+    return tuple(sorted(set(sizes)))
+
+
+def admits(sizes: Collection[int] | None, size: int) -> bool:
+    return sizes is None or size in sizes
+
+
+def refusal(supports: Supports, scenario: Scenario) -> str | None:
+    """The first thing in the scenario that the backend does not take."""
+    return next((what for what, taken in _demands(supports, scenario) if not taken), None)
+
+
+def _within(limit: int | None, size: int) -> bool:
+    return limit is None or size <= limit
+
+
+def _demands(supports: Supports, scenario: Scenario) -> Iterator[tuple[str, bool]]:
+    yield f"dtype {scenario.dtype}", scenario.dtype in supports.dtypes
+    yield "strided queries", supports.strided_q or not scenario.fused_qkv
+    junk = (scenario.nan_free_pages, scenario.nan_tails, scenario.filler == "negative")
+    for level, present in zip(JUNK_LEVELS, junk, strict=True):
+        yield level, level in supports.tolerates or not present
+    limit = context_limit(scenario)
+    yield f"a context of {limit}", _within(supports.max_kv_len, limit)
+    for name, value in scenario.knobs.items():
+        yield f"{name} = {value}", value in supports.knobs.get(name, (value,))
+    for pool in scenario.pools:
+        tokens = pool.pages * pool.page_size
+        yield f"page size {pool.page_size}", admits(supports.page_sizes, pool.page_size)
+        yield f"layout {pool.layout}", pool.layout in supports.layouts
+        yield f"{pool.storage} storage", pool.storage in supports.storages
+        yield f"a pool of {tokens} tokens", _within(supports.max_pool_tokens, tokens)
+    for layer in cached_layers(scenario):
+        yield from _layer_demands(supports, layer)
+    for step in scenario.steps:
+        yield from _step_demands(supports, step)
+
+
+def _layer_demands(supports: Supports, layer: Layer) -> Iterator[tuple[str, bool]]:
+    if layer.value_dim == layer.head_dim:
+        yield f"head size {layer.head_dim}", admits(supports.head_dims, layer.head_dim)
+    else:
+        pair = (layer.head_dim, layer.value_dim)
+        yield f"head sizes {pair[0]}/{pair[1]}", pair in supports.head_dim_pairs
+    yield f"a group of {layer.group}", admits(supports.groups, layer.group)
+    yield "a window", supports.window or layer.window is None
+    yield "non-causal attention", supports.non_causal or layer.causal
+    yield "a soft cap", supports.softcap or layer.softcap is None
+    yield "sinks", supports.sinks or layer.sinks is None
+
+
+def _step_demands(supports: Supports, step: Step) -> Iterator[tuple[str, bool]]:
+    q_lens = {row.q_len for row in step.rows}
+    if step.bucket:
+        q_lens.add(step.bucket.max_q_len)
+    yield "graphs", supports.graphs or not step.bucket
+    yield f"{len(step.rows)} rows", _within(supports.max_rows, len(step.rows))
+    yield f"{max(q_lens)} queries in a row", _within(supports.max_q_len, max(q_lens))
+    yield "unlike query lengths", not supports.uniform_q_len or len(q_lens) == 1
+    padded = buffer_tokens(step) > query_tokens(step.rows)
+    yield "padding tokens", supports.padding_tokens or not padded
+    for kind in sorted({kind for row in step.rows for kind in padding_kinds(row)}):
+        yield f"{kind} padding", kind in supports.padding

@@ -1,0 +1,111 @@
+"""The scenario format. Defaults are part of it: fixtures leave out fields that have theirs."""
+
+from typing import Literal
+
+import msgspec
+
+DType = Literal["float16", "bfloat16"]
+Layout = Literal["NHD", "HND"]
+Storage = Literal["separate", "interleaved", "padded", "fused"]
+Filler = Literal["free", "scratch", "negative"]
+PaddingKind = Literal["no_context", "no_queries", "dummy_page"]
+
+EVICTED = -1
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Stored data: immutable, and a misspelt key is an error."""
+
+
+class Layer(Record, frozen=True, kw_only=True):
+    """One attention layer. With `kv_heads == 0` it has no cache and is never run."""
+
+    id: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    pool: int = 0
+    v_head_dim: int | None = None
+    window: int | None = None
+    causal: bool = True
+    softcap: float | None = None
+    sinks: tuple[float, ...] | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.v_head_dim or self.head_dim
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+
+class Pool(Record, frozen=True, kw_only=True):
+    """The pages that some layers share ids for. No request owns the scratch page."""
+
+    page_size: int
+    pages: int
+    scratch_page: int = 0
+    layout: Layout = "NHD"
+    storage: Storage = "separate"
+    pages_per_block: int = 1
+
+
+class Row(Record, frozen=True, kw_only=True):
+    """The last `q_len` of a request's `kv_len` tokens, with its page ids in each pool."""
+
+    request: int | None
+    q_len: int
+    kv_len: int
+    pages: tuple[tuple[int, ...], ...]
+
+    @property
+    def is_padding(self) -> bool:
+        return self.request is None
+
+
+class Bucket(Record, frozen=True, kw_only=True):
+    """The shape that a graph was captured for."""
+
+    rows: int
+    tokens: int
+    max_q_len: int
+
+
+class Step(Record, frozen=True, kw_only=True):
+    """One batch: a replay of its bucket's graph, or eager if it has none."""
+
+    rows: tuple[Row, ...]
+    bucket: Bucket | None = None
+
+
+class Data(Record, frozen=True, kw_only=True, omit_defaults=False):
+    """How tensors are derived. A recipe's values never change; a new recipe gets a new number."""
+
+    recipe: Literal[1] = 1
+    seed: int = 0
+    queries: Literal["aimed", "plain", "flat"] = "aimed"
+    values: Literal["dense", "spiky"] = "dense"
+    gain: float = 1.0
+    logit_shift: float = 0.0
+    value_scale: float = 1.0
+
+
+class Scenario(Record, frozen=True, kw_only=True):
+    """A model, its pools and the batches that it serves, in order."""
+
+    dtype: DType
+    layers: tuple[Layer, ...]
+    pools: tuple[Pool, ...]
+    steps: tuple[Step, ...]
+    data: Data = Data()
+    knobs: dict[str, int] = {}
+    spare_context: int = 0
+    filler: Filler = "free"
+    nan_free_pages: bool = False
+    nan_tails: bool = False
+    fused_qkv: bool = False
+    shared_buffers: bool = False
+    long_capture: bool = False
+    overlap: bool = False

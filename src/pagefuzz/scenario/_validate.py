@@ -1,0 +1,199 @@
+"""What makes a scenario one that an engine could produce. A backend is given no other."""
+
+import math
+
+from pagefuzz.scenario._geometry import (
+    cached_layers,
+    ceil_div,
+    evictable_pages,
+    live_rows,
+    pool_elements,
+    pool_window,
+    query_tokens,
+)
+from pagefuzz.scenario._types import EVICTED, Data, Layer, Pool, Row, Scenario, Step
+
+MAX_CONTEXT = 2**20
+MAX_HEAD_DIM = 576
+MAX_HEADS = 256
+MAX_ROWS = 8192
+MAX_STEPS = 1024
+MAX_STEP_TOKENS = 2**17
+MAX_REQUEST_ID = 2**20
+MAX_CACHE_ELEMENTS = 2**33
+
+
+class InvalidScenario(ValueError):
+    """The message starts with the path of the field at fault."""
+
+
+def validate(scenario: Scenario) -> None:
+    _in_range("spare_context", scenario.spare_context, 0, MAX_CONTEXT)
+    _in_range("the number of steps", len(scenario.steps), 1, MAX_STEPS)
+    _validate_data(scenario.data)
+    for index, pool in enumerate(scenario.pools):
+        _validate_pool(pool, f"pools[{index}]")
+    _validate_layers(scenario)
+    for index, step in enumerate(scenario.steps):
+        _validate_step(scenario, step, f"steps[{index}]")
+
+
+def _in_range(field: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise InvalidScenario(f"{field}: {value} is outside the limits, {low} to {high}")
+
+
+def _require(holds: object, field: str, cause: str) -> None:
+    if not holds:
+        raise InvalidScenario(f"{field}: {cause}")
+
+
+def _validate_data(data: Data) -> None:
+    _in_range("data.seed", data.seed, 0, 2**32 - 1)
+    _in_range("data.gain", data.gain, 0, 1000)
+    _in_range("data.logit_shift", data.logit_shift, -1e6, 1e6)
+    _in_range("data.value_scale", data.value_scale, 2**-14, 2**12)
+
+
+def _validate_pool(pool: Pool, field: str) -> None:
+    _in_range(f"{field}.page_size", pool.page_size, 1, MAX_CONTEXT)
+    _in_range(f"{field}.pages", pool.pages, 2, (2**31 - 1) // pool.page_size)
+    _in_range(f"{field}.scratch_page", pool.scratch_page, 0, pool.pages - 1)
+    _in_range(f"{field}.pages_per_block", pool.pages_per_block, 1, pool.pages)
+    _require(
+        pool.pages % pool.pages_per_block == 0,
+        f"{field}.pages",
+        f"{pool.pages} pages are not whole blocks of {pool.pages_per_block}",
+    )
+    aligned = pool.scratch_page % pool.pages_per_block == 0
+    _require(aligned, f"{field}.scratch_page", "it must be the first page of a block")
+
+
+def _validate_layers(scenario: Scenario) -> None:
+    ids = [layer.id for layer in scenario.layers]
+    _require(ids == sorted(set(ids)), "layers", f"ids must rise, but are {ids}")
+    _require(cached_layers(scenario), "layers", "no layer has KV heads")
+    for index, layer in enumerate(scenario.layers):
+        _validate_layer(layer, len(scenario.pools), f"layers[{index}]")
+    used = {layer.pool for layer in cached_layers(scenario)}
+    for index in range(len(scenario.pools)):
+        _require(index in used, f"pools[{index}]", "no layer with KV heads uses this pool")
+    elements = sum(pool_elements(layer, scenario.pools[layer.pool]) for layer in scenario.layers)
+    _in_range("pools: elements in all caches", elements, 1, MAX_CACHE_ELEMENTS)
+
+
+def _validate_layer(layer: Layer, pools: int, field: str) -> None:
+    _in_range(f"{field}.id", layer.id, 0, 2**16)
+    _in_range(f"{field}.q_heads", layer.q_heads, 1, MAX_HEADS)
+    _in_range(f"{field}.kv_heads", layer.kv_heads, 0, layer.q_heads)
+    _in_range(f"{field}.head_dim", layer.head_dim, 1, MAX_HEAD_DIM)
+    _in_range(f"{field}.scale", layer.scale, 1e-6, 1000)
+    _require(0 <= layer.pool < pools, f"{field}.pool", f"there is no pool {layer.pool}")
+    _require(
+        not layer.kv_heads or layer.q_heads % layer.kv_heads == 0,
+        f"{field}.q_heads",
+        f"{layer.q_heads} is not a multiple of kv_heads, {layer.kv_heads}",
+    )
+    if layer.v_head_dim is not None:
+        _in_range(f"{field}.v_head_dim", layer.v_head_dim, 1, MAX_HEAD_DIM)
+    if layer.window is not None:
+        _in_range(f"{field}.window", layer.window, 1, MAX_CONTEXT)
+    if layer.softcap is not None:
+        _in_range(f"{field}.softcap", layer.softcap, 1e-3, 1e6)
+    if layer.sinks is not None:
+        _require(
+            len(layer.sinks) == layer.q_heads and all(map(math.isfinite, layer.sinks)),
+            f"{field}.sinks",
+            f"expected {layer.q_heads} finite logits, one a query head",
+        )
+
+
+def _validate_step(scenario: Scenario, step: Step, field: str) -> None:
+    requests = [row.request for row in live_rows(step)]
+    _require(requests, f"{field}.rows", "a step needs a row that is not padding")
+    _require(len(set(requests)) == len(requests), f"{field}.rows", "a request has two rows")
+    _in_range(f"{field}: the number of rows", len(step.rows), 1, MAX_ROWS)
+    for index, row in enumerate(step.rows):
+        _validate_row(scenario, row, f"{field}.rows[{index}]")
+    tokens = query_tokens(step.rows)
+    _in_range(f"{field}: the number of query tokens", tokens, 1, MAX_STEP_TOKENS)
+    for pool_index, pool in enumerate(scenario.pools):
+        _validate_sharing(step, pool_index, pool.page_size, field)
+    if bucket := step.bucket:
+        _require(
+            bucket.rows == len(step.rows),
+            f"{field}.bucket.rows",
+            f"the step has {len(step.rows)} rows, not {bucket.rows}; list padding rows too",
+        )
+        longest = max(row.q_len for row in step.rows)
+        _in_range(f"{field}.bucket.max_q_len", bucket.max_q_len, longest, MAX_STEP_TOKENS)
+        fewest = max(tokens, bucket.max_q_len)
+        most = min(bucket.rows * bucket.max_q_len, MAX_STEP_TOKENS)
+        _in_range(f"{field}.bucket.tokens", bucket.tokens, fewest, most)
+
+
+def _validate_row(scenario: Scenario, row: Row, field: str) -> None:
+    _in_range(f"{field}.kv_len", row.kv_len, 0, MAX_CONTEXT)
+    _in_range(f"{field}.q_len", row.q_len, 0 if row.is_padding else 1, MAX_STEP_TOKENS)
+    if row.request is not None:
+        _in_range(f"{field}.request", row.request, 0, MAX_REQUEST_ID)
+    _require(
+        row.q_len <= row.kv_len or (row.is_padding and not row.kv_len),
+        f"{field}.q_len",
+        f"{row.q_len} queries do not fit in kv_len {row.kv_len}, which includes them",
+    )
+    _require(
+        len(row.pages) == len(scenario.pools),
+        f"{field}.pages",
+        f"expected one list of pages a pool ({len(scenario.pools)}), got {len(row.pages)}",
+    )
+    for index, (pages, pool) in enumerate(zip(row.pages, scenario.pools, strict=True)):
+        where = f"{field}.pages[{index}]"
+        needed = ceil_div(row.kv_len, pool.page_size)
+        _require(
+            len(pages) == needed,
+            where,
+            f"{row.kv_len} tokens take {needed} pages of {pool.page_size}, not {len(pages)}",
+        )
+        if row.is_padding:
+            cause = f"a padding row may name only the scratch page, {pool.scratch_page}"
+            _require(set(pages) <= {pool.scratch_page}, where, cause)
+        else:
+            window = pool_window(scenario.layers, index)
+            _validate_pages(
+                pages, pool, evictable_pages(row.q_len, row.kv_len, pool, window), where
+            )
+
+
+def _validate_pages(pages: tuple[int, ...], pool: Pool, evictable: int, field: str) -> None:
+    _require(EVICTED not in pages[evictable:], field, "a page that a query sees is evicted (-1)")
+    for page in (min(pages), max(pages)):
+        cause = f"page {page} is outside the pool, which has pages 0 to {pool.pages - 1}"
+        _require(EVICTED <= page < pool.pages, field, cause)
+    cause = f"page {pool.scratch_page} is the pool's scratch page, which no request may own"
+    _require(pool.scratch_page not in pages, field, cause)
+    span = pool.pages_per_block
+    for start in range(0, len(pages), span) if span > 1 else ():
+        block = pages[start : start + span]
+        aligned = block[0] % span == 0 and block == tuple(range(block[0], block[0] + len(block)))
+        cause = f"pages {list(block)} are not one aligned block of {span}"
+        _require(aligned or set(block) == {EVICTED}, field, cause)
+
+
+def _validate_sharing(step: Step, pool: int, page_size: int, field: str) -> None:
+    """Rows may share a page at the same place in their contexts, if the step does not write it."""
+    seen: dict[int, tuple[int, int]] = {}
+    for index, row in enumerate(step.rows):
+        for place, page in enumerate(() if row.is_padding else row.pages[pool]):
+            owner, first_place = seen.setdefault(page, (index, place))
+            if page == EVICTED or (owner, first_place) == (index, place):
+                continue
+            where = f"{field}.rows[{index}].pages[{pool}]"
+            if place != first_place:
+                cause = f"page {page} is entry {place} here and entry {first_place} of row {owner}"
+                raise InvalidScenario(f"{where}: {cause}")
+            first_new = min(user.kv_len - user.q_len for user in (row, step.rows[owner]))
+            if first_new < (place + 1) * page_size:
+                slot = max(0, first_new - place * page_size)
+                cause = f"rows {owner} and {index} both use slot {slot} of page {page}"
+                raise InvalidScenario(f"{where}: {cause}, and this step writes it")
