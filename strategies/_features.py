@@ -1,0 +1,47 @@
+"""Swarm testing: each scenario switches a random few features on, so that rare mixes turn up."""
+
+from enum import Enum, auto
+
+from hypothesis import strategies as st
+
+
+class Feature(Enum):
+    PADDING_ROWS = auto()
+    SHARING = auto()
+    GRAPHS = auto()
+    UNLIKE_LAYERS = auto()
+    CACHELESS_LAYERS = auto()
+    SEVERAL_POOLS = auto()
+    WINDOWS = auto()
+    EVICTION = auto()
+    NON_CAUSAL = auto()
+    SOFTCAP = auto()
+    SINKS = auto()
+    ODD_SCALES = auto()
+    BLOCKS = auto()
+    STRIDED_CACHE = auto()
+    LARGE_POOL = auto()
+    JUNK = auto()
+    EXTREME_DATA = auto()
+
+
+_ONE_IN = {
+    Feature.PADDING_ROWS: 3,
+    Feature.CACHELESS_LAYERS: 4,
+    Feature.SEVERAL_POOLS: 3,
+    Feature.NON_CAUSAL: 4,
+    Feature.SOFTCAP: 4,
+    Feature.SINKS: 4,
+    Feature.ODD_SCALES: 3,
+    Feature.BLOCKS: 4,
+    Feature.LARGE_POOL: 6,
+    Feature.JUNK: 3,
+    Feature.EXTREME_DATA: 4,
+}
+
+
+def feature_sets() -> st.SearchStrategy[frozenset[Feature]]:
+    switches = [
+        st.sampled_from([*[None] * (_ONE_IN.get(feature, 2) - 1), feature]) for feature in Feature
+    ]
+    return st.tuples(*switches).map(lambda drawn: frozenset(filter(None, drawn)))

@@ -1,0 +1,119 @@
+"""Layer layouts and the pools behind them."""
+
+from collections.abc import Collection
+from random import Random
+from typing import cast
+
+from msgspec.structs import replace
+
+from pagefuzz.scenario import Layer, Pool, Supports
+from pagefuzz.scenario._supports import admits
+from pagefuzz.scenario._types import Layout, Storage
+from pagefuzz.strategies._features import Feature
+from pagefuzz.strategies._sizes import Profile, near_edge, usual
+
+HEAD_DIMS = (64, 128, 64, 128, 16, 32, 32, 8, 24, 40, 48, 72, 80, 96, 112, 160, 192, 256)
+GROUPS = (1, 2, 4, 8, 1, 2, 4, 1, 2, 3, 5, 6, 7, 12, 16, 32)
+KV_HEADS = (1, 2, 1, 2, 1, 2, 3, 4, 4, 5, 8)
+PAGE_SIZES = (16, 16, 16, 1, 1, 2, 4, 4, 8, 8, 32, 32, 64, 128, 256, 3, 5, 7, 24, 48, 512)
+MAX_Q_HEADS = 128
+
+
+def _size(rng: Random, allowed: Collection[int] | None, common: tuple[int, ...], top: int) -> int:
+    """A common size, or now and then any allowed size up to `top`."""
+    if rng.random() < 0.08 and admits(allowed, size := rng.randint(1, top)):
+        return size
+    return rng.choice(usual(allowed, common))
+
+
+def draw_pool(rng: Random, supports: Supports, features: frozenset[Feature]) -> Pool:
+    """All but the number of pages and the scratch page, which follow from the history."""
+    strided = Feature.STRIDED_CACHE in features
+    layouts, storages = list(supports.layouts), list(supports.storages)
+    page_size = _size(rng, supports.page_sizes, PAGE_SIZES, 100)
+    span = rng.choice((2, 2, 3, 4, 8)) if Feature.BLOCKS in features else 1
+    if supports.max_pool_tokens and page_size * 8 * span > supports.max_pool_tokens:
+        page_size, span = min(usual(supports.page_sizes, PAGE_SIZES)), 1
+    return Pool(
+        page_size=page_size,
+        pages=0,
+        layout=cast(Layout, rng.choice(layouts) if strided else layouts[0]),
+        storage=cast(Storage, rng.choice(storages) if strided else storages[0]),
+        pages_per_block=span,
+    )
+
+
+def draw_model(
+    rng: Random, supports: Supports, features: frozenset[Feature], profile: Profile
+) -> tuple[tuple[Layer, ...], list[Pool]]:
+    several = Feature.SEVERAL_POOLS in features
+    count = rng.randint(1, profile.layers) if several or Feature.UNLIKE_LAYERS in features else 1
+    pools = [draw_pool(rng, supports, features)]
+    for _ in range(rng.randint(2, 3) - 1 if several else 0):
+        pools.append(draw_pool(rng, supports, features) if rng.random() < 0.6 else pools[0])
+    pools = pools[:count]
+
+    layers = [_layer(rng, supports, features, profile, pools[0])]
+    for index in range(1, count):
+        pool = index if index < len(pools) else rng.randrange(len(pools))
+        other = _layer(rng, supports, features, profile, pools[pool])
+        layers.append(replace(_sibling(rng, layers[0], other), pool=pool))
+    rng.shuffle(layers)
+    if Feature.CACHELESS_LAYERS in features:
+        for place in rng.sample([0, 0, 1, count], rng.randint(1, 2)):
+            layers.insert(place, replace(layers[0], kv_heads=0, pool=0, sinks=None, window=None))
+    sparse = Feature.UNLIKE_LAYERS in features and rng.random() < 0.5
+    ids = sorted(rng.sample(range(3 * len(layers)), len(layers))) if sparse else range(len(layers))
+    return tuple(replace(layer, id=id) for layer, id in zip(layers, ids, strict=True)), pools
+
+
+def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
+    """Often alike in all but one respect, which is what a plan or cache keyed on shapes misses."""
+    respects = [
+        ("q_heads", "kv_heads", "sinks"),
+        ("head_dim", "v_head_dim", "scale"),
+        ("window",),
+        ("causal", "softcap"),
+    ]
+    changed = rng.sample(respects, rng.choice((0, 1, 1, 2, 4)))
+    layer = replace(first, **{name: getattr(other, name) for names in changed for name in names})
+    return replace(layer, scale=layer.scale * 1.5) if rng.random() < 0.2 else layer
+
+
+def _layer(
+    rng: Random, supports: Supports, features: frozenset[Feature], profile: Profile, pool: Pool
+) -> Layer:
+    def enabled(feature: Feature, supported: bool) -> bool:
+        return supported and feature in features and rng.random() < 0.75
+
+    head_dim, v_head_dim = _size(rng, supports.head_dims, HEAD_DIMS, 300), None
+    if supports.head_dim_pairs and rng.random() < 0.25:
+        head_dim, v_head_dim = rng.choice(list(supports.head_dim_pairs))
+    group = _size(rng, supports.groups, GROUPS, 40)
+    kv_heads = rng.choice([count for count in KV_HEADS if count <= profile.kv_heads])
+    if profile.kv_heads >= 8 and rng.random() < 0.04:
+        kv_heads = rng.choice((6, 7, 12, 16, 32, 40))
+    kv_heads = max(1, min(kv_heads, MAX_Q_HEADS // group))
+
+    scale, window, softcap, sinks = head_dim**-0.5, None, None, None
+    if enabled(Feature.ODD_SCALES, True):
+        scale = rng.choice((1.0, 1 / head_dim, 0.5 * scale, 1.25 * scale, 0.0625, 0.3))
+    if enabled(Feature.WINDOWS, supports.window):
+        low, high = profile.kv_len
+        window = near_edge(rng, max(1, low // 16), min(high, 9000), [pool.page_size])
+    if enabled(Feature.SOFTCAP, supports.softcap):
+        softcap = rng.choice((1.0, 5.0, 30.0, 50.0))
+    if enabled(Feature.SINKS, supports.sinks):
+        sinks = tuple(rng.randint(-8, 40) / 4 for _ in range(kv_heads * group))
+    return Layer(
+        id=0,
+        q_heads=kv_heads * group,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        v_head_dim=v_head_dim,
+        scale=scale,
+        window=window,
+        causal=not enabled(Feature.NON_CAUSAL, supports.non_causal),
+        softcap=softcap,
+        sinks=sinks,
+    )

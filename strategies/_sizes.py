@@ -1,0 +1,82 @@
+"""How large scenarios are, and the lengths at which kernels change paths."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from random import Random
+
+from pagefuzz.scenario._supports import admits
+
+TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Limits in tensor elements, which bound both time and memory."""
+
+    work: int  # of a whole scenario
+    row: int  # of one row's keys
+    pool: int  # of all caches
+    context: int
+    huge_pools: bool = False
+
+
+BUDGETS = {
+    "cpu": Budget(work=2**23, row=2**23, pool=2**24, context=70_000),
+    "cuda": Budget(work=2**27, row=2**24, pool=2**28, context=2**17 + 2),
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One way to spend the budget."""
+
+    rows: tuple[int, int]
+    kv_len: tuple[int, int]
+    q_len: int
+    steps: int
+    layers: int
+    kv_heads: int
+    work_share: float = 1.0
+
+
+TINY = Profile(
+    rows=(1, 4), kv_len=(1, 70), q_len=9, steps=4, layers=4, kv_heads=8, work_share=1 / 8
+)
+SMALL = Profile((1, 9), (1, 700), q_len=70, steps=4, layers=3, kv_heads=8, work_share=1 / 4)
+HISTORY = Profile((2, 7), (1, 150), q_len=20, steps=12, layers=2, kv_heads=2, work_share=1 / 4)
+MEDIUM = Profile((2, 40), (30, 5000), q_len=140, steps=3, layers=2, kv_heads=4)
+LONG = Profile((1, 3), (1000, 2**18), q_len=20, steps=2, layers=1, kv_heads=2)
+TALL = Profile((1, 3), (60, 6000), q_len=4200, steps=2, layers=1, kv_heads=2)
+WIDE = Profile((15, 1100), (1, 130), q_len=5, steps=3, layers=1, kv_heads=2)
+
+# Many small scenarios and a steady share of large ones.
+PROFILES = (*[TINY] * 6, *[SMALL] * 5, *[HISTORY] * 2, MEDIUM, *[LONG] * 3, *[TALL] * 2, WIDE, WIDE)
+
+
+def spread(rng: Random, low: int, high: int) -> int:
+    """Each doubling of the range is equally likely."""
+    low = min(low, high)
+    return min(high, int(low * ((high + 1) / low) ** rng.random()))
+
+
+def near_edge(rng: Random, low: int, high: int, units: Sequence[int] = ()) -> int:
+    """Mostly within one of a multiple of a tile or of one of `units`."""
+    length = spread(rng, low, high)
+    manner = rng.random()
+    own = [unit for unit in units if unit <= high + 1]
+    tiles = [tile for tile in TILES if tile <= min(2 * length, high + 1)]
+    if manner < 0.3 and own:
+        unit = rng.choice(own)
+    elif manner < 0.7 and tiles:
+        unit = rng.choice(tiles[-4:])
+    else:
+        return length
+    edge = max(1, round(length / unit)) * unit + rng.choice((-1, 0, 1, 1, 2))
+    return edge if 1 <= edge <= high else length
+
+
+def usual(allowed: Collection[int] | None, common: Sequence[int]) -> list[int]:
+    """The common sizes that are allowed, and the smallest few allowed if they are not common."""
+    declared = sorted(allowed)[: 4 if isinstance(allowed, range) else None] if allowed else []
+    chosen = [size for size in common if admits(allowed, size)]
+    return chosen + [size for size in declared if size not in chosen]
