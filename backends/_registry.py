@@ -1,0 +1,123 @@
+"""Finds a backend by name, module or file. Listing names imports no library."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+
+from pagefuzz.backends._function import FunctionAdapter, read_signature
+from pagefuzz.backends._protocol import AdapterFactory, AdapterMistake
+from pagefuzz.scenario import Supports
+
+ENTRY_POINT_GROUP = "pagefuzz.backends"
+PLANTED_PREFIX = "planted/"
+
+
+@dataclass(frozen=True)
+class Entry:
+    target: str
+    distribution: str | None = None
+    install: str | None = None
+    gpu_only: bool = False
+    architectures: tuple[str, ...] = ()
+
+
+def _shipped(target: str, distribution: str, *architectures: str) -> Entry:
+    on_gpu = distribution not in ("pagefuzz", "torch")
+    install = f"pip install {distribution}"
+    return Entry(f"pagefuzz.backends.{target}", distribution, install, on_gpu, architectures)
+
+
+_SHIPPED = {
+    "tiled": _shipped("tiled:Tiled", "pagefuzz"),
+    "flex": _shipped("flex:Flex", "torch"),
+    "fa2-varlen": _shipped("flash_attn2:Varlen", "flash-attn"),
+    "fa2-kvcache": _shipped("flash_attn2:WithKVCache", "flash-attn"),
+    "fa3": _shipped("flash_attn3:FlashAttention3", "vllm", "sm90"),
+    "flashinfer-decode": _shipped("flashinfer:Decode", "flashinfer-python"),
+    "flashinfer-decode-tc": _shipped("flashinfer:TensorCoreDecode", "flashinfer-python"),
+    "flashinfer-prefill-fa2": _shipped("flashinfer:PrefillFA2", "flashinfer-python"),
+    "flashinfer-prefill-fa3": _shipped("flashinfer:PrefillFA3", "flashinfer-python", "sm90"),
+}
+
+
+def registered() -> dict[str, Entry]:
+    """Shipped backends, and those that installed packages offer through an entry point."""
+    offered = {
+        point.name: Entry(point.value, point.dist.name if point.dist else None)
+        for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    }
+    return _SHIPPED | {name: entry for name, entry in offered.items() if name not in _SHIPPED}
+
+
+def is_registered(spec: str) -> bool:
+    return spec in registered() or (spec.startswith(PLANTED_PREFIX) and ":" not in spec)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    factory: AdapterFactory
+    supports: Supports
+    version: str | None
+    source: object
+
+
+def load(spec: str) -> Loaded:
+    """Raises what importing the backend raises, or AdapterMistake."""
+    entry = registered().get(spec)
+    if entry is None and is_registered(spec):
+        source = importlib.import_module("pagefuzz.backends.planted").by_name(spec)
+    else:
+        source = _resolve(entry.target if entry else spec)
+    version = getattr(source, "version", None)
+    if version is None and entry and entry.distribution:
+        version = importlib.metadata.version(entry.distribution)
+    factory, supports = _as_factory(source)
+    return Loaded(factory, supports, None if version is None else str(version), source)
+
+
+def _resolve(target: str) -> object:
+    location, _, name = target.rpartition(":")
+    found: object
+    if location.endswith(".py"):
+        found = _import_file(Path(location))
+    else:
+        sys.path.append(str(Path.cwd()))
+        found = importlib.import_module(location)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise AdapterMistake(f"{location} defines no {name!r}")
+        found = getattr(found, part)
+    return found
+
+
+def _import_file(path: Path) -> ModuleType:
+    # As when the file is run, it may import its neighbours.
+    sys.path.append(str(path.resolve().parent))
+    name = f"_pagefuzz_adapter_{path.stem}" if path.stem in sys.modules else path.stem
+    module_spec = importlib.util.spec_from_file_location(name, path)
+    assert module_spec is not None
+    assert module_spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
+    module_spec.loader.exec_module(module)
+    return module
+
+
+def _as_factory(source: object) -> tuple[AdapterFactory, Supports]:
+    if not callable(source):
+        raise AdapterMistake(f"it is a {type(source).__name__}, not a function or a class")
+    if not inspect.isclass(source):
+        supports, names = read_signature(source)
+        return partial(FunctionAdapter, source, names), supports
+    for method in ("plan(batch)", "attend(layer, q, out)"):
+        if not hasattr(source, method.partition("(")[0]):
+            raise AdapterMistake(f"the class has no method {method}")
+    supports = getattr(source, "supports", Supports())
+    if not isinstance(supports, Supports):
+        raise AdapterMistake("the class's `supports` must be a pagefuzz.Supports")
+    return source, supports

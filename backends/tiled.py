@@ -1,0 +1,97 @@
+"""Online softmax over tiles of keys, in plain PyTorch. Start here to write a class adapter.
+
+Like a real kernel it reads lengths and page ids only on the device, so it can be captured in a
+graph: its loops are bounded by the host limits `max_q_len` and `max_kv_len`.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
+
+MIN_TILE = 16
+MAX_TILES = 4
+
+
+class Tiled:
+    supports = Supports(
+        head_dim_pairs=[(192, 128)],
+        graphs=True,
+        window=True,
+        non_causal=True,
+        softcap=True,
+        sinks=True,
+        tolerates=["nan_free_pages", "nan_tails", "negative_entries"],
+        scratch_page=True,
+    )
+
+    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+        self.pools, self.cache = model.pools, cache
+        self.sinks = {
+            layer.id: torch.tensor(layer.sinks, device=model.device).view(layer.kv_heads, -1, 1)
+            for layer in model.layers
+            if layer.kv_heads and layer.sinks
+        }
+
+    def plan(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
+        pool = self.pools[layer.pool]
+        slots = self.batch.slots[layer.pool]
+        # A graph cannot skip padding tokens (slot -1), so they go to the scratch page.
+        slots = torch.where(slots < 0, pool.scratch_page * pool.page_size, slots)
+        for cache, new in zip(self.cache[layer.id], (k, v), strict=True):
+            cache[slots // pool.page_size, slots % pool.page_size] = new
+
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+        batch, (k_cache, v_cache) = self.batch, self.cache[layer.id]
+        page_size, table = k_cache.shape[1], batch.page_tables[layer.pool]
+        starts, kv_lens = batch.q_indptr[:-1, None], batch.kv_lens[:, None]
+        q_lens = batch.q_indptr[1:, None] - starts
+
+        # Every row is padded to max_q_len: [rows, kv_heads, group, max_q_len, dim].
+        offsets = torch.arange(batch.max_q_len, device=q.device)
+        padded_q = q[(starts + offsets).clamp(max=len(q) - 1)].float() * layer.scale
+        padded_q = padded_q.unflatten(2, (layer.kv_heads, layer.group)).permute(0, 2, 3, 1, 4)
+        positions = (kv_lens - q_lens + offsets)[:, None, None, :, None]
+        first_key = kv_lens - q_lens + 1 - layer.window if layer.window else 0
+
+        peak = padded_q.new_full(padded_q.shape[:-1], -torch.inf)
+        total = torch.zeros_like(peak)
+        if layer.id in self.sinks:
+            peak, total = peak.maximum(self.sinks[layer.id]), total + 1
+        sums = padded_q.new_zeros((*peak.shape, layer.value_dim))
+        tile = max(MIN_TILE, -(-batch.max_kv_len // MAX_TILES))
+        for start in range(0, batch.max_kv_len, tile):
+            keys = torch.arange(start, min(start + tile, batch.max_kv_len), device=q.device)
+            owned = (keys < kv_lens) & (keys >= first_key)
+            pages, slots = table[:, keys // page_size].clamp(min=0), keys % page_size
+            k = k_cache[pages, slots].float()
+            # Unowned slots may hold NaN, which a weight of zero would not remove.
+            v = v_cache[pages, slots].masked_fill(~owned[..., None, None], 0).float()
+
+            logits = torch.einsum("rhgqd,rkhd->rhgqk", padded_q, k)
+            if layer.softcap:
+                logits = layer.softcap * torch.tanh(logits / layer.softcap)
+            visible = owned[:, None, None, None]
+            if layer.causal:
+                visible = visible & (keys <= positions)
+            if layer.window:
+                visible = visible & (keys > positions - layer.window)
+            logits = logits.masked_fill(~visible, -torch.inf)
+
+            new_peak = peak.maximum(logits.amax(-1))
+            shift = new_peak.masked_fill(new_peak == -torch.inf, 0)
+            weights, rescale = (logits - shift[..., None]).exp(), (peak - shift).exp()
+            total = total * rescale + weights.sum(-1)
+            sums = sums * rescale[..., None] + torch.einsum("rhgqk,rkhd->rhgqd", weights, v)
+            peak = new_peak
+
+        tokens = torch.arange(len(q), device=q.device, dtype=torch.int32)
+        rows = torch.searchsorted(batch.q_indptr[1:], tokens, right=True).clamp(max=len(table) - 1)
+        offset = (tokens - batch.q_indptr[rows]).clamp(max=batch.max_q_len - 1)
+        out.copy_((sums / total[..., None])[rows, :, :, offset].flatten(1, 2))
+        return out, (peak + total.log())[rows, :, :, offset].flatten(1, 2)

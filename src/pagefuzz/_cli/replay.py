@@ -1,0 +1,94 @@
+"""`pagefuzz replay`"""
+
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from textwrap import indent
+
+from msgspec.structs import replace
+
+from pagefuzz._cli.exits import Exit
+from pagefuzz._errors import UsageError
+from pagefuzz._report.text import command, failure_text, printable, title
+from pagefuzz._search.replay import Outcome, Replayed, Runner, replay
+from pagefuzz._store.fixture import Fixture, fixture_paths, load_fixture
+from pagefuzz._store.ledger import ledger_folder_of, load_ledger
+from pagefuzz._worker.messages import Target, Unavailable
+from pagefuzz._worker.specs import checked_spec
+from pagefuzz._worker.worker import Worker
+from pagefuzz.backends._registry import is_registered
+
+
+def run(arguments: Namespace) -> Exit:
+    named = list(dict.fromkeys(map(checked_spec, arguments.backend)))
+    places = arguments.paths or [Path("regressions")]
+    fixtures = {path: load_fixture(path) for path in fixture_paths(places)}
+    if not fixtures:
+        raise UsageError(f"no fixtures (*.json) under {', '.join(map(str, places))}")
+    folders = {path: ledger_folder_of(path) for path in fixtures}
+    ledgers = {folder: load_ledger(folder) for folder in set(folders.values())}
+
+    work: dict[str, list[Path]] = {}
+    for path, fixture in fixtures.items():
+        for spec in named or [own_backend(path, fixture)]:
+            work.setdefault(spec, []).append(path)
+
+    outcomes: Counter[Outcome] = Counter()
+
+    def show(spec: str, path: Path, result: Replayed) -> None:
+        outcomes[result.outcome] += 1
+        print(replay_text(spec, path, fixtures[path], result), flush=True)
+
+    for spec, paths in work.items():
+        try:
+            with _runner(Target(spec, arguments.device), arguments) as runner:
+                for path in paths:
+                    folder = folders[path]
+                    show(spec, path, replay(runner, fixtures[path], path, ledgers[folder], folder))
+        except Unavailable as reason:
+            if named:
+                raise UsageError(f"{spec} cannot run here: {reason}") from None
+            for path in paths:
+                show(spec, path, Replayed(Outcome.SKIPPED, str(reason)))
+
+    print("\n" + "; ".join(f"{count} {outcome.value}" for outcome, count in outcomes.items()))
+    if outcomes[Outcome.FAILED] or outcomes[Outcome.UNEXPECTEDLY_PASSED]:
+        return Exit.FINDING
+    if set(outcomes) == {Outcome.SKIPPED}:
+        raise UsageError("nothing was checked, since every fixture was skipped")
+    return Exit.CLEAN
+
+
+def own_backend(path: Path, fixture: Fixture, verb: str = "replay") -> str:
+    """A fixture is data, so code that it names runs only if the user has named it too."""
+    if fixture.backend is None:
+        raise UsageError(f"{path} names no backend; give one with --backend")
+    if not is_registered(fixture.backend):
+        raise UsageError(
+            f"{path} names {fixture.backend}, which is not a registered backend. "
+            f"If you trust that code, run: {command(verb, str(path), fixture.backend)}"
+        )
+    return fixture.backend
+
+
+def replay_text(spec: str, path: Path, fixture: Fixture, result: Replayed) -> str:
+    line = f"{path} on {spec}: {result.outcome.value}{f' ({result.detail})' * bool(result.detail)}"
+    if result.outcome is not Outcome.FAILED or result.failure is None:
+        return printable(line)
+    # What the failure needs was measured on the fixture's own backend only.
+    own = fixture if spec == fixture.backend else replace(fixture, needs=(), shrunk=False)
+    body = f"{title(spec, result.failure)}\n{failure_text(own, result.failure)}"
+    return printable(f"{line}\n{indent(body, '  ')}\n")
+
+
+@contextmanager
+def _runner(target: Target, arguments: Namespace) -> Iterator[Runner]:
+    if arguments.in_process:
+        from pagefuzz._worker.host import Host
+
+        yield Host(target)
+    else:
+        with Worker(target, arguments.timeout) as worker:
+            yield worker

@@ -1,0 +1,1 @@
+"""Turns a scenario into tensors that are the same on every device and torch release."""

@@ -1,0 +1,105 @@
+"""Recipe 1's queries. Changing a number here changes what stored fixtures mean.
+
+Random queries average one wrong token away. An aimed query is a sum of two keys, so nearly all
+its weight falls on them: keys at edges, which it must see, or keys that it must not.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pagefuzz._data.timeline import PoolStep, row_columns
+from pagefuzz._data.tokens import NAN, Ints, token_ids
+from pagefuzz._data.vectors import Vectors
+from pagefuzz.scenario import Layer, Pool, Step
+
+_TILES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+_LARGEST_ELEMENT = 32768.0
+_FLAT_HEAD, _PLAIN_HEAD, _SINGLE_TARGET = 0, 1, 2
+
+
+def queries(vectors: Vectors, step: Step, pool: Pool, state: PoolStep) -> Tensor:
+    """`[tokens, q_heads, head_dim]`. Padding tokens get plain vectors."""
+    data, layer = vectors.data, vectors.layer
+    tokens = np.where(state.written_tokens == NAN, -1, state.written_tokens)
+    q = vectors.plain_queries(tokens).float()
+    if data.queries == "aimed":
+        live = torch.from_numpy(np.flatnonzero(state.written_cells >= 0)).to(q.device)
+        q[live] = _aimed(vectors, q[live], step, pool, state)
+    q *= 0.0 if data.queries == "flat" else data.gain
+    if vectors.anchor:
+        q[..., 0] = data.logit_shift / layer.scale / vectors.anchor
+    return q.clamp_(-_LARGEST_ELEMENT, _LARGEST_ELEMENT).to(vectors.dtype)
+
+
+def _aimed(vectors: Vectors, plain: Tensor, step: Step, pool: Pool, state: PoolStep) -> Tensor:
+    layer = vectors.layer
+    q_lens, kv_lens, requests = row_columns(step)
+    rows = np.arange(len(q_lens)).repeat(q_lens)
+    from_end = q_lens.cumsum()[rows] - 1 - np.arange(len(rows))
+    rows, from_end = rows[requests[rows] >= 0], from_end[requests[rows] >= 0]
+    # Counting from the row's end keeps each head's kind of aim while a shrinker cuts lengths.
+    bits = vectors.aim_hashes(token_ids(requests[rows], from_end))
+
+    rows, from_end = rows[:, None, None], from_end[:, None, None]
+    position = kv_lens[rows] - 1 - from_end
+    first = np.maximum(0, position + 1 - layer.window) if layer.window else 0 * position
+    last = position if layer.causal else kv_lens[rows] - 1
+    targets = _targets(bits, first, last, kv_lens[rows], q_lens[rows], pool)
+    manner = bits[..., :1] >> 56 & 7
+    targets = np.where(manner == _SINGLE_TARGET, targets[..., :1], targets)
+
+    places, slots = np.divmod(targets, pool.page_size)
+    pages = state.cell_pages[rows, places.clip(0, state.table.shape[1] - 1)]
+    kv_heads = np.arange(layer.q_heads)[:, None] // layer.group
+    keys = vectors.keys_of_heads(state.contents[pages * pool.page_size + slots], kv_heads).float()
+
+    weights = np.stack(
+        [(manner > _PLAIN_HEAD) * _strength(layer, last - first + 1), manner == _PLAIN_HEAD]
+    )
+    of_keys, of_plain = torch.from_numpy(weights.astype(np.float32)).to(plain.device)
+    return (keys[:, :, 0] + keys[:, :, 1]).mul_(of_keys).add_(plain * of_plain)
+
+
+def _strength(layer: Layer, visible: Ints) -> np.ndarray:
+    """Puts a target's logit near ln(visible) + 2, so that it outweighs all other keys together."""
+    bit_length = np.frexp(visible)[1]
+    strength: np.ndarray = (0.7 * bit_length + 2) / (layer.scale * layer.head_dim)
+    return strength
+
+
+def _targets(bits: Ints, first: Ints, last: Ints, kv_len: Ints, q_len: Ints, pool: Pool) -> Ints:
+    kind, side, pick, draw = bits & 15, bits >> 4 & 1, bits >> 5 & 1023, bits >> 16 & (2**32 - 1)
+    visible = last - first + 1
+    anywhere = first + draw % visible
+
+    block = pool.page_size * pool.pages_per_block
+    units = np.array([pool.page_size, pool.page_size, block, *_TILES])
+    unit = units[pick % len(units)]
+    unit = np.where(unit > last, pool.page_size, unit)
+    # Splits are often rounded up to whole tiles.
+    splits, rounding = 2 + pick % 7, np.array([1, pool.page_size, 64, 128])[pick >> 8]
+    split = -(-kv_len // (splits * rounding)) * rounding
+
+    must_see = [
+        last,
+        last,
+        first,
+        last - 1 - pick % 3,
+        kv_len - q_len - side,
+        last // unit * unit - side,
+        last // unit * unit - side,
+        (first // unit + 1) * unit - side,
+        anywhere // unit * unit - side,
+        split * (1 + draw % (splits - 1)) - side,
+        anywhere,
+        anywhere,
+    ]
+    must_not_see = [
+        last + 1,
+        np.where(first > 0, first - 1, kv_len),
+        kv_len + side * (draw % (2 * pool.page_size)),
+        np.where(side & (first > 0), draw % np.maximum(first, 1), last + 1 + draw % 64),
+    ]
+    chosen: Ints = np.choose(kind, [*must_see, *must_not_see])
+    return np.where(kind < len(must_see), chosen.clip(first, last), chosen)

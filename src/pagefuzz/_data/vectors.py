@@ -1,0 +1,117 @@
+"""Recipe 1's keys and values. Changing a number here changes what stored fixtures mean.
+
+A vector is one row of a magnitude table times one row of a sign table, picked by an integer hash
+of (seed, layer, token, head). Every entry is exact in fp16 and bf16, so no device rounds it.
+"""
+
+import math
+from functools import cache, lru_cache
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pagefuzz._data.tokens import NAN, Ints
+from pagefuzz.scenario import Data, Layer
+
+Hashes: TypeAlias = NDArray[np.uint64]
+
+_TABLE_ROWS = 2048
+_KEYS, _VALUES, _QUERIES, _AIM = range(4)
+_DECOY_VALUE_SIZE = 4.0
+_SPIKE_NOISE = 2.0**-10
+
+
+def mix(words: Hashes) -> Hashes:
+    """The SplitMix64 finaliser."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return words ^ words >> np.uint64(31)
+
+
+@cache
+def _channel_hashes(channels: int) -> Ints:
+    cells = np.add.outer(np.arange(_TABLE_ROWS) << 16, np.arange(channels))
+    return (mix(cells.astype(np.uint64)) >> np.uint64(1)).astype(np.int64)
+
+
+@lru_cache(maxsize=64)
+def _tables(channels: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    # Magnitudes near 1 give every key about the same norm, so any of them can be aimed at.
+    bits = _channel_hashes(-(-channels // 64) * 64)[:, :channels]
+    magnitudes = (32 + (bits & 63)) / 64 * (1 - (bits >> 6 & 2))
+    signs = 1 - (bits >> 8 & 2)
+    return torch.tensor(magnitudes).to(device, dtype), torch.tensor(signs).to(device, dtype)
+
+
+def warm_up() -> None:
+    """Called before workers fork, so that each inherits the common tables."""
+    for channels in (64, 128, 192, 256):
+        _channel_hashes(channels)
+
+
+class Vectors:
+    """The keys and values of one layer, for any token."""
+
+    def __init__(self, data: Data, layer: Layer, dtype: torch.dtype, device: torch.device) -> None:
+        self.data, self.layer, self.dtype, self.device = data, layer, dtype, device
+        # Channel 0 shifts every logit alike. The product is split so that fp16 holds both halves.
+        self.anchor = 0.0
+        if data.logit_shift:
+            exponent = math.frexp(abs(data.logit_shift) / layer.scale)[1] // 2
+            self.anchor = 2.0 ** min(14, max(0, exponent))
+
+    def keys(self, tokens: Ints) -> Tensor:
+        """`[tokens, kv_heads, head_dim]`"""
+        heads = np.arange(self.layer.kv_heads)
+        return self._with_nans(self.keys_of_heads(tokens[:, None], heads), tokens)
+
+    def keys_of_heads(self, tokens: Ints, kv_heads: Ints) -> Tensor:
+        keys = self._lookup(self._hash(_KEYS, tokens, kv_heads), self.layer.head_dim)
+        if self.anchor:
+            keys[..., 0] = self.anchor
+        return keys
+
+    def values(self, tokens: Ints) -> Tensor:
+        """`[tokens, kv_heads, value_dim]`. Decoys are larger, so that a leak is loud."""
+        channels = self.layer.value_dim
+        hashes = self._hash(_VALUES, tokens[:, None], np.arange(self.layer.kv_heads))
+        values = self._lookup(hashes, channels)
+        if self.data.values == "spiky":
+            # With flat weights, each output channel then counts the tokens that were seen.
+            spikes = torch.from_numpy((hashes >> 24) % channels).to(self.device)
+            values.mul_(_SPIKE_NOISE).scatter_(-1, spikes[..., None], 1.0)
+        if self.data.value_scale != 1 or (tokens < 0).any():
+            sizes = np.where(tokens < 0, _DECOY_VALUE_SIZE, 1.0) * self.data.value_scale
+            values *= torch.from_numpy(sizes).to(self.dtype).to(self.device)[:, None, None]
+        return self._with_nans(values, tokens)
+
+    def plain_queries(self, tokens: Ints) -> Tensor:
+        hashes = self._hash(_QUERIES, tokens[:, None], np.arange(self.layer.q_heads))
+        return self._lookup(hashes, self.layer.head_dim)
+
+    def aim_hashes(self, identities: Ints) -> Ints:
+        """Random bits for (identity, query head, one of two targets)."""
+        lanes = np.arange(2 * self.layer.q_heads).reshape(-1, 2)
+        return self._hash(_AIM, identities[:, None, None], lanes)
+
+    def _hash(self, stream: int, tokens: Ints, heads: Ints) -> Ints:
+        salt = mix(np.array([self.data.seed << 24 | self.layer.id << 2 | stream], dtype=np.uint64))
+        hashes = mix(mix(tokens.astype(np.uint64) ^ salt) + heads.astype(np.uint64))
+        return (hashes >> np.uint64(1)).astype(np.int64)
+
+    def _lookup(self, hashes: Ints, channels: int) -> Tensor:
+        magnitudes, signs = _tables(channels, self.dtype, self.device)
+        picks = np.stack([hashes.ravel(), hashes.ravel() >> 12]) % _TABLE_ROWS
+        first, second = torch.from_numpy(picks).to(self.device)
+        vectors = magnitudes.index_select(0, first).mul_(signs.index_select(0, second))
+        return vectors.view(*hashes.shape, channels)
+
+    def _with_nans(self, vectors: Tensor, tokens: Ints) -> Tensor:
+        if (is_nan := tokens == NAN).any():
+            mask = torch.from_numpy(is_nan).to(self.device)[:, None, None]
+            vectors.masked_fill_(mask, torch.nan)
+        return vectors

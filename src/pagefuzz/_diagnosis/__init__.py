@@ -1,0 +1,1 @@
+"""Works out what a kernel did from its wrong answer."""

@@ -1,0 +1,3 @@
+def diagnose(*a: object) -> None:
+    return None
+    return None

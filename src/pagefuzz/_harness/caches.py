@@ -1,0 +1,87 @@
+"""A layer's cache in guarded memory, beside a twin that only correct writes reach."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pagefuzz._data.tokens import DECOY_PERIOD, decoy_ids
+from pagefuzz._data.vectors import Vectors
+from pagefuzz._harness.frames import FLOAT_CANARY, aligned
+from pagefuzz.backends._protocol import KVCache
+from pagefuzz.oracle._cache import differs, store
+from pagefuzz.scenario import Layer, Pool
+
+_PAGE_GAP = 64
+_LARGEST_GUARD = 2**18
+_FILL_ELEMENTS = 2**26
+
+
+class GuardedCache:
+    def __init__(self, layer: Layer, pool: Pool, dtype: torch.dtype, device: torch.device) -> None:
+        self.layer, self.pool = layer, pool
+        self._placements, size = _placements(layer, pool)
+        self.memory = torch.zeros(size, dtype=dtype, device=device)
+        self.expected_memory = torch.full_like(self.memory, FLOAT_CANARY)
+        self.actual, self.expected = self.views(self.memory), self.views(self.expected_memory)
+
+    def views(self, memory: Tensor) -> KVCache:
+        return KVCache(*(memory.as_strided(*placement) for placement in self._placements))
+
+    def fill(self, vectors: Vectors, with_nan: bool) -> None:
+        """Puts junk in every slot, which also erases what graph captures wrote."""
+        size = self.pool.page_size
+        period = decoy_ids(np.arange(min(DECOY_PERIOD, self.pool.pages * size)))
+        for cache, make in zip(self.expected, (vectors.keys, vectors.values), strict=True):
+            if with_nan:
+                cache.fill_(torch.nan)
+                continue
+            decoys = make(period).to(cache.device)
+            stride = max(1, _FILL_ELEMENTS // cache[0].numel())
+            for start in range(0, self.pool.pages, stride):
+                pages = cache[start : start + stride]
+                slots = torch.arange(start * size, (start + len(pages)) * size, device=cache.device)
+                pages.copy_(decoys.index_select(0, slots % DECOY_PERIOD).view(pages.shape))
+        self.memory.copy_(self.expected_memory)
+
+    def expect(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        store(self.expected.k, slots, k)
+        store(self.expected.v, slots, v)
+
+    def write(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        store(self.actual.k, slots, k)
+        store(self.actual.v, slots, v)
+        self.expect(slots, k, v)
+
+    def forgive_scratch_page(self) -> None:
+        for expected, actual in zip(self.expected, self.actual, strict=True):
+            expected[self.pool.scratch_page] = actual[self.pool.scratch_page]
+
+    def is_wrong(self) -> Tensor:
+        return differs(self.memory, self.expected_memory)
+
+
+Placement = tuple[tuple[int, ...], tuple[int, ...], int]
+
+
+def _placements(layer: Layer, pool: Pool) -> tuple[list[Placement], int]:
+    """(shape, strides, offset) of K and of V, and the size of the buffer that holds them."""
+    dims = (layer.head_dim, layer.value_dim)
+    vectors = pool.page_size * layer.kv_heads
+    # A guard of one page catches page -1 and the page past the last.
+    guard = aligned(min(vectors * sum(dims), _LARGEST_GUARD))
+    if pool.storage in ("interleaved", "fused"):
+        page_strides = [vectors * sum(dims)] * 2
+        offsets = [guard, guard + dims[0] * (vectors if pool.storage == "interleaved" else 1)]
+        end = guard + pool.pages * page_strides[0]
+    else:
+        page_strides = [vectors * dim + _PAGE_GAP * (pool.storage == "padded") for dim in dims]
+        offsets = [guard, aligned(2 * guard + pool.pages * page_strides[0])]
+        end = offsets[1] + pool.pages * page_strides[1]
+    placements: list[Placement] = []
+    for dim, page_stride, offset in zip(dims, page_strides, offsets, strict=True):
+        pitch = sum(dims) if pool.storage == "fused" else dim
+        nhd = pool.layout == "NHD"
+        inner = (layer.kv_heads * pitch, pitch) if nhd else (pitch, pool.page_size * pitch)
+        shape = (pool.pages, pool.page_size, layer.kv_heads, dim)
+        placements.append((shape, (page_stride, *inner, 1), offset))
+    return placements, aligned(end) + guard

@@ -1,0 +1,99 @@
+"""Every CUDA-only call. A port to another accelerator changes this file."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
+
+import torch
+
+from pagefuzz._harness.recorder import record
+
+T = TypeVar("T")
+
+# About 3 ms: long enough for the host to plan the next step before this one starts.
+_LAG_CYCLES = 5_000_000
+_RESERVED_BYTES_TO_KEEP = 2**30
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def select(kind: str, index: int) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    torch.cuda.set_device(index % gpu_count())
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+
+
+def architecture(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "cpu"
+    return "sm{}{}".format(*torch.cuda.get_device_capability(device))
+
+
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def fault(device: torch.device) -> str | None:
+    """The error that has poisoned this process's context, if there is one."""
+    try:
+        synchronize(device)
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return None
+
+
+def lag(device: torch.device) -> None:
+    """Keeps the device busy for a moment, as the rest of a model would."""
+    if device.type == "cuda":
+        torch.cuda._sleep(_LAG_CYCLES)
+
+
+def release_memory(device: torch.device) -> None:
+    """Workers share a GPU, so none may sit on the peak of its largest scenario."""
+    if device.type == "cuda" and torch.cuda.memory_reserved(device) > _RESERVED_BYTES_TO_KEEP:
+        torch.cuda.empty_cache()
+
+
+def capture(device: torch.device, work: Callable[[], T]) -> Callable[[], T]:
+    """Warms `work` up and captures it. Each replay returns the captured call's result, refilled."""
+    if device.type == "cpu":
+        work()
+        return record(work)
+    stream, anchor = _capture_context()
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+        graph.capture_begin(anchor.pool())
+        try:
+            result = work()
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    def replay() -> T:
+        graph.replay()
+        return result
+
+    return replay
+
+
+@cache
+def _capture_context() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
+    """A side stream, and a graph that keeps one memory pool alive for all later ones."""
+    stream, anchor = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(anchor, stream=stream):
+        torch.zeros(1, device="cuda")
+    return stream, anchor

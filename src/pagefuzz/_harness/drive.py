@@ -1,0 +1,138 @@
+"""Plays a scenario to an adapter as an engine would, and keeps what it left behind."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from pagefuzz._harness import device as devices
+from pagefuzz._harness.caches import GuardedCache
+from pagefuzz._harness.frames import Frame
+from pagefuzz._harness.results import accept_result
+from pagefuzz._harness.staging import Stage, Staged
+from pagefuzz.backends._protocol import AdapterFactory, Limits, Model
+from pagefuzz.scenario import Bucket, Supports
+
+Lses = dict[int, Tensor]
+
+
+@dataclass(frozen=True)
+class Observed:
+    frame: Frame
+    lses: Lses
+    wrong_caches: Tensor
+
+
+class BackendRaised(Exception):
+    """Its `__cause__` came from the backend's code, not from ours."""
+
+
+class Driver:
+    def __init__(self, stage: Stage, factory: AdapterFactory, supports: Supports) -> None:
+        self.stage, self.factory, self.supports = stage, factory, supports
+        self.scenario, self.device, self.layers = stage.scenario, stage.device, stage.inputs.layers
+        self.caches = {
+            layer.id: GuardedCache(
+                layer, self.scenario.pools[layer.pool], stage.inputs.dtype, self.device
+            )
+            for layer in self.layers
+        }
+        self.observed: list[Observed] = []
+        # Where the backend is, for reporting an exception.
+        self.step: int | None = None
+        self.layer: int | None = None
+        self.activity = "while starting"
+
+    def run(self) -> None:
+        with _backend_code():
+            cache = {layer: guarded.actual for layer, guarded in self.caches.items()}
+            self.adapter = self.factory(self._model(), cache, self._limits())
+        graphs = {bucket: self._capture(bucket) for bucket in self.stage.captures}
+        for layer, guarded in self.caches.items():
+            guarded.fill(self.stage.inputs.vectors[layer], self.scenario.nan_free_pages)
+
+        self.activity = ""
+        for step, staged in enumerate(self.stage.steps):
+            self.step, bucket = step, staged.batch.bucket
+            self._serve(staged, graphs[bucket] if bucket else partial(self._forward, staged))
+            # Reading the flags waits for the device, which a host that runs ahead does not do.
+            if not self.scenario.overlap and self.observed[-1].wrong_caches.any():
+                break
+        devices.synchronize(self.device)
+
+    def _model(self) -> Model:
+        knobs = self.supports.knobs.items()
+        return Model(
+            dtype=self.stage.inputs.dtype,
+            device=self.device,
+            layers=self.scenario.layers,
+            pools=self.scenario.pools,
+            knobs={name: self.scenario.knobs.get(name, values[0]) for name, values in knobs},
+        )
+
+    def _limits(self) -> Limits:
+        return Limits(
+            max_rows=self.stage.capacity.rows,
+            max_tokens=self.stage.capacity.tokens,
+            max_kv_len=self.stage.limit,
+            buckets=tuple(self.stage.captures),
+        )
+
+    def _capture(self, bucket: Bucket) -> Callable[[], Lses]:
+        self.step = [step.bucket for step in self.scenario.steps].index(bucket)
+        self.activity = "while its graph was captured"
+        staged = self.stage.captures[bucket]
+        staged.refresh()
+        with _backend_code():
+            self.adapter.plan(staged.batch)
+            replay = devices.capture(self.device, partial(self._forward, staged))
+        devices.synchronize(self.device)
+        return replay
+
+    def _serve(self, staged: Staged, forward: Callable[[], Lses]) -> None:
+        adapter_writes = hasattr(self.adapter, "write")
+        for layer, cache in self.caches.items():
+            if len(staged.loads[layer].slots):
+                cache.write(*staged.loads[layer])
+            (cache.expect if adapter_writes else cache.write)(*staged.appends[layer])
+        if self.scenario.overlap:
+            devices.lag(self.device)
+        staged.refresh()
+        with _backend_code():
+            self.adapter.plan(staged.batch)
+            lses = forward()
+        if self.supports.scratch_page:
+            for cache in self.caches.values():
+                cache.forgive_scratch_page()
+        wrong = torch.stack([cache.is_wrong() for cache in self.caches.values()])
+        copies = {layer: lse.clone() for layer, lse in lses.items()}
+        self.observed.append(Observed(staged.snapshot(), copies, wrong))
+
+    def _forward(self, staged: Staged) -> Lses:
+        lses = {}
+        for layer in self.layers:
+            self.layer = layer.id
+            q, k, v, out = staged.frame.layers[layer.id]
+            if hasattr(self.adapter, "write"):
+                self.adapter.write(layer, k, v)
+            lse = accept_result(self.adapter.attend(layer, q, out), out)
+            if lse is not None:
+                lses[layer.id] = lse
+        self.layer = None
+        return lses
+
+
+@contextmanager
+def _backend_code() -> Iterator[None]:
+    # In this mode `torch.empty` returns NaN, so the backend's own scratch starts dirty too.
+    previous = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise BackendRaised from error
+    finally:
+        torch.set_deterministic_debug_mode(previous)

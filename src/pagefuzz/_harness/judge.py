@@ -1,0 +1,128 @@
+"""Compares what the backend left behind with what the oracle says."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pagefuzz._data.timeline import row_columns
+from pagefuzz._diagnosis.diagnose import diagnose
+from pagefuzz._harness.answers import OracleCall, oracle_calls
+from pagefuzz._harness.drive import Driver
+from pagefuzz._harness.memory_checks import cache_failure, frame_failure, frame_was_changed
+from pagefuzz._verdict import Failure, Verdict
+from pagefuzz.oracle._bound import error_ratio
+
+_LARGEST_REPORTED_RATIO = 1e9
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    check: Literal["output", "lse"]
+    call: OracleCall
+    actual: Tensor
+    exact: Tensor
+    bound: Tensor
+
+    def ratio(self) -> Tensor:
+        return error_ratio(self.actual, self.exact, self.bound)
+
+
+def judge(driver: Driver, *, explain: bool) -> Verdict:
+    """With `explain`, answers come from the literal oracle and failures are diagnosed."""
+    damage = _first_damage(driver)
+    # Later answers come from a damaged cache, so they would only repeat that failure.
+    steps = len(driver.observed) if damage is None else damage.step or 0
+    comparisons = list(_comparisons(driver, steps, literal=explain))
+    summaries = [
+        torch.stack([c.ratio().max(), c.exact.isfinite().flatten(1).all(1).sum()])
+        for c in comparisons
+    ]
+    wrong, worst = [], 0.0
+    for comparison, (ratio, answered) in zip(comparisons, _to_host(summaries), strict=True):
+        comparison.call.require_answered(int(answered))
+        if ratio > 1:
+            wrong.append(comparison)
+        elif comparison.check == "output":
+            worst = max(worst, ratio)
+    wrong.sort(key=lambda comparison: comparison.check != "output")
+    failures = [_wrong_answer(driver, comparison, explain) for comparison in wrong]
+    return Verdict(
+        failures=(damage, *failures) if damage else tuple(failures),
+        calls=sum(comparison.check == "output" for comparison in comparisons),
+        lse_calls=sum(comparison.check == "lse" for comparison in comparisons),
+        worst_ratio=worst,
+    )
+
+
+def _to_host(summaries: list[Tensor]) -> list[list[float]]:
+    return torch.stack(summaries).tolist() if summaries else []
+
+
+def _first_damage(driver: Driver) -> Failure | None:
+    served = list(zip(driver.stage.steps, driver.observed, strict=False))
+    flags = [
+        torch.cat([frame_was_changed(staged, seen.frame)[None], seen.wrong_caches])
+        for staged, seen in served
+    ]
+    for step, (frame_changed, *wrong_caches) in enumerate(_to_host(flags)):
+        if frame_changed:
+            return frame_failure(served[step][0], served[step][1].frame, step)
+        for cache, wrong in zip(driver.caches.values(), wrong_caches, strict=True):
+            if wrong:
+                return cache_failure(driver.stage.inputs, cache, step, len(served) - 1)
+    return None
+
+
+def _comparisons(driver: Driver, steps: int, literal: bool) -> Iterator[_Comparison]:
+    inputs = driver.stage.inputs
+    for call in oracle_calls(inputs, steps):
+        seen, layer = driver.observed[call.step], call.layer
+        answer = call.answer(driver.supports, literal)
+        out = seen.frame.layers[layer.id].out.to(inputs.device)
+        yield _Comparison("output", call, out, answer.out, answer.out_bound)
+        # Libraries disagree on whether the LSE includes the sink.
+        if layer.id in seen.lses and layer.sinks is None:
+            lse = seen.lses[layer.id].to(inputs.device)
+            yield _Comparison(
+                "lse", call, lse[..., None], answer.lse[..., None], answer.lse_bound[..., None]
+            )
+
+
+def _wrong_answer(driver: Driver, comparison: _Comparison, explain: bool) -> Failure:
+    step, layer = comparison.call.step, comparison.call.layer
+    ratio = comparison.ratio()
+    token, head, channel = map(int, np.unravel_index(int(ratio.argmax()), ratio.shape))
+    q_lens, kv_lens, _ = row_columns(driver.scenario.steps[step])
+    ends = q_lens.cumsum()
+    row = int(np.searchsorted(ends, token, side="right"))
+    actual, exact, bound = (
+        tensor[token, head, channel].item()
+        for tensor in (comparison.actual, comparison.exact, comparison.bound)
+    )
+    element = f", channel {channel}" if comparison.check == "output" else ""
+    message = (
+        f"row {row}, position {kv_lens[row] - ends[row] + token}, head {head}{element} "
+        f"is {actual:.6g}, not {exact:.6g} ± {bound:.2g}"
+    )
+    diagnosis = errors = None
+    if explain:
+        by_head = ratio.amax(-1).clamp(max=_LARGEST_REPORTED_RATIO)
+        errors = tuple(
+            tuple(round(value, 2) for value in tokens.amax(0).tolist()) if len(tokens) else ()
+            for tokens in by_head[: ends[-1]].split(q_lens.tolist())
+        )
+        diagnosis = diagnose(driver, comparison.check, step, layer, by_head)
+    return Failure(
+        check=comparison.check,
+        message=message,
+        step=step,
+        layer=layer.id,
+        row=row,
+        head=head,
+        diagnosis=diagnosis,
+        errors=errors,
+    )

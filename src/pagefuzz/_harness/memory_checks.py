@@ -1,0 +1,106 @@
+"""The checks on memory that the backend must leave alone: `cache`, `inputs` and `guards`."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pagefuzz._data.inputs import Inputs
+from pagefuzz._data.timeline import row_columns
+from pagefuzz._harness.caches import GuardedCache
+from pagefuzz._harness.frames import Frame
+from pagefuzz._harness.staging import Staged
+from pagefuzz._harness.wording import slot_owner
+from pagefuzz._verdict import Diagnosis, Failure
+from pagefuzz.oracle._cache import differs
+
+
+def _changed(actual: Tensor, expected: Tensor) -> Tensor:
+    bits = torch.int32 if actual.dtype == torch.int32 else torch.int16
+    return actual.view(bits) != expected.view(bits)
+
+
+def frame_was_changed(staged: Staged, after: Frame) -> Tensor:
+    for layer, tensors in after.layers.items():
+        staged.image.layers[layer].out.copy_(tensors.out)
+    return differs(after.ints, staged.image.ints) | differs(after.floats, staged.image.floats)
+
+
+def frame_failure(staged: Staged, after: Frame, step: int) -> Failure:
+    named: list[tuple[str, int | None, Tensor, Tensor]] = [
+        (name, None, tensor, staged.image.metadata[name]) for name, tensor in after.metadata.items()
+    ]
+    for layer, tensors in after.layers.items():
+        pairs = zip(tensors._fields, tensors, staged.image.layers[layer], strict=True)
+        named += [(name, layer, actual, given) for name, actual, given in pairs]
+    for name, owner, actual, given in named:
+        if len(where := _changed(actual, given).nonzero()):
+            index = tuple(where[0].tolist())
+            message = (
+                f"the backend changed {name}: element {list(index)} went from "
+                f"{given[index].item():g} to {actual[index].item():g}"
+            )
+            return Failure(check="inputs", message=message, step=step, layer=owner, origin=name)
+
+    in_ints = bool(differs(after.ints, staged.image.ints))
+    buffers = (after.ints, staged.image.ints) if in_ints else (after.floats, staged.image.floats)
+    offset = int(_changed(*buffers).nonzero()[0])
+    gaps = []
+    for name, owner, actual, _ in named:
+        if actual.dtype == buffers[0].dtype:
+            first = int(actual.storage_offset())
+            last = first + sum(
+                (n - 1) * s for n, s in zip(actual.shape, actual.stride(), strict=True)
+            )
+            gaps.append((abs(offset - last), "past the end", name, owner))
+            gaps.append((abs(first - offset), "before the start", name, owner))
+    distance, side, name, owner = min(gaps, key=lambda gap: gap[0])
+    message = f"the backend wrote {distance} element{'s' * (distance > 1)} {side} of {name}"
+    return Failure(check="guards", message=message, step=step, layer=owner)
+
+
+def cache_failure(inputs: Inputs, cache: GuardedCache, step: int, last_step: int) -> Failure:
+    """`cache` is as it was after `last_step`, which is later than `step` if the host ran ahead."""
+    layer, size = cache.layer, cache.pool.page_size
+    halves = zip(cache.actual, cache.expected, strict=True)
+    wrong_k, wrong_v = (_changed(actual, expected).any(-1).any(-1) for actual, expected in halves)
+    wrong = (wrong_k | wrong_v).flatten().nonzero().flatten().cpu().numpy()
+    if not len(wrong):
+        if cache.is_wrong():
+            message = "the backend wrote next to the cache, outside any page"
+            return Failure(check="guards", message=message, step=step, layer=layer.id)
+        message = "the cache was wrong after this step, until a later step overwrote the slots"
+        return Failure(check="cache", message=message, step=step, layer=layer.id)
+
+    timeline = inputs.timelines[layer.pool]
+    state = timeline.steps[last_step]
+    due = timeline.slots[state.written_cells[state.written_cells >= 0]]
+    stray = wrong[~np.isin(wrong, due)]
+    page, slot = divmod(int(stray[0] if len(stray) else wrong[0]), size)
+    half = "K" if wrong_k[page, slot] else "V"
+    count = f"{len(wrong)} slot{'s differ' if len(wrong) > 1 else ' differs'}"
+    message = f"{count} from the expected cache; {half} of slot {slot} of page {page} is one"
+    owner = slot_owner(inputs.scenario, last_step, layer.pool, page, slot)
+    source = _source(inputs, cache, last_step, half, page, slot)
+    if len(stray):
+        kind, text = "stray_write", f"wrote {source or 'over'} slot {slot} of page {page}, {owner}"
+    elif source:
+        kind, text = "wrong_write", f"wrote {source} slot {slot} of page {page}, {owner}"
+    else:
+        kind, text = "wrong_write", f"did not store the new token in slot {slot} of page {page}"
+    diagnosis = Diagnosis(kind=kind, text=text, page=page, slot=slot)
+    return Failure(check="cache", message=message, step=step, layer=layer.id, diagnosis=diagnosis)
+
+
+def _source(inputs: Inputs, cache: GuardedCache, step: int, half: str, page: int, slot: int) -> str:
+    """Which of the step's tokens is in the slot, if exactly one matches."""
+    call = inputs.calls[step][cache.layer.id]
+    given, found = (call.k, cache.actual.k) if half == "K" else (call.v, cache.actual.v)
+    same = ~_changed(given.cpu(), found[page, slot].cpu()).flatten(1).any(-1)
+    if int(same.sum()) != 1:
+        return ""
+    token = int(same.nonzero())
+    q_lens, _, requests = row_columns(inputs.scenario.steps[step])
+    row = int(np.searchsorted(q_lens.cumsum(), token, side="right"))
+    if row == len(q_lens):
+        return f"padding token {token} to"
+    return f"token {token}, of {'padding ' * int(requests[row] < 0)}row {row}, to"

@@ -1,0 +1,78 @@
+"""A stand-in for CUDA graphs on a CPU: operators, their tensors and scalars freeze at capture."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+T = TypeVar("T")
+aten = torch.ops.aten
+
+
+def record(work: Callable[[], T]) -> Callable[[], T]:
+    with _NoHostReads(), _Recorder() as recorder:
+        result = work()
+
+    def replay() -> T:
+        for operator, args, kwargs, outputs in recorder.tape:
+            fresh = operator(*args, **kwargs)
+            for output, value in zip(outputs, _tensors(fresh), strict=False):
+                output.copy_(value)
+        return result
+
+    return replay
+
+
+def _refuse(what: object) -> RuntimeError:
+    return RuntimeError(f"{what} reads a tensor on the host, which a graph capture does not allow")
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _reads_on_host(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if operator is aten.index.Tensor:
+        return any(index.dtype == torch.bool for index in _tensors(args[1]))
+    sized_by_data = torch.Tag.dynamic_output_shape in operator.tags
+    return torch.Tag.data_dependent_output in operator.tags or (
+        sized_by_data and kwargs.get("output_size") is None
+    )
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.tape: list[tuple[Any, Any, Any, list[Tensor]]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first operator imports the compiler, which takes seconds in every worker.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _reads_on_host(func, args, kwargs):
+            raise _refuse(func)
+        result = func(*args, **kwargs)
+        if func is aten.lift_fresh.default:
+            self.tape.append((aten.alias.default, (result.clone(),), {}, [result.detach()]))
+        elif not (func.is_view or torch.Tag.inplace_view in func.tags):
+            # Aliases keep today's shapes even if the caller later reshapes a tensor in place.
+            args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
+            refill = [] if func._schema.is_mutable else _tensors(outputs)
+            self.tape.append((func, args, kwargs, refill))
+        return result
+
+
+class _NoHostReads(TorchFunctionMode):
+    """These reads bypass the dispatcher."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
+            raise _refuse(f"{func.__name__}()")
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,1 @@
+"""Findings and coverage, for people: plain text, and one HTML page."""

@@ -1,0 +1,134 @@
+"""Findings and summaries as plain text, the same for the terminal and for pytest."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from textwrap import indent
+
+from pagefuzz._report.history import describe_history
+from pagefuzz._search.results import BackendReport, Finding
+from pagefuzz._store.fixture import Fixture
+from pagefuzz._verdict import Failure
+from pagefuzz.backends._registry import is_registered
+
+_TITLES = {
+    "output": "wrong output",
+    "lse": "wrong LSE",
+    "cache": "wrong cache contents",
+    "inputs": "an input was changed",
+    "guards": "a write outside its buffers",
+    "error": "an exception",
+    "crash": "a crash",
+    "hang": "a hang",
+}
+_MOST_REASONS = 5
+
+
+def printable(text: str) -> str:
+    """Text from adapters and fixtures must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m.group())[1:-1], text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def title(backend: str | None, failure: Failure) -> str:
+    return f"{backend}: {_TITLES[failure.check]} (check `{failure.check}`)"
+
+
+def command(verb: str, path: str, backend: str | None) -> str:
+    words = ["pagefuzz", verb, f"./{path}" if path.startswith("-") else path]
+    if backend and not is_registered(backend):
+        words += ["--backend", f"./{backend}" if backend.startswith("-") else backend]
+    return shlex.join(words)
+
+
+def evidence(fixture: Fixture, failure: Failure) -> Iterator[str]:
+    """What went wrong, and what it takes."""
+    place = {"step": failure.step, "layer": failure.layer}
+    where = ", ".join(f"{name} {value}" for name, value in place.items() if value is not None)
+    if failure.diagnosis:
+        yield f"What it did: {failure.diagnosis.text}."
+    yield f"{f'In {where}: ' * bool(where)}{failure.message}"
+    if fixture.needs:
+        yield f"It passes without any one of: {'; '.join(fixture.needs)}."
+    if "a graph replay" in fixture.needs:
+        yield "Only the graph is wrong: the same steps pass when run eagerly."
+    elif fixture.shrunk and any(step.bucket for step in fixture.scenario.steps):
+        yield "The same steps could not be run eagerly."
+    if fixture.preceded_by:
+        earlier = plural(len(fixture.preceded_by), "earlier scenario")
+        yield f"It fails only after {earlier} in the same process; the fixture holds that history."
+    if seen := fixture.intermittent:
+        yield f"It is intermittent: {seen.failed} of {seen.runs} runs failed."
+
+
+def failure_text(fixture: Fixture, failure: Failure) -> str:
+    parts = ["\n".join(evidence(fixture, failure))]
+    if failure.log:
+        parts.append(failure.log.rstrip())
+    parts.append("\n".join(describe_history(fixture.scenario, failure)))
+    return printable("\n\n".join(parts))
+
+
+def finding_text(finding: Finding) -> str:
+    fixture = finding.fixture
+    assert fixture.failure is not None
+    closing = [
+        f"Saved{'' if fixture.shrunk else ', not fully shrunk,'} as {finding.path}",
+        f"Replay it: {command('replay', finding.path, fixture.backend)}",
+    ]
+    parts = [failure_text(fixture, fixture.failure), finding.advice, "\n".join(closing)]
+    body = indent("\n\n".join(filter(None, parts)), "  ")
+    return printable(f"{title(fixture.backend, fixture.failure)}\n{body}")
+
+
+def tally_text(tally: Mapping[str, int], most: int | None = None) -> str:
+    ranked = sorted(tally.items(), key=lambda item: -item[1])
+    rest = [f"and {len(ranked) - most} more"] if most and len(ranked) > most else []
+    return "; ".join([*(f"{name}: {count:,}" for name, count in ranked[:most]), *rest])
+
+
+def status_of(report: BackendReport) -> str:
+    if report.findings:
+        return plural(len(report.findings), "finding")
+    return "skipped" if report.skipped else "error" if report.problem() else "clean"
+
+
+def summary_text(reports: Sequence[BackendReport]) -> str:
+    return printable("\n".join(line for report in reports for line in _summary(report)))
+
+
+def _summary(report: BackendReport) -> Iterator[str]:
+    if report.skipped:
+        yield f"{report.backend}: skipped, {report.skipped}"
+        return
+    name = " ".join(filter(None, (report.backend, report.version)))
+    yield f"{name}{f' on {report.device}' * bool(report.device)}: {status_of(report)}"
+    yield from (indent(line, "  ") for line in details(report))
+
+
+def details(report: BackendReport) -> Iterator[str]:
+    if problem := report.problem():
+        yield problem
+    if report.scenarios:
+        lse = f"{report.lse_calls:,} with their LSE" if report.lse_calls else "no LSE"
+        yield (
+            f"checked {plural(report.scenarios, 'scenario')} in {report.seconds:.1f} s: "
+            f"{plural(report.calls, 'call')}, {lse}; "
+            f"the worst passing output used {report.worst_ratio:.2f} of the bound"
+        )
+    if report.covered:
+        yield f"covered: {tally_text(report.covered)}"
+    if report.graphs == "recorder":
+        yield "graphs ran on the CPU recorder, which only approximates CUDA graphs"
+    if report.refused:
+        yield f"refused: {tally_text(report.refused, _MOST_REASONS)}"
+    if report.steered:
+        yield f"scenarios steered round known defects: {tally_text(report.steered)}"
+    if duplicates := sum(finding.duplicates for finding in report.findings):
+        yield f"folded into the findings as the same defect: {plural(duplicates, 'more failure')}"
+    if report.out_of_memory:
+        yield f"not judged, for want of memory: {plural(report.out_of_memory, 'scenario')}"
+    yield from report.notes

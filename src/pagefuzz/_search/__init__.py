@@ -1,0 +1,1 @@
+"""The search: draw, run, confirm, shrink, fold duplicates, and go on."""

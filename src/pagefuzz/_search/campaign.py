@@ -1,0 +1,234 @@
+"""The search on one backend."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from hypothesis.strategies import SearchStrategy
+
+from pagefuzz._errors import UsageError
+from pagefuzz._search.casebook import Casebook
+from pagefuzz._search.coverage import classes_of
+from pagefuzz._search.drawing import feed
+from pagefuzz._search.identity import condition_of, may_explain
+from pagefuzz._search.investigation import Case, Investigation
+from pagefuzz._search.options import Options, narrowed
+from pagefuzz._search.probe import Probe, as_advice
+from pagefuzz._search.results import BackendReport, Finding, count
+from pagefuzz._search.steering import Steering
+from pagefuzz._store.ledger import Ledger
+from pagefuzz._verdict import PROTOCOL, Failure, Verdict
+from pagefuzz._worker.worker import Worker
+from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._simple import one_step
+from pagefuzz.scenario._supports import refusal
+from pagefuzz.strategies._scenarios import scenarios_within
+from pagefuzz.strategies._sizes import BUDGETS
+
+# Two caches of 4 GiB, their expected twins, and room to compare them.
+_HUGE_POOL_BYTES = 24 * 2**30
+# Which lookalikes of a finding are shrunk too, in case one of them is another defect.
+_RECHECKED_DUPLICATES = (3, 12, 48)
+_GIVE_UP_AFTER_UNCHECKED = 3000
+
+Source = Callable[[Supports], SearchStrategy[Scenario]]
+
+
+class Campaign:
+    def __init__(
+        self,
+        worker: Worker,
+        options: Options,
+        ledger: Ledger,
+        report: BackendReport,
+        on_progress: Callable[[str], None] = lambda activity: None,
+        source: Source | None = None,
+    ) -> None:
+        self.worker, self.options, self.report = worker, options, report
+        self.on_progress, self.source = on_progress, source or self._generated
+        self.supports, notes = narrowed(worker.info.supports, options)
+        self.steering = Steering(ledger.for_backend(worker.info), report.steered)
+        self.casebook = Casebook(options.regressions, report.findings)
+        report.notes += notes + list(_declared_slack(self.supports))
+        report.version, report.device = worker.info.version, worker.info.device_name
+        if self.supports.graphs:
+            report.graphs = "cuda" if worker.info.device == "cuda" else "recorder"
+        worker.on_compile = lambda what: on_progress(f"compiling or loading: {what}")
+        self._running: Scenario | None = None
+        self._unchecked_in_a_row = 0
+        self._slowest_pass = 0.0
+        self._probed = False
+        self._started, self._off_clock = time.monotonic(), worker.setup_seconds * -1
+
+    def run(self, first: Sequence[Scenario] = ()) -> None:
+        self._check_simplest_case()
+        for scenario in first:
+            self._offer(scenario)
+        round_number = 0
+        while self._wants_more():
+            supports, round_number = self.supports, round_number + 1
+            key = f"{self.options.seed}/{self.options.stream}/{round_number}"
+            feed(self.source(supports), key, lambda s: self._offer(s) and self.supports is supports)  # noqa: B023
+        self._collect()
+
+    def _generated(self, supports: Supports) -> SearchStrategy[Scenario]:
+        huge = self.options.huge_pools and self.worker.info.free_bytes > _HUGE_POOL_BYTES
+        budget = dataclasses.replace(BUDGETS[self.worker.info.device], huge_pools=huge)
+        return scenarios_within(supports, budget)
+
+    def _wants_more(self) -> bool:
+        report, options = self.report, self.options
+        off_clock = self._off_clock + self.worker.setup_seconds
+        report.seconds = time.monotonic() - self._started - off_clock
+        tried = report.scenarios + (self._running is not None)
+        return (
+            (
+                options.seconds is None
+                or report.seconds < options.seconds
+                or not tried + self._unchecked_in_a_row
+            )
+            and (options.examples is None or tried < options.examples)
+            and len(report.findings) < options.max_findings
+            and self._unchecked_in_a_row < _GIVE_UP_AFTER_UNCHECKED
+        )
+
+    def _offer(self, drawn: Scenario) -> bool:
+        """The worker runs one scenario while Hypothesis draws the next."""
+        self._collect()
+        if not self._wants_more():
+            return False
+        scenario = self.steering.steer(drawn)
+        if scenario and not refusal(self.supports, scenario):
+            self.worker.submit(scenario)
+            self._running = scenario
+        else:
+            self._unchecked_in_a_row += 1
+        self.on_progress("searching")
+        return True
+
+    def _collect(self) -> None:
+        scenario, self._running = self._running, None
+        if scenario is not None:
+            verdict = self.worker.collect()
+            self._tally(scenario, verdict)
+            self._wants_more()
+            self._follow_up(scenario, verdict.failures)
+
+    def _tally(self, scenario: Scenario, verdict: Verdict) -> None:
+        report = self.report
+        self._unchecked_in_a_row = 0 if verdict.checked else self._unchecked_in_a_row + 1
+        report.out_of_memory += verdict.out_of_memory
+        if verdict.refusal:
+            count(report.refused, verdict.refusal)
+        if verdict.checked:
+            report.scenarios += 1
+            report.calls += verdict.calls
+            report.lse_calls += verdict.lse_calls
+            for name in classes_of(scenario):
+                count(report.covered, name)
+        if not verdict.failures:
+            report.worst_ratio = max(report.worst_ratio, verdict.worst_ratio)
+            self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
+
+    def _check_simplest_case(self) -> None:
+        """An adapter that cannot run at all is the user's to fix, and no finding."""
+        scenario = one_step(self.supports)
+        if refusal(self.supports, scenario) or self.steering.is_known_to_fail(scenario):
+            return
+        started = time.monotonic()
+        setup = self.worker.setup_seconds
+        verdict = self.worker.run(scenario)
+        self._off_clock += time.monotonic() - started - (self.worker.setup_seconds - setup)
+        self._slowest_pass = verdict.backend_seconds
+        if not verdict.failures:
+            return
+        failure, name = verdict.failures[0], self.worker.info.name
+        if failure.origin == PROTOCOL:
+            raise UsageError(f"{name} does not follow the adapter protocol: {failure.message}")
+        if failure.check == "error" and self._probe().declaration() is None:
+            raise UsageError(f"{name} raises on every plain case:\n{failure.log}".rstrip())
+        self._follow_up(scenario, verdict.failures)
+        for finding in self.report.findings:
+            finding.advice = finding.advice or (
+                "It fails the simplest case, so check the adapter against docs/contract.md "
+                "before suspecting the kernel."
+            )
+
+    def _probe(self) -> Probe:
+        return Probe(self.worker, self.supports, lambda s: not self.steering.is_known_to_fail(s))
+
+    def _explanation(self, scenario: Scenario, failure: Failure) -> Finding | None:
+        return next((f for f in self.report.findings if may_explain(f, scenario, failure)), None)
+
+    def _follow_up(self, scenario: Scenario, failures: Sequence[Failure]) -> None:
+        if not failures:
+            return
+        for failure in failures:
+            if not self._explanation(scenario, failure):
+                self._investigate(Case(scenario, failure), avoid_known=True)
+                return
+        known = self._explanation(scenario, failures[0])
+        assert known is not None
+        known.duplicates += 1
+        restart_is_slow = failures[0].check == "crash" and self.worker.info.device != "cpu"
+        if restart_is_slow and known.duplicates > 1:
+            self.steering.avoid(known)
+        cheap = known.shrink_seconds < 5 and known.fixture.shrunk and not known.fixture.intermittent
+        if known.duplicates in _RECHECKED_DUPLICATES and cheap:
+            known.duplicates -= 1
+            self._investigate(Case(scenario, failures[0]), avoid_known=False)
+
+    def _investigate(self, seen: Case, avoid_known: bool) -> None:
+        started, setup, info = time.monotonic(), self.worker.setup_seconds, self.worker.info
+        self.on_progress(f"shrinking a failed `{seen.failure.check}` check")
+        # Saved at once, so that an interrupt or a lost machine loses nothing.
+        finding = Finding(
+            path="",
+            fixture=seen.as_fixture(info),
+            found_after_seconds=self.report.seconds,
+            found_after_scenarios=self.report.scenarios,
+        )
+
+        def save(case: Case) -> None:
+            previous, finding.fixture = finding.path, case.as_fixture(info)
+            finding.path = self.casebook.write(finding.fixture)
+            finding.condition = condition_of(finding.fixture, self.supports)
+            if previous != finding.path:
+                self.casebook.discard(previous)
+
+        def is_known(scenario: Scenario, failure: Failure) -> bool:
+            return avoid_known and self._explanation(scenario, failure) is not None
+
+        save(seen)
+        off_limits = self.steering.is_known_to_fail
+        investigation = Investigation(
+            self.worker, self.supports, off_limits, is_known, self._slowest_pass
+        )
+        try:
+            save(investigation.run(seen, save))
+        finally:
+            finding.shrink_seconds = time.monotonic() - started
+            is_new = self.casebook.add(finding) is finding
+        if is_new and seen.failure.check == "hang":
+            self.steering.avoid(finding)
+        if is_new and seen.failure.check == "error" and not self._probed:
+            self._narrow_to_what_runs(finding)
+        self._off_clock += time.monotonic() - started - (self.worker.setup_seconds - setup)
+
+    def _narrow_to_what_runs(self, finding: Finding) -> None:
+        """Otherwise a kernel that takes few shapes would fail nearly every scenario."""
+        self.on_progress("probing which shapes it takes")
+        declaration = self._probe().declaration()
+        narrower = dataclasses.replace(self.supports, **declaration or {})
+        if declaration and refusal(narrower, finding.fixture.scenario):
+            self._probed, self.supports, finding.advice = True, narrower, as_advice(declaration)
+            self.report.notes.append(
+                f"after an error, the search kept to the {', '.join(declaration)} that ran"
+            )
+
+
+def _declared_slack(supports: Supports) -> Iterator[str]:
+    if supports.logit_error:
+        yield f"the bound allows a declared relative error of {supports.logit_error:.2g} in q·k"
+    if supports.tanh_error and supports.softcap:
+        yield f"the bound allows a declared relative error of {supports.tanh_error:.2g} in tanh"

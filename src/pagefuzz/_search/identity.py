@@ -1,0 +1,63 @@
+"""When two failures are one defect."""
+
+from collections.abc import Iterable
+
+from pagefuzz._search.results import Finding
+from pagefuzz._shrink.features import features, shape_features
+from pagefuzz._store.conditions import all_hold
+from pagefuzz._store.fixture import Fixture
+from pagefuzz._verdict import Failure
+from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._facts import Facts, all_call_facts, call_facts
+
+_SIZES = ("rows", "max_q_len", "max_kv_len")
+
+
+def is_like(wanted: Failure, seen: Failure) -> bool:
+    """Whether `seen` may be the failure `wanted`, met again in another scenario."""
+    if {wanted.check, seen.check} <= {"output", "lse"}:
+        # A wrong output spoils its LSE too, but a wrong LSE does not explain a wrong output.
+        return wanted.check == "output" or seen.check == "lse"
+    if {wanted.check, seen.check} <= {"cache", "guards"}:
+        return True
+    return seen.check == wanted.check and (seen.check != "error" or seen.origin == wanted.origin)
+
+
+def facts_at(scenario: Scenario, failure: Failure) -> Iterable[Facts]:
+    """The facts of each call that the failure may have come from."""
+    if failure.step is not None and failure.layer is not None:
+        return [call_facts(scenario, failure.step, failure.layer)]
+    return (facts for step, _, facts in all_call_facts(scenario) if failure.step in (None, step))
+
+
+def condition_of(fixture: Fixture, supports: Supports) -> tuple[str, ...]:
+    """The features that a shrunk case needs and the sizes that it could not get below."""
+    assert fixture.failure is not None
+    *_, facts = facts_at(fixture.scenario, fixture.failure)
+    known = (*features(supports), *shape_features(supports))
+    needed = [each.condition for each in known if each.name in fixture.needs and each.condition]
+    sizes = [f"{name} >= {facts[name]}" for name in _SIZES if facts[name] != 1]
+    if facts["step"]:
+        sizes.append("step > 0")
+    return tuple(text for text in (*needed, *sizes) if all_hold([text], facts))
+
+
+def may_explain(finding: Finding, scenario: Scenario, failure: Failure) -> bool:
+    known = finding.fixture.failure
+    assert known is not None
+    return is_like(known, failure) and any(
+        all_hold(finding.condition, facts) for facts in facts_at(scenario, failure)
+    )
+
+
+def explains(finding: Finding, other: Finding) -> bool:
+    """Whether shrunk `other` is only a larger or less shrunk case of `finding`."""
+    ours, theirs = finding.fixture, other.fixture
+    assert ours.failure is not None
+    assert theirs.failure is not None
+    if ours.backend != theirs.backend:
+        return False
+    first, second = ours.failure.diagnosis, theirs.failure.diagnosis
+    if first and second and first.kind != second.kind and ours.needs != theirs.needs:
+        return False
+    return may_explain(finding, theirs.scenario, theirs.failure)

@@ -1,0 +1,88 @@
+"""Runs a fixture again, and says what the result means given the ledger."""
+
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Protocol
+
+from pagefuzz._store.fixture import Fixture
+from pagefuzz._store.ledger import Defect, Ledger
+from pagefuzz._verdict import Failure, Verdict
+from pagefuzz._worker.messages import BackendInfo
+from pagefuzz.scenario import Scenario
+from pagefuzz.scenario._supports import refusal
+
+# An intermittent failure is missed with a chance of about e^-7.
+_RUNS_PER_EXPECTED_FAILURE = 7
+
+
+class Runner(Protocol):
+    info: BackendInfo
+
+    def refresh(self) -> None: ...
+
+    def run(self, scenario: Scenario, explain: bool = False) -> Verdict: ...
+
+
+class Outcome(Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    KNOWN = "failed as the ledger expects"
+    UNEXPECTEDLY_PASSED = "passed, but the ledger expects a failure"
+    SKIPPED = "skipped"
+
+
+@dataclass(frozen=True)
+class Replayed:
+    outcome: Outcome
+    detail: str = ""
+    failure: Failure | None = None
+
+
+def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger, folder: Path) -> Replayed:
+    """`folder` holds the ledger, whose entries name fixtures relative to it."""
+    scenarios = (*fixture.preceded_by, fixture.scenario)
+    defects = ledger.for_backend(runner.info)
+    for scenario in scenarios:
+        if refused := refusal(runner.info.supports, scenario):
+            return Replayed(Outcome.SKIPPED, f"the backend does not take {refused}")
+        for defect in defects:
+            if defect.never_run and defect.steps_hit(scenario):
+                return Replayed(Outcome.SKIPPED, f"the ledger says never to run {defect.id}")
+
+    own = [d for d in defects if path.resolve() in ((folder / n).resolve() for n in d.fixtures)]
+    verdict = _run(runner, fixture)
+    if not verdict.checked:
+        return Replayed(Outcome.SKIPPED, verdict.refusal or "out of memory")
+    if not verdict.failures:
+        if strict := next((defect for defect in own if not defect.intermittent), None):
+            advice = f"if {strict.id} is fixed, end its `versions` before {runner.info.version}"
+            return Replayed(Outcome.UNEXPECTEDLY_PASSED, advice)
+        return Replayed(Outcome.PASSED)
+
+    # Another backend's fixture may meet one of this backend's known defects too.
+    met = own + [defect for defect in defects if defect.steps_hit(fixture.scenario)]
+    for failure in verdict.failures:
+        if not _excuse(met, failure):
+            return Replayed(Outcome.FAILED, failure=failure)
+    known = _excuse(met, verdict.failures[0])
+    assert known is not None
+    return Replayed(Outcome.KNOWN, f"{known.id}: {known.summary}", verdict.failures[0])
+
+
+def _excuse(defects: list[Defect], failure: Failure) -> Defect | None:
+    checks = {failure.check, "output"} if failure.check == "lse" else {failure.check}
+    return next((defect for defect in defects if checks & set(defect.checks)), None)
+
+
+def _run(runner: Runner, fixture: Fixture) -> Verdict:
+    runner.refresh()
+    for earlier in fixture.preceded_by:
+        runner.run(earlier)
+    seen = fixture.intermittent
+    runs = _RUNS_PER_EXPECTED_FAILURE * seen.runs // max(1, seen.failed) if seen else 1
+    for _ in range(max(1, min(runs, 1000))):
+        verdict = runner.run(fixture.scenario, explain=True)
+        if verdict.failures or not verdict.checked:
+            break
+    return verdict

@@ -1,0 +1,218 @@
+"""What a failure may depend on, and how to take each thing away."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from pagefuzz._shrink import edits
+from pagefuzz.scenario import Row, Scenario, Step, Supports
+from pagefuzz.scenario._geometry import cached_layers, query_tokens
+from pagefuzz.scenario._simple import preferred
+from pagefuzz.scenario._types import EVICTED
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str  # completes "it needs ..."
+    remove: Callable[[Scenario], Scenario]
+    condition: str | None = None  # holds of calls that have the feature
+
+
+def features(supports: Supports) -> Iterator[Feature]:
+    """In the order to remove them: first what makes later tries cheaper."""
+    yield Feature("a graph replay", _eager, "graph = true")
+    yield _option("a host that runs ahead of the device", overlap=False)
+    yield Feature("several layers", _first_layer, "layers > 1")
+    yield Feature("a layer with no cache", _cached_only, "cacheless_layers > 0")
+    yield Feature("several pools", lambda s: edits.set_layers(s, pool=0), "pools > 1")
+    yield Feature("padding rows", _without_padding, "padding_rows > 0")
+    yield Feature("padding tokens", _without_padding_tokens, "padding_tokens > 0")
+    yield Feature("a row with no queries", _all_have_queries, "rows_without_queries > 0")
+    yield Feature("a row with no context", _all_have_context, "rows_without_context > 0")
+    yield Feature("several queries in a row", _decode_only, "max_q_len > 1")
+
+    yield _option("NaN in free pages", nan_free_pages=False)
+    yield _option("NaN in page tails", nan_tails=False)
+    yield Feature("unused entries that are -1", _filler("negative"), "filler = negative")
+    yield Feature(
+        "unused entries that name the scratch page", _filler("scratch"), "filler = scratch"
+    )
+    yield _option("Q sliced from a fused QKV", fused_qkv=False)
+    yield _option("buffers that steps share", shared_buffers=False)
+    yield _option("a capture at the longest context", long_capture=False)
+    yield _option("spare columns in the page table", spare_context=0)
+    yield Feature("shifted logits", _data(logit_shift=0.0), "logit_shift != 0")
+    yield Feature("scaled queries", _data(gain=1.0), "gain != 1")
+    yield Feature("scaled values", _data(value_scale=1.0), "value_scale != 1")
+    for name, values in supports.knobs.items():
+        yield _knob(name, values[0])
+
+    yield Feature("evicted pages", _without_holes, "evicted_pages > 0")
+    yield Feature("a window", lambda s: edits.set_layers(s, window=None), "window > 0")
+    yield Feature(
+        "non-causal attention", lambda s: edits.set_layers(s, causal=True), "causal = false"
+    )
+    yield Feature("a soft cap", lambda s: edits.set_layers(s, softcap=None), "softcap > 0")
+    yield Feature("sinks", lambda s: edits.set_layers(s, sinks=None), "sinks = true")
+    yield Feature("a scale other than 1/√d", _default_scale, "default_scale = false")
+
+    layout, storage = next(iter(supports.layouts)), next(iter(supports.storages))
+    yield Feature(
+        "the HND layout", lambda s: edits.set_pools(s, layout=layout), f"layout != {layout}"
+    )
+    yield Feature(
+        "a strided cache", lambda s: edits.set_pools(s, storage=storage), f"storage != {storage}"
+    )
+    yield Feature(
+        "blocks of several pages",
+        lambda s: edits.set_pools(s, pages_per_block=1),
+        "pages_per_block > 1",
+    )
+    yield Feature("shared pages", _without_sharing, "shared_pages > 0")
+    yield Feature("pages out of order", _pages_in_order)
+    yield Feature("sparse layer ids", _dense_layer_ids)
+
+
+def shape_features(supports: Supports) -> Iterator[Feature]:
+    """Removed after lengths are short, since fewer heads aim at fewer keys."""
+    group, head_dim = preferred(supports.groups, 1), preferred(supports.head_dims, 64, 128)
+    dtype = next(iter(supports.dtypes))
+    yield Feature("several KV heads", _heads(kv_heads=1), "kv_heads > 1")
+    yield Feature("grouped heads", _heads(group=group), f"group > {group}")
+    yield Feature(
+        f"a head size other than {head_dim}",
+        lambda s: edits.map_layers(s, lambda layer: edits.with_head_dim(layer, head_dim)),
+        f"head_dim != {head_dim}",
+    )
+    yield Feature("bfloat16", lambda s: replace(s, dtype=dtype), f"dtype != {dtype}")
+
+
+def _option(name: str, **default: Any) -> Feature:
+    ((field, value),) = default.items()
+    return Feature(name, lambda s: replace(s, **default), f"{field} != {str(value).lower()}")
+
+
+def _data(**default: float) -> Callable[[Scenario], Scenario]:
+    return lambda s: replace(s, data=replace(s.data, **default))
+
+
+def _filler(unwanted: str) -> Callable[[Scenario], Scenario]:
+    return lambda s: replace(s, filler="free") if s.filler == unwanted else s
+
+
+def _knob(name: str, default: int) -> Feature:
+    def remove(scenario: Scenario) -> Scenario:
+        return replace(
+            scenario,
+            knobs=scenario.knobs | {name: default} if name in scenario.knobs else scenario.knobs,
+        )
+
+    return Feature(f"{name} other than {default}", remove, f"knobs.{name} != {default}")
+
+
+def _heads(kv_heads: int = 0, group: int = 0) -> Callable[[Scenario], Scenario]:
+    def remove(scenario: Scenario) -> Scenario:
+        return edits.map_layers(
+            scenario,
+            lambda layer: (
+                edits.with_heads(layer, kv_heads or layer.kv_heads, group or layer.group)
+                if layer.kv_heads
+                else layer
+            ),
+        )
+
+    return remove
+
+
+def _eager(scenario: Scenario) -> Scenario:
+    return edits.map_steps(scenario, lambda step: replace(step, bucket=None))
+
+
+def _first_layer(scenario: Scenario) -> Scenario:
+    first = cached_layers(scenario)[0]
+    kept = tuple(layer for layer in scenario.layers if layer is first or not layer.kv_heads)
+    return replace(scenario, layers=kept)
+
+
+def _cached_only(scenario: Scenario) -> Scenario:
+    return replace(scenario, layers=tuple(cached_layers(scenario)))
+
+
+def _dense_layer_ids(scenario: Scenario) -> Scenario:
+    layers = (replace(layer, id=index) for index, layer in enumerate(scenario.layers))
+    return replace(scenario, layers=tuple(layers))
+
+
+def _exact_bucket(step: Step, rows: tuple[Row, ...]) -> Step:
+    longest = max(row.q_len for row in rows)
+    shape = {"rows": len(rows), "tokens": query_tokens(rows), "max_q_len": longest}
+    return Step(rows=rows, bucket=step.bucket and replace(step.bucket, **shape))
+
+
+def _without_padding(scenario: Scenario) -> Scenario:
+    def remove(step: Step) -> Step:
+        live = tuple(row for row in step.rows if not row.is_padding)
+        return step if live == step.rows else _exact_bucket(step, live)
+
+    return edits.map_steps(scenario, remove)
+
+
+def _without_padding_tokens(scenario: Scenario) -> Scenario:
+    def remove(step: Step) -> Step:
+        padded = step.bucket and step.bucket.tokens > query_tokens(step.rows)
+        return _exact_bucket(step, step.rows) if padded else step
+
+    return edits.map_steps(scenario, remove)
+
+
+def _all_have_queries(scenario: Scenario) -> Scenario:
+    return edits.map_rows(scenario, lambda row: replace(row, q_len=max(1, row.q_len)))
+
+
+def _all_have_context(scenario: Scenario) -> Scenario:
+    return edits.map_rows(scenario, lambda row: replace(row, kv_len=max(1, row.kv_len)))
+
+
+def _decode_only(scenario: Scenario) -> Scenario:
+    edited = edits.map_rows(scenario, lambda row: replace(row, q_len=min(1, row.q_len)))
+    return edits.map_steps(
+        edited, lambda step: replace(step, bucket=step.bucket and replace(step.bucket, max_q_len=1))
+    )
+
+
+def _default_scale(scenario: Scenario) -> Scenario:
+    return edits.map_layers(scenario, lambda layer: replace(layer, scale=layer.head_dim**-0.5))
+
+
+def _without_holes(scenario: Scenario) -> Scenario:
+    """A row with holes gives up its pages, and `repair` hands it a full set."""
+
+    def remove(row: Row) -> Row:
+        return replace(row, pages=tuple(() if EVICTED in pages else pages for pages in row.pages))
+
+    return edits.map_rows(scenario, remove)
+
+
+def _without_sharing(scenario: Scenario) -> Scenario:
+    def remove(step: Step) -> Step:
+        rows = list(step.rows)
+        for pool in range(len(scenario.pools)):
+            seen: set[int] = set()
+            for index, row in enumerate(rows):
+                pages = set(() if row.is_padding else row.pages[pool]) - {EVICTED}
+                rows[index] = edits.with_pages(row, pool, ()) if pages & seen else row
+                seen |= pages
+        return replace(step, rows=tuple(rows))
+
+    return edits.map_steps(scenario, remove)
+
+
+def _pages_in_order(scenario: Scenario) -> Scenario:
+    """The same page ids, handed out in rising order."""
+    for index, pool in enumerate(scenario.pools):
+        scratch, *used = edits.named_blocks(scenario, index)
+        moves = {scratch: scratch, **dict(zip(used, sorted(used), strict=True))}
+        scenario = edits.move_blocks(scenario, index, moves, pool.pages // pool.pages_per_block)
+    return scenario

@@ -1,0 +1,59 @@
+"""Runs the passes until none of them helps."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pagefuzz._shrink import numbers, structure
+from pagefuzz._shrink.features import Feature, features, shape_features
+from pagefuzz._shrink.trial import OutOfTime, Trial
+from pagefuzz.scenario import Scenario
+
+
+class Shrunk(NamedTuple):
+    complete: bool
+    needs: tuple[str, ...]
+
+
+def shrink(trial: Trial) -> Shrunk:
+    """Leaves the result in `trial.best`. It needs a feature if it was seen to pass without."""
+    try:
+        structure.isolate_failure(trial)
+        for trial.varies_data in (False, True):
+            before: Scenario | None = None
+            while trial.best is not before:
+                before = trial.best
+                _one_round(trial)
+        complete = True
+    except OutOfTime:
+        complete = False
+    known = (*features(trial.supports), *shape_features(trial.supports))
+    needs = [each.name for each in known if trial.is_known_to_pass(each.remove(trial.best))]
+    return Shrunk(complete, tuple(needs))
+
+
+def _one_round(trial: Trial) -> None:
+    structure.drop_parts(trial)
+    _remove(trial, *features(trial.supports))
+    structure.compact_pools(trial)
+    numbers.shorten_all_rows(trial)
+    numbers.choose_page_size(trial)
+    structure.tighten_buckets(trial)
+    numbers.shorten_each_row(trial)
+    _remove(trial, *shape_features(trial.supports))
+    numbers.shrink_layers(trial)
+    structure.renumber_requests(trial)
+    _plain_data(trial)
+
+
+def _remove(trial: Trial, *candidates: Feature) -> None:
+    for feature in candidates:
+        trial.attempt(feature.remove(trial.best))
+
+
+def _plain_data(trial: Trial) -> None:
+    """Aimed queries and dense values give the clearest diagnosis."""
+    data = trial.best.data
+    if (data.queries, data.values, data.seed) != ("aimed", "dense", 0):
+        plain = replace(data, queries="aimed", values="dense", seed=0)
+        trial.first_of(replace(trial.best, data=each) for each in (plain, replace(data, seed=0)))

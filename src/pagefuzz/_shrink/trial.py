@@ -1,0 +1,87 @@
+"""Holds the smallest failing scenario so far, and tries candidates against the backend."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from pagefuzz._shrink.repair import repair
+from pagefuzz._verdict import Failure
+from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._supports import refusal
+from pagefuzz.scenario._validate import InvalidScenario, validate
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Untestable(Exception):
+    """The candidate could not be run, so it says nothing about the failure."""
+
+
+class Trial:
+    def __init__(
+        self,
+        scenario: Scenario,
+        failure: Failure,
+        supports: Supports,
+        fails: Callable[[Scenario], Failure | None],
+        deadline: float,
+    ) -> None:
+        self.best, self.failure, self.supports = scenario, failure, supports
+        # When set, a candidate that passes gets other data too, in case only its aim was lost.
+        self.varies_data = False
+        self._fails, self._deadline = fails, deadline
+        self._been_best = {_key(scenario)}
+        self._passed: set[bytes] = set()
+        self._untestable: set[bytes] = set()
+
+    def attempt(self, candidate: Scenario) -> bool:
+        """Adopts the candidate if it still fails."""
+        candidate = repair(candidate, self.supports)
+        if _key(candidate) in self._been_best or not self._is_runnable(candidate):
+            return False
+        for variant in self._variants(candidate):
+            key = _key(variant)
+            if key in self._passed or key in self._untestable or key in self._been_best:
+                continue
+            if time.monotonic() > self._deadline:
+                raise OutOfTime
+            try:
+                failure = self._fails(variant)
+            except Untestable:
+                self._untestable.add(key)
+                return False
+            if failure:
+                self.best, self.failure = variant, failure
+                self._been_best |= {key, _key(candidate)}
+                return True
+            self._passed.add(key)
+        return False
+
+    def first_of(self, candidates: Iterable[Scenario]) -> bool:
+        return any(map(self.attempt, candidates))
+
+    def is_known_to_pass(self, candidate: Scenario) -> bool:
+        return _key(repair(candidate, self.supports)) in self._passed
+
+    def _is_runnable(self, candidate: Scenario) -> bool:
+        try:
+            validate(candidate)
+        except InvalidScenario:
+            return False
+        return not refusal(self.supports, candidate)
+
+    def _variants(self, candidate: Scenario) -> Iterator[Scenario]:
+        yield candidate
+        if self.varies_data and self.failure.check in ("output", "lse"):
+            data = candidate.data
+            yield replace(candidate, data=replace(data, queries="flat", values="spiky"))
+            for seed in (1, 2):
+                yield replace(candidate, data=replace(data, queries="aimed", seed=seed))
+
+
+def _key(scenario: Scenario) -> bytes:
+    return msgspec.msgpack.encode(scenario)

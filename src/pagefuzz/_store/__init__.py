@@ -1,0 +1,1 @@
+"""What users keep: fixtures, the ledger and their settings."""

@@ -1,0 +1,72 @@
+"""Comparisons on the named facts of a call, such as `window > 0`. They hold no code."""
+
+import difflib
+import operator
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from pagefuzz.scenario import Supports
+from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, Facts, call_facts
+from pagefuzz.scenario._simple import one_step
+from pagefuzz.scenario._types import DType, Filler, Layout, Storage
+
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_FORM = re.compile(r"\s*([\w.]+)\s*(==|!=|<=|>=|=|<|>)\s*(['\"]?)([\w.+-]+)\3\s*")
+_WORDS: dict[str, Any] = {"dtype": DType, "layout": Layout, "storage": Storage, "filler": Filler}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    fact: str
+    compare: Callable[[Any, Any], bool]
+    value: Fact | None = None
+    other_fact: str | None = None
+
+    def holds(self, facts: Facts) -> bool:
+        right = facts[self.other_fact] if self.other_fact else self.value
+        return self.fact in facts and self.compare(facts[self.fact], right)
+
+
+@cache
+def example_facts() -> Facts:
+    return call_facts(one_step(Supports()), 0, 0)
+
+
+@cache
+def parse(text: str) -> Comparison:
+    """Raises ValueError with the cause."""
+    if not (match := _FORM.fullmatch(text)):
+        raise ValueError(f"{text!r} is not of the form `fact > value`")
+    fact, symbol, _, right = match.groups()
+    known = example_facts()
+    if fact not in known and not fact.startswith(KNOB_PREFIX):
+        close = difflib.get_close_matches(fact, known, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"the facts are {', '.join(known)}"
+        raise ValueError(f"{text!r}: there is no fact {fact!r}; {hint}")
+    compare, example = _OPERATORS[symbol], known.get(fact, 0)
+    if isinstance(example, str | bool):
+        choices = _WORDS[fact].__args__ if isinstance(example, str) else ("true", "false")
+        if right not in choices or compare not in (operator.eq, operator.ne):
+            raise ValueError(f"{text!r}: {fact} can only be = or != one of {', '.join(choices)}")
+        return Comparison(fact, compare, right if isinstance(example, str) else right == "true")
+    if right in known and not isinstance(known[right], str | bool):
+        return Comparison(fact, compare, other_fact=right)
+    try:
+        return Comparison(fact, compare, float(right))
+    except ValueError:
+        raise ValueError(f"{text!r}: {right!r} is neither a number nor a numeric fact") from None
+
+
+def all_hold(conditions: Iterable[str], facts: Facts) -> bool:
+    return all(parse(text).holds(facts) for text in conditions)

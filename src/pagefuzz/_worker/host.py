@@ -1,0 +1,89 @@
+"""A loaded backend in this process."""
+
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from pagefuzz._errors import UsageError
+from pagefuzz._harness import device as devices
+from pagefuzz._harness.run import run_scenario
+from pagefuzz._verdict import Verdict
+from pagefuzz._worker.messages import BackendInfo, Target, Unavailable
+from pagefuzz.backends import _registry
+from pagefuzz.backends._protocol import AdapterMistake
+from pagefuzz.scenario import Scenario
+
+
+class Host:
+    def __init__(self, target: Target) -> None:
+        entry = _registry.registered().get(target.spec)
+        has_gpu = target.device != "cpu" and devices.gpu_count() > 0
+        if target.device == "cuda" and not has_gpu:
+            raise UsageError("--device cuda: torch sees no CUDA GPU on this machine")
+        if entry and entry.gpu_only and not has_gpu:
+            raise Unavailable(f"it needs a CUDA GPU, and the library ({entry.install})")
+        self.device = devices.select("cuda" if has_gpu else "cpu", target.gpu)
+        architecture = devices.architecture(self.device)
+        if entry and entry.architectures and architecture not in entry.architectures:
+            raise Unavailable(f"it needs {' or '.join(entry.architectures)}, not {architecture}")
+
+        self.backend = _load(target.spec, entry)
+        allowed = self.backend.supports.devices
+        if self.device.type not in allowed:
+            if target.device or "cpu" not in allowed:
+                raise Unavailable(f"it runs only on {' or '.join(allowed)}")
+            self.device = devices.select("cpu", 0)
+        self.info = BackendInfo(
+            name=target.spec,
+            version=self.backend.version,
+            supports=self.backend.supports,
+            device=self.device.type,
+            device_name=devices.name_of(self.device),
+            architecture=devices.architecture(self.device),
+            torch_version=str(torch.__version__),
+            free_bytes=devices.free_bytes(self.device),
+        )
+
+    def refresh(self) -> None:
+        """In one process there is no fresh start to give."""
+
+    def run(
+        self,
+        scenario: Scenario,
+        explain: bool = False,
+        on_backend: Callable[[bool], None] = lambda running: None,
+    ) -> Verdict:
+        factory, supports = self.backend.factory, self.backend.supports
+        with warnings.catch_warnings():
+            # The mode that dirties `torch.empty` also warns about every atomic add.
+            warnings.filterwarnings("ignore", message=".*[Dd]eterministic")
+            verdict = run_scenario(
+                factory, supports, scenario, self.device, explain=explain, on_backend=on_backend
+            )
+        if not verdict.poisoned:
+            devices.release_memory(self.device)
+        return verdict
+
+
+def _load(spec: str, entry: _registry.Entry | None) -> _registry.Loaded:
+    try:
+        return _registry.load(spec)
+    except AdapterMistake as mistake:
+        raise UsageError(f"{spec}: {mistake}") from None
+    except (Exception, SystemExit) as error:
+        if entry and entry.install and isinstance(error, ImportError):
+            raise Unavailable(f"{error} ({entry.install})") from None
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if not _is_loader(frame.filename)
+        ]
+        details = "".join(traceback.format_list(frames) + traceback.format_exception_only(error))
+        raise UsageError(f"{spec} could not be imported:\n{details.rstrip()}") from None
+
+
+def _is_loader(filename: str) -> bool:
+    return filename in (__file__, _registry.__file__) or "importlib" in Path(filename).as_posix()

@@ -1,0 +1,38 @@
+"""What passes between a parent and its child."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from pagefuzz.scenario import Supports
+
+
+@dataclass(frozen=True)
+class Target:
+    """Which backend to load, and where. With no device, a GPU is used if it can be."""
+
+    spec: str
+    device: str | None = None
+    gpu: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    name: str
+    version: str | None
+    supports: Supports
+    device: str
+    device_name: str
+    architecture: str
+    torch_version: str
+    free_bytes: int
+
+
+class Unavailable(Exception):
+    """The backend is sound, but does not run on this machine."""
+
+
+class Phase(Enum):
+    """Only the backend's share of a scenario is on the hang clock."""
+
+    BACKEND = auto()
+    ORACLE = auto()

@@ -1,0 +1,127 @@
+"""One child process, seen from the parent."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+from functools import cached_property
+from multiprocessing.connection import Connection
+
+from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._logs import is_ours, portable
+from pagefuzz._verdict import Failure, Verdict
+from pagefuzz._worker.messages import BackendInfo, Phase, Target
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+# For imports and the oracle. Running past it is the tool's fault or the machine's.
+_OWN_WORK_SECONDS = 900
+_LOG_LINES = 25
+
+
+def _serve(connection: Connection, target: Target, log: str, environ: dict[str, str]) -> None:
+    from pagefuzz._worker.child import serve
+
+    serve(connection, target, log, environ)
+
+
+class _Died(Exception):
+    pass
+
+
+class Child:
+    """Starts loading the backend at once; `info` waits for that."""
+
+    def __init__(self, target: Target) -> None:
+        self._spec = target.spec
+        self._log = tempfile.NamedTemporaryFile(prefix="pagefuzz-")  # noqa: SIM115
+        self._connection, theirs = _CONTEXT.Pipe()
+        _CONTEXT.set_forkserver_preload(["pagefuzz._worker.child"])
+        arguments = (theirs, target, self._log.name, dict(os.environ))
+        self._process = _CONTEXT.Process(target=_serve, args=arguments)
+        self._process.start()
+        theirs.close()
+
+    @cached_property
+    def info(self) -> BackendInfo:
+        try:
+            info = self._receive(_OWN_WORK_SECONDS)
+        except _Died:
+            cause = f"{self._death()}\n{self._log_tail() or ''}".rstrip()
+            raise UsageError(f"{self._spec} could not be imported: {cause}") from None
+        except TimeoutError:
+            raise UsageError(f"{self._spec} took over {_OWN_WORK_SECONDS} s to import") from None
+        assert isinstance(info, BackendInfo)
+        return info
+
+    def submit(self, encoded_scenario: bytes, explain: bool) -> None:
+        assert self.info
+        # If the child has died, `collect` says how.
+        with contextlib.suppress(ConnectionError):
+            self._connection.send((encoded_scenario, explain))
+
+    def collect(self, timeout: float) -> Verdict:
+        phase = Phase.ORACLE
+        try:
+            while True:
+                message = self._receive(timeout if phase is Phase.BACKEND else _OWN_WORK_SECONDS)
+                if isinstance(message, Verdict):
+                    return message
+                assert isinstance(message, Phase)
+                phase = message
+        except _Died:
+            death = self._death()
+            if self._process.exitcode == -signal.SIGKILL:
+                # Nobody but the kernel's out-of-memory killer, or an operator, sends this one.
+                return Verdict(out_of_memory=True, poisoned=True)
+            failure = Failure(check="crash", message=death, origin=death, log=self._log_tail())
+        except TimeoutError:
+            if phase is not Phase.BACKEND:
+                raise ToolError(f"the oracle took over {_OWN_WORK_SECONDS} s") from None
+            message = f"no answer within {timeout:.3g} s"
+            failure = Failure(check="hang", message=message, log=self._stack())
+        return Verdict(failures=(failure,), poisoned=True)
+
+    def close(self) -> None:
+        assert self._process.pid
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join()
+        self._process.close()
+        self._connection.close()
+        self._log.close()
+
+    def _receive(self, timeout: float) -> object:
+        if not self._connection.poll(timeout):
+            raise TimeoutError
+        try:
+            message = self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise _Died from None
+        if isinstance(message, Exception):
+            raise message
+        return message
+
+    def _death(self) -> str:
+        self._process.join(10)
+        code = self._process.exitcode
+        if code is not None and code < 0:
+            return f"the process died of {signal.Signals(-code).name}"
+        return f"the process exited with status {code}"
+
+    def _stack(self) -> str | None:
+        assert self._process.pid
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._process.pid, signal.SIGUSR1)
+        time.sleep(0.05)
+        return self._log_tail()
+
+    def _log_tail(self) -> str | None:
+        self._log.seek(0)
+        lines = self._log.read().decode(errors="replace").splitlines()
+        # A stack dump runs from the backend outwards, so it is cut where our frames begin.
+        ours = [i for i, line in enumerate(lines) if is_ours(line)]
+        kept = lines[: ours[0]] if ours else lines
+        return portable("\n".join(line[:300] for line in kept[-_LOG_LINES:])) or None

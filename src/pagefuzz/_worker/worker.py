@@ -1,0 +1,125 @@
+"""A backend that survives its own crashes: a child that is replaced whenever it must be."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Self
+
+import msgspec
+from msgspec.structs import replace
+
+from pagefuzz._values import DEFAULT_TIMEOUT
+from pagefuzz._verdict import Verdict
+from pagefuzz._worker.messages import Target
+from pagefuzz._worker.process import Child
+from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._geometry import cached_layers
+from pagefuzz.scenario._simple import one_step
+
+_COMPILE_SECONDS = 1800.0
+# A failure may need any earlier scenario of the same process, so all are kept; this bounds them.
+_LONGEST_HISTORY = 20_000
+_GPU_SPARES = 2
+
+
+class Worker:
+    def __init__(self, target: Target, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.target, self.timeout = target, timeout
+        self.on_compile: Callable[[str], None] = lambda what: None
+        self.setup_seconds = 0.0
+        self._history: list[bytes] = []
+        self._compiled: set[str] = set()
+        self._spares: list[Child] = []
+        self._keeps_spares = False
+        self._child: Child | None = Child(target)
+        try:
+            self.info = self._child.info
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.keep_spares(False)
+        self._discard()
+
+    def keep_spares(self, wanted: bool) -> None:
+        """A start on a GPU takes seconds, so children are started ahead while many are needed."""
+        self._keeps_spares = wanted and self.info.device != "cpu"
+        while self._spares and not self._keeps_spares:
+            self._spares.pop().close()
+
+    def refresh(self) -> None:
+        """The next scenario runs in a process that has run no other."""
+        if self._history:
+            self._discard()
+
+    def history(self) -> list[bytes]:
+        """What this process ran, oldest first; decode with `decoded`."""
+        return self._history
+
+    def run(
+        self, scenario: Scenario, explain: bool = False, timeout: float | None = None
+    ) -> Verdict:
+        self.submit(scenario, explain)
+        return self.collect(timeout)
+
+    def submit(self, scenario: Scenario, explain: bool = False) -> None:
+        for what, warm_up in _warm_ups(self.info.supports, scenario):
+            if what not in self._compiled:
+                self._compile(what, warm_up)
+        self._send(scenario, explain)
+
+    def collect(self, timeout: float | None = None) -> Verdict:
+        assert self._child is not None
+        verdict = self._child.collect(timeout or self.timeout)
+        if verdict.poisoned:
+            self._child.close()
+            self._child = None
+        return verdict
+
+    def _send(self, scenario: Scenario, explain: bool) -> None:
+        if self._child is None or len(self._history) >= _LONGEST_HISTORY:
+            self._discard()
+            while len(self._spares) <= _GPU_SPARES * self._keeps_spares:
+                self._spares.append(Child(self.target))
+            self._child = self._spares.pop(0)
+        self._history.append(msgspec.msgpack.encode(scenario))
+        self._child.submit(self._history[-1], explain)
+
+    def _compile(self, what: str, warm_up: Scenario) -> None:
+        """Only the clock differs here: whatever goes wrong will go wrong again, and count then."""
+        started = time.monotonic()
+        self._compiled.add(what)
+        self.on_compile(what)
+        self._send(warm_up, explain=False)
+        self.collect(max(self.timeout, _COMPILE_SECONDS))
+        self.setup_seconds += time.monotonic() - started
+
+    def _discard(self) -> None:
+        child, self._child, self._history = self._child, None, []
+        if child:
+            child.close()
+
+
+def decoded(entry: bytes) -> Scenario:
+    return msgspec.msgpack.decode(entry, type=Scenario)
+
+
+def _warm_ups(supports: Supports, scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
+    """For each layer, a name for the kernel that it needs and a tiny scenario that needs it too."""
+    for layer in cached_layers(scenario) if supports.compiles_on else ():
+        axes = {
+            "dtype": scenario.dtype,
+            "head_dim": f"head size {layer.head_dim}"
+            + f"/{layer.v_head_dim}" * bool(layer.v_head_dim),
+            "window": layer.window and "window",
+            "softcap": layer.softcap and "soft cap",
+            "sinks": layer.sinks and "sinks",
+        }
+        what = ", ".join(str(axes[axis]) for axis in supports.compiles_on if axes[axis])
+        yield what, one_step(supports, layer=replace(layer, pool=0), dtype=scenario.dtype)
