@@ -28,7 +28,12 @@ def build_parser() -> ArgumentParser:
 
     _fuzz(command("fuzz", "search for histories on which a backend is wrong"))
     _replay(command("replay", "run saved fixtures again"))
+    _shrink(command("shrink", "shrink a failing incident or fixture, and save the result"))
+    _repro(command("repro", "write a standalone script that shows a fixture's failure"))
     _device(command("backends", "show which backends run here, and what each takes"))
+    _selftest(command("selftest", "measure the search on planted faults, beside a fixed grid"))
+    new = command("new", "write a working adapter and its test, to start from")
+    new.add_argument("name", metavar="NAME", help="a module name, such as my_kernel")
     return parser
 
 
@@ -48,6 +53,20 @@ def _timeout(parser: ArgumentParser) -> None:
         metavar="S",
         help="when a scenario counts as hung (default: %(default)g)",
     )
+
+
+def _regressions(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--regressions",
+        type=Path,
+        default=Path("regressions"),
+        metavar="DIR",
+        help="where fixtures go and the ledger is (default: ./regressions)",
+    )
+
+
+def _json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results as JSON")
 
 
 def _fuzz(parser: ArgumentParser) -> None:
@@ -79,14 +98,8 @@ def _fuzz(parser: ArgumentParser) -> None:
         choices=_values.OPT_IN_COMPILES,
     )
     _timeout(parser)
-    parser.add_argument(
-        "--regressions",
-        type=Path,
-        default=Path("regressions"),
-        metavar="DIR",
-        help="where fixtures go and the ledger is (default: ./regressions)",
-    )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results as JSON")
+    _regressions(parser)
+    _json(parser)
 
 
 def _replay(parser: ArgumentParser) -> None:
@@ -103,3 +116,43 @@ def _replay(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--in-process", action="store_true", help="no child process, for pdb and compute-sanitizer"
     )
+
+
+def _one_case(parser: ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, metavar="FIXTURE", help="a fixture or an incident")
+    parser.add_argument("--backend", metavar="SPEC", help=f"{_SPEC} (default: the file's own)")
+    _device(parser)
+    _timeout(parser)
+
+
+def _shrink(parser: ArgumentParser) -> None:
+    _one_case(parser)
+    _regressions(parser)
+
+
+def _repro(parser: ArgumentParser) -> None:
+    _one_case(parser)
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="default: ./repro_<the fixture's name>.py"
+    )
+
+
+def _selftest(parser: ArgumentParser) -> None:
+    _repeated(parser, "--only", "NAME", "only planted backends whose name contains this")
+    _repeated(parser, "--seed", "N", "search with this seed; repeat it for more", type=int)
+    _device(parser)
+    parser.add_argument(
+        "--time",
+        type=_values.seconds,
+        default=30.0,
+        metavar="S",
+        help="seconds of search before a fault counts as missed (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--examples",
+        type=_values.positive,
+        default=300,
+        metavar="N",
+        help="scenarios for each correct backend and seed (default: %(default)d)",
+    )
+    _json(parser)
