@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from pagefuzz._errors import UsageError
+from pagefuzz._store.decoding import BadField
 from pagefuzz.scenario._validate import InvalidScenario
 
 
@@ -27,7 +28,7 @@ def blaming(path: Path | str) -> Iterator[None]:
         raise UsageError(f"{path}: not valid JSON: {error}") from None
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path}: not valid TOML: {error}") from None
-    except (msgspec.ValidationError, InvalidScenario) as error:
+    except (msgspec.ValidationError, BadField, InvalidScenario) as error:
         raise UsageError(f"{path}: {error}") from None
 
 

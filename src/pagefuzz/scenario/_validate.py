@@ -16,6 +16,7 @@ from pagefuzz.scenario._types import EVICTED, Data, Layer, Pool, Row, Scenario, 
 MAX_CONTEXT = 2**20
 MAX_HEAD_DIM = 576
 MAX_HEADS = 256
+MAX_LAYERS = 1024
 MAX_ROWS = 8192
 MAX_STEPS = 1024
 MAX_STEP_TOKENS = 2**17
@@ -74,7 +75,7 @@ def _validate_layers(scenario: Scenario) -> None:
     _require(ids == sorted(set(ids)), "layers", f"ids must rise, but are {ids}")
     _require(cached_layers(scenario), "layers", "no layer has KV heads")
     for index, layer in enumerate(scenario.layers):
-        _validate_layer(layer, len(scenario.pools), f"layers[{index}]")
+        validate_layer(layer, len(scenario.pools), f"layers[{index}]")
     used = {layer.pool for layer in cached_layers(scenario)}
     for index in range(len(scenario.pools)):
         _require(index in used, f"pools[{index}]", "no layer with KV heads uses this pool")
@@ -82,7 +83,7 @@ def _validate_layers(scenario: Scenario) -> None:
     _in_range("pools: elements in all caches", elements, 1, MAX_CACHE_ELEMENTS)
 
 
-def _validate_layer(layer: Layer, pools: int, field: str) -> None:
+def validate_layer(layer: Layer, pools: int, field: str) -> None:
     _in_range(f"{field}.id", layer.id, 0, 2**16)
     _in_range(f"{field}.q_heads", layer.q_heads, 1, MAX_HEADS)
     _in_range(f"{field}.kv_heads", layer.kv_heads, 0, layer.q_heads)

@@ -1,0 +1,244 @@
+"""The attention layers of a model, from its Hugging Face config.json."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, cast, get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from pagefuzz._store.decoding import BadField, convert, require
+from pagefuzz._store.files import blaming, read_table
+from pagefuzz.scenario import Layer
+from pagefuzz.scenario._types import DType
+from pagefuzz.scenario._validate import (
+    MAX_CONTEXT,
+    MAX_HEAD_DIM,
+    MAX_HEADS,
+    MAX_LAYERS,
+    InvalidScenario,
+    validate_layer,
+)
+
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_CHUNKED = "chunked_attention"
+_LAYER_TYPES = {
+    **dict.fromkeys((_FULL, "attention", "hybrid"), _FULL),
+    **dict.fromkeys((_SLIDING, "hybrid_sliding"), _SLIDING),
+    **dict.fromkeys((_LINEAR, "mamba", "conv", "moe"), _LINEAR),
+    _CHUNKED: _CHUNKED,
+}
+
+
+def _heads(q_heads: int, kv_heads: int, head_dim: int) -> dict[str, Any]:
+    return {"num_attention_heads": q_heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+
+
+# A config may leave out what equals its class's default, as Gemma 3's do with their head counts.
+_GEMMA = _heads(8, 4, 256) | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
+_QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
+_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
+    **{name: {} for name in ("llama", "deepseek_v2", "deepseek_v3")},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "mixtral": {"num_key_value_heads": 8},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_moe": _QWEN | {"num_key_value_heads": 4},
+    "gemma2": _GEMMA | {"sliding_window_pattern": 2, "attn_logit_softcapping": 50.0},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 6},
+    "gpt_oss": _heads(64, 8, 64) | {"sliding_window": 128, "sliding_window_pattern": 2},
+    "qwen3_next": _heads(16, 2, 256) | {"full_attention_interval": 4},
+}
+_ABOUT_ATTENTION = re.compile(
+    "att(n|ention)|window|head|kv|query|sink|alibi|block_type|hybrid|^index"
+)
+_HARMLESS = re.compile("drop|bias|^linear_|^mamba_|^_")
+
+_Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_CONTEXT)]
+_Heads = Annotated[int, msgspec.Meta(ge=1, le=MAX_HEADS)]
+_Dim = Annotated[int, msgspec.Meta(ge=1, le=MAX_HEAD_DIM)]
+_Factor = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
+
+
+class _Rope(msgspec.Struct):
+    factor: float = 1.0
+    mscale_all_dim: float | None = None
+
+
+class _Config(msgspec.Struct):
+    num_attention_heads: _Heads
+    num_hidden_layers: Annotated[int, msgspec.Meta(ge=1, le=MAX_LAYERS)]
+    num_key_value_heads: _Heads | None = None
+    multi_query: bool = False
+    hidden_size: _Count | None = None
+    head_dim: _Dim | None = None
+    v_head_dim: _Dim | None = None
+    layer_types: list[str] | None = None
+    sliding_window: _Count | None = None
+    sliding_window_pattern: _Count | str | None = None
+    use_sliding_window: bool | None = None
+    max_window_layers: int | None = None
+    full_attention_interval: _Count | None = None
+    attention_chunk_size: _Count | None = None
+    query_pre_attn_scalar: _Factor | None = None
+    attention_multiplier: _Factor | None = None
+    attn_logit_softcapping: _Factor | None = None
+    use_bidirectional_attention: bool | str | None = None
+    kv_lora_rank: int | None = None
+    qk_nope_head_dim: _Dim | None = None
+    qk_rope_head_dim: Annotated[int, msgspec.Meta(ge=0)] = 0
+    rope_scaling: _Rope | None = None
+    rope_parameters: _Rope | None = None
+    model_type: str = ""
+
+
+@dataclass(frozen=True)
+class ModelLayout:
+    layers: tuple[Layer, ...]
+    dtype: DType | None
+    notes: tuple[str, ...]
+
+
+def read_model(path: Path) -> ModelLayout:
+    """`path` is a config.json or the folder that holds one."""
+    with blaming(path):
+        path = path / "config.json" if path.is_dir() else path
+    outer = read_table(path)
+    inner = outer.get("text_config")
+    table, prefix = (inner, "text_config.") if isinstance(inner, dict) else (outer, "")
+    with blaming(path):
+        try:
+            defaults = _FAMILY_DEFAULTS.get(str(table.get("model_type")), {})
+            config = convert(defaults | table, _Config)
+            kinds = _layer_kinds(config)
+            layers = _layers(config, kinds)
+        except BadField as error:
+            raise BadField(f"{prefix}{error}") from None
+
+    notes = [*_notes(config, kinds), *_unread(config, table)]
+    named = (each.get(key) for each in (table, outer) for key in ("dtype", "torch_dtype"))
+    dtype = next(filter(None, named), None)
+    if dtype and dtype not in get_args(DType):
+        notes.append(f"the model's dtype, {dtype}, is not one that pagefuzz runs")
+        dtype = None
+    return ModelLayout(layers, cast(DType | None, dtype), tuple(notes))
+
+
+def stand_in_sinks(q_heads: int, layer_id: int = 0) -> tuple[float, ...]:
+    """From -2 to 9, so that some heads' sinks outweigh their keys and no neighbours are alike."""
+    return tuple((7 * head + 3 * layer_id) % 23 / 2 - 2 for head in range(q_heads))
+
+
+def _layer_kinds(config: _Config) -> list[str]:
+    ids, pattern = range(config.num_hidden_layers), config.sliding_window_pattern
+    if (names := config.layer_types) is not None:
+        cause = f"it lists {len(names)} layers, but num_hidden_layers is {len(ids)}"
+        require(len(names) == len(ids), "layer_types", cause)
+        for index, name in enumerate(names):
+            cause = f"pagefuzz cannot represent {name!r}; it knows {', '.join(_LAYER_TYPES)}"
+            require(name in _LAYER_TYPES, f"layer_types[{index}]", cause)
+        return [_LAYER_TYPES[name] for name in names]
+    if interval := config.full_attention_interval:
+        return [_LINEAR if (index + 1) % interval else _FULL for index in ids]
+    if not config.sliding_window or config.use_sliding_window is False:
+        return [_FULL for _ in ids]
+    if isinstance(pattern, int):
+        return [_SLIDING if (index + 1) % pattern else _FULL for index in ids]
+    unclear = "which layers slide is unclear; list them in layer_types"
+    require(pattern is None, "sliding_window_pattern", unclear)
+    if config.model_type in ("qwen2", "qwen3"):
+        return [_FULL if index < (config.max_window_layers or 0) else _SLIDING for index in ids]
+    return [_SLIDING for _ in ids]
+
+
+def _layers(config: _Config, kinds: list[str]) -> tuple[Layer, ...]:
+    require(set(kinds) != {_LINEAR}, "layer_types", "no layer has a KV cache")
+    cause = "it is missing, but layer_types has sliding layers"
+    require(config.sliding_window or _SLIDING not in kinds, "sliding_window", cause)
+    cause = "pagefuzz cannot represent a model that attends in both directions"
+    both_ways = config.use_bidirectional_attention in (True, "all")
+    require(not both_ways, "use_bidirectional_attention", cause)
+
+    full = _full_layer(config)
+    pools = list(dict.fromkeys(kind == _SLIDING for kind in kinds if kind != _LINEAR))
+    return tuple(
+        replace(full, id=index, kv_heads=0)
+        if kind == _LINEAR
+        else replace(
+            full,
+            id=index,
+            pool=pools.index(kind == _SLIDING),
+            window=config.sliding_window if kind == _SLIDING else None,
+            sinks=stand_in_sinks(full.q_heads, index) if config.model_type == "gpt_oss" else None,
+        )
+        for index, kind in enumerate(kinds)
+    )
+
+
+def _full_layer(config: _Config) -> Layer:
+    q_heads = config.num_attention_heads
+    kv_heads = config.num_key_value_heads or (1 if config.multi_query else q_heads)
+    if config.kv_lora_rank:
+        require(config.qk_nope_head_dim, "qk_nope_head_dim", "an MLA model needs this key")
+        require(config.v_head_dim, "v_head_dim", "an MLA model needs this key")
+        kv_heads, head_dim = q_heads, (config.qk_nope_head_dim or 0) + config.qk_rope_head_dim
+    else:
+        head_dim = config.head_dim or (config.hidden_size or 0) // q_heads
+        require(head_dim, "head_dim", "it is missing, and hidden_size does not give it")
+    cause = f"{kv_heads} does not divide num_attention_heads, {q_heads}"
+    require(q_heads % kv_heads == 0, "num_key_value_heads", cause)
+
+    scale = config.attention_multiplier or (config.query_pre_attn_scalar or head_dim) ** -0.5
+    rope = config.rope_parameters or config.rope_scaling
+    if config.kv_lora_rank and rope and rope.mscale_all_dim and rope.factor > 1:
+        # YaRN's temperature, which DeepSeek folds into the softmax scale.
+        scale *= math.pow(1 + 0.1 * rope.mscale_all_dim * math.log(rope.factor), 2)
+    layer = Layer(
+        id=0,
+        q_heads=q_heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        v_head_dim=None if config.v_head_dim == head_dim else config.v_head_dim,
+        scale=scale,
+        softcap=config.attn_logit_softcapping,
+    )
+    try:
+        validate_layer(layer, 1, "the attention layers")
+    except InvalidScenario as error:
+        raise BadField(str(error).replace("layers.", "layers' ", 1)) from None
+    return layer
+
+
+def _notes(config: _Config, kinds: list[str]) -> Iterator[str]:
+    if config.kv_lora_rank:
+        yield (
+            "MLA is run in its prefill shape, with K and V expanded for each head; "
+            "absorbed decode on the latent cache is not covered"
+        )
+    if config.model_type == "gpt_oss":
+        yield "sink logits are weights, which a config does not hold, so stand-ins are used"
+    if _CHUNKED in kinds or config.attention_chunk_size:
+        yield "chunked attention is run as full attention; its chunk mask is not covered"
+    if _LINEAR in kinds:
+        yield f"{kinds.count(_LINEAR)} of {len(kinds)} layers have no KV cache and are not run"
+
+
+def _unread(config: _Config, table: dict[str, Any]) -> Iterator[str]:
+    """Another family may keep part of its layout in its code, or under keys of its own."""
+    if config.model_type in _FAMILY_DEFAULTS:
+        return
+    unread = [
+        key
+        for key, value in table.items()
+        if value and key not in _Config.__struct_fields__
+        if _ABOUT_ATTENTION.search(key) and not _HARMLESS.search(key)
+    ]
+    yield (
+        f"model_type {config.model_type!r} is not one that pagefuzz knows, "
+        "so its layout comes from the usual keys alone"
+    )
+    if unread:
+        yield f"these keys may bear on attention, but were not read: {', '.join(unread)}"
