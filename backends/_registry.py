@@ -4,8 +4,9 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -45,6 +46,19 @@ _SHIPPED = {
     "flashinfer-prefill-fa3": _shipped("flashinfer:PrefillFA3", "flashinfer-python", "sm90"),
 }
 
+_TRITON = {
+    "vllm-triton": _shipped("vllm_triton:UnifiedAttention", "vllm"),
+    "sglang-decode": _shipped("sglang_triton:Decode", "sglang"),
+    "sglang-extend": _shipped("sglang_triton:Extend", "sglang"),
+}
+
+
+def _with_interpreter(entry: Entry) -> Entry:
+    """Triton's interpreter runs a kernel on a CPU, but so slowly that the user must ask for it."""
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return replace(entry, gpu_only=False)
+    return replace(entry, install=f"{entry.install}; TRITON_INTERPRET=1 runs it without a GPU")
+
 
 def registered() -> dict[str, Entry]:
     """Shipped backends, and those that installed packages offer through an entry point."""
@@ -52,7 +66,8 @@ def registered() -> dict[str, Entry]:
         point.name: Entry(point.value, point.dist.name if point.dist else None)
         for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     }
-    return _SHIPPED | {name: entry for name, entry in offered.items() if name not in _SHIPPED}
+    shipped = _SHIPPED | {name: _with_interpreter(entry) for name, entry in _TRITON.items()}
+    return shipped | {name: entry for name, entry in offered.items() if name not in shipped}
 
 
 def is_registered(spec: str) -> bool:
