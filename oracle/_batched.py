@@ -56,7 +56,7 @@ def reference(
 
     for batch in _alike(sorted(pieces, reverse=True), q_heads, kv_heads * head_dim, q.device.type):
         width, height = batch[0].keys, max(piece.queries for piece in batch)
-        columns = torch.tensor(batch, device=q.device).T[..., None]
+        columns = torch.tensor(batch).to(q.device, non_blocking=True).T[..., None]
         keys, queries, row, first_key, first_token, first_position = columns
         # Short pieces repeat their last key and query, so memory they do not own is never read.
         key_index = torch.arange(width, device=q.device)
@@ -88,7 +88,7 @@ def reference(
             delta += tanh_error * logits.abs().masked_fill_(hidden, 0).amax(-1, keepdim=True)
         lse = logits.masked_fill_(hidden, -torch.inf).logsumexp(-1, keepdim=True)
         if sinks is not None:
-            sink = torch.as_tensor(sinks, dtype=torch.float64, device=q.device)
+            sink = torch.as_tensor(sinks, dtype=torch.float64).to(q.device, non_blocking=True)
             lse = lse.logaddexp(sink.repeat_interleave(height).view(kv_heads, -1, 1))
         seen = (~hidden).sum(-1, keepdim=True, dtype=torch.float64)
         answer = torch.cat(bounded(logits.sub_(lse).exp_(), v, lse, seen, delta, q.dtype), dim=-1)

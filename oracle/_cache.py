@@ -9,12 +9,17 @@ _CHUNK = 2**26
 
 def store(cache: Tensor, slots: Tensor, tokens: Tensor) -> None:
     """Writes `tokens[i]` to slot `slots[i]` of a `[pages, page_size, heads, dim]` cache."""
-    page_size = cache.shape[1]
-    cache[slots // page_size, slots % page_size] = tokens
+    pages, page_size = cache.shape[:2]
+    if pages == 1 or page_size == 1 or cache.stride(0) == page_size * cache.stride(1):
+        cache.view(-1, *cache.shape[2:])[slots] = tokens
+    else:
+        cache[slots // page_size, slots % page_size] = tokens
 
 
 def differs(actual: Tensor, expected: Tensor) -> Tensor:
     """Whether two flat buffers differ in any bit. The answer stays on their device."""
+    if len(actual) <= _CHUNK:
+        return (_words(actual) != _words(expected)).any()
     pairs = zip(_words(actual).split(_CHUNK), _words(expected).split(_CHUNK), strict=True)
     return torch.stack([(ours != theirs).any() for ours, theirs in pairs]).any()
 

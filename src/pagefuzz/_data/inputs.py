@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,10 +41,9 @@ class Inputs:
     def _call(self, step: int, layer: Layer) -> CallInputs:
         vectors, timeline = self.vectors[layer.id], self.timelines[layer.pool]
         state = timeline.steps[step]
-        return CallInputs(
-            q=queries(vectors, self.scenario.steps[step], timeline.pool, state),
-            k=vectors.keys(state.written_tokens),
-            v=vectors.values(state.written_tokens),
-            loaded_k=vectors.keys(state.loaded_tokens),
-            loaded_v=vectors.values(state.loaded_tokens),
-        )
+        tokens = np.concatenate([state.written_tokens, state.loaded_tokens])
+        counts = [len(state.written_tokens), len(state.loaded_tokens)]
+        k, loaded_k = vectors.keys(tokens).split_with_sizes(counts)
+        v, loaded_v = vectors.values(tokens).split_with_sizes(counts)
+        q = queries(vectors, self.scenario.steps[step], timeline.pool, state)
+        return CallInputs(q=q, k=k, v=v, loaded_k=loaded_k, loaded_v=loaded_v)

@@ -5,11 +5,11 @@ its weight falls on them: keys at edges, which it must see, or keys that it must
 """
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pagefuzz._data.timeline import PoolStep, row_columns
 from pagefuzz._data.tokens import NAN, Ints, token_ids
+from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
 from pagefuzz.scenario import Layer, Pool, Step
 
@@ -24,7 +24,7 @@ def queries(vectors: Vectors, step: Step, pool: Pool, state: PoolStep) -> Tensor
     tokens = np.where(state.written_tokens == NAN, -1, state.written_tokens)
     q = vectors.plain_queries(tokens).float()
     if data.queries == "aimed":
-        live = torch.from_numpy(np.flatnonzero(state.written_cells >= 0)).to(q.device)
+        live = upload(np.flatnonzero(state.written_cells >= 0), q.device)
         q[live] = _aimed(vectors, q[live], step, pool, state)
     q *= 0.0 if data.queries == "flat" else data.gain
     if vectors.anchor:
@@ -57,7 +57,7 @@ def _aimed(vectors: Vectors, plain: Tensor, step: Step, pool: Pool, state: PoolS
     weights = np.stack(
         [(manner > _PLAIN_HEAD) * _strength(layer, last - first + 1), manner == _PLAIN_HEAD]
     )
-    of_keys, of_plain = torch.from_numpy(weights.astype(np.float32)).to(plain.device)
+    of_keys, of_plain = upload(weights.astype(np.float32), plain.device)
     return (keys[:, :, 0] + keys[:, :, 1]).mul_(of_keys).add_(plain * of_plain)
 
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pagefuzz._data.tokens import NAN, Ints
+from pagefuzz._data.upload import upload
 from pagefuzz.scenario import Data, Layer
 
 Hashes: TypeAlias = NDArray[np.uint64]
@@ -82,11 +83,11 @@ class Vectors:
         values = self._lookup(hashes, channels)
         if self.data.values == "spiky":
             # With flat weights, each output channel then counts the tokens that were seen.
-            spikes = torch.from_numpy((hashes >> 24) % channels).to(self.device)
+            spikes = upload((hashes >> 24) % channels, self.device)
             values.mul_(_SPIKE_NOISE).scatter_(-1, spikes[..., None], 1.0)
         if self.data.value_scale != 1 or (tokens < 0).any():
             sizes = np.where(tokens < 0, _DECOY_VALUE_SIZE, 1.0) * self.data.value_scale
-            values *= torch.from_numpy(sizes).to(self.dtype).to(self.device)[:, None, None]
+            values *= upload(sizes, self.device).to(self.dtype)[:, None, None]
         return self._with_nans(values, tokens)
 
     def plain_queries(self, tokens: Ints) -> Tensor:
@@ -106,12 +107,12 @@ class Vectors:
     def _lookup(self, hashes: Ints, channels: int) -> Tensor:
         magnitudes, signs = _tables(channels, self.dtype, self.device)
         picks = np.stack([hashes.ravel(), hashes.ravel() >> 12]) % _TABLE_ROWS
-        first, second = torch.from_numpy(picks).to(self.device)
+        first, second = upload(picks, self.device)
         vectors = magnitudes.index_select(0, first).mul_(signs.index_select(0, second))
         return vectors.view(*hashes.shape, channels)
 
     def _with_nans(self, vectors: Tensor, tokens: Ints) -> Tensor:
         if (is_nan := tokens == NAN).any():
-            mask = torch.from_numpy(is_nan).to(self.device)[:, None, None]
+            mask = upload(is_nan, self.device)[:, None, None]
             vectors.masked_fill_(mask, torch.nan)
         return vectors

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.timeline import row_columns
+from pagefuzz._data.upload import upload
 from pagefuzz._errors import ToolError
 from pagefuzz.oracle import Reference, paged_attention, reference
 from pagefuzz.oracle._cache import store
@@ -70,7 +71,7 @@ def oracle_calls(inputs: Inputs, steps: int) -> Iterator[OracleCall]:
             state, call = inputs.timelines[layer.pool].steps[step], inputs.calls[step][layer.id]
             live = np.flatnonzero(state.written_cells >= 0)
             arrays = (live, state.written_cells[live], state.loaded_cells, state.cell_pages)
-            tokens, written, loaded, table = (torch.from_numpy(a).to(device) for a in arrays)
+            tokens, written, loaded, table = (upload(array, device) for array in arrays)
             k_cache, v_cache = caches[layer.id]
             store(k_cache, loaded, call.loaded_k)
             store(v_cache, loaded, call.loaded_v)

@@ -36,6 +36,9 @@ class GuardedCache:
                 cache.fill_(torch.nan)
                 continue
             decoys = make(period).to(cache.device)
+            if len(period) < DECOY_PERIOD:
+                cache.copy_(decoys.view(cache.shape))
+                continue
             stride = max(1, _FILL_ELEMENTS // cache[0].numel())
             for start in range(0, self.pool.pages, stride):
                 pages = cache[start : start + stride]

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 # About 3 ms: long enough for the host to plan the next step before this one starts.
 _LAG_CYCLES = 5_000_000
-_RESERVED_BYTES_TO_KEEP = 2**30
+_RESERVED_BYTES_TO_KEEP = 2**31
 
 
 def gpu_count() -> int:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 T = TypeVar("T")
 aten = torch.ops.aten
@@ -31,8 +30,16 @@ def _refuse(what: object) -> RuntimeError:
     return RuntimeError(f"{what} reads a tensor on the host, which a graph capture does not allow")
 
 
-def _tensors(tree: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+def _tensors(value: object) -> list[Tensor]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [each for each in values if isinstance(each, Tensor)]
+
+
+def _aliased(value: Any) -> Any:
+    """An alias keeps today's shape even if the caller later reshapes the tensor in place."""
+    if isinstance(value, list | tuple):
+        return [_aliased(each) for each in value]
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _reads_on_host(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -62,10 +69,9 @@ class _Recorder(TorchDispatchMode):
         if func is aten.lift_fresh.default:
             self.tape.append((aten.alias.default, (result.clone(),), {}, [result.detach()]))
         elif not (func.is_view or torch.Tag.inplace_view in func.tags):
-            # Aliases keep today's shapes even if the caller later reshapes a tensor in place.
-            args, kwargs, outputs = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
-            refill = [] if func._schema.is_mutable else _tensors(outputs)
-            self.tape.append((func, args, kwargs, refill))
+            refill = [] if func._schema.is_mutable else _aliased(_tensors(result))
+            named = {name: _aliased(value) for name, value in kwargs.items()}
+            self.tape.append((func, _aliased(args), named, refill))
         return result
 
 

@@ -59,7 +59,9 @@ def _drive(driver: Driver) -> Verdict | None:
 
 def _crash(driver: Driver) -> Verdict | None:
     if fault := devices.fault(driver.device):
-        return Verdict(failures=(Failure(check="crash", message=fault),), poisoned=True)
+        # A host that runs ahead is no longer at the step that faulted.
+        step = None if driver.scenario.overlap else driver.step
+        return Verdict(failures=(Failure(check="crash", message=fault, step=step),), poisoned=True)
     return None
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.timeline import row_columns
 from pagefuzz._data.tokens import Ints
-from pagefuzz._harness.frames import Frame, FrameLayout, Shape
+from pagefuzz._data.upload import upload
+from pagefuzz._harness.frames import INT_CANARY, Frame, FrameLayout, Shape
 from pagefuzz.backends._protocol import Batch
 from pagefuzz.scenario import Bucket, Row, Step
 from pagefuzz.scenario._geometry import buckets, buffer_tokens, context_limit, padding_row
@@ -115,10 +116,10 @@ class Stage:
             values[f"page_tables[{index}]"] = tables[index]
             values[f"block_tables[{index}]"] = tables[index][:, ::span] // span
             values[f"slots[{index}]"] = slots[index]
-        host_ints = ints.to(_CPU, copy=True)
+        host_ints = torch.full_like(ints, INT_CANARY, device=_CPU)
         for name, view in layout.metadata(host_ints, shape).items():
             view.copy_(torch.from_numpy(values[name]))
-        image = layout.frame(host_ints.to(self.device), floats.clone(), shape)
+        image = layout.frame(self._upload(host_ints.numpy()), floats.clone(), shape)
         for tensors in image.layers.values():
             tensors.out.fill_(torch.nan)
 
@@ -142,8 +143,8 @@ class Stage:
             slots=by_pool("slots"),
         )
 
-    def _upload(self, array: Ints) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return upload(array, self.device)
 
 
 def _as_shown(row: Row, index: int, tables: list[Ints]) -> Row:

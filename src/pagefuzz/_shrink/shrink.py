@@ -1,11 +1,13 @@
 """Runs the passes until none of them helps."""
 
+from functools import reduce
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from pagefuzz._shrink import numbers, structure
 from pagefuzz._shrink.features import Feature, features, shape_features
+from pagefuzz._shrink.repair import repair
 from pagefuzz._shrink.trial import OutOfTime, Trial
 from pagefuzz.scenario import Scenario
 
@@ -47,6 +49,15 @@ def _one_round(trial: Trial) -> None:
 
 
 def _remove(trial: Trial, *candidates: Feature) -> None:
+    """A run that fails may cost a restart, so this first tries to keep only one feature or none."""
+    present = [each for each in candidates if each.remove(trial.best) != trial.best]
+
+    def with_only(kept: Feature | None) -> Scenario:
+        removed = (each for each in present if each is not kept)
+        return reduce(lambda s, each: repair(each.remove(s), trial.supports), removed, trial.best)
+
+    if len(present) > 2:
+        trial.first_of(map(with_only, (None, *present)))
     for feature in candidates:
         trial.attempt(feature.remove(trial.best))
 

@@ -14,6 +14,8 @@ from pagefuzz.scenario._geometry import buckets, layer_by_id, query_tokens
 
 T = TypeVar("T")
 
+_MOST_TRIED_ALONE = 8
+
 
 def drop_chunks(items: Callable[[], Sequence[T]], attempt: Callable[[list[T]], bool]) -> None:
     """Tries keeping all but a chunk of the items, halving the chunk down to one item."""
@@ -34,11 +36,24 @@ def isolate_failure(trial: Trial) -> None:
         steps = trial.best.steps
         kept = (steps[step : step + 1], steps[max(0, step - 1) : step + 1], steps[: step + 1])
         trial.first_of(replace(trial.best, steps=each) for each in kept)
+    else:
+        steps = trial.best.steps
+        kept_runs = (steps[at : at + count] for count in (1, 2) for at in range(len(steps)))
+        trial.first_of(replace(trial.best, steps=each) for each in kept_runs)
     if (layer := trial.failure.layer) is not None:
         trial.attempt(replace(trial.best, layers=(layer_by_id(trial.best, layer),)))
     if trial.failure.step is not None and trial.failure.row is not None:
         request = trial.best.steps[trial.failure.step].rows[trial.failure.row].request
         trial.attempt(edits.keep_rows(trial.best, lambda row: row.request == request))
+    else:
+        start = trial.best
+        requests = dict.fromkeys(row.request for row in edits.all_rows(start))
+        alone = (partial(_is_of, each) for each in list(requests)[:_MOST_TRIED_ALONE])
+        trial.first_of(edits.keep_rows(start, keep) for keep in alone)
+
+
+def _is_of(request: int | None, row: Row) -> bool:
+    return row.request == request
 
 
 def drop_parts(trial: Trial) -> None:

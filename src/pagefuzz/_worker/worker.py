@@ -1,5 +1,6 @@
 """A backend that survives its own crashes: a child that is replaced whenever it must be."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Self
@@ -18,7 +19,7 @@ from pagefuzz.scenario._simple import one_step
 _COMPILE_SECONDS = 1800.0
 # A failure may need any earlier scenario of the same process, so all are kept; this bounds them.
 _LONGEST_HISTORY = 20_000
-_GPU_SPARES = 2
+_GPU_SPARES = min(4, max(1, (os.cpu_count() or 1) // 4))
 
 
 class Worker:
