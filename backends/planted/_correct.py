@@ -1,0 +1,63 @@
+"""Correct backends that round differently. None may raise an alarm."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pagefuzz.backends.planted._base import Base, Part, Work, by_group
+from pagefuzz.backends.planted._catalog import correct
+from pagefuzz.backends.planted._chunked import CHUNK_KNOB, ChunkedContext
+
+correct("base")(Base)
+
+
+@correct("split-kv")
+class SplitKV(Base):
+    """Cuts each context into equal splits, and merges them by LSE."""
+
+    supports = replace(Base.supports, knobs={"splits": (2, 3, 7, 32)})
+
+    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+        return list(keys.split(max(16, -(-len(keys) // self.model.knobs["splits"]))))
+
+
+@correct("online-softmax")
+class OnlineSoftmax(Base):
+    """Rescales a running sum tile by tile, from the last key to the first, in base 2."""
+
+    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+        sums, peak = self.nothing(row)
+        total = torch.zeros_like(peak)
+        tile = max(16, -(-logits.shape[-1] // 16))
+        for scores, values in reversed(
+            list(zip(logits.split(tile, -1), v.split(tile, 1), strict=True))
+        ):
+            scores = scores * math.log2(math.e)
+            previous, peak = peak, peak.maximum(scores.amax(-1))
+            shift = peak.nan_to_num(neginf=0)
+            weights, rescale = (scores - shift[..., None]).exp2(), (previous - shift).exp2()
+            total = total * rescale + weights.sum(-1)
+            sums = sums * rescale[..., None] + by_group(weights, values)
+        return Part(sums / total[..., None], (peak + total.log2()) * math.log(2))
+
+
+@correct("low-precision-weights")
+class LowPrecisionWeights(Base):
+    """Rounds the weights to the cache's type before it multiplies by V, as tensor cores need."""
+
+    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+        peak = logits.amax(-1, keepdim=True)
+        weights = (logits - peak).exp()
+        total = weights.sum(-1, keepdim=True)
+        return Part(
+            by_group(weights.to(self.model.dtype).float(), v) / total, (peak + total.log())[..., 0]
+        )
+
+
+@correct("chunked-merge")
+class ChunkedMerge(ChunkedContext, Base):
+    """Attends to context in chunks, rounds each output to the cache's type, and merges by LSE."""
+
+    supports = replace(Base.supports, knobs=CHUNK_KNOB)

@@ -1,0 +1,1 @@
+"""Wrong glue round real kernels."""
