@@ -63,11 +63,16 @@ def _with_interpreter(entry: Entry) -> Entry:
 def registered() -> dict[str, Entry]:
     """Shipped backends, and those that installed packages offer through an entry point."""
     offered = {
-        point.name: Entry(point.value, point.dist.name if point.dist else None)
+        point.name: Entry(_target_of(point.value), point.dist.name if point.dist else None)
         for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     }
     shipped = _SHIPPED | {name: _with_interpreter(entry) for name, entry in _TRITON.items()}
     return shipped | {name: entry for name, entry in offered.items() if name not in shipped}
+
+
+def _target_of(entry_point_value: str) -> str:
+    """Packaging allows spaces and extras there, as in `module : object [extra]`."""
+    return entry_point_value.partition("[")[0].replace(" ", "")
 
 
 def is_registered(spec: str) -> bool:
@@ -98,6 +103,8 @@ def load(spec: str) -> Loaded:
 
 def _resolve(target: str) -> object:
     location, _, name = target.rpartition(":")
+    if not location:
+        raise AdapterMistake(f"{target!r} must name a function or a class, as module:object")
     found: object
     if location.endswith(".py"):
         found = _import_file(Path(location))
