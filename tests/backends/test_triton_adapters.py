@@ -1,0 +1,67 @@
+"""vLLM's and SGLang's real kernels, under Triton's interpreter in a child process."""
+
+from importlib.util import find_spec
+
+import pytest
+from building import eager, layer, pool, row, scenario
+from sampling import sample
+
+from pagefuzz._worker.messages import Target, Unavailable
+from pagefuzz._worker.worker import Worker
+
+LIBRARIES = {"vllm-triton": "vllm", "sglang-decode": "sglang", "sglang-extend": "sglang"}
+
+
+@pytest.fixture(scope="module", params=LIBRARIES)
+def worker(request):
+    for package in ("triton", LIBRARIES[request.param]):
+        if find_spec(package) is None:
+            pytest.skip(f"{package} is not installed")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        with Worker(Target(request.param, "cpu")) as started:
+            yield started
+
+
+def assert_right(worker, case):
+    verdict = worker.run(case)
+    assert not verdict.failures
+    assert verdict.calls, verdict.refusal
+
+
+def is_quick_and_ordinary(case):
+    """Defects of the libraries' own lie at a window of 1 and at extreme logits."""
+    heads = sum(each.q_heads for each in case.layers)
+    rows = sum(len(step.rows) for step in case.steps)
+    extreme = case.data.logit_shift or case.data.gain > 1
+    odd_window = any(each.window and (each.window == 1 or not each.causal) for each in case.layers)
+    return heads <= 6 and 4 <= heads * rows <= 12 and not extreme and not odd_window
+
+
+def test_drawn_scenarios_agree_with_the_oracle(worker):
+    for case in sample(worker.info.supports, 3, keep=is_quick_and_ordinary):
+        assert_right(worker, case)
+
+
+def test_every_option_at_once_agrees_on_each_path(worker):
+    supports = worker.info.supports
+    q_len = min(3, supports.max_q_len)
+    options = {"window": 40, "softcap": 5.0, "sinks": (0.5, 2.0), "scale": 0.3}
+    # The first two values of each knob are a split context and a less split one.
+    settings = [{knob: value} for knob, values in supports.knobs.items() for value in values[:2]]
+    for knobs in settings or [{}]:
+        case = scenario(
+            eager(row(0, q_len, 70, [5, 2, 7, 1, 3]), row(None, 1, 0, []), row(1, 1, 16, [4])),
+            layers=[layer(head_dim=32, **options)],
+            pools=[pool(page_size=16, pages=8, storage="fused")],
+            knobs=knobs,
+            nan_free_pages=True,
+            nan_tails=True,
+        )
+        assert_right(worker, case)
+
+
+def test_with_no_gpu_and_no_interpreter_it_is_a_skip_that_says_what_to_do(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(Unavailable, match=r"pip install sglang.*TRITON_INTERPRET=1"):
+        Worker(Target("sglang-decode", "cpu"))
