@@ -1,0 +1,109 @@
+"""The `output` and `lse` checks."""
+
+import math
+
+import pytest
+import torch
+from building import eager, layer, row, scenario
+from offenders import CPU, HISTORY, assert_clean, hooked, offence, only_failure, run
+from sampling import EVERYTHING, is_small, sample
+
+from pagefuzz._errors import ToolError
+from pagefuzz._harness import answers
+from pagefuzz._harness.run import run_scenario
+from pagefuzz.backends.tiled import Tiled
+
+EXPLAIN = pytest.mark.parametrize("explain", [False, True], ids=["search", "confirmation"])
+
+
+@EXPLAIN
+def test_a_correct_backend_passes_and_every_call_is_counted(explain):
+    verdict = run(hooked(lambda call: None), explain=explain)
+    assert_clean(verdict)
+    assert (verdict.calls, verdict.lse_calls, verdict.poisoned) == (4, 4, False)
+    assert 0 < verdict.worst_ratio < 1
+
+
+def test_a_correct_backend_passes_drawn_scenarios():
+    for drawn in sample(EVERYTHING, 60, keep=is_small):
+        assert_clean(run(Tiled, drawn, Tiled.supports))
+
+
+@EXPLAIN
+@pytest.mark.parametrize("error", [0.05, torch.nan, torch.inf])
+def test_one_wrong_output_element_is_placed(error, explain):
+    failure = offence(lambda call: call.out[2, 3, 5].add_(error), explain=explain)
+    assert (failure.check, failure.layer, failure.row, failure.head) == ("output", 3, 1, 3)
+    assert failure.message.startswith("row 1, position 3, head 3, channel 5 is ")
+
+
+def test_a_confirmation_maps_the_error_by_row_and_head():
+    failure = offence(lambda call: call.out[1, 2].add_(1), explain=True)
+    wrong = [[ratio > 1 for ratio in heads] for heads in failure.errors]
+    assert wrong == [[False] * 4, [False, False, True, False]]
+
+
+def test_rows_with_no_queries_do_not_shift_the_row_that_is_named():
+    empty = row(None, 0, 0, [])
+    history = scenario(eager(empty, row(0, 1, 3, [1]), empty, empty, row(1, 2, 4, [2]), empty))
+    failure = only_failure(run(hooked(lambda call: call.out[1, 0].add_(1)), history, explain=True))
+    assert failure.message.startswith("row 4, position 2, head 0")
+
+
+def test_an_output_that_is_never_written_is_wrong():
+    class Idle(Tiled):
+        def attend(self, layer, q, out):
+            return None
+
+    assert [each.check for each in run(Idle).failures] == ["output"] * 4
+
+
+@pytest.mark.parametrize("error", [0.004, torch.nan, -torch.inf])
+def test_one_wrong_lse_is_placed(error):
+    failure = offence(lambda call: call.lse[3, 1].add_(error))
+    assert (failure.check, failure.layer, failure.row, failure.head) == ("lse", 3, 1, 1)
+    assert failure.message.startswith("row 1, position 4, head 1 is ")
+
+
+def test_a_wrong_output_comes_before_a_wrong_lse():
+    def spoil(call):
+        call.lse.div_(math.log(2))
+        call.out[3:].zero_()
+
+    assert [each.check for each in run(hooked(spoil)).failures] == ["output"] * 2 + ["lse"] * 4
+
+
+def test_an_lse_buffer_may_be_reused_by_the_next_layer():
+    shared = torch.empty(64)
+
+    def reuse(call):
+        call.result = call.out, shared[: call.lse.numel()].view_as(call.lse).copy_(call.lse)
+
+    assert_clean(run(hooked(reuse)))
+
+
+def test_with_sinks_the_lse_is_not_judged_and_not_counted():
+    history = scenario(eager(row(0, 1, 3, [1])), layers=[layer(sinks=(1.0, 2.0))])
+    verdict = run(hooked(lambda call: call.lse.fill_(torch.nan)), history)
+    assert_clean(verdict)
+    assert verdict.lse_calls == 0
+
+
+def test_an_oracle_that_gives_no_answer_is_a_tool_error_not_a_pass(monkeypatch):
+    honest = answers.reference
+
+    def silent(*arguments, **options):
+        answer = honest(*arguments, **options)
+        answer.out[0, 0, 0] = torch.nan
+        return answer
+
+    monkeypatch.setattr(answers, "reference", silent)
+    with pytest.raises(ToolError, match="the oracle answered 1 of 2 tokens"):
+        run(Tiled)
+
+
+def test_the_hang_clock_is_told_when_the_backend_runs():
+    events = []
+    factory = hooked(lambda call: events.append("attend"))
+    run_scenario(factory, EVERYTHING, HISTORY, CPU, on_backend=events.append)
+    assert events == [True, *["attend"] * 4, False]

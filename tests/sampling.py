@@ -1,0 +1,55 @@
+"""Seeded samples of scenarios, drawn as the search draws them."""
+
+from hypothesis import HealthCheck, settings
+
+from pagefuzz import Supports
+from pagefuzz._search.drawing import feed
+from pagefuzz.strategies import scenarios
+
+EVERY_FEATURE = {
+    "head_dim_pairs": [(192, 128)],
+    "graphs": True,
+    "window": True,
+    "non_causal": True,
+    "softcap": True,
+    "sinks": True,
+    "tolerates": ["nan_free_pages", "nan_tails", "negative_entries"],
+    "knobs": {"splits": [1, 2, 8]},
+}
+EVERYTHING = Supports(**EVERY_FEATURE)
+
+
+def sample(supports, count, device="cpu", key="tests", keep=lambda scenario: True):
+    drawn = []
+
+    def consume(scenario):
+        if keep(scenario):
+            drawn.append(scenario)
+        return len(drawn) < count
+
+    feed(scenarios(supports, device=device), key, consume)
+    return drawn
+
+
+def is_small(scenario):
+    """Cheap enough for the literal oracle, or for hundreds of edits."""
+    rows = [row for step in scenario.steps for row in step.rows]
+    heads = sum(layer.q_heads for layer in scenario.layers)
+    slots = max(pool.pages * pool.page_size for pool in scenario.pools)
+    return (
+        len(rows) <= 24
+        and sum(row.kv_len for row in rows) <= 1500
+        and heads <= 24
+        and slots <= 4096
+    )
+
+
+def seeded(examples):
+    """Settings for a property test that runs the same examples every time."""
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )

@@ -1,0 +1,63 @@
+"""Every class of input turns up in one seeded sample. Proportions are free to change."""
+
+from dataclasses import replace
+
+import pytest
+from input_classes import CLASSES, any_call, any_row
+from sampling import EVERY_FEATURE, EVERYTHING, sample
+
+from pagefuzz import Supports
+from pagefuzz._search.drawing import feed
+from pagefuzz.strategies._scenarios import scenarios_within
+from pagefuzz.strategies._sizes import BUDGETS
+
+SAMPLE_SIZE = 2000
+
+
+def test_each_class_of_input_is_reached_and_none_always():
+    # One test for all, since under xdist each worker would draw the sample again.
+    drawn = sample(EVERYTHING, SAMPLE_SIZE)
+    counts = {name: sum(bool(holds(each)) for each in drawn) for name, holds in CLASSES.items()}
+    assert {name: count for name, count in counts.items() if not 3 <= count < SAMPLE_SIZE} == {}
+
+
+@pytest.mark.parametrize(
+    ("narrowing", "wanted"),
+    [
+        (
+            {"max_q_len": 1, "uniform_q_len": True, "padding": ["dummy_page"]},
+            ["a batch shrinks in its bucket", "shared pages", "eviction holes", "padding first"],
+        ),
+        (
+            {"page_sizes": range(256, 2049, 256)},
+            ["shared pages", "pages scattered", "one token in the last page", "eviction holes"],
+        ),
+    ],
+    ids=["decode only", "large pages"],
+)
+def test_a_narrow_declaration_still_reaches_what_it_allows(narrowing, wanted):
+    supports = Supports(**EVERY_FEATURE | narrowing)
+    for name in wanted:
+        assert reaches(supports, BUDGETS["cpu"], CLASSES[name]), name
+
+
+def reaches(supports, budget, holds):
+    seen = []
+
+    def consume(scenario):
+        seen.append(holds(scenario))
+        return not seen[-1] and len(seen) < SAMPLE_SIZE
+
+    feed(scenarios_within(supports, budget), "tests", consume)
+    return seen[-1]
+
+
+def test_on_a_gpu_live_pages_lie_past_2_to_the_31_elements():
+    def is_far(row, layer, pool):
+        return row.pages[layer.pool][-1] * pool.page_size * layer.kv_heads * layer.head_dim >= 2**31
+
+    assert reaches(EVERYTHING, replace(BUDGETS["cuda"], huge_pools=True), any_call(is_far))
+
+
+def test_on_a_gpu_contexts_pass_65536_tokens():
+    assert reaches(EVERYTHING, BUDGETS["cuda"], any_row(lambda row: row.kv_len > 2**16))
