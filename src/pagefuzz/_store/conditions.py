@@ -1,9 +1,11 @@
 """Comparisons on the named facts of a call, such as `window > 0`. They hold no code."""
 
 import difflib
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -62,10 +64,10 @@ def parse(text: str) -> Comparison:
         return Comparison(fact, compare, right if isinstance(example, str) else right == "true")
     if right in known and not isinstance(known[right], str | bool):
         return Comparison(fact, compare, other_fact=right)
-    try:
-        return Comparison(fact, compare, float(right))
-    except ValueError:
-        raise ValueError(f"{text!r}: {right!r} is neither a number nor a numeric fact") from None
+    with suppress(ValueError):
+        if math.isfinite(number := float(right)):
+            return Comparison(fact, compare, number)
+    raise ValueError(f"{text!r}: {right!r} is neither a number nor a numeric fact")
 
 
 def all_hold(conditions: Iterable[str], facts: Facts) -> bool:

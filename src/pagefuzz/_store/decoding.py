@@ -45,6 +45,9 @@ def convert(table: Any, record: type[T], synonyms: Mapping[str, str] | None = No
         literals = (each for each in expected if isinstance(each, inspect.LiteralType))
         choices = ", ".join(str(value) for each in literals for value in each.values)
         cause = f"{cause.removeprefix('Invalid enum value ')[:80]} is not one of {choices}"
+    elif place and re.match(r"[\w\[\]]+: ", cause):
+        # A record's own check, which names a field inside it.
+        raise BadField(f"{place}.{cause}")
     else:
         cause = cause.replace("Expected", "expected", 1)
     raise BadField(f"{place}: {cause}" if place else cause)

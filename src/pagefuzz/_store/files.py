@@ -1,9 +1,11 @@
 """Reading users' files with errors that name the cause, and writing ours whole or not at all."""
 
-import codecs
 import json
 import os
+import tempfile
 import tomllib
+import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +17,8 @@ from pagefuzz._errors import UsageError
 from pagefuzz._store.decoding import BadField
 from pagefuzz.scenario._validate import InvalidScenario
 
+MAX_FILE_BYTES = 2**28
+
 
 @contextmanager
 def blaming(path: Path | str) -> Iterator[None]:
@@ -24,31 +28,42 @@ def blaming(path: Path | str) -> Iterator[None]:
         raise UsageError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path}: not valid JSON: {error}") from None
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path}: not valid TOML: {error}") from None
     except (msgspec.ValidationError, BadField, InvalidScenario) as error:
         raise UsageError(f"{path}: {error}") from None
 
 
 def read_table(path: Path) -> dict[str, Any]:
     """A TOML file, by its suffix, or else a JSON object."""
+    is_toml = path.suffix.lower() == ".toml"
     with blaming(path):
-        text = codecs.decode(path.read_bytes(), "utf-8-sig")
-        if path.suffix.lower() == ".toml":
-            return tomllib.loads(text)
-        table = json.loads(text, object_pairs_hook=_without_repeats)
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"{path}: it is larger than the limit, {MAX_FILE_BYTES >> 20} MiB")
+        content = path.read_bytes()
+        if not (is_toml or content.strip()):
+            raise UsageError(f"{path}: it is empty")
+        try:
+            if is_toml:
+                return tomllib.loads(content.decode("utf-8-sig"))
+            table = json.loads(content, object_pairs_hook=_without_repeats)
+        except RecursionError:
+            raise UsageError(f"{path}: its lists or tables are nested too deeply") from None
+        except (UnicodeDecodeError, BadField):
+            raise
+        except ValueError as error:
+            raise UsageError(
+                f"{path}: not valid {'TOML' if is_toml else 'JSON'}: {error}"
+            ) from None
     if not isinstance(table, dict):
-        raise UsageError(f"{path}: expected a JSON object, not a {type(table).__name__}")
+        raise UsageError(f"{path}: expected a JSON object, in braces")
     return table
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    if len(set(keys)) < len(keys):
-        raise msgspec.ValidationError(f"the key `{max(keys, key=keys.count)}` appears twice")
-    return dict(pairs)
+    table = dict(pairs)
+    if len(table) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise BadField(f"{key}: this key appears twice")
+    return table
 
 
 def require_format(path: Path, table: dict[str, Any], newest: int) -> None:
@@ -59,12 +74,23 @@ def require_format(path: Path, table: dict[str, Any], newest: int) -> None:
         )
 
 
+def require_writable(folder: Path) -> None:
+    """For the start of a run, not the moment when there is a finding to lose. Creates nothing."""
+    with blaming(folder):
+        nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+
+
 def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
+    # Not the process id, which runs in two containers that share the folder may have in common.
+    partial = path.with_name(f".{uuid.uuid4().hex}.part")
     with blaming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_text(text, encoding="utf-8")
+            with partial.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """A fixture: a scenario, and the record of how a backend failed on it."""
 
+import difflib
 import hashlib
 import json
 import re
@@ -8,9 +9,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
+from pagefuzz._store.decoding import convert
 from pagefuzz._store.files import blaming, read_table, require_format, write_atomically
+from pagefuzz._store.incident import Incident, parse_incident
+from pagefuzz._store.incident_scenario import scenario_of
+from pagefuzz._store.ledger import LEDGER_NAME
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._types import Record
@@ -39,16 +45,53 @@ class Fixture(Record, frozen=True, kw_only=True):
 
 
 def parse_fixture(path: Path, table: dict[str, Any]) -> Fixture:
+    """From a saved fixture, or from an incident."""
     require_format(path, table, FORMAT)
+    if path.name == LEDGER_NAME:
+        raise UsageError(f"{path}: it is the ledger, not a fixture or an incident")
+    if "model_type" in table:
+        raise UsageError(
+            f"{path}: it is a model's config, not a fixture or an incident; "
+            "in a folder of fixtures, name it config.json or NAME.config.json"
+        )
     with blaming(path):
-        fixture = msgspec.convert(table, Fixture)
+        if _is_incident(table):
+            incident = parse_incident(table)
+            scenario = scenario_of(incident, path.parent)
+            return Fixture(format=FORMAT, backend=incident.backend, scenario=scenario)
+        fixture = convert(table, Fixture)
         named = {f"preceded_by[{i}]": earlier for i, earlier in enumerate(fixture.preceded_by)}
         for field, scenario in (named | {"scenario": fixture.scenario}).items():
             try:
                 validate(scenario)
             except InvalidScenario as error:
                 raise InvalidScenario(f"{field}.{error}") from None
-    return fixture
+    return _without_stale_place(fixture)
+
+
+def _is_incident(table: dict[str, Any]) -> bool:
+    """A file with a misspelt `scenario` is a fixture, and gets a fixture's message."""
+    if table.keys() & {"scenario", "failure"}:
+        return False
+    unknown = table.keys() - set(Incident.__struct_fields__)
+    return not difflib.get_close_matches("scenario", unknown, cutoff=0.8)
+
+
+def _without_stale_place(fixture: Fixture) -> Fixture:
+    """Someone who edits the scenario may remove the step or row that the record points at."""
+    failure, steps = fixture.failure, fixture.scenario.steps
+    if failure is None:
+        return fixture
+    rows = {index: len(step.rows) for index, step in enumerate(steps)}
+    heads = {layer.id: layer.q_heads for layer in fixture.scenario.layers if layer.kv_heads}
+
+    def exists(outer: int | None, inner: int | None, counts: dict[int, int]) -> bool:
+        return outer is None or 0 <= (inner or 0) < counts.get(outer, 0)
+
+    if exists(failure.step, failure.row, rows) and exists(failure.layer, failure.head, heads):
+        return fixture
+    unplaced = dict.fromkeys(("step", "layer", "row", "head", "diagnosis", "errors"))
+    return replace(fixture, failure=replace(failure, **unplaced))
 
 
 def load_fixture(path: Path) -> Fixture:
@@ -56,16 +99,22 @@ def load_fixture(path: Path) -> Fixture:
 
 
 def fixture_paths(paths: Iterable[Path]) -> list[Path]:
-    """Files stand for themselves, and folders for the `*.json` under them."""
+    """Files stand for themselves, and folders for the fixtures and incidents under them."""
     found = []
     for path in paths:
         if not path.exists():
             raise UsageError(f"{path}: no such file or folder")
-        inside = (each for each in path.rglob("*") if each.suffix.lower() == ".json")
-        # Hidden files are editors' and operating systems' own, such as `._name.json`.
-        visible = sorted(each for each in inside if not each.name.startswith("."))
-        found += visible if path.is_dir() else [path]
+        inside = (each for each in path.rglob("*") if _is_case(each.relative_to(path)))
+        found += sorted(each for each in inside if not each.is_dir()) if path.is_dir() else [path]
     return list(dict.fromkeys(found))
+
+
+def _is_case(path: Path) -> bool:
+    # Hidden files are editors' and operating systems' own, such as `._name.json`.
+    hidden = any(part.startswith(".") for part in path.parts)
+    # A model's config may lie beside the incident that names it.
+    other = path.name == LEDGER_NAME or re.fullmatch(r"(.*\.)?config\.json", path.name)
+    return path.suffix.lower() in (".json", ".toml") and not hidden and not other
 
 
 def file_name(fixture: Fixture) -> str:

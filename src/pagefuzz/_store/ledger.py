@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from pagefuzz._errors import UsageError
 from pagefuzz._store import conditions
+from pagefuzz._store.decoding import BadField, convert, require
 from pagefuzz._store.files import blaming, read_table, require_format
 from pagefuzz._verdict import Check
 from pagefuzz._worker.messages import BackendInfo
@@ -36,11 +37,20 @@ class Defect(Record, frozen=True, kw_only=True):
     upstream: str = ""
 
     def __post_init__(self) -> None:
-        SpecifierSet(self.versions)
-        for comparison in self.when:
-            conditions.parse(comparison)
-        if not self.fixtures and not self.never_run:
-            raise ValueError("a defect needs a fixture, unless it is marked never_run")
+        require(self.backends, "backends", "it is empty, so the entry would never apply")
+        require(self.checks, "checks", "it is empty, so the entry would match no failure")
+        try:
+            SpecifierSet(self.versions)
+        except InvalidSpecifier:
+            cause = f"{self.versions!r} is not a range such as '>=2.7,<2.9' or '==2.8.3'"
+            raise BadField(f"versions: {cause}") from None
+        for index, comparison in enumerate(self.when):
+            try:
+                conditions.parse(comparison)
+            except ValueError as error:
+                raise BadField(f"when[{index}]: {error}") from None
+        cause = "a defect needs a fixture, unless it is marked never_run"
+        require(self.fixtures or self.never_run, "fixtures", cause)
 
     def applies_to(self, backend: BackendInfo) -> bool:
         if backend.name not in self.backends:
@@ -78,14 +88,14 @@ def load_ledger(folder: Path) -> Ledger:
     table = read_table(path)
     require_format(path, table, FORMAT)
     with blaming(path):
-        ledger = msgspec.convert(table, Ledger)
-    ids = [defect.id for defect in ledger.defects]
-    for defect in ledger.defects:
-        if ids.count(defect.id) > 1:
-            raise UsageError(f"{path}: two defects have the id {defect.id!r}")
-        for name in defect.fixtures:
-            if not (folder / name).is_file():
-                raise UsageError(f"{path}: defect {defect.id!r} names {name}, which does not exist")
+        ledger = convert(table, Ledger)
+        first: dict[str, int] = {}
+        for index, defect in enumerate(ledger.defects):
+            is_new = first.setdefault(defect.id, index) == index
+            require(is_new, f"defect[{index}].id", f"two defects have the id {defect.id!r}")
+            for name in defect.fixtures:
+                exists = (folder / name).is_file()
+                require(exists, f"defect[{index}].fixtures", f"{name} does not exist in {folder}")
     return ledger
 
 

@@ -1,10 +1,10 @@
 """What makes a scenario one that an engine could produce. A backend is given no other."""
 
-import math
-
 from pagefuzz.scenario._geometry import (
+    buffer_tokens,
     cached_layers,
     ceil_div,
+    context_limit,
     evictable_pages,
     live_rows,
     pool_elements,
@@ -22,6 +22,10 @@ MAX_STEPS = 1024
 MAX_STEP_TOKENS = 2**17
 MAX_REQUEST_ID = 2**20
 MAX_CACHE_ELEMENTS = 2**33
+MAX_QUERY_ELEMENTS = 2**32
+# Summed over a scenario's steps.
+MAX_CONTEXT_TOKENS = 2**25
+MAX_TABLE_ENTRIES = 2**26
 
 
 class InvalidScenario(ValueError):
@@ -29,19 +33,24 @@ class InvalidScenario(ValueError):
 
 
 def validate(scenario: Scenario) -> None:
-    _in_range("spare_context", scenario.spare_context, 0, MAX_CONTEXT)
-    _in_range("the number of steps", len(scenario.steps), 1, MAX_STEPS)
+    in_range("spare_context", scenario.spare_context, 0, MAX_CONTEXT)
+    in_range("steps", len(scenario.steps), 1, MAX_STEPS, "steps")
+    for name, value in scenario.knobs.items():
+        in_range(f"knobs.{name}", value, -(2**63), 2**63 - 1)
     _validate_data(scenario.data)
     for index, pool in enumerate(scenario.pools):
         _validate_pool(pool, f"pools[{index}]")
     _validate_layers(scenario)
     for index, step in enumerate(scenario.steps):
         _validate_step(scenario, step, f"steps[{index}]")
+    _validate_totals(scenario)
 
 
-def _in_range(field: str, value: float, low: float, high: float) -> None:
+def in_range(field: str, value: float, low: float, high: float, unit: str = "") -> None:
+    """NaN is in no range."""
     if not low <= value <= high:
-        raise InvalidScenario(f"{field}: {value} is outside the limits, {low} to {high}")
+        amount = f"a total of {value} {unit}" if unit else value
+        raise InvalidScenario(f"{field}: {amount} is outside the limits, {low} to {high}")
 
 
 def _require(holds: object, field: str, cause: str) -> None:
@@ -49,18 +58,33 @@ def _require(holds: object, field: str, cause: str) -> None:
         raise InvalidScenario(f"{field}: {cause}")
 
 
+def _validate_totals(scenario: Scenario) -> None:
+    """Sizes that are products of fields, so that a short file cannot ask for a huge array."""
+    context = sum(row.kv_len for step in scenario.steps for row in step.rows)
+    in_range("steps", context, 1, MAX_CONTEXT_TOKENS, "context tokens")
+    limit, entries = context_limit(scenario), 0
+    width = sum(each.q_heads * (each.head_dim + each.value_dim) for each in cached_layers(scenario))
+    for index, step in enumerate(scenario.steps):
+        elements = buffer_tokens(step) * width
+        in_range(f"steps[{index}]", elements, 1, MAX_QUERY_ELEMENTS, "query and output elements")
+        fixed = step.bucket or scenario.spare_context
+        longest = limit if fixed else max(row.kv_len for row in step.rows)
+        entries += len(step.rows) * sum(ceil_div(longest, p.page_size) for p in scenario.pools)
+    in_range("steps", entries, 1, MAX_TABLE_ENTRIES, "page table entries")
+
+
 def _validate_data(data: Data) -> None:
-    _in_range("data.seed", data.seed, 0, 2**32 - 1)
-    _in_range("data.gain", data.gain, 0, 1000)
-    _in_range("data.logit_shift", data.logit_shift, -1e6, 1e6)
-    _in_range("data.value_scale", data.value_scale, 2**-14, 2**12)
+    in_range("data.seed", data.seed, 0, 2**32 - 1)
+    in_range("data.gain", data.gain, 0, 1000)
+    in_range("data.logit_shift", data.logit_shift, -1e6, 1e6)
+    in_range("data.value_scale", data.value_scale, 2**-14, 2**12)
 
 
 def _validate_pool(pool: Pool, field: str) -> None:
-    _in_range(f"{field}.page_size", pool.page_size, 1, MAX_CONTEXT)
-    _in_range(f"{field}.pages", pool.pages, 2, (2**31 - 1) // pool.page_size)
-    _in_range(f"{field}.scratch_page", pool.scratch_page, 0, pool.pages - 1)
-    _in_range(f"{field}.pages_per_block", pool.pages_per_block, 1, pool.pages)
+    in_range(f"{field}.page_size", pool.page_size, 1, MAX_CONTEXT)
+    in_range(f"{field}.pages", pool.pages, 2, (2**31 - 1) // pool.page_size)
+    in_range(f"{field}.scratch_page", pool.scratch_page, 0, pool.pages - 1)
+    in_range(f"{field}.pages_per_block", pool.pages_per_block, 1, pool.pages)
     _require(
         pool.pages % pool.pages_per_block == 0,
         f"{field}.pages",
@@ -71,6 +95,7 @@ def _validate_pool(pool: Pool, field: str) -> None:
 
 
 def _validate_layers(scenario: Scenario) -> None:
+    in_range("layers", len(scenario.layers), 1, MAX_LAYERS, "layers")
     ids = [layer.id for layer in scenario.layers]
     _require(ids == sorted(set(ids)), "layers", f"ids must rise, but are {ids}")
     _require(cached_layers(scenario), "layers", "no layer has KV heads")
@@ -80,15 +105,15 @@ def _validate_layers(scenario: Scenario) -> None:
     for index in range(len(scenario.pools)):
         _require(index in used, f"pools[{index}]", "no layer with KV heads uses this pool")
     elements = sum(pool_elements(layer, scenario.pools[layer.pool]) for layer in scenario.layers)
-    _in_range("pools: elements in all caches", elements, 1, MAX_CACHE_ELEMENTS)
+    in_range("pools", elements, 1, MAX_CACHE_ELEMENTS, "cache elements")
 
 
 def validate_layer(layer: Layer, pools: int, field: str) -> None:
-    _in_range(f"{field}.id", layer.id, 0, 2**16)
-    _in_range(f"{field}.q_heads", layer.q_heads, 1, MAX_HEADS)
-    _in_range(f"{field}.kv_heads", layer.kv_heads, 0, layer.q_heads)
-    _in_range(f"{field}.head_dim", layer.head_dim, 1, MAX_HEAD_DIM)
-    _in_range(f"{field}.scale", layer.scale, 1e-6, 1000)
+    in_range(f"{field}.id", layer.id, 0, 2**16)
+    in_range(f"{field}.q_heads", layer.q_heads, 1, MAX_HEADS)
+    in_range(f"{field}.kv_heads", layer.kv_heads, 0, layer.q_heads)
+    in_range(f"{field}.head_dim", layer.head_dim, 1, MAX_HEAD_DIM)
+    in_range(f"{field}.scale", layer.scale, 1e-6, 1000)
     _require(0 <= layer.pool < pools, f"{field}.pool", f"there is no pool {layer.pool}")
     _require(
         not layer.kv_heads or layer.q_heads % layer.kv_heads == 0,
@@ -96,16 +121,16 @@ def validate_layer(layer: Layer, pools: int, field: str) -> None:
         f"{layer.q_heads} is not a multiple of kv_heads, {layer.kv_heads}",
     )
     if layer.v_head_dim is not None:
-        _in_range(f"{field}.v_head_dim", layer.v_head_dim, 1, MAX_HEAD_DIM)
+        in_range(f"{field}.v_head_dim", layer.v_head_dim, 1, MAX_HEAD_DIM)
     if layer.window is not None:
-        _in_range(f"{field}.window", layer.window, 1, MAX_CONTEXT)
+        in_range(f"{field}.window", layer.window, 1, MAX_CONTEXT)
     if layer.softcap is not None:
-        _in_range(f"{field}.softcap", layer.softcap, 1e-3, 1e6)
+        in_range(f"{field}.softcap", layer.softcap, 1e-3, 1e6)
     if layer.sinks is not None:
         _require(
-            len(layer.sinks) == layer.q_heads and all(map(math.isfinite, layer.sinks)),
+            len(layer.sinks) == layer.q_heads and all(abs(sink) <= 1e6 for sink in layer.sinks),
             f"{field}.sinks",
-            f"expected {layer.q_heads} finite logits, one a query head",
+            f"expected {layer.q_heads} logits within ±1e6, one a query head",
         )
 
 
@@ -113,11 +138,11 @@ def _validate_step(scenario: Scenario, step: Step, field: str) -> None:
     requests = [row.request for row in live_rows(step)]
     _require(requests, f"{field}.rows", "a step needs a row that is not padding")
     _require(len(set(requests)) == len(requests), f"{field}.rows", "a request has two rows")
-    _in_range(f"{field}: the number of rows", len(step.rows), 1, MAX_ROWS)
+    in_range(f"{field}.rows", len(step.rows), 1, MAX_ROWS, "rows")
     for index, row in enumerate(step.rows):
         _validate_row(scenario, row, f"{field}.rows[{index}]")
     tokens = query_tokens(step.rows)
-    _in_range(f"{field}: the number of query tokens", tokens, 1, MAX_STEP_TOKENS)
+    in_range(field, tokens, 1, MAX_STEP_TOKENS, "query tokens")
     for pool_index, pool in enumerate(scenario.pools):
         _validate_sharing(step, pool_index, pool.page_size, field)
     if bucket := step.bucket:
@@ -127,17 +152,17 @@ def _validate_step(scenario: Scenario, step: Step, field: str) -> None:
             f"the step has {len(step.rows)} rows, not {bucket.rows}; list padding rows too",
         )
         longest = max(row.q_len for row in step.rows)
-        _in_range(f"{field}.bucket.max_q_len", bucket.max_q_len, longest, MAX_STEP_TOKENS)
+        in_range(f"{field}.bucket.max_q_len", bucket.max_q_len, longest, MAX_STEP_TOKENS)
         fewest = max(tokens, bucket.max_q_len)
         most = min(bucket.rows * bucket.max_q_len, MAX_STEP_TOKENS)
-        _in_range(f"{field}.bucket.tokens", bucket.tokens, fewest, most)
+        in_range(f"{field}.bucket.tokens", bucket.tokens, fewest, most)
 
 
 def _validate_row(scenario: Scenario, row: Row, field: str) -> None:
-    _in_range(f"{field}.kv_len", row.kv_len, 0, MAX_CONTEXT)
-    _in_range(f"{field}.q_len", row.q_len, 0 if row.is_padding else 1, MAX_STEP_TOKENS)
+    in_range(f"{field}.kv_len", row.kv_len, 0, MAX_CONTEXT)
+    in_range(f"{field}.q_len", row.q_len, 0 if row.is_padding else 1, MAX_STEP_TOKENS)
     if row.request is not None:
-        _in_range(f"{field}.request", row.request, 0, MAX_REQUEST_ID)
+        in_range(f"{field}.request", row.request, 0, MAX_REQUEST_ID)
     _require(
         row.q_len <= row.kv_len or (row.is_padding and not row.kv_len),
         f"{field}.q_len",
@@ -167,7 +192,9 @@ def _validate_row(scenario: Scenario, row: Row, field: str) -> None:
 
 
 def _validate_pages(pages: tuple[int, ...], pool: Pool, evictable: int, field: str) -> None:
-    _require(EVICTED not in pages[evictable:], field, "a page that a query sees is evicted (-1)")
+    if EVICTED in pages[evictable:]:
+        entry = pages.index(EVICTED, evictable)
+        raise InvalidScenario(f"{field}: entry {entry} is -1 (evicted), but a query sees that page")
     for page in (min(pages), max(pages)):
         cause = f"page {page} is outside the pool, which has pages 0 to {pool.pages - 1}"
         _require(EVICTED <= page < pool.pages, field, cause)

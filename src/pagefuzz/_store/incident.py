@@ -1,0 +1,142 @@
+"""An incident: a batch as a person writes it down. Keys and defaults never change meaning."""
+
+from typing import Any, Literal
+
+from pagefuzz._store.decoding import convert, require
+from pagefuzz._values import DTYPE_NAMES
+from pagefuzz.scenario._types import DType, Filler, Layout, PaddingKind, Record
+from pagefuzz.scenario._validate import MAX_CONTEXT, MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS, in_range
+
+PADDING_REQUEST = -1
+
+# What flash-attn, FlashInfer, vLLM and Transformers call the same things.
+_SYNONYMS = {
+    name: key
+    for key, names in {
+        "kv_lens": "seq_lens seqlens cache_seqlens seqused_k context_lens lengths",
+        "q_lens": "query_lens seqlens_q extend_lens",
+        "page_table": "block_table block_tables pages",
+        "page_size": "block_size",
+        "pool_pages": "num_blocks num_pages",
+        "q_heads": "heads num_heads num_qo_heads num_attention_heads",
+        "kv_heads": "num_kv_heads num_key_value_heads",
+        "head_dim": "head_size",
+        "window": "sliding_window",
+        "scale": "sm_scale softmax_scale",
+        "softcap": "logits_soft_cap",
+        "layout": "kv_layout",
+        "graph_rows": "graph cuda_graph",
+        "note": "comment description",
+    }.items()
+    for name in names.split()
+}
+
+
+class Batch(Record, frozen=True, kw_only=True):
+    kv_lens: tuple[int, ...] | None = None
+    q_lens: tuple[int, ...] | int | None = None
+    page_table: tuple[tuple[int, ...], ...] | None = None
+    requests: tuple[int, ...] | None = None
+    graph_rows: int | None = None
+    graph_tokens: int | None = None
+
+
+class Incident(Batch, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    note: str = ""
+    backend: str | None = None
+    page_size: int
+    model: str | None = None
+    layers: tuple[int, ...] | None = None
+    q_heads: int | None = None
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    v_head_dim: int | None = None
+    dtype: DType | None = None
+    scale: float | None = None
+    window: int | None = None
+    causal: bool = True
+    softcap: float | None = None
+    sinks: tuple[float, ...] | bool | None = None
+    layout: Layout = "NHD"
+    pool_pages: int | None = None
+    filler: Filler | None = None
+    padding: PaddingKind = "dummy_page"
+    knobs: dict[str, int] = {}  # noqa: RUF012
+    seed: int = 0
+    steps: tuple[Batch, ...] | None = None
+
+
+class Lengths(Record, frozen=True, kw_only=True):
+    """One batch, checked and with its defaults filled in. `prefix` leads its fields' names."""
+
+    prefix: str
+    kv_lens: tuple[int, ...]
+    q_lens: tuple[int, ...]
+    requests: tuple[int | None, ...]
+    page_table: tuple[tuple[int, ...], ...] | None
+    graph_rows: int
+    graph_tokens: int | None
+
+
+def parse_incident(table: dict[str, Any]) -> Incident:
+    if isinstance(dtype := table.get("dtype"), str):
+        name = dtype.lower().removeprefix("torch.")
+        table = table | {"dtype": DTYPE_NAMES.get(name, dtype)}
+    return convert(table, Incident, _SYNONYMS)
+
+
+def batches_of(incident: Incident) -> list[Lengths]:
+    if incident.steps is None:
+        return [_lengths(incident, incident, "")]
+    for key in ("kv_lens", "page_table", "requests"):
+        require(getattr(incident, key) is None, key, "with steps, it belongs in each step")
+    in_range("steps", len(incident.steps), 1, MAX_STEPS, "steps")
+    batches = [_lengths(step, incident, f"steps[{i}].") for i, step in enumerate(incident.steps)]
+    for batch in batches:
+        alike = (batch.page_table is None) == (batches[0].page_table is None)
+        require(alike, f"{batch.prefix}page_table", "give one in every step, or in none")
+    return batches
+
+
+def _lengths(batch: Batch, incident: Incident, prefix: str) -> Lengths:
+    def inherited(key: str, default: Any) -> Any:
+        given = (getattr(each, key) for each in (batch, incident))
+        return next((value for value in given if value is not None), default)
+
+    require(batch.kv_lens is not None, f"{prefix}kv_lens", "this key is missing")
+    kv_lens, q_lens = batch.kv_lens or (), inherited("q_lens", 1)
+    rows = len(kv_lens)
+    in_range(f"{prefix}kv_lens", rows, 1, MAX_ROWS, "rows")
+    q_lens = (q_lens,) * rows if isinstance(q_lens, int) else q_lens
+    requests = tuple(range(rows)) if batch.requests is None else batch.requests
+    columns = {"q_lens": q_lens, "requests": requests, "page_table": batch.page_table}
+    for key, column in columns.items():
+        if column is not None:
+            cause = f"it has {len(column)} rows, but kv_lens has {rows}"
+            require(len(column) == rows, prefix + key, cause)
+    for row in range(rows):
+        in_range(f"{prefix}kv_lens[{row}]", kv_lens[row], 0, MAX_CONTEXT)
+        in_range(f"{prefix}q_lens[{row}]", q_lens[row], 0, MAX_STEP_TOKENS)
+    live = [
+        request if request != PADDING_REQUEST and q_len and kv_len else None
+        for request, q_len, kv_len in zip(requests, q_lens, kv_lens, strict=True)
+    ]
+    require(set(live) != {None}, f"{prefix}kv_lens", "every row is padding")
+
+    graph_rows, graph_tokens = inherited("graph_rows", None), inherited("graph_tokens", None)
+    if graph_rows is None:
+        graph_rows = 0 if graph_tokens is None else rows
+    if graph_rows:
+        cause = f"{graph_rows} is fewer than the {rows} rows of kv_lens"
+        require(graph_rows >= rows, f"{prefix}graph_rows", cause)
+        in_range(f"{prefix}graph_rows", graph_rows, rows, MAX_ROWS)
+    return Lengths(
+        prefix=prefix,
+        kv_lens=kv_lens,
+        q_lens=q_lens,
+        requests=tuple(live),
+        page_table=batch.page_table,
+        graph_rows=graph_rows,
+        graph_tokens=graph_tokens,
+    )

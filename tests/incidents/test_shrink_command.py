@@ -1,0 +1,92 @@
+import shlex
+from pathlib import Path
+
+import pytest
+from incident_files import ADAPTER, written
+
+from pagefuzz._cli import shrink
+from pagefuzz._cli.arguments import build_parser
+from pagefuzz._cli.exits import Exit
+from pagefuzz._errors import UsageError
+from pagefuzz._store.fixture import load_fixture
+
+FAULTY = "faulty.py:attention"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("faulty.py").write_text(ADAPTER)
+
+
+def run(path, *flags):
+    return shrink.run(build_parser().parse_args(["shrink", str(path), "--device", "cpu", *flags]))
+
+
+def saved():
+    return sorted(Path("regressions").iterdir())
+
+
+def test_a_failing_incident_becomes_a_small_fixture(tmp_path, capsys):
+    incident = written(tmp_path, kv_lens=[12, 21, 7])
+    before = incident.read_bytes()
+    assert run(incident, "--backend", FAULTY) is Exit.FINDING
+
+    (path,) = saved()
+    fixture = load_fixture(path)
+    ((only,),) = (step.rows for step in fixture.scenario.steps)
+    assert only.kv_len == fixture.scenario.pools[0].page_size + 1
+    assert (fixture.backend, fixture.failure.check, fixture.shrunk) == (FAULTY, "output", True)
+    assert f"Saved as {path}" in capsys.readouterr().out
+    assert incident.read_bytes() == before
+
+
+def test_an_interrupt_leaves_a_fixture_which_a_later_run_does_not_touch(
+    tmp_path, monkeypatch, capsys
+):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    incident = written(tmp_path, kv_lens=[12, 5])
+    with monkeypatch.context() as patch:
+        patch.setattr(shrink.Investigation, "run", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            run(incident, "--backend", FAULTY)
+    (first,) = saved()
+    assert load_fixture(first).scenario == load_fixture(incident).scenario
+    assert f"not fully shrunk, as {first}" in capsys.readouterr().out
+
+    before = first.read_bytes()
+    assert run(first, "--backend", FAULTY) is Exit.FINDING
+    assert (len(saved()), first.read_bytes()) == (2, before)
+
+
+def test_a_passing_incident_points_to_a_search_around_it(tmp_path, capsys):
+    incident = written(tmp_path, kv_lens=[12], backend="tiled").rename("it's mine.json")
+    assert run(incident) is Exit.CLEAN
+    suggested = shlex.split(capsys.readouterr().out.rpartition(": ")[2])
+    assert suggested == ["pagefuzz", "fuzz", "--around", "it's mine.json", "--backend", "tiled"]
+    assert not Path("regressions").exists()
+
+
+def test_code_that_only_the_file_names_is_not_run(tmp_path):
+    Path("other.py").write_text("open('ran', 'w').close()")
+    with pytest.raises(UsageError, match="not a registered backend"):
+        run(written(tmp_path, kv_lens=[5], backend="other.py:attention"))
+    assert not Path("ran").exists()
+
+
+def test_a_case_that_is_not_run_is_not_a_pass(tmp_path):
+    incident = written(tmp_path, kv_lens=[3], page_table=[[1, -1]])
+    with pytest.raises(UsageError, match=r"was not run on .* declare tolerates"):
+        run(incident, "--backend", FAULTY)
+
+
+def test_the_ledger_can_forbid_the_run(tmp_path):
+    Path("regressions").mkdir()
+    Path("regressions/ledger.toml").write_text(
+        '[[defect]]\nid = "stalls"\nsummary = ""\nbackends = ["tiled"]\nchecks = ["hang"]\n'
+        'when = ["rows > 1"]\nnever_run = true\n'
+    )
+    with pytest.raises(UsageError, match="never to run stalls"):
+        run(written(tmp_path, kv_lens=[3, 3], backend="tiled"))
