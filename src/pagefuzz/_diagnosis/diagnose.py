@@ -1,3 +1,127 @@
-def diagnose(*a: object) -> None:
-    return None
-    return None
+"""Tries every guess on the worst row, and reports what those that fit have in common."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+from torch import Tensor
+
+from pagefuzz._diagnosis import masks, operands, tables
+from pagefuzz._diagnosis.blanks import blank
+from pagefuzz._diagnosis.call import Call, Flags
+from pagefuzz._diagnosis.evidence import LARGEST_ROW, Evidence, Fit
+from pagefuzz._diagnosis.keysets import agreed
+from pagefuzz._diagnosis.misplaced import misplaced_output, wrong_lse
+from pagefuzz._diagnosis.reading import Guess
+from pagefuzz._diagnosis.scans import Scans, pool_sample
+from pagefuzz._diagnosis.sparse import sparse_keys
+from pagefuzz._diagnosis.weights import wrong_merge, wrong_scales
+from pagefuzz._harness.drive import Driver
+from pagefuzz._verdict import Diagnosis
+from pagefuzz.scenario import Layer
+
+# An LSE is one number, which some guess or other matches if it is only a little off.
+_TELLING_LSE_ERROR = 25.0
+
+
+def diagnose(
+    driver: Driver, check: str, step: int, layer: Layer, by_head_ratio: Tensor
+) -> Diagnosis | None:
+    """`by_head_ratio` is `[tokens, q_heads]`, and above 1 where `check` failed."""
+    call, ratios = Call(driver, step, layer), by_head_ratio.cpu().numpy()
+    token, head = _clearest(call, ratios)
+    if call.kv_lens[call.row_of(token)] * call.slot_elements > LARGEST_ROW:
+        return None
+    # Wrong guesses overflow and divide by zero, and then fail to fit.
+    with np.errstate(all="ignore"):
+        evidence = Evidence(call, token, head, ratios > 1)
+        if 0 not in evidence.wrong:
+            return None
+        if check == "lse" and evidence.errors[:, :-1].max() <= 1:
+            return _of_lse(evidence)
+        return _of_output(evidence, ratios > 1)
+
+
+def _clearest(call: Call, ratios: np.ndarray) -> tuple[int, int]:
+    """The worst head; or, if it is NaN or zeros, the worst of its row that holds a value."""
+    token, head = map(int, np.unravel_index(ratios.argmax(), ratios.shape))
+    row = call.row_of(token)
+    start, end = int(call.starts[row]), int(call.starts[row] + call.q_lens[row])
+    out = call.out[start:end]
+    telling = ratios[start:end] * (out.isfinite().all(-1) & (out != 0).any(-1)).numpy()
+    if telling.max() > 1:
+        offset, head = map(int, np.unravel_index(telling.argmax(), telling.shape))
+        token = start + offset
+    return token, head
+
+
+def _of_lse(evidence: Evidence) -> Diagnosis | None:
+    if found := wrong_lse(evidence):
+        return found
+    if evidence.errors[0, -1] < _TELLING_LSE_ERROR:
+        return None
+    return _by_readings(evidence)[0]
+
+
+def _of_output(evidence: Evidence, failed: Flags) -> Diagnosis | None:
+    out = evidence.out[0]
+    if (found := blank(evidence, failed)) or not np.isfinite(out).all() or not out.any():
+        return found
+    found, any_fit = _by_readings(evidence)
+    if not any_fit and (text := wrong_merge(evidence)):
+        return Diagnosis(kind="wrong_merge", text=f"{evidence.subject} {text}")
+    return found
+
+
+def _by_readings(evidence: Evidence) -> tuple[Diagnosis | None, bool]:
+    """The diagnosis, and whether any guess fits."""
+    stale = list(tables.stale_metadata(evidence))
+    slips = evidence.fitting(masks.slipped_edges(evidence))
+    on_keys = slips + evidence.fitting(chain(stale, _key_guesses(evidence)))
+    on_operands = evidence.fitting(_operand_guesses(evidence))
+    lookups = list(tables.wrong_tables(evidence))
+    on_keys += evidence.fitting(lookups)
+    if not on_keys and not on_operands:
+        halves = (tables.one_half(evidence, guess) for guess in stale + lookups)
+        on_operands = evidence.fitting(chain.from_iterable(halves))
+    if not on_keys and not on_operands:
+        found = misplaced_output(evidence)
+        return found, found is not None
+
+    widest = max(fit for fit, _ in on_keys + on_operands)
+
+    def kept(fits: list[tuple[Fit, Guess]]) -> list[Guess]:
+        return [guess for fit, guess in fits if fit == widest]
+
+    if kept(on_operands):
+        return _of_operands(evidence, kept(on_operands), kept(on_keys)), True
+    return agreed(evidence, kept(on_keys), kept(slips)), True
+
+
+def _key_guesses(evidence: Evidence) -> Iterator[Guess]:
+    yield from masks.named_masks(evidence)
+    yield from masks.rounded_edges(evidence)
+    yield from masks.unmasked_logits(evidence)
+    scans, pool = Scans(evidence), pool_sample(evidence)
+    yield from scans.guesses()
+    yield from scans.foreign_pages(pool)
+    yield from scans.foreign_slots(pool)
+    yield from sparse_keys(evidence, pool)
+
+
+def _operand_guesses(evidence: Evidence) -> Iterator[Guess]:
+    yield from operands.wrong_options(evidence)
+    yield from wrong_scales(evidence)
+    yield from operands.wrong_kv_heads(evidence)
+    yield from operands.wrong_layouts(evidence)
+    yield from operands.wrong_queries(evidence)
+
+
+def _of_operands(evidence: Evidence, guesses: list[Guess], rivals: list[Guess]) -> Diagnosis | None:
+    kinds = {guess.kind for guess in guesses}
+    if (rivals and kinds != {"wrong_layout"}) or len(kinds) > 1:
+        return None
+    guess = guesses[0]
+    if not guess.text or not evidence.confirms(guess.reading):
+        return None
+    return Diagnosis(kind=guess.kind, text=f"{evidence.subject} {guess.text}")

@@ -1,0 +1,79 @@
+"""One attention call: what the kernel was given, and what it returned."""
+
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pagefuzz._data.timeline import row_columns
+from pagefuzz._data.tokens import NAN, Ints, decoy_ids
+from pagefuzz._harness.drive import Driver
+from pagefuzz.scenario import Layer
+
+Floats: TypeAlias = NDArray[np.float64]
+Flags: TypeAlias = NDArray[np.bool_]
+
+
+def as_floats(tensor: Tensor) -> Floats:
+    return tensor.cpu().double().numpy()
+
+
+def evenly(items: Ints, most: int) -> Ints:
+    """At most `most` of the items, the first and the last among them."""
+    if len(items) <= most:
+        return items
+    return items[np.linspace(0, len(items) - 1, max(most, 0)).astype(np.int64)]
+
+
+class Call:
+    def __init__(self, driver: Driver, step: int, layer: Layer) -> None:
+        self.driver, self.step, self.layer = driver, step, layer
+        self.scenario, self.inputs = driver.scenario, driver.stage.inputs
+        self.timeline = self.inputs.timelines[layer.pool]
+        self.pool, self.table = self.timeline.pool, self.timeline.steps[step].table
+        self.q_lens, self.kv_lens, self.requests = row_columns(self.scenario.steps[step])
+        self.starts: Ints = self.q_lens.cumsum() - self.q_lens
+        self.q = self.inputs.calls[step][layer.id].q
+        self.out = driver.observed[step].frame.layers[layer.id].out.cpu()
+        lse = driver.observed[step].lses.get(layer.id)
+        # With sinks the LSE is not judged, so it is no evidence either.
+        self.lse = None if lse is None or layer.sinks else as_floats(lse)
+        self.slot_elements = layer.kv_heads * (layer.head_dim + layer.value_dim)
+
+    def row_of(self, token: int) -> int:
+        return int(np.searchsorted(self.starts + self.q_lens, token, side="right"))
+
+    def position_of(self, token: int) -> int:
+        row = self.row_of(token)
+        return int(self.kv_lens[row] - self.q_lens[row] + token - self.starts[row])
+
+    def name(self, token: int, head: int) -> str:
+        row = self.row_of(token)
+        if row == len(self.q_lens):
+            return f"padding token {token}, head {head}"
+        query = f", query {token - self.starts[row]}" if self.q_lens[row] > 1 else ""
+        return f"row {row}{query}, head {head}"
+
+    def slots_of(self, pages: Ints, positions: Ints) -> Ints:
+        """An entry of -1 names the last page, as it does when PyTorch indexes with it."""
+        places, offsets = np.divmod(positions, self.pool.page_size)
+        return (
+            pages[places.clip(0, len(pages) - 1)] % self.pool.pages * self.pool.page_size + offsets
+        )
+
+    def tokens_in(self, slots: Ints, step: int | None = None) -> Ints:
+        named = self.timeline.slots
+        cells = np.searchsorted(named, slots).clip(max=len(named) - 1)
+        contents = self.timeline.steps[self.step if step is None else step].contents
+        junk = NAN if self.scenario.nan_free_pages else decoy_ids(slots)
+        return np.where(named[cells] == slots, contents[cells], junk)
+
+    def vectors_in(self, slots: Ints, layer: Layer | None = None) -> tuple[Tensor, Tensor]:
+        """(keys, values), each `[slots, kv_heads, dim]`."""
+        vectors, tokens = self.inputs.vectors[(layer or self.layer).id], self.tokens_in(slots)
+        return vectors.keys(tokens), vectors.values(tokens)
+
+    def out_bits(self, token: int, head: int) -> Ints:
+        return self.out[token, head].contiguous().view(torch.int16).long().numpy()

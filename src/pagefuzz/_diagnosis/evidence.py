@@ -1,0 +1,194 @@
+"""A sample of one row's heads and tokens, and the test that a reading must pass on them."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+from pagefuzz._data.tokens import Ints
+from pagefuzz._diagnosis.call import Call, Flags, Floats, as_floats, evenly
+from pagefuzz._diagnosis.reading import Block, Guess, Part, Reading
+from pagefuzz.oracle._bound import bounded, logit_rounding
+
+# Costs are counted in tensor elements, so the same case always gets the same answer.
+LARGEST_ROW = 2**26
+_FETCH_BUDGET = 2**25
+_PROBE_ELEMENTS = 2**26
+_SCREEN_ELEMENTS = 2**18
+_FEWEST_CHANNELS = 12
+_PROBES = (3, 20)
+_KEYS_PAST_THE_END = 4200
+# A reading must leave no more than this share of the error, so that noise explains nothing.
+_LEFT_OVER = 0.25
+# An answer that moves by this many bounds has visibly moved.
+VISIBLE = 4.0
+
+
+class Fit(IntEnum):
+    NONE = 0
+    WRONG_HEADS = 1  # some heads or tokens that are right contradict it
+    WHOLE_ROW = 2
+
+
+class Evidence:
+    """A probe is a (token, head) of the row. Probe 0 is the one that a sentence names."""
+
+    def __init__(self, call: Call, token: int, head: int, failed: Flags) -> None:
+        layer = call.layer
+        self.call, self.layer, self.row = call, layer, call.row_of(token)
+        self.q_len, self.kv_len = int(call.q_lens[self.row]), int(call.kv_lens[self.row])
+        self.pages, self.subject = call.table[self.row], call.name(token, head)
+        span = min(len(self.pages) * call.pool.page_size, self.kv_len + _KEYS_PAST_THE_END)
+        self.span: Ints = np.arange(span)
+        slots = call.slots_of(self.pages, self.span)
+        self.own = Block(slots, *call.vectors_in(slots))
+        self._budget = _FETCH_BUDGET
+
+        start = int(call.starts[self.row])
+        failed = failed[start : start + self.q_len]
+        most = int(np.clip(_PROBE_ELEMENTS // (8 * span * layer.head_dim), *_PROBES))
+        offsets, self.heads = _sample(failed, token - start, head, most)
+        self.tokens = start + offsets
+        self.positions = self.kv_len - self.q_len + offsets
+        self.out = as_floats(call.out[self.tokens, self.heads])
+        self.lse = None if call.lse is None else call.lse[self.tokens, self.heads]
+
+        self.first, self.last = self.edges(self.positions, self.kv_len, layer.window, layer.causal)
+        self.visible = self.between(self.first, self.last)
+        sinks = np.array(layer.sinks or [-np.inf] * layer.q_heads)
+        self.truth = Reading(
+            parts=(Part(self.own, self.visible),),
+            q=as_floats(call.q[self.tokens, self.heads]),
+            k_heads=self.heads // layer.group,
+            v_heads=self.heads // layer.group,
+            scale=layer.scale,
+            softcap=layer.softcap,
+            sinks=sinks[self.heads],
+        )
+        # Long rows are screened on their worst channels. The reading that wins is checked on all.
+        self.all_channels = self.channels = np.arange(layer.value_dim)
+        worst = np.argsort(-self.misfit(self.truth, 0)[: layer.value_dim], kind="stable")
+        self.channels = np.sort(worst[: max(_FEWEST_CHANNELS, _SCREEN_ELEMENTS // span)])
+        self.errors = np.stack([self.misfit(self.truth, p) for p in range(len(offsets))])
+        self.wrong = np.flatnonzero(self.errors.max(1) > 1)
+        self.right = np.flatnonzero(self.errors.max(1) <= 1)
+        self._spared = ~(failed.any(1)[offsets] & failed.any(0)[self.heads])
+
+    @staticmethod
+    def edges(positions: Ints, kv_len: int, window: int | None, causal: bool) -> tuple[Ints, Ints]:
+        """The first and the last key that each query sees."""
+        first = np.maximum(0, positions + 1 - window) if window else 0 * positions
+        return first, positions if causal else 0 * positions + kv_len - 1
+
+    def between(self, first: Ints | int, last: Ints | int) -> Ints:
+        lows, highs, _ = np.broadcast_arrays(first, last, self.positions)
+        counts = np.zeros((len(lows), len(self.span)), dtype=np.int16)
+        for probe, (low, high) in enumerate(zip(lows, highs, strict=True)):
+            counts[probe, max(0, low) : max(0, high + 1)] = 1
+        return counts  # type: ignore[return-value]
+
+    def affords(self, elements: int) -> bool:
+        """Whether there is budget left for so much new work, which is then spent."""
+        if elements > self._budget // 4:
+            return False
+        self._budget -= elements
+        return True
+
+    def fetch(self, slots: Ints) -> Block | None:
+        if not self.affords(len(slots) * self.call.slot_elements):
+            return None
+        return Block(slots, *self.call.vectors_in(slots))
+
+    def answer(
+        self, reading: Reading, probe: int, channels: Ints | None = None
+    ) -> tuple[Floats, Floats]:
+        """(answer, bound): the output's channels, then the LSE."""
+        channels = self.channels if channels is None else channels
+        logits, counts, sizes, values = reading.terms(probe, channels)
+        if not len(logits):
+            return np.full(len(channels) + 1, np.nan), np.ones(len(channels) + 1)
+        supports = self.call.driver.supports
+        delta = logit_rounding(self.layer.head_dim, torch.tensor([sizes.max()]))
+        delta += float(supports.logit_error * sizes.max())
+        if reading.softcap:
+            delta += float(supports.tanh_error * np.abs(logits).max())
+        peak = np.maximum(logits.max(), reading.sinks[probe])
+        weights = counts * np.exp(logits - peak)
+        total = weights.sum() + np.exp(reading.sinks[probe] - peak)
+        arrays = (weights / total, values, np.array([peak + np.log(total)]), counts.sum()[None])
+        weights_, values_, lse, keys = map(torch.from_numpy, arrays)
+        exact = bounded(weights_, values_, lse, keys, delta, self.call.inputs.dtype)
+        return torch.cat(exact[:2]).numpy(), torch.cat(exact[2:]).numpy()
+
+    def misfit(self, reading: Reading, probe: int, channels: Ints | None = None) -> Floats:
+        """The kernel's distance from the reading, as shares of the bound: channels, then LSE."""
+        channels = self.channels if channels is None else channels
+        answer, bound = self.answer(reading, probe, channels)
+        out = self.out[probe, channels]
+        if np.isnan(answer).all():
+            # With no key, kernels return NaN or zeros.
+            is_empty = not any(part.counts[probe].any() for part in reading.parts)
+            alike = np.isnan(out).all() or (is_empty and not out.any())
+            return np.full_like(answer, 0 if alike else np.inf)
+        actual = np.append(out, answer[-1] if self.lse is None else self.lse[probe])
+        ratios: Floats = np.abs(actual - answer) / bound
+        return np.where(np.isnan(ratios), np.inf, ratios)
+
+    def reproduces(self, reading: Reading, probe: int) -> bool:
+        return self.is_close(self.misfit(reading, probe), probe)
+
+    def is_close(self, misfit: Floats, probe: int) -> bool:
+        error = self.errors[probe, : len(misfit)]
+        gains = probe > 0 or np.linalg.norm(misfit) <= _LEFT_OVER * np.linalg.norm(error)
+        return bool(misfit.max() <= 1 and gains)
+
+    def fit(self, reading: Reading) -> Fit:
+        if not all(self.reproduces(reading, probe) for probe in self.wrong):
+            return Fit.NONE
+        against = [probe for probe in self.right if not self.reproduces(reading, probe)]
+        if not against:
+            return Fit.WHOLE_ROW
+        return Fit.WRONG_HEADS if self._spared[against].all() else Fit.NONE
+
+    def fitting(self, guesses: Iterable[Guess]) -> list[tuple[Fit, Guess]]:
+        known: dict[object, Fit] = {}
+        found = []
+        for guess in guesses:
+            key = guess.reading.fingerprint()
+            if key not in known:
+                known[key] = self.fit(guess.reading)
+            if known[key]:
+                found.append((known[key], guess))
+        return found
+
+    def confirms(self, reading: Reading) -> bool:
+        return bool(self.misfit(reading, 0, self.all_channels).max() <= 1)
+
+    def shows_weights(self, reading: Reading, unknowns: int) -> bool:
+        """Whether the answers hold more independent weights than so many unknowns could set."""
+        shown = 0
+        for probe in self.wrong:
+            logits, _, _, values = reading.terms(probe, self.channels)
+            answer, bound = self.answer(reading, probe)
+            weights = np.exp(logits - answer[-1])
+            order = np.argsort(-weights)
+            for heavy in range(1, min(len(order), unknowns + 2)):
+                rest = order[heavy:]
+                shown += (np.abs(weights[rest] @ values[rest]) > VISIBLE * bound[:-1]).any()
+            shown += self.lse is not None
+        return shown > unknowns
+
+
+def _sample(failed: Flags, offset: int, head: int, most: int) -> tuple[Ints, Ints]:
+    """The named probe, then in turn wrong and right ones, near it and all over the row."""
+    cells = np.arange(failed.size).reshape(failed.shape)
+    groups = [
+        evenly(among[failed[index] == wrong], most // 3).tolist()
+        for index in (np.s_[offset], np.s_[:, head], np.s_[:])
+        for among in [cells[index]]
+        for wrong in (True, False)
+    ]
+    in_turn = [group[rank] for rank in range(most) for group in groups if rank < len(group)]
+    chosen = list(dict.fromkeys([int(cells[offset, head]), *in_turn]))[:most]
+    return np.divmod(np.array(chosen), failed.shape[1])

@@ -1,0 +1,180 @@
+"""Guesses that the right positions were read, but with the wrong head, query, option or layout."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pagefuzz._diagnosis.call import as_floats, evenly
+from pagefuzz._diagnosis.evidence import Evidence
+from pagefuzz._diagnosis.reading import Block, Guess, Part, Reading
+from pagefuzz._harness.frames import FLOAT_CANARY
+
+_LARGEST_POOL = 2**23
+_MOST_QUERIES = 256
+# With so few candidates, one weight that matches is no accident.
+_FEW_CANDIDATES = 8
+
+
+def _pass_cost(evidence: Evidence) -> int:
+    return len(evidence.span) * evidence.layer.head_dim // 8
+
+
+def wrong_options(evidence: Evidence) -> Iterator[Guess]:
+    layer, truth = evidence.layer, evidence.truth
+    if layer.softcap:
+        yield Guess(replace(truth, softcap=None), "option_ignored", "ignored the soft cap")
+    for other in evidence.call.inputs.layers:
+        if other.softcap and other.softcap != layer.softcap:
+            text = f"used layer {other.id}'s soft cap, {other.softcap:g}"
+            yield Guess(replace(truth, softcap=other.softcap), "option_ignored", text)
+    if layer.sinks:
+        yield Guess(
+            replace(truth, sinks=truth.sinks - np.inf), "option_ignored", "ignored its sink"
+        )
+
+
+def wrong_kv_heads(evidence: Evidence) -> Iterator[Guess]:
+    truth, count = evidence.truth, evidence.layer.kv_heads
+    halves = {"": ("k_heads", "v_heads"), "keys from ": ("k_heads",), "values from ": ("v_heads",)}
+    for what, fields in halves.items() if count > 1 else ():
+
+        def using(heads: np.ndarray, fields: tuple[str, ...] = fields) -> Reading:
+            return replace(truth, **dict.fromkeys(fields, heads))  # type: ignore[arg-type]
+
+        heads = truth.k_heads.copy()
+        for probe in evidence.wrong:
+            others = (head for head in range(count) if evidence.affords(_pass_cost(evidence)))
+            head = next(
+                (h for h in others if evidence.reproduces(using(0 * heads + h), probe)), None
+            )
+            if head is None:
+                break
+            heads[probe] = head
+        else:
+            text = f"read {what}KV head {heads[0]}, not {truth.k_heads[0]}"
+            yield Guess(using(heads), "wrong_kv_head", text)
+
+
+def wrong_queries(evidence: Evidence) -> Iterator[Guess]:
+    call, truth = evidence.call, evidence.truth
+    given = call.driver.stage.steps[call.step].image.layers[call.layer.id].q
+    if not given.is_contiguous():
+        packed = given.as_strided(given.shape, call.q.contiguous().stride()).cpu()
+        q = as_floats(packed[evidence.tokens, evidence.heads])
+        yield Guess(replace(truth, q=q), "wrong_query", "read its query as if q were contiguous")
+    earlier = {
+        f"step {step}": call.inputs.calls[step][call.layer.id].q for step in range(call.step)
+    }
+    if bucket := call.scenario.steps[call.step].bucket:
+        earlier["the capture"] = call.driver.stage.captures[bucket].image.layers[call.layer.id].q
+    for when, old in list(earlier.items())[-3:]:
+        if len(old) > evidence.tokens.max() and evidence.affords(_pass_cost(evidence)):
+            q = as_floats(old.cpu()[evidence.tokens, evidence.heads])
+            yield Guess(replace(truth, q=q), "wrong_query", f"used the query of {when}")
+    yield from _other_queries(evidence)
+
+
+def _other_queries(evidence: Evidence) -> Iterator[Guess]:
+    call, truth = evidence.call, evidence.truth
+    q, sources = truth.q.copy(), []
+    for probe in evidence.wrong:
+        candidates = _neighbours(evidence, probe)
+        vectors = {each: as_floats(call.q[each]) for each in candidates}
+        matches = (
+            each
+            for each, vector in vectors.items()
+            if evidence.affords(_pass_cost(evidence))
+            and evidence.reproduces(replace(truth, q=0 * q + vector), probe)
+        )
+        found = list(matches) if not sources else [m for m in [next(matches, None)] if m]
+        if not found:
+            return
+        q[probe] = vectors[found[0]]
+        sources.append(found)
+    reading = replace(truth, q=q)
+    if len(candidates) <= _FEW_CANDIDATES or evidence.shows_weights(reading, len(sources)):
+        whose = (
+            f"the query of {call.name(*sources[0][0])}" if len(sources[0]) == 1 else "another query"
+        )
+        yield Guess(reading, "wrong_query", f"used {whose}")
+
+
+def _neighbours(evidence: Evidence, probe: int) -> list[tuple[int, int]]:
+    """Queries that an index which is wrong on one axis, or transposed, would reach."""
+    token, head = int(evidence.tokens[probe]), int(evidence.heads[probe])
+    count, heads = evidence.call.q.shape[:2]
+    start = int(evidence.call.starts[evidence.row])
+    likely = [evidence.row, start, token - start, token - 1, token + 1]
+    likely += [start + (token - start) % 2**bits for bits in range(1, 9)]
+    nearby = np.arange(count) if len(evidence.span) < 2**10 else np.arange(0)
+    tokens = [*likely, *evenly(nearby, _MOST_QUERIES // 4).tolist()]
+    cells = [*((each, head) for each in tokens), *((token, each) for each in range(heads))]
+    cells.append(divmod(head * count + token, heads))
+    cells = [cell for cell in dict.fromkeys(cells) if 0 <= cell[0] < count]
+    return [cell for cell in cells if cell != (token, head)][:_MOST_QUERIES]
+
+
+def wrong_layouts(evidence: Evidence) -> Iterator[Guess]:
+    call, layer, own = evidence.call, evidence.layer, evidence.own
+    if not evidence.affords(len(own.slots) * call.slot_elements):
+        return
+
+    def guess(k: Tensor, v: Tensor, text: str) -> Guess:
+        reading = replace(evidence.truth, parts=(Part(Block(own.slots, k, v), evidence.visible),))
+        return Guess(reading, "wrong_layout", text)
+
+    if layer.head_dim == layer.value_dim:
+        yield guess(own.v, own.k, "swapped K and V")
+        yield guess(own.k, own.k, "read K in place of V")
+        yield guess(own.v, own.v, "read V in place of K")
+    for other in call.inputs.layers:
+        alike = (other.head_dim, other.value_dim) == (layer.head_dim, layer.value_dim)
+        if (
+            other != layer
+            and other.pool == layer.pool
+            and alike
+            and other.kv_heads >= layer.kv_heads
+        ):
+            yield guess(*call.vectors_in(own.slots, other), f"read layer {other.id}'s cache")
+    for kept in sorted({layer.head_dim // unit * unit for unit in (8, 16, 32, 64)} | {64, 128}):
+        if 0 < kept < layer.head_dim:
+            q = evidence.truth.q * (np.arange(layer.head_dim) < kept)
+            text = f"summed q·k over the first {kept} of {layer.head_dim} channels"
+            yield Guess(replace(evidence.truth, q=q), "wrong_layout", text)
+    for k, v, text in _restrided(evidence):
+        yield guess(k, v, text)
+
+
+def _restrided(evidence: Evidence) -> Iterator[tuple[Tensor, Tensor, str]]:
+    call, own = evidence.call, evidence.own
+    cache, size = call.driver.caches[call.layer.id], call.pool.page_size
+    if len(cache.memory) > _LARGEST_POOL:
+        return
+    memory = torch.full((len(cache.memory),), FLOAT_CANARY, dtype=call.inputs.dtype)
+    views = cache.views(memory)
+    for view, vectors in zip(
+        views, call.vectors_in(np.arange(call.pool.pages * size)), strict=True
+    ):
+        view.copy_(vectors.view(view.shape))
+    pages, slots = map(torch.from_numpy, np.divmod(own.slots, size))
+
+    def read(view: Tensor, layout: str, packed_pages: bool, packed_heads: bool) -> Tensor:
+        heads, dim = view.shape[2:]
+        pitch = dim if packed_heads else min(view.stride()[1:3])
+        inner = (heads * pitch, pitch) if layout == "NHD" else (pitch, size * pitch)
+        page = size * heads * pitch if packed_pages else view.stride(0)
+        return view.as_strided(view.shape, (page, *inner, 1))[pages, slots]
+
+    for how in product(("NHD", "HND"), (False, True), (False, True)):
+        if not evidence.affords(len(own.slots) * call.slot_elements):
+            return
+        k, v = (read(view, *how) for view in views)
+        faults = [f"{how[0]}, not {call.pool.layout}"] * (how[0] != call.pool.layout)
+        manner = " and ".join(["contiguous"] * any(how[1:]) + faults)
+        for what, keys, values in (("the cache", k, v), ("K", k, own.v), ("V", own.k, v)):
+            if manner:
+                yield keys, values, f"read {what} as if it were {manner}"

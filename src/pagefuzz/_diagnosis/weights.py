@@ -1,0 +1,189 @@
+"""Guesses with a fitted number in them: a scale, or the weights of a merge."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from pagefuzz._data.tokens import Ints
+from pagefuzz._diagnosis.call import Floats
+from pagefuzz._diagnosis.evidence import VISIBLE, Evidence
+from pagefuzz._diagnosis.masks import units
+from pagefuzz._diagnosis.reading import Guess
+from pagefuzz._diagnosis.scans import after, before, best
+from pagefuzz.scenario._geometry import ceil_div
+
+_SCALE_OCTAVES = 9
+_ZOOMS = 7
+_SAME_SCALE = 0.004
+# A scale counts as measured if one that is this much off does not fit.
+_SCALE_MARGIN = 1.1
+_MOST_SPLITS = 16
+
+
+def wrong_scales(evidence: Evidence) -> Iterator[Guess]:
+    """A guess with no text is a rival to others, but too vague to be reported itself."""
+    truth = evidence.truth
+    if not np.isfinite(evidence.out[0]).all():
+        return
+    scale = _fitted_scale(evidence)
+    reading = replace(truth, scale=scale)
+    if not evidence.reproduces(reading, 0):
+        return
+    margins = (replace(truth, scale=scale * _SCALE_MARGIN**side) for side in (-1, 1))
+    named = [(s, name) for s, name in _named_scales(evidence) if abs(s / scale - 1) < _SAME_SCALE]
+    if any(evidence.fit(each) for each in margins):
+        yield Guess(reading, "wrong_scale")
+    elif named:
+        text = f"used a scale of {named[0][0]:.4g}{named[0][1]}, not {truth.scale:.4g}"
+        yield Guess(replace(truth, scale=named[0][0]), "wrong_scale", text)
+    elif evidence.shows_weights(reading, 1):
+        digits = 3 if abs(scale / truth.scale - 1) > 0.02 else 5
+        text = f"used a scale of about {scale:.{digits}g}, not {truth.scale:.{digits + 1}g}"
+        yield Guess(reading, "wrong_scale", text)
+
+
+def _named_scales(evidence: Evidence) -> Iterator[tuple[float, str]]:
+    layer = evidence.layer
+    dims = (layer.head_dim, layer.value_dim, 2 ** (layer.head_dim - 1).bit_length())
+    for dim in dims:
+        yield dim**-0.5, f" (1/√{dim})"
+    for other in evidence.call.inputs.layers:
+        yield other.scale, f" (layer {other.id}'s)"
+    yield 1.0, ""
+    yield layer.scale**2, " (the scale applied twice)"
+    yield layer.scale * math.log2(math.e), " (the scale times log2(e))"
+    yield layer.scale * math.log(2), " (the scale times ln 2)"
+
+
+def _fitted_scale(evidence: Evidence) -> float:
+    truth, octaves = evidence.truth, np.linspace(-_SCALE_OCTAVES, _SCALE_OCTAVES, 37)
+    probes = evidence.wrong[: 3 if len(evidence.span) < 2**12 else 1]
+    plain = replace(truth, scale=1.0, softcap=None)
+    terms = [plain.terms(probe, evidence.channels) for probe in probes]
+
+    def distance(octave: float) -> float:
+        total = 0.0
+        for probe, (dots, _, _, values) in zip(probes, terms, strict=True):
+            logits = dots * truth.scale * 2**octave
+            if truth.softcap:
+                logits = truth.softcap * np.tanh(logits / truth.softcap)
+            weights = np.exp(logits - logits.max())
+            mass = weights.sum() + np.exp(truth.sinks[probe] - logits.max())
+            out = evidence.out[probe, evidence.channels]
+            total += np.square(weights @ values / mass - out).sum() / np.square(out).sum()
+            if evidence.lse is not None:
+                lse = logits.max() + np.log(mass)
+                total += ((lse - evidence.lse[probe]) / (1 + abs(evidence.lse[probe]))) ** 2
+        return float(np.nan_to_num(total, nan=np.inf))
+
+    for _ in range(_ZOOMS):
+        nearest, gap = min(octaves, key=distance), octaves[1] - octaves[0]
+        octaves = np.linspace(nearest - gap, nearest + gap, 9)
+    return float(truth.scale * 2**nearest)
+
+
+def wrong_merge(evidence: Evidence) -> str | None:
+    """What to say if the output is a blend of the right answers for a few parts of the context."""
+    if not np.isfinite(evidence.out[evidence.wrong]).all():
+        return None
+    blends = [_Blend(evidence, probe) for probe in evidence.wrong[:4]]
+    first, end = int(evidence.first[0]), int(evidence.last[0]) + 1
+
+    def fits(cuts: Ints) -> bool:
+        return all(blend.fits(cuts) for blend in blends)
+
+    def is_telling(cuts: Ints) -> bool:
+        return any(blend.is_telling(cuts) for blend in blends)
+
+    whole = np.arange(0)
+    if fits(whole):
+        if is_telling(whole) or (end - first == 1 and not evidence.layer.sinks):
+            return f"returned {blends[0].shares(whole)[0][0]:.3g} times the right answer"
+        return None
+    cuts = [cut for cut in blends[0].likely_cuts() if fits(np.array([cut]))]
+    if cuts:
+        if not is_telling(np.array(cuts[:1])):
+            return None
+        beside = (np.array([cuts[0] + side]) for side in (-1, 1))
+        if len(cuts) > 1 or any(map(fits, beside)):
+            return "merged two parts of its context with the wrong weights"
+        ranges = (
+            f"{a} to {b - 1}" if b - a > 1 else f"{a}" for a, b in pairwise((first, *cuts, end))
+        )
+        return "merged positions {} and {} with the wrong weights".format(*ranges)
+    if any(fits(each) and is_telling(each) for each in _even_cuts(evidence)):
+        return "merged several parts of its context with the wrong weights"
+    return None
+
+
+def _even_cuts(evidence: Evidence) -> Iterator[Ints]:
+    kv_len, most = evidence.kv_len, min(_MOST_SPLITS, len(evidence.channels) // 3)
+    first_key = max(0, kv_len - evidence.q_len + 1 - (evidence.layer.window or kv_len))
+    tried = set()
+    for start in sorted({0, first_key}):
+        length = kv_len - start
+        sizes = set(units(evidence))
+        for splits in range(2, most + 1):
+            roundings = (1, evidence.call.pool.page_size, 16, 64)
+            sizes |= {ceil_div(length, splits * unit) * unit for unit in roundings}
+            sizes.add(max(1, length // splits))
+        for size in sorted(sizes, reverse=True):
+            cuts = np.arange(start + size, kv_len, size)
+            cuts = cuts[cuts > first_key]
+            if 0 < len(cuts) < most and cuts.tobytes() not in tried:
+                tried.add(cuts.tobytes())
+                yield cuts
+
+
+class _Blend:
+    """One probe's output as a weighted sum of the answers for runs of its keys."""
+
+    def __init__(self, evidence: Evidence, probe: int) -> None:
+        self.evidence, self.probe, self.first = evidence, probe, int(evidence.first[probe])
+        self.logits, _, _, self.values = evidence.truth.terms(probe, evidence.channels)
+        self.out = evidence.out[probe, evidence.channels]
+        answer, bound = evidence.answer(evidence.truth, probe)
+        self.lse = answer[-1]
+        self.weights = np.exp((self.logits - self.lse).clip(-300))
+        self.terms = self.weights[:, None] * self.values
+        self.sizes = np.abs(self.terms)
+        self.precision = float(np.median(bound[:-1] / self.sizes.sum(0)))
+        self.floor = bound[:-1].min() / 64
+
+    def _starts(self, cuts: Ints) -> Ints:
+        inside = cuts[(cuts > self.first) & (cuts < self.first + len(self.logits))]
+        return np.append(0, inside - self.first)
+
+    def shares(self, cuts: Ints) -> tuple[Floats, Floats, Floats]:
+        """(each part's weight over its right weight, the bound, the misfit)."""
+        starts = self._starts(cuts)
+        parts = np.add.reduceat(self.terms, starts)
+        mass = np.add.reduceat(self.weights, starts)
+        shares = np.linalg.lstsq((parts / mass[:, None]).T, self.out, rcond=None)[0].clip(0) / mass
+        bound = self.precision * shares @ np.add.reduceat(self.sizes, starts) + self.floor
+        return shares, bound, np.abs(shares @ parts - self.out) / bound
+
+    def fits(self, cuts: Ints) -> bool:
+        return self.evidence.is_close(self.shares(cuts)[2], self.probe)
+
+    def is_telling(self, cuts: Ints) -> bool:
+        """Parts of one key each would fit any wrong logits, so lighter keys must show too."""
+        shares, bound, _ = self.shares(cuts)
+        light = np.zeros_like(self.out)
+        for share, (start, end) in zip(shares, pairwise([*self._starts(cuts), None]), strict=True):
+            heaviest = self.weights[start:end].argmax()
+            light += share * np.delete(self.terms[start:end], heaviest, axis=0).sum(0)
+        return bool((np.abs(light) > VISIBLE * bound).any())
+
+    def likely_cuts(self) -> list[int]:
+        if len(self.terms) < 2:
+            return []
+        sides = (before(self.terms)[1:-1], after(self.terms)[1:-1])
+        left, right = (side / np.linalg.norm(side, axis=1, keepdims=True) for side in sides)
+        a, b, cosine = left @ self.out, right @ self.out, (left * right).sum(1)
+        explained = (a * a + b * b - 2 * a * b * cosine) / (1 - cosine * cosine)
+        left_over = np.nan_to_num(self.out @ self.out - explained, nan=np.inf).clip(0)
+        return [self.first + 1 + index for index in best(left_over)]

@@ -1,0 +1,74 @@
+"""A plain kernel with a hook at each stage, and the diagnosis of what it then returns."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+
+from pagefuzz import Supports
+from pagefuzz._harness.run import run_scenario
+from pagefuzz.backends._function import FunctionAdapter
+
+SUPPORTS = Supports(graphs=True, window=True, non_causal=True, softcap=True, sinks=True)
+_ARGUMENTS = "q k_cache v_cache page_table kv_lens q_indptr scale out window causal softcap sinks"
+
+
+def unchanged(value, row):
+    return value
+
+
+def kernel(call, **hooks):
+    """Each hook takes (value, row) and returns the value to go on with."""
+
+    def hook(name, value):
+        return hooks.get(name, unchanged)(value, row)
+
+    lse = torch.zeros(call.q.shape[:2])
+    size, group = call.k_cache.shape[1], call.q.shape[1] // call.k_cache.shape[2]
+    for number, kv_len in enumerate(call.kv_lens.tolist()):
+        start, end = call.q_indptr[number : number + 2].tolist()
+        row = SimpleNamespace(number=number, call=call)
+        row.kv_len = kv_len = hook("kv_len", kv_len)
+        keys = row.keys = hook("keys", torch.arange(kv_len))
+        pages = hook("pages", call.page_table[number].long())
+        slots = hook("slots", pages[keys // size] * size + keys % size)
+        heads = hook("kv_heads", torch.arange(call.q.shape[1]) // group)
+        k, v = (
+            hook(name, cache)[slots // size, slots % size][:, heads].float()
+            for name, cache in (("k_cache", call.k_cache), ("v_cache", call.v_cache))
+        )
+        q = hook("q", call.q[start:end].float())
+        logits = torch.einsum("qhd,khd->hqk", q, k) * hook("scale", call.scale)
+        if cap := hook("softcap", call.softcap):
+            logits = cap * torch.tanh(logits / cap)
+        positions = hook("positions", torch.arange(kv_len - (end - start), kv_len))[:, None]
+        hidden = (keys > positions) & (keys < kv_len) & hook("causal", call.causal)
+        if window := hook("window", call.window):
+            hidden |= keys <= positions - window
+        logits = hook("logits", logits.masked_fill(hidden, -torch.inf))
+        total = logits.logsumexp(-1)
+        if (sinks := hook("sinks", call.sinks)) is not None:
+            total = total.logaddexp(sinks[:, None])
+        weights = hook("weights", (logits - total[..., None]).exp())
+        if (out := hook("out", torch.einsum("hqk,khd->qhd", weights, v))) is not None:
+            call.out[start:end, :, : out.shape[-1]] = out
+        lse[start:end] = total.T
+    return (call.out, hooks["lse"](lse, None)) if "lse" in hooks else call.out
+
+
+def diagnosis_of(factory, scenario):
+    verdict = run_scenario(factory, SUPPORTS, scenario, torch.device("cpu"), explain=True)
+    assert verdict.failures[0].check in ("output", "lse"), verdict.failures[0]
+    return verdict.failures[0].diagnosis
+
+
+def diagnosis(scenario, **hooks):
+    def attention(**arguments):
+        return kernel(SimpleNamespace(**arguments), **hooks)
+
+    return diagnosis_of(partial(FunctionAdapter, attention, _ARGUMENTS.split()), scenario)
+
+
+def said(scenario, **hooks):
+    found = diagnosis(scenario, **hooks)
+    return found and (found.kind, found.text)
