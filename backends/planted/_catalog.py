@@ -83,7 +83,8 @@ class Planted:
     kinds: tuple[str, ...] = ()
     threshold: Threshold = Threshold()
     cuda_only: bool = False
-    library: str | None = None
+    # The registered backend whose kernel it calls, if any.
+    wraps: str | None = None
     hangs: bool = False
 
 

@@ -31,7 +31,7 @@ class ChunkedContext(Glue):
         bases = type(self).__mro__
         plain = bases[bases.index(Glue) + 1]
         models = [replace(model, layers=tuple(map(_unmasked, layers)))] * _CONTEXT_CHUNKS
-        self.kernels = [
+        self.adapters = [
             plain(each, cache, limits) for each in (*models, replace(model, layers=layers))
         ]
 
@@ -44,7 +44,8 @@ class ChunkedContext(Glue):
             return
         self.empty = []
         for number, rows in enumerate(zip(*map(self._pieces, batch.rows), strict=True)):
-            self.kernels[number].plan(self.uploads.with_rows(number, batch, rows))
+            given = rows if number == _CONTEXT_CHUNKS else list(map(self._never_empty, rows))
+            self.adapters[number].plan(self.uploads.with_rows(number, batch, given))
             # One a token: NaN where the chunk has keys, and otherwise the LSE to give it.
             stand_ins = [math.nan if row.kv_len else self.lse_of_empty(rows) for row in rows]
             by_token = [
@@ -68,6 +69,11 @@ class ChunkedContext(Glue):
             pieces.append(Row(request=None, q_len=row.q_len, kv_len=end - start, pages=pages))
         return pieces
 
+    def _never_empty(self, row: Row) -> Row:
+        """Libraries differ on a call with no keys at all, and its answer is discarded anyway."""
+        dummy = tuple((pool.scratch_page,) for pool in self.model.pools)
+        return row if row.kv_len else msgspec.structs.replace(row, kv_len=1, pages=dummy)
+
     def lse_of_empty(self, rows: tuple[Row, ...]) -> float:
         return -math.inf
 
@@ -78,9 +84,9 @@ class ChunkedContext(Glue):
         if self.batch.max_q_len == 1 or layer.id not in self.chunked:
             return super().attend(layer, q, out)
         parts, to_merge = [], []
-        for kernel, stand_in in zip(self.kernels, self.empty, strict=True):
-            seen_as = layer if kernel is self.kernels[-1] else _unmasked(layer)
-            result, lse = kernel.attend(seen_as, q, torch.zeros_like(out))
+        for adapter, stand_in in zip(self.adapters, self.empty, strict=True):
+            seen_as = layer if adapter is self.adapters[-1] else _unmasked(layer)
+            result, lse = adapter.attend(seen_as, q, torch.zeros_like(out))
             has_keys, stand_in = stand_in.isnan()[:, None], stand_in[:, None]
             parts.append(
                 Part(result.float().where(has_keys[..., None], 0), lse.where(has_keys, stand_in))

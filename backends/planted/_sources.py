@@ -205,7 +205,7 @@ class VllmAscend5704LogBase(MergeInBase2, LatentOnly, Base):
 @fault(
     "vllm-ascend-5704-lse-layout",
     Family.SOURCES,
-    ["wrong_merge", "misplaced_lse", "missed_keys"],
+    ["wrong_merge", "misplaced_lse", "missed_keys", "nan_leak"],
     q_len=2,
     kv_len=3,
 )

@@ -1,0 +1,1 @@
+"""Measures the search on planted faults, beside a fixed grid."""

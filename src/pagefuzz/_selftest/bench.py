@@ -1,0 +1,80 @@
+"""Puts one planted backend through the ordinary search and through the baseline."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pagefuzz._search.fuzzing import fuzz_backend
+from pagefuzz._search.options import Options
+from pagefuzz._search.results import BackendReport
+from pagefuzz._selftest.children import run_baseline
+from pagefuzz._selftest.results import Catch, GridRun, Search
+from pagefuzz._store.ledger import Ledger
+from pagefuzz._values import DEFAULT_TIMEOUT
+from pagefuzz._worker.messages import Target, Unavailable
+from pagefuzz._worker.worker import Worker
+from pagefuzz.backends.planted._catalog import Planted
+
+# The default would spend twice a search's time on its first hang.
+_HANG_SECONDS = 3.0
+
+
+@dataclass(kw_only=True)
+class Bench:
+    folder: Path
+    use_gpu: bool
+    seconds: float | None
+    examples: int
+    _absences: dict[str, str | None] = field(default_factory=dict)
+
+    def why_skipped(self, planted: Planted) -> str | None:
+        if planted.cuda_only and not self.use_gpu:
+            return "it needs a CUDA GPU"
+        if planted.wraps and planted.wraps not in self._absences:
+            self._absences[planted.wraps] = _why_absent(planted.wraps)
+        return self._absences[planted.wraps] if planted.wraps else None
+
+    def search(
+        self, planted: Planted, seed: int, on_progress: Callable[[str], None] = lambda _: None
+    ) -> Search:
+        """A fault has `seconds`, or `examples` if that is None; a correct backend `examples`."""
+        seconds = self.seconds if planted.family else None
+        options = Options(
+            seed=seed,
+            seconds=seconds,
+            examples=None if seconds else self.examples,
+            timeout=_timeout(planted),
+            regressions=self.folder / "regressions",
+            max_findings=1,
+            huge_pools=True,
+        )
+        report, target = BackendReport(backend=planted.name), Target(planted.name, _device(planted))
+        fuzz_backend(target, options, Ledger(), report, required=True, on_progress=on_progress)
+        finding = next(iter(report.findings), None)
+        return Search(
+            seed=seed,
+            seconds=finding.found_after_seconds if finding else report.seconds,
+            scenarios=finding.found_after_scenarios if finding else report.scenarios,
+            worst_ratio=report.worst_ratio,
+            catch=Catch.of(finding, planted) if finding else None,
+            error=report.problem(),
+        )
+
+    def baseline(self, planted: Planted) -> GridRun:
+        return run_baseline(planted.name, _device(planted), self.folder, _timeout(planted))
+
+
+def _device(planted: Planted) -> str:
+    return "cuda" if planted.cuda_only else "cpu"
+
+
+def _timeout(planted: Planted) -> float:
+    return _HANG_SECONDS if planted.hangs else DEFAULT_TIMEOUT
+
+
+def _why_absent(backend: str) -> str | None:
+    try:
+        Worker(Target(backend, "cuda")).close()
+    except Unavailable as reason:
+        return f"{backend} does not run here: {reason}"
+    return None

@@ -1,0 +1,51 @@
+"""The baseline's cases, in the style of the libraries' own tests.
+
+Each is one eager step of equally long rows, with pages in order.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from msgspec.structs import replace
+
+from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._simple import one_step, plain_layer
+from pagefuzz.scenario._types import DType
+
+_ROWS = 2
+# (q_len, kv_len): decode, verify, a whole prompt, and chunks of one.
+_LENGTHS = ((1, 54), (1, 339), (1, 2048), (1, 8192), (3, 799), (17, 97), (128, 128), (200, 512))
+_PAGE_SIZES = (1, 16, 64)
+_GROUPS = (1, 4)
+_KV_HEADS = 2
+_HEAD_DIMS = (64, 128)
+_DTYPES: tuple[DType, ...] = ("float16", "bfloat16")
+_OPTIONS: tuple[dict[str, Any], ...] = (
+    {"causal": False},
+    {"window": 33},
+    {"softcap": 30.0},
+    {"sinks": (0.5, -1.0, 2.0, 1.0)},
+    {"scale": 0.05},
+    {"head_dim": 192, "v_head_dim": 128, "scale": 192**-0.5},
+)
+
+
+def grid() -> list[Scenario]:
+    return [*_shapes(), *_options()]
+
+
+def _shapes() -> Iterator[Scenario]:
+    for lengths, size, group, dim, dtype in product(
+        _LENGTHS, _PAGE_SIZES, _GROUPS, _HEAD_DIMS, _DTYPES
+    ):
+        layer = plain_layer(dim, group, _KV_HEADS)
+        yield one_step(Supports(), [lengths] * _ROWS, layer=layer, dtype=dtype, page_size=size)
+
+
+def _options() -> Iterator[Scenario]:
+    """One at a time, as such tests have a function for each."""
+    for lengths, size, options in product(_LENGTHS, _PAGE_SIZES[:2], (*_OPTIONS, {})):
+        layer = replace(plain_layer(128, 2, _KV_HEADS), **options)
+        supports = Supports(layouts=["NHD" if options else "HND"])
+        yield one_step(supports, [lengths] * _ROWS, layer=layer, dtype="bfloat16", page_size=size)
