@@ -88,7 +88,10 @@ def test_running_out_of_memory_is_not_blamed_on_the_backend(error):
 @pytest.mark.parametrize(
     ("result", "message"),
     [
-        (lambda c: c.out.flatten(1), "out has shape [4, 64], not [tokens, q_heads, dim] = [4, 4, 16]"),
+        (
+            lambda c: c.out.flatten(1),
+            "out has shape [4, 64], not [tokens, q_heads, dim] = [4, 4, 16]",
+        ),
         (lambda c: c.out.float(), "out has dtype torch.float32, not torch.float16"),
         (lambda c: c.out.to("meta"), "out is on meta, but the inputs are on cpu"),
         (lambda c: c.out.numpy(), "out is a ndarray, not a tensor; return out, or (out, lse)"),
@@ -97,7 +100,7 @@ def test_running_out_of_memory_is_not_blamed_on_the_backend(error):
         (lambda c: (c.out, c.lse[..., None]), "lse has shape [4, 4, 1], not [tokens, q_heads]"),
     ],
     ids=["shape", "dtype", "device", "type", "triple", "lse dtype", "lse shape"],
-)  # fmt: skip
+)
 def test_a_malformed_result_is_a_protocol_mistake(result, message):
     failure = offence(lambda call: setattr(call, "result", result(call)))
     assert (failure.check, failure.origin) == ("error", PROTOCOL)

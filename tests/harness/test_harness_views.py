@@ -101,9 +101,12 @@ def test_a_knob_has_the_scenarios_value_or_else_its_first():
 
 @pytest.mark.parametrize(
     "history",
-    [HISTORY, scenario(*STEPS, layers=[layer(window=3, causal=False, softcap=2.0, sinks=(3.0, 1.0))])],
+    [
+        HISTORY,
+        scenario(*STEPS, layers=[layer(window=3, causal=False, softcap=2.0, sinks=(3.0, 1.0))]),
+    ],
     ids=["plain", "every option"],
-)  # fmt: skip
+)
 def test_a_function_finds_the_new_tokens_in_the_cache_and_gets_the_options_it_names(history):
     def attention(q, window, causal, softcap, sinks, **core):
         options = {"window": window, "causal": causal, "softcap": softcap, "sinks": sinks}

@@ -79,7 +79,7 @@ def test_with_no_declaration_nothing_optional_is_drawn():
     for scenario in sample(None, 100):
         validate(scenario)
         assert not any(step.bucket for step in scenario.steps)
-        assert not (scenario.nan_free_pages or scenario.nan_tails or scenario.knobs)
+        assert not any((scenario.nan_free_pages, scenario.nan_tails, scenario.knobs))
         assert scenario.filler != "negative"
         for layer in scenario.layers:
             options = (layer.window, layer.softcap, layer.sinks, layer.v_head_dim, layer.causal)

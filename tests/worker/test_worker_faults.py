@@ -1,0 +1,94 @@
+"""Whatever the backend does to its process becomes a verdict, and the next scenario runs."""
+
+import pytest
+import unruly
+from building import eager, layer, row, scenario
+from unruly_runs import STEP, acting, assert_passes, worker_for
+
+from pagefuzz._worker.worker import decoded
+
+
+@pytest.fixture
+def worker():
+    with worker_for() as started:
+        yield started
+
+
+@pytest.mark.parametrize(
+    ("act", "message"),
+    [
+        (unruly.abort, "the process died of SIGABRT"),
+        (unruly.segfault, "the process died of SIGSEGV"),
+        (unruly.leave, "the process exited with status 7"),
+        (unruly.leave_quietly, "the process exited with status 0"),
+    ],
+    ids=["abort", "segfault", "exit 7", "exit 0"],
+)
+def test_a_death_is_a_crash(worker, act, message):
+    (failure,) = worker.run(acting(act)).failures
+    assert (failure.check, failure.message) == ("crash", message)
+    assert_passes(worker)
+
+
+def test_a_crash_keeps_its_own_last_words_and_the_backends_frames(worker):
+    assert_passes(worker, unruly.chatter)
+    log = worker.run(acting(unruly.abort)).failures[0].log
+    assert log.startswith("assertion failed in kernel.cu")
+    assert "in attention" in log
+    assert "drive.py" not in log
+    assert unruly.__file__ not in log
+
+
+def test_a_hang_is_cut_short(worker):
+    (failure,) = worker.run(acting(unruly.hang), timeout=0.2).failures
+    assert (failure.check, failure.message) == ("hang", "no answer within 0.2 s")
+    assert_passes(worker)
+
+
+@pytest.mark.parametrize("act", [unruly.get_killed, unruly.run_out_of_memory])
+def test_sigkill_and_out_of_memory_are_not_blamed_on_the_backend(worker, act):
+    verdict = worker.run(acting(act))
+    assert (verdict.failures, verdict.out_of_memory, verdict.checked) == ((), True, False)
+    assert_passes(worker)
+
+
+def test_an_exception_keeps_the_process_and_a_crash_does_not(worker):
+    assert worker.run(acting(unruly.fail)).failures[0].message == "ValueError: bad shape"
+    assert_passes(worker)
+    assert list(map(decoded, worker.history())) == [acting(unruly.fail), acting(unruly.behave)]
+    worker.run(acting(unruly.leave))
+    assert_passes(worker)
+    assert list(map(decoded, worker.history())) == [acting(unruly.behave)]
+
+
+def test_what_the_backend_prints_reaches_neither_the_verdict_nor_the_terminal(capfd):
+    with worker_for() as worker:
+        for _ in range(2):
+            assert_passes(worker, unruly.chatter)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_refreshed_worker_has_forgotten_what_it_ran():
+    with worker_for("wrong_the_second_time") as worker:
+        assert [bool(worker.run(scenario(STEP)).failures) for _ in range(2)] == [False, True]
+        for _ in range(2):
+            worker.refresh()
+            assert not worker.run(scenario(STEP)).failures
+
+
+def test_each_kernel_is_compiled_once_on_a_scenario_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv(unruly.FOLDER, str(tmp_path))
+    compiles = []
+    with worker_for("compiled") as worker:
+        worker.on_compile = compiles.append
+        for head_dim in (16, 16, 32):
+            worker.run(scenario(eager(row(0, 1, 3, [1])), layers=[layer(head_dim=head_dim)]))
+    assert compiles == ["float16, head size 16", "float16, head size 32"]
+    calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]
+    assert [(dim, kv_len == "3") for dim, kv_len in calls] == [
+        ("16", False),
+        ("16", True),
+        ("16", True),
+        ("32", False),
+        ("32", True),
+    ]
