@@ -1,0 +1,1 @@
+"""Turns a fixture into one script that needs only torch and the library under test."""

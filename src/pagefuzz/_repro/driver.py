@@ -1,0 +1,302 @@
+"""The script's driver: how the inputs are made, and how they are served to the adapter."""
+
+PRELUDE = """
+KVCache = namedtuple("KVCache", "k v")  %if class or KVCache
+DEVICE = torch.device("$device")
+torch.set_deterministic_debug_mode("warn")  # torch.empty() then returns NaN
+
+
+def struct(**fields):
+    return make_dataclass("struct", fields, frozen=True)(**fields)
+%if declared
+
+
+def declared(**what_it_takes):
+    return lambda function: function
+%end
+"""
+
+PREPARE = '''
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def prepare(case):
+    """Yields each step with its inputs and each layer's right K and V, as [slots, heads, dim]."""
+    generator = torch.Generator(DEVICE).manual_seed($seed)
+    %if exact
+    stored = io.BytesIO(lzma.decompress(base64.b85decode(case.tensors)))
+    %end
+
+    def draw(kind, layer, count):
+        heads = layer.q_heads if kind == "q" else layer.kv_heads
+        shape = (count, heads, layer.value_dim if kind == "v" else layer.head_dim)
+        %if shaped
+        x = torch.randn(shape, generator=generator, dtype=case.dtype, device=DEVICE)
+        %if spiky
+        if kind == "v":  # one large channel a token, so that the output counts the tokens seen
+            x = (x == x.amax(-1, keepdim=True)) + x / 1024
+        %end
+        %if shifted
+        if kind != "v" and layer.anchor:  # channel 0 adds $shift to every logit
+            x[..., 0] = layer.anchor[kind]
+        %end
+        %if scaled
+        x[..., kind != "v" and bool(layer.anchor) :] *= $gains[kind]  %if shifted
+        x *= $gains[kind]  %if not shifted
+        %end
+        return x
+        %else
+        return torch.randn(shape, generator=generator, dtype=case.dtype, device=DEVICE)
+        %end
+
+    %if exact
+    def read(kind, layer, count):
+        x = draw(kind, layer, count)
+        if count:
+            x.view(-1).copy_(torch.frombuffer(bytearray(stored.read(x.nbytes)), dtype=x.dtype))
+        return x
+
+    %end
+    kv = {}
+    for layer in case.layers:
+        pool = case.pools[layer.pool]
+        kv[layer.id] = [draw(kind, layer, pool.pages * pool.page_size) for kind in "kv"]
+    for step in case.steps:
+        inputs = {"q_indptr": ints([0, *accumulate(step.q_lens)]), "kv_lens": ints(step.kv_lens)}
+        tokens = step.bucket.tokens if step.bucket else sum(step.q_lens)  %if graphs
+        tokens = sum(step.q_lens)  %if not graphs
+        kv = {key: [half.clone() for half in halves] for key, halves in kv.items()}  %if steps
+        before = {}  %if writes
+        for layer in case.layers:
+            inputs["page_table", layer.pool] = ints(step.page_tables[layer.pool])
+            %if block_tables
+            span = case.pools[layer.pool].pages_per_block
+            blocks = inputs["page_table", layer.pool][:, ::span] // span
+            inputs["block_table", layer.pool] = blocks.contiguous()
+            %end
+            %if loads or nans
+            for kind, half in zip("kv", kv[layer.id]):
+                %if loads
+                loaded = step.loaded_slots[layer.pool]
+                half[ints(loaded)] = $source(kind, layer, len(loaded))
+                %end
+                %if nans
+                for start, stop in step.nan_slots[layer.pool]:
+                    half[start:stop] = torch.nan
+                %end
+            %end
+            before[layer.id] = [half.clone() for half in kv[layer.id]]  %if writes
+            %if appends
+            slots = inputs["slots", layer.pool] = ints(step.new_slots[layer.pool])  # -1: padding
+            for kind, half in zip("kv", kv[layer.id]):
+                new = inputs[kind, layer.id] = $source(kind, layer, tokens)
+                %if nan_padding
+                if case.nan_padding:
+                    new[slots < 0] = torch.nan
+                %end
+                half[slots[slots >= 0]] = new[slots >= 0]
+            %end
+            q = inputs["q", layer.id] = $source("q", layer, tokens)
+            %if aims
+            for (token, head), logits in step.aims.get(layer.id, {}).items():
+                # Random queries average a wrong key away. This one gives each slot its logit.
+                keys = kv[layer.id][0][list(logits), head // layer.group, $channels].cpu().double()
+                wanted = torch.tensor(list(logits.values())).double() / layer.scale
+                q[token, head, $channels] = (keys.pinverse() @ wanted).clamp(-32768, 32768)
+            %end
+            shape = (tokens, layer.q_heads, layer.value_dim)
+            inputs["out", layer.id] = q.new_full(shape, torch.nan)
+        yield step, inputs, before, kv  %if writes
+        yield step, inputs, kv  %if not writes
+'''
+
+CUDA_CAPTURE = '''
+def capture(work):
+    """Warms `work` up and captures it. A replay returns the captured call's result, refilled."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    with torch.cuda.graph(graph, stream=stream):
+        result = work()
+    torch.cuda.synchronize()
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay
+'''
+
+RUN = '''
+@torch.no_grad()
+def run(case):
+    steps = list(prepare(case))
+    cache = {}
+    buffers = {}  %if buffers
+    graphs = {}  %if graphs
+    for layer in case.layers:
+        pool = case.pools[layer.pool]
+        shape = (pool.pages, pool.page_size, layer.kv_heads)
+        %if strided
+        memory = torch.full([layer.memory], 777, dtype=case.dtype, device=DEVICE)
+        buffers["the cache", layer.id] = memory  %if guards
+        k = memory.as_strided((*shape, layer.head_dim), layer.k_strides, layer.k_offset)
+        v = memory.as_strided((*shape, layer.value_dim), layer.v_strides, layer.v_offset)
+        %else
+        k = torch.zeros(*shape, layer.head_dim, dtype=case.dtype, device=DEVICE)
+        v = torch.zeros(*shape, layer.value_dim, dtype=case.dtype, device=DEVICE)
+        %end
+        cache[layer.id] = KVCache(k, v)  %if class
+        cache[layer.id] = k, v  %if not class
+    %if class
+    layers = tuple(sorted([*case.layers, *case.cacheless], key=lambda x: x.id))  %if cacheless
+    model = struct(
+        dtype=case.dtype, device=DEVICE, pools=tuple(case.pools), knobs=case.knobs,
+        layers=layers,  %if cacheless
+        layers=tuple(case.layers),  %if not cacheless
+    )
+    adapter = $adapter(model, cache, case.limits)
+    %end
+    %if sinks_argument
+    sinks = {x.id: x.sinks and torch.tensor(x.sinks, device=DEVICE) for x in case.layers}
+    %end
+    %if buffers
+
+    def place(step, name, tensor):
+        """Copies a tensor to the address that it has in every step with the same `buffers`."""
+        if (name, step.buffers) not in buffers:
+            size = case.capacity or tensor.numel()  %if shared
+            size = tensor.numel()  %if not shared
+            buffers[name, step.buffers] = tensor.new_empty(512 + size + 512)
+        memory = buffers[name, step.buffers].fill_(777 if tensor.is_floating_point() else 1)
+        return memory[512 : 512 + tensor.numel()].view(tensor.shape).copy_(tensor)
+    %end
+
+    def forward(step, given):
+        lses = {}
+        for layer in case.layers:
+            q, out = given["q", layer.id], given["out", layer.id]
+            %if class
+            adapter.write(layer, given["k", layer.id], given["v", layer.id])  %if writes
+            result = adapter.attend(layer, q, out)
+            %else
+            result = $call
+            %end
+            result, lse = result if isinstance(result, (tuple, list)) else (result, None)
+            if result is not None and result is not out:
+                out.copy_(result)
+            lses[layer.id] = None if lse is None else lse.clone()
+        return lses
+
+    faulthandler.dump_traceback_later($timeout, exit=True)  %if hang
+    results = []  %if output or lse or cache or inputs or guards
+    for step, inputs, before, kv in steps:  %if writes
+    for step, inputs, kv in steps:  %if not writes
+        for layer in case.layers:
+            for half, right in zip(cache[layer.id], before[layer.id]):  %if writes
+            for half, right in zip(cache[layer.id], kv[layer.id]):  %if not writes
+                half.copy_(right.view(half.shape))
+        %if lag
+        if case.overlap:
+            torch.cuda._sleep(5_000_000)  # the device is busy, so the host runs ahead of it
+        %end
+        given = {name: place(step, name, tensor) for name, tensor in inputs.items()}  %if buffers
+        given = {name: tensor.clone() for name, tensor in inputs.items()}  %if not buffers
+        %if fused
+        for layer in case.layers if case.fused_qkv else ():
+            parts = [inputs[kind, layer.id] for kind in "qkv"]
+            fused = torch.cat([part.flatten(1) for part in parts], dim=1)
+            fused = given["qkv", layer.id] = place(step, ("qkv", layer.id), fused)  %if buffers
+            views = fused.split([part[0].numel() for part in parts], dim=1)
+            for kind, view, part in zip("qkv", views, parts):
+                given[kind, layer.id].fill_(777)  %if guards
+                given[kind, layer.id] = view.view(part.shape)
+        %end
+        adapter.plan(batch_of(case, step, given))  %if class
+        %if graphs
+        if step.bucket and step.bucket not in graphs:
+            forward(step, given)  %if not cuda
+            graphs[step.bucket] = $capture(lambda: forward(step, given))
+            %if guards
+            for tensor in given.values():
+                tensor.fill_(777 if tensor.is_floating_point() else 1)
+            %end
+            continue
+        ${lses}graphs[step.bucket]() if step.bucket else forward(step, given)
+        %else
+        ${lses}forward(step, given)
+        %end
+        $observe
+        %if cuda
+        if not case.overlap:  %if lag
+            torch.cuda.synchronize()  %if lag
+        torch.cuda.synchronize()  %if not lag
+        %end
+    torch.cuda.synchronize()  %if lag
+    faulthandler.cancel_dump_traceback_later()  %if hang
+    %if output or lse or cache or inputs or guards
+    for number, result in enumerate(results):
+        check(case, number, *result)
+    %end
+'''
+
+BATCH = """
+def batch_of(case, step, given):
+    pools = range(len(case.pools))
+    %if host_rows
+    rows = []
+    for row, (request, q_len, kv_len) in enumerate(zip(step.requests, step.q_lens, step.kv_lens)):
+        counts = [-(-kv_len // pool.page_size) for pool in case.pools]
+        pages = tuple(tuple(table[row][:count]) for table, count in zip(step.page_tables, counts))
+        lengths = {"q_len": q_len, "kv_len": kv_len}
+        rows.append(struct(request=request, is_padding=request is None, pages=pages, **lengths))
+    %end
+    return struct(
+        rows=tuple(rows),  %if host_rows
+        bucket=step.bucket,  %if graphs
+        bucket=None,  %if not graphs
+        max_q_len=step.max_q_len,  %if max_q_len
+        max_kv_len=step.max_kv_len,  %if max_kv_len
+        q_indptr=given["q_indptr"],
+        kv_lens=given["kv_lens"],
+        page_tables=tuple(given["page_table", pool] for pool in pools),
+        block_tables=tuple(given["block_table", pool] for pool in pools),  %if block_tables
+        slots=tuple(given["slots", pool] for pool in pools),  %if appends
+    )
+"""
+
+MAIN = """
+if __name__ == "__main__":
+    %if history
+    for case in EARLIER:  # the failure needs what these leave behind in the process
+        with suppress(Exception, SystemExit):
+            run(case)
+    %end
+    %if intermittent
+    for _ in range($runs):  # it does not fail every time
+        run(CASE)
+    %else
+    run(CASE)
+    %end
+    print("passed")
+"""
+
+# What a function adapter is passed, by the name of its argument.
+ARGUMENTS = {
+    "q": "q",
+    "k_cache": "cache[layer.id][0]",
+    "v_cache": "cache[layer.id][1]",
+    "page_table": 'given["page_table", layer.pool]',
+    "kv_lens": 'given["kv_lens"]',
+    "q_indptr": 'given["q_indptr"]',
+    "scale": "layer.scale",
+    "max_q_len": "step.max_q_len",
+    "max_kv_len": "step.max_kv_len",
+    "out": "out",
+    "window": "layer.window",
+    "causal": "layer.causal",
+    "softcap": "layer.softcap",
+    "sinks": "sinks[layer.id]",
+}

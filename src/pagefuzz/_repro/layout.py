@@ -1,0 +1,60 @@
+"""Lays copied code out as a file would have it: imports, then each module's definitions."""
+
+import ast
+import sys
+from collections import defaultdict
+from collections.abc import Iterable
+
+from pagefuzz._repro.extract import Extract
+from pagefuzz._repro.modules import Import, Module
+from pagefuzz._repro.scopes import Definition
+
+Named = tuple[Import, str]
+
+
+def copied_modules(extract: Extract) -> list[Module]:
+    """In the order in which their imports ended, so that each follows those that it needs."""
+    order = {name: index for index, name in enumerate(sys.modules)}
+    return sorted(extract.kept, key=lambda m: (m.loaded is extract.adapter, order[m.name]))
+
+
+def laid_out(extract: Extract) -> tuple[list[Named], dict[Module, str]]:
+    """The imports for the top of the script, and each module's code."""
+    top: list[Named] = []
+    late: dict[ast.stmt, list[Named]] = defaultdict(list)
+    for named, (module, statement) in extract.imports.items():
+        # An import may depend on what ran before it, such as a change to the environment.
+        effects = [each for each in module.effects if each in extract.kept.get(module, ())]
+        is_late = any(each.lineno < statement.lineno for each in effects)
+        (late[statement] if is_late else top).append(named)
+
+    code = {}
+    for module in copied_modules(extract):
+        text, spacious = "", False
+        for statement in module.statements:
+            if piece := extract.kept[module].get(statement) or import_block(late[statement]):
+                stands_apart = isinstance(statement, Definition)
+                text += "\n\n\n" if spacious or stands_apart else "\n"
+                text, spacious = text + piece.rstrip(), stands_apart
+        code[module] = text.lstrip()
+    return top, code
+
+
+def import_block(imports: Iterable[Named]) -> str:
+    sections: dict[int, set[str]] = defaultdict(set)
+    members: dict[tuple[int, str], set[str]] = defaultdict(set)
+    for source, name in imports:
+        standard = source.package in sys.stdlib_module_names
+        section = 0 if source.module == "__future__" else 1 if standard else 2
+        if source.member:
+            members[section, source.module].add(source.clause(name))
+        else:
+            sections[section].add(f"import {source.clause(name)}")
+    for (section, module), clauses in members.items():
+        for listed in (clauses & {"*"}, clauses - {"*"}):
+            if listed:
+                sections[section].add(f"from {module} import {', '.join(sorted(listed))}")
+    return "\n\n".join(
+        "\n".join(sorted(lines, key=lambda line: (line.startswith("from"), line)))
+        for _, lines in sorted(sections.items())
+    )

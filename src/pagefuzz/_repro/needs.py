@@ -1,0 +1,107 @@
+"""Which parts of the driver a failure needs, as the flags that the templates test."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from pagefuzz._repro.case import Case
+from pagefuzz._repro.order import Order
+from pagefuzz.scenario._geometry import buckets
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    seed: int
+    aimed_queries: int
+    # Guard zones round every tensor, and every field, whether or not they seem to matter.
+    faithful: bool = False
+    exact: bool = False
+
+
+# From the shortest script to the one that is most like the fixture.
+ATTEMPTS = (
+    Attempt(seed=0, aimed_queries=1),
+    Attempt(seed=1, aimed_queries=8),
+    Attempt(seed=2, aimed_queries=8, faithful=True),
+    Attempt(seed=0, aimed_queries=0, faithful=True, exact=True),
+)
+
+
+def flags_for(
+    order: Order, attempt: Attempt, cases: Sequence[Case], traits: set[str], read: Collection[str]
+) -> set[str]:
+    """`traits` says what kind of adapter it is, and `read` names the fields that it may read."""
+    fixture, scenarios = order.fixture, [case.scenario for case in cases]
+    assert fixture.failure is not None
+    check, data, is_class = fixture.failure.check, fixture.scenario.data, "class" in traits
+    layers = [layer for scenario in scenarios for layer in scenario.layers]
+    pools = [pool for scenario in scenarios for pool in scenario.pools]
+    rows = [row for scenario in scenarios for step in scenario.steps for row in step.rows]
+    guarded = attempt.faithful or check == "guards"
+    graphs = any(buckets(scenario) for scenario in scenarios)
+    shared = any(scenario.shared_buffers for scenario in scenarios)
+    fused = any(scenario.fused_qkv for scenario in scenarios)
+    host_rows, padding = is_class and "rows" in read, any(row.is_padding for row in rows)
+    appends = "writes" in traits or fused or (is_class and "slots" in read)
+    sinks = any(layer.sinks for layer in layers)
+    shifted = bool(data.logit_shift) and not attempt.exact
+    spiky = data.values == "spiky" and not attempt.exact
+    scaled = (
+        data.queries == "flat" or (data.gain, data.value_scale) != (1, 1)
+    ) and not attempt.exact
+    holds = {
+        check: True,
+        order.device: True,
+        "history": bool(fixture.preceded_by),
+        "intermittent": bool(fixture.intermittent),
+        "exact": attempt.exact,
+        "shifted": shifted,
+        "spiky": spiky,
+        "scaled": scaled,
+        "shaped": shifted or spiky or scaled,
+        "nans": any(each.nan_free_pages or each.nan_tails for each in scenarios),
+        "nan_padding": appends and any(each.nan_free_pages for each in scenarios),
+        "steps": graphs or any(len(scenario.steps) > 1 for scenario in scenarios),
+        "graphs": graphs,
+        "shared": shared,
+        "buffers": graphs or shared or guarded,
+        "strided": guarded or any((p.layout, p.storage) != ("NHD", "separate") for p in pools),
+        "fused": fused,
+        "appends": appends,
+        "lag": order.device == "cuda" and any(scenario.overlap for scenario in scenarios),
+        "padding": padding,
+        "host_rows": host_rows,
+        "requests": host_rows or (padding and check in ("output", "lse")),
+        "cacheless": is_class and any(not layer.kv_heads for layer in layers),
+        "knobs": is_class or bool(cases[0].supports.knobs),
+        "scratch_page": check == "cache" and cases[0].supports.scratch_page,
+        "block_tables": is_class and "block_tables" in read,
+        "max_q_len": "max_q_len" in read,
+        "max_kv_len": "max_kv_len" in read,
+        "windows": any(layer.window for layer in layers),
+        "non_causal": any(not layer.causal for layer in layers),
+        "softcaps": any(layer.softcap for layer in layers),
+        "sinks": sinks,
+        "sink_logits": sinks and check == "output",
+        "sinks_argument": not is_class and "sinks" in read,
+    }
+    flags = traits | {flag for flag, is_needed in holds.items() if is_needed}
+    loads = (
+        len(case.loaded_slots(step, pool, flags)[1])
+        for case in cases
+        for step in range(len(case.scenario.steps))
+        for pool in range(len(case.scenario.pools))
+    )
+    return flags | {"loads"} if any(loads) else flags
+
+
+def fields_for(flags: Collection[str], read: Collection[str]) -> set[str]:
+    """The optional fields of layers and pools that the driver or the adapter reads."""
+    of_driver = {
+        "windows": "window",
+        "non_causal": "causal",
+        "softcaps": "softcap",
+        "sinks": "sinks",
+        "scratch_page": "scratch_page",
+        "block_tables": "pages_per_block",
+    }
+    return {*read, *(field for flag, field in of_driver.items() if flag in flags)}

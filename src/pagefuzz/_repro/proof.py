@@ -1,0 +1,102 @@
+"""Runs a script where pagefuzz cannot be imported, and says whether it failed as it should."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pagefuzz._repro.order import Script
+from pagefuzz._verdict import Failure
+
+# A None in sys.modules makes every import of that name fail.
+_LAUNCHER = """
+import runpy, sys
+sys.modules["pagefuzz"] = None
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+_QUOTED_LINES = 12
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a process ended. It has no status if it had to be stopped."""
+
+    status: int | None
+    output: str
+
+    def describe(self) -> str:
+        if self.status is None:
+            return "the process did not end"
+        if self.status < 0:
+            return f"the process died of {signal.Signals(-self.status).name}"
+        return f"the process exited with status {self.status}"
+
+    def tail(self) -> str:
+        return "\n".join([*self.output.splitlines()[-_QUOTED_LINES:], f"({self.describe()})"])
+
+
+def run_python(arguments: Sequence[str], seconds: float, python_path: Sequence[str] = ()) -> Ending:
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *python_path]))
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            [sys.executable, "-P", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | {"PYTHONPATH": path},
+            start_new_session=True,
+        )
+        try:
+            status = process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        log.seek(0)
+        return Ending(status, log.read().decode(errors="replace"))
+
+
+def run_script(script: Script, seconds: float) -> Ending:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "repro.py")
+        path.write_text(script.text, encoding="utf-8")
+        return run_python(["-c", _LAUNCHER, str(path)], seconds, script.python_path)
+
+
+def shown_by(ending: Ending, failure: Failure) -> str | None:
+    """The line of the script's output that shows this failure, if there is one."""
+    if not ending.status:
+        return None
+    if failure.check == "crash" and failure.message.startswith("the process"):
+        raised = ending.status == 1 and "Traceback (most recent call last)" in ending.output
+        return failure.message if ending.describe() == failure.message and not raised else None
+    pattern = f"^FAILED {failure.check}: "
+    if failure.check == "hang":
+        pattern = r"^Timeout \("
+    elif failure.check == "crash":
+        pattern = _stem(failure.message)
+    elif failure.check == "error":
+        # The driver could raise the same kind of error, but not from the same function.
+        function = (failure.origin or "").rpartition(":")[2]
+        if function not in re.findall(r", in (\S+?)_*$", ending.output, re.M) + re.findall(
+            r", in (\S+)$", ending.output, re.M
+        ):
+            return None
+        kind, _, message = failure.message.partition(": ")
+        pattern = rf"^([\w.]+\.)?{re.escape(kind)}_*(: |$){_stem(message)}"
+    lines = (line for line in ending.output.splitlines() if re.search(pattern, line))
+    return next(lines, None)
+
+
+def _stem(message: str) -> str:
+    """The words before the first number, path or aside, which other data would not change."""
+    return re.escape(re.split(r"[-\d(/]|\S*/", message)[0].strip())
