@@ -22,7 +22,7 @@ def aims_for(inputs: Inputs, failure: Failure, most: int) -> Aims:
     step, row, head = failure.step, failure.row, failure.head
     if step is None or row is None or head is None or failure.layer is None:
         return {}
-    if inputs.scenario.data.queries == "flat":
+    if inputs.scenario.data.queries == "flat" or not most:
         return {}
     layer = layer_by_id(inputs.scenario, failure.layer)
     rows = inputs.scenario.steps[step].rows

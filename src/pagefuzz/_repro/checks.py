@@ -3,7 +3,7 @@
 An error, a crash and a hang need neither: they end the script by themselves.
 """
 
-_ANSWERS = '''
+REFERENCE = '''
 def reference(layer, q, k, v$sink):
     """One head in float64, and the error that rounding allows. `q` is the last of the tokens."""
     unit, tiny = torch.finfo(q.dtype).eps / 2, torch.finfo(q.dtype).tiny  %if output
@@ -31,8 +31,9 @@ def reference(layer, q, k, v$sink):
     bound += 2 * p.clamp(max=unit * tiny) @ v.abs() + 4 * unit * tiny
     return out, bound + delta * (p @ v**2 - out**2).clamp(min=0).sqrt()
     %end
+'''
 
-
+_ANSWERS = """
 def check(case, number, step, inputs, kv, got):
     for layer, row in product(case.layers, range(len(step.q_lens))):
         %if padding
@@ -63,7 +64,7 @@ def check(case, number, step, inputs, kv, got):
                 where = f"step {number}, layer {layer.id}, row {row}, query {at[0]}, head {head}"
                 values = f"{found[at]:.6g}, not {right[at]:.6g} +- {bound[at]:.2g}"
                 sys.exit(f"FAILED $check: {where} is {values}")
-'''
+"""
 
 _CACHE = """
 def check(case, number, kv, got):

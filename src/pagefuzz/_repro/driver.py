@@ -1,15 +1,33 @@
 """The script's driver: how the inputs are made, and how they are served to the adapter."""
 
+from pagefuzz._repro.modules import Import
+
+IMPORTS = {
+    **{name: Import(name) for name in ("base64", "faulthandler", "io", "lzma", "sys", "torch")},
+    "namedtuple": Import("collections", "namedtuple"),
+    "suppress": Import("contextlib", "suppress"),
+    "make_dataclass": Import("dataclasses", "make_dataclass"),
+    "partial": Import("functools", "partial"),
+    "accumulate": Import("itertools", "accumulate"),
+    "product": Import("itertools", "product"),
+}
+GLOBALS = (
+    "CASE DEVICE EARLIER FOUND KVCache "
+    "batch_of capture case check declared ints prepare reference run struct"
+)
+
 PRELUDE = """
-KVCache = namedtuple("KVCache", "k v")  %if class or KVCache
 DEVICE = torch.device("$device")
 torch.set_deterministic_debug_mode("warn")  # torch.empty() then returns NaN
+KVCache = namedtuple("KVCache", "k v")  %if class or KVCache
+%if dataclasses
 
 
 def struct(**fields):
     return make_dataclass("struct", fields, frozen=True)(**fields)
-%if declared
 
+%end
+%if declared
 
 def declared(**what_it_takes):
     return lambda function: function
@@ -276,9 +294,9 @@ if __name__ == "__main__":
     %end
     %if intermittent
     for _ in range($runs):  # it does not fail every time
-        run(CASE)
+        run($case)
     %else
-    run(CASE)
+    run($case)
     %end
     print("passed")
 """

@@ -24,7 +24,8 @@ from pagefuzz._repro.scopes import (
 Edit = tuple[int, int, str]
 
 # The driver's records are dataclasses, so msgspec's helpers have plain equivalents.
-_EQUIVALENTS = {("msgspec.structs", "replace"): Import("dataclasses", "replace")}
+_REPLACE = Import("dataclasses", "replace")
+_EQUIVALENTS = {("msgspec.structs", "replace"): _REPLACE}
 _RECORDS = ("Batch", "Bucket", "Layer", "Limits", "Model", "Pool", "Row")
 _STAND_INS = dict.fromkeys(_RECORDS, "struct") | {"KVCache": "KVCache", "supports": "declared"}
 _PROTOCOL = (
@@ -46,14 +47,16 @@ class Global(NamedTuple):
 
 
 class Extract:
-    def __init__(self, adapter: ModuleType, taken: Mapping[str, object]) -> None:
+    def __init__(
+        self, adapter: ModuleType, taken: Mapping[str, object], keeps_supports: bool
+    ) -> None:
         """`taken` maps the driver's own names to what they stand for."""
         self.adapter, self.owners = adapter, dict(taken)
         self.modules: dict[str, Module] = {}
         self.kept: dict[Module, dict[ast.stmt, str]] = {}
         self.imports: dict[tuple[Import, str], tuple[Module, ast.stmt]] = {}
         self.stand_ins: set[str] = set()
-        self.keeps_supports = False
+        self.keeps_supports = keeps_supports
 
     def module(self, name: str) -> Module:
         if name not in self.modules:
@@ -138,7 +141,11 @@ class Extract:
     def _renamings(self, module: Module, statement: ast.stmt, gone: set[ast.AST]) -> Iterator[Edit]:
         for chain in global_references(statement, gone):
             found, node = self._follow(module, chain)
-            if found:
+            if ast.unparse(chain[-1]) == "msgspec.structs.replace":
+                name = self._claim("replace", _REPLACE.identity)
+                self.imports.setdefault((_REPLACE, name), (module, statement))
+                yield module.start(node), module.end(chain[-1]), name
+            elif found:
                 yield module.start(node), module.end(node), self._take(found)
             elif ast.unparse(node) == "__file__":
                 yield module.start(node), module.end(node), repr(str(module.path.resolve()))

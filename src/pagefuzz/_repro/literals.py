@@ -1,6 +1,6 @@
 """Writes values as Python that a person can read: runs are folded, and long lines wrapped."""
 
-import textwrap
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -35,7 +35,7 @@ def literal(value: object, indent: int = 0, used: int = 0) -> str:
     lines = [""]
     for piece in pieces:
         # Only short pieces share a line, so that each large one starts its own.
-        shares = not ("\n" in lines[-1] + piece or "struct(" in lines[-1] + piece)
+        shares = not re.search(r"\n|struct\(", lines[-1] + piece) and piece[0] not in "'\""
         if lines[-1] and not (shares and indent + len(lines[-1]) + len(piece) + 6 <= _WIDTH):
             lines.append("")
         lines[-1] += f" {piece}," if lines[-1] else f"{piece},"
@@ -79,9 +79,3 @@ def _runs(values: Sequence[int | None], start: int) -> Iterator[tuple[int, str]]
             end += 1
         stride = f", {step}" * (step != 1)
         yield end, f"*range({first}, {first + step * (end - start)}{stride})"
-
-
-def quoted_lines(text: str) -> str:
-    """One string, as adjacent literals that each fit a line."""
-    pieces = textwrap.wrap(text, _WIDTH - 12, drop_whitespace=False, replace_whitespace=False)
-    return "(\n" + "".join(f"    {piece!r}\n" for piece in pieces) + ")"

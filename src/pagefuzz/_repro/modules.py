@@ -13,6 +13,8 @@ from typing import NamedTuple
 from pagefuzz._errors import UsageError
 from pagefuzz._repro.scopes import bound_names
 
+INSTALLED = {"site-packages", "dist-packages"}
+
 Located = ast.stmt | ast.expr | ast.arg
 
 
@@ -122,7 +124,7 @@ def is_neighbour(name: str, adapter: ModuleType) -> bool:
     beside = folder / f"{stem}.py"
     if package not in ("", adapter.__package__) or not beside.is_file():
         return False
-    if {"site-packages", "dist-packages"} & set(folder.parts):
+    if INSTALLED & set(folder.parts):
         # An installed package is the library, but for the modules that are written for us.
         return b"import pagefuzz" in (text := beside.read_bytes()) or b"from pagefuzz" in text
     # `flashinfer.py` may well import the real flashinfer.

@@ -38,7 +38,7 @@ def flags_for(
     rows = [row for scenario in scenarios for step in scenario.steps for row in step.rows]
     guarded = attempt.faithful or check == "guards"
     graphs = any(buckets(scenario) for scenario in scenarios)
-    shared = any(scenario.shared_buffers for scenario in scenarios)
+    shared = any(each.shared_buffers and len(each.steps) > 1 for each in scenarios)
     fused = any(scenario.fused_qkv for scenario in scenarios)
     host_rows, padding = is_class and "rows" in read, any(row.is_padding for row in rows)
     appends = "writes" in traits or fused or (is_class and "slots" in read)
@@ -61,6 +61,7 @@ def flags_for(
         "nans": any(each.nan_free_pages or each.nan_tails for each in scenarios),
         "nan_padding": appends and any(each.nan_free_pages for each in scenarios),
         "steps": graphs or any(len(scenario.steps) > 1 for scenario in scenarios),
+        "layers": len(layers) > 1,
         "graphs": graphs,
         "shared": shared,
         "buffers": graphs or shared or guarded,

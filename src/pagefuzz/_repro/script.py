@@ -2,21 +2,16 @@
 
 import ast
 import dataclasses
-import inspect
 import re
-import sys
-from pathlib import Path
-from types import ModuleType
 
 import msgspec
 
-from pagefuzz._errors import UsageError
 from pagefuzz._harness import recorder
 from pagefuzz._report.text import evidence, title
-from pagefuzz._repro import checks, driver
-from pagefuzz._repro.aims import aims_for
+from pagefuzz._repro import checks, driver, one_call
+from pagefuzz._repro.adapter import Adapter
+from pagefuzz._repro.aims import Aims, aims_for
 from pagefuzz._repro.case import Case, bucket_name
-from pagefuzz._repro.extract import Extract
 from pagefuzz._repro.layout import import_block, laid_out
 from pagefuzz._repro.literals import Call, Code, literal
 from pagefuzz._repro.modules import Import
@@ -24,176 +19,149 @@ from pagefuzz._repro.needs import Attempt, fields_for, flags_for
 from pagefuzz._repro.order import Order, Script
 from pagefuzz._repro.scopes import global_references
 from pagefuzz._repro.template import rendered
-from pagefuzz.backends import _registry
-from pagefuzz.backends._function import read_signature
 from pagefuzz.backends._protocol import Batch
 from pagefuzz.oracle._bound import LSE_SLACK
 from pagefuzz.scenario import Layer, Pool
 from pagefuzz.scenario._geometry import buckets
 
-_HEADER = '''"""A failing case of paged attention, reduced by pagefuzz. Run it with Python.
-
-It exits with an error while the defect is there, and prints "passed" once it is fixed.
-"""'''
-_DRIVER_IMPORTS = {
-    **{name: Import(name) for name in ("base64", "faulthandler", "io", "lzma", "sys", "torch")},
-    "namedtuple": Import("collections", "namedtuple"),
-    "suppress": Import("contextlib", "suppress"),
-    "make_dataclass": Import("dataclasses", "make_dataclass"),
-    "accumulate": Import("itertools", "accumulate"),
-    "product": Import("itertools", "product"),
-}
-_DRIVER_GLOBALS = (
-    "CASE DEVICE EARLIER FOUND KVCache "
-    "batch_of capture check declared ints prepare reference run struct"
+_HEADER = (
+    '"""A case from pagefuzz: it fails while the defect is there, and passes once it is fixed."""'
 )
 _EVERY_FIELD = {
     *(field.name for record in (Layer, Pool) for field in msgspec.structs.fields(record)),
     *(field.name for field in dataclasses.fields(Batch)),
 }
+_LIMITS = {"max_rows", "max_tokens", "max_kv_len", "buckets"}
 
 
 class Writer:
     def __init__(self, order: Order) -> None:
-        self.order, self.fixture = order, order.fixture
-        self.backend = _registry.load(order.spec)
-        self.is_class = inspect.isclass(self.backend.source)
+        assert order.fixture.failure is not None
+        self.order, self.fixture, self.failure = order, order.fixture, order.fixture.failure
+        self.adapter = Adapter(order.spec)
         scenarios = (*self.fixture.preceded_by, self.fixture.scenario)
-        self.cases = [Case(scenario, self.backend.supports) for scenario in scenarios]
+        self.cases = [Case(scenario, self.adapter.supports) for scenario in scenarios]
         self.buckets = list(dict.fromkeys(b for each in scenarios for b in buckets(each)))
-
-        self.adapter, self.extract = self._copy(keep_supports=False)
-        if "supports" in self._words():
-            self.adapter, self.extract = self._copy(keep_supports=True)
-        self.read = self._words() if self.is_class else self._arguments()
         self.capture = "capture"
         if self.buckets and order.device == "cpu":
-            self.capture = self.extract.take(recorder.__name__, "record")
-
-    def _copy(self, keep_supports: bool) -> tuple[str, Extract]:
-        module, (name, *attributes) = _place_of(self.order.spec, self.backend.source)
-        taken: dict[str, object] = {word: "driver" for word in _DRIVER_GLOBALS.split()}
-        taken |= {word: source.identity for word, source in _DRIVER_IMPORTS.items()}
-        # The driver calls the adapter from inside `run`, where a local name would hide it.
-        if re.search(
-            rf"(?<![\w.\"$]){re.escape(name)}(?![\w\"])", re.sub(r'#.*|""".*', "", driver.RUN)
-        ):
-            taken[name] = "driver"
-        extract = Extract(module, taken)
-        extract.keeps_supports = keep_supports
-        return ".".join([extract.take(module.__name__, name), *attributes]), extract
-
-    def _words(self) -> set[str]:
-        """Whatever the copied code may use as the name of an attribute."""
-        code = "\n".join(text for kept in self.extract.kept.values() for text in kept.values())
-        named = {"Attribute": "attr", "keyword": "arg", "Constant": "value"}
-        nodes = (node for node in ast.walk(ast.parse(code)) if type(node).__name__ in named)
-        return {str(getattr(node, named[type(node).__name__])) for node in nodes}
-
-    def _arguments(self) -> list[str]:
-        assert callable(self.backend.source)
-        return read_signature(self.backend.source)[1]
+            self.capture = self.adapter.extract.take(recorder.__name__, "record")
 
     def script(self, attempt: Attempt) -> Script:
-        failure = self.fixture.failure
-        assert failure is not None
-        read = _EVERY_FIELD if attempt.faithful and self.is_class else self.read
-        aims = aims_for(self.cases[-1].inputs, failure, attempt.aimed_queries)
+        adapter = self.adapter
+        reads = _EVERY_FIELD if attempt.faithful and adapter.is_class else adapter.reads
+        aims = aims_for(self.cases[-1].inputs, self.failure, attempt.aimed_queries)
         kinds = {
-            "class": self.is_class,
-            "writes": self.is_class and hasattr(self.backend.source, "write"),
-            "aims": aims and attempt.aimed_queries,
+            "class": adapter.is_class,
+            "writes": adapter.writes,
+            "aims": bool(aims),
+            # An adapter may hash the records that it is given, or copy them with `replace`.
+            "dataclasses": adapter.is_class or self.buckets or adapter.extract.stand_ins,
         }
-        traits = self.extract.stand_ins | {kind for kind, holds in kinds.items() if holds}
-        flags = flags_for(self.order, attempt, self.cases, traits, read)
-        wanted, values = fields_for(flags, read), self._values(attempt, flags)
+        traits = adapter.extract.stand_ins | {kind for kind, holds in kinds.items() if holds}
+        flags = flags_for(self.order, attempt, self.cases, traits, reads)
+        values = self._values(attempt, flags)
+        write = self._one_call if one_call.suffices(flags) else self._any_case
+        facts, templates = write(flags, fields_for(flags, reads), aims, values)
 
-        *earlier, last = self.cases
-        facts = [f"FOUND = {literal(self._found(), used=8)}"]
-        facts += [
-            f"{bucket_name(b)} = {literal(Call('struct', msgspec.structs.asdict(b)))}"
-            for b in self.buckets
-        ]
-        if earlier:
-            facts += [
-                f"EARLIER = {literal([case.literal(flags, wanted, {}) for case in earlier], used=10)}"
-            ]
-        if self.buckets:
-            facts += ["# The first step of each bucket is what its graph is captured on."]
-        facts += [f"CASE = {literal(last.literal(flags, wanted, aims), used=7)}"]
-
-        templates = [
-            driver.PREPARE,
-            driver.BATCH * self.is_class,
-            driver.CUDA_CAPTURE * ({"graphs", "cuda"} <= flags),
-            driver.RUN,
-            checks.JUDGES.get(failure.check, ""),
-            driver.MAIN,
-        ]
         prelude = rendered(driver.PRELUDE, flags, values)
+        gap = "\n\n\n" if "dataclasses" in flags else "\n"
         code = "\n\n\n".join(rendered(each, flags, values) for each in templates if each)
         code = re.sub(r"\n +\n", "\n", code)  # where there is nothing to observe
-        imports, modules = laid_out(self.extract)
-        used = {
-            ast.unparse(chain[0])
-            for chain in global_references(ast.parse(f"{prelude}\n{code}"), ())
-        }
-        imports += [(source, name) for name, source in _DRIVER_IMPORTS.items() if name in used]
+        imports, modules = laid_out(adapter.extract)
+        chains = global_references(ast.parse(f"{prelude}\n{code}"), ())
+        used = {ast.unparse(chain[0]) for chain in chains}
+        imports += [(source, name) for name, source in driver.IMPORTS.items() if name in used]
+        if "dataclasses" not in flags:
+            imports.append((Import("types", "SimpleNamespace"), "struct"))
         tape = [text for module, text in modules.items() if module.loaded is recorder]
         copied = [text for module, text in modules.items() if module.loaded is not recorder]
         sections = [
-            f"{_HEADER}\n\n{import_block(imports)}\n\n{prelude}",
-            "\n".join(facts),
-            "# ---- The code under test\n\n" + "\n\n\n".join(copied) if copied else "",
-            *(f"# ---- A stand-in for CUDA graphs on a CPU\n\n{text}" for text in tape),
-            f"# ---- The driver\n\n{code}",
+            f"{_HEADER}\n\n{import_block(imports)}\n\n{prelude}{gap}"
+            + "\n".join([f"FOUND = {literal(self._found(), used=8)}", *facts]),
+            "# The code under test\n" + "\n\n\n".join(copied) if copied else "",
+            *(f"# A stand-in for CUDA graphs on a CPU\n{text}" for text in tape),
+            f"# The driver\n{code}",
         ]
-        generated = "generated from a seed" + ", with aimed queries" * ("aims" in flags)
+        generated = "tensors generated from a seed" + ", with aimed queries" * bool(aims)
         return Script(
             text="\n\n\n".join(filter(None, sections)) + "\n",
-            data="the fixture's exact tensors" if attempt.exact else f"tensors {generated}",
+            data="the fixture's exact tensors" if attempt.exact else generated,
             copied_files=[str(m.path) for m in modules if not m.name.startswith("pagefuzz.")],
-            python_path=self._python_path(),
+            python_path=adapter.python_path(),
         )
 
-    def _found(self) -> dict[str, object]:
-        fixture = self.fixture
-        assert fixture.failure is not None
-        found: dict[str, object] = {
-            "failure": title(
-                " ".join(filter(None, (fixture.backend, fixture.version))), fixture.failure
-            ),
-            "on": f"{fixture.device}, torch {fixture.torch}",
-            "in the fixture": list(evidence(fixture, fixture.failure)),
+    def _one_call(
+        self, flags: set[str], wanted: set[str], aims: Aims, values: dict[str, object]
+    ) -> tuple[list[str], list[str]]:
+        """The literals and the templates. It adds to `values` what only these templates take."""
+        reads_limits = bool(wanted & _LIMITS)
+        case = one_call.flattened(self.cases[0].literal(flags, wanted, aims), reads_limits)
+        batch = {k: Code(source) for k, source in one_call.BATCH_FIELDS.items() if k in wanted}
+        values |= {
+            "case": "**CASE",
+            "fields": ", ".join(case.fields),
+            "limits": "limits" if reads_limits else "None",
+            "batch": literal(Call("struct", dict(batch)), indent=4, used=8),
+            "call": literal(self._call(one_call.ARGUMENTS, "knobs"), indent=4, used=9),
         }
-        return found
+        reference = checks.REFERENCE * bool(flags & {"output", "lse"})
+        return [f"CASE = {literal(case, used=7)}"], [reference, one_call.RUN, driver.MAIN]
+
+    def _any_case(
+        self, flags: set[str], wanted: set[str], aims: Aims, values: dict[str, object]
+    ) -> tuple[list[str], list[str]]:
+        facts = [
+            f"{bucket_name(bucket)} = {literal(Call('struct', msgspec.structs.asdict(bucket)))}"
+            for bucket in self.buckets
+        ]
+        facts += ["# Each bucket's first step is what its graph is captured on."] * bool(facts)
+        if earlier := [case.literal(flags, wanted, {}) for case in self.cases[:-1]]:
+            facts.append(f"EARLIER = {literal(earlier, used=10)}")
+        facts.append(f"CASE = {literal(self.cases[-1].literal(flags, wanted, aims), used=7)}")
+        values |= {
+            "case": "CASE",
+            "call": literal(self._call(driver.ARGUMENTS, "case.knobs"), indent=12, used=9),
+            "capture": self.capture,
+            "lses": "lses = " * ("lse" in flags),
+            "observe": "\n        ".join(checks.OBSERVATIONS.get(self.failure.check, ())),
+        }
+        return facts, [
+            driver.PREPARE,
+            driver.BATCH * self.adapter.is_class,
+            driver.CUDA_CAPTURE * ({"graphs", "cuda"} <= flags),
+            driver.RUN,
+            checks.REFERENCE * bool(flags & {"output", "lse"}),
+            checks.JUDGES.get(self.failure.check, ""),
+            driver.MAIN,
+        ]
+
+    def _call(self, sources: dict[str, str], knobs: str) -> Call:
+        names = self.adapter.arguments
+        given = {name: Code(sources.get(name, f"{knobs}[{name!r}]")) for name in names}
+        return Call(self.adapter.expression, dict(given))
+
+    def _found(self) -> list[str]:
+        fixture, failure = self.fixture, self.failure
+        name = " ".join(filter(None, (fixture.backend, fixture.version)))
+        # The script's data is its own, so the fixture's wrong value would only mislead.
+        stale = failure.check in ("output", "lse")
+        lines = [x for x in evidence(fixture, failure) if not (stale and failure.message in x)]
+        return [f"{title(name, failure)} on {fixture.device}, torch {fixture.torch}", *lines]
 
     def _values(self, attempt: Attempt, flags: set[str]) -> dict[str, object]:
-        assert self.fixture.failure is not None
-        check, data, supports = (
-            self.fixture.failure.check,
-            self.fixture.scenario.data,
-            self.backend.supports,
-        )
-        names = [] if self.is_class else self._arguments()
-        arguments = {n: Code(driver.ARGUMENTS.get(n, f"case.knobs[{n!r}]")) for n in names}
+        data, supports = self.fixture.scenario.data, self.adapter.supports
+        gains = {"q": 0 if data.queries == "flat" else data.gain, "k": 1, "v": data.value_scale}
         return {
             "device": self.order.device,
             "seed": attempt.seed,
             "source": "read" if attempt.exact else "draw",
             "shift": f"{data.logit_shift:g}",
-            "gains": {
-                "q": 0 if data.queries == "flat" else data.gain,
-                "k": 1,
-                "v": data.value_scale,
-            },
+            "gains": gains,
+            "q_gain": gains["q"],
+            "v_gain": gains["v"],
             "channels": "1:" if "shifted" in flags else ":",
-            "adapter": self.adapter,
-            "call": literal(Call(self.adapter, dict(arguments)), indent=12, used=9),
-            "capture": self.capture,
-            "lses": "lses = " * (check == "lse"),
-            "observe": "\n        ".join(checks.OBSERVATIONS.get(check, ())),
-            "check": check,
+            "adapter": self.adapter.expression,
+            "check": self.failure.check,
             "sink": ", sink" * ("sink_logits" in flags),
             "logit_error": f" + {supports.logit_error!r}" * bool(supports.logit_error),
             "tanh_error": supports.tanh_error,
@@ -201,36 +169,3 @@ class Writer:
             "timeout": f"{self.order.timeout:g}",
             "runs": self.order.runs,
         }
-
-    def _python_path(self) -> list[str]:
-        """Loading an adapter puts its folder, or the current one, on the path. A script has neither."""
-        beside = Path(self.extract.adapter.__file__ or "").resolve().parent
-        folders = set()
-        for name, module in list(sys.modules.items()):
-            file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-            if file and "." not in name and name not in (*self.extract.modules, "pagefuzz"):
-                folders.add(Path(file).resolve().parents[Path(file).stem == "__init__"])
-        local = folders & {beside, Path.cwd().resolve()}
-        return sorted(
-            str(each) for each in local if each.name not in ("site-packages", "dist-packages")
-        )
-
-
-def _place_of(spec: str, source: object) -> tuple[ModuleType, list[str]]:
-    """The module that the adapter was loaded from, and its dotted name there."""
-    entry = _registry.registered().get(spec)
-    location, _, name = (entry.target if entry else spec).rpartition(":")
-    if location.endswith(".py"):
-        files = {
-            vars(m).get("__file__"): m
-            for m in list(sys.modules.values())
-            if isinstance(m, ModuleType)
-        }
-        return files[str(Path(location).absolute())], name.split(".")
-    if location:
-        return sys.modules[location], name.split(".")
-    module = sys.modules[source.__module__]
-    for name, value in vars(module).items():
-        if value is source:
-            return module, [name]
-    raise UsageError(f"{spec} is no global of {module.__name__}, so its source cannot be copied")
