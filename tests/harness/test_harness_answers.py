@@ -90,14 +90,14 @@ def test_with_sinks_the_lse_is_not_judged_and_not_counted():
 
 
 def test_an_oracle_that_gives_no_answer_is_a_tool_error_not_a_pass(monkeypatch):
-    honest = answers.reference
+    honest = answers.unchecked_reference
 
     def silent(*arguments, **options):
         answer = honest(*arguments, **options)
         answer.out[0, 0, 0] = torch.nan
         return answer
 
-    monkeypatch.setattr(answers, "reference", silent)
+    monkeypatch.setattr(answers, "unchecked_reference", silent)
     with pytest.raises(ToolError, match="the oracle answered 1 of 2 tokens"):
         run(Tiled)
 

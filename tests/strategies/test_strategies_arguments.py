@@ -36,6 +36,7 @@ def test_bad_arguments_are_rejected_before_any_draw(arguments, message):
         ({"knobs": {"splits": 4}}, r"knobs\['splits'\] must list integers"),
         ({"head_dim_pairs": (192, 128)}, "head_dim_pairs"),
         ({"head_dim_pairs": [(192, 0)]}, "head_dim_pairs"),
+        ({"head_dim_pairs": [(1024, 128)]}, "head_dim_pairs"),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
