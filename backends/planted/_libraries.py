@@ -22,7 +22,7 @@ from pagefuzz.backends.planted._catalog import (
 )
 from pagefuzz.backends.planted._chunked import CHUNK_KNOB, ChunkedContext
 from pagefuzz.backends.planted._glue import Glue
-from pagefuzz.backends.planted._sources import (
+from pagefuzz.backends.planted._wrong_glue import (
     STALE_LENGTHS,
     WIDER_WINDOW,
     WRONG_PAGES,

@@ -81,6 +81,7 @@ WITNESSES = {
     "trtllm-17643-pool": TWO_POOLS,
     "atom-1412-lengths": history(Graph((1, 2))),
     "atom-1412-table": history(Graph((1, 1)), memory={"pages_per_block": 2}),
+    "atom-1412-write": history(Graph((1, 1)), memory={"pages_per_block": 2}),
     "vllm-ascend-5704-log-base": one_row(2, 3, page=1, model=LATENT),
     "vllm-ascend-5704-lse-layout": one_row(2, 3, page=1, model=LATENT),
     "vllm-ascend-5704-empty-chunk": history([(2, 2), (1, 2)], page=1, model=LATENT),
