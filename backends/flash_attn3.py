@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from vllm.vllm_flash_attn import flash_attn_varlen_func
 
-from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
+from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
 
 
 class FlashAttention3:
@@ -25,6 +25,10 @@ class FlashAttention3:
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.cache, self.num_splits = cache, model.knobs["num_splits"]
+        for layer in model.layers:
+            plain = layer.q_heads <= 64 and layer.value_dim == layer.head_dim
+            if layer.sinks and not (plain and model.dtype == torch.bfloat16):
+                raise Unsupported("sinks need bfloat16, equal head sizes and at most 64 heads")
         self.sinks = {
             layer.id: torch.tensor(layer.sinks, dtype=model.dtype, device=model.device)
             for layer in model.layers

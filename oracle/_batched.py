@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pagefuzz.oracle._arguments import check_arguments
 from pagefuzz.oracle._bound import Reference, bounded, logit_rounding
 
 # Elements in one float64 temporary. Queries are cut to fit, so memory is linear in the context.
@@ -45,6 +46,29 @@ def reference(
 
     Tokens that have no context are NaN. `logit_error` and `tanh_error` are as in `Supports`.
     """
+    check_arguments(page_table, kv_lens, q_indptr, k_cache.shape[1], window)
+    return unchecked_reference(
+        *(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale),
+        *(window, causal, softcap, sinks, logit_error, tanh_error),
+    )
+
+
+def unchecked_reference(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    q_indptr: Tensor,
+    scale: float,
+    window: int | None,
+    causal: bool,
+    softcap: float | None,
+    sinks: Tensor | Sequence[float] | None,
+    logit_error: float,
+    tanh_error: float,
+) -> Reference:
+    """For scenarios, which are valid: checking a table on the device would wait for it."""
     tokens, q_heads, head_dim = q.shape
     page_size, kv_heads, value_dim = v_cache.shape[1:]
     group = q_heads // kv_heads

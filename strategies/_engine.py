@@ -37,7 +37,6 @@ class Intention(NamedTuple):
 
     event: Event
     mix: Mix
-    seed: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,9 +77,8 @@ class Engine:
         self._running: list[_Request] = []
         self._admitted = 0
 
-    def step(self, intention: Intention) -> list[Row]:
+    def step(self, rng: Random, intention: Intention) -> list[Row]:
         """The step's live rows. Their `pages` are allocator blocks, still to be placed."""
-        rng = Random(intention.seed)
         for request in self._running:
             request.length -= rng.randrange(request.drafted) if request.drafted else 0
             request.drafted, request.settled = 0, request.length

@@ -1,8 +1,7 @@
 """Swarm testing: each scenario switches a random few features on, so that rare mixes turn up."""
 
 from enum import Enum, auto
-
-from hypothesis import strategies as st
+from random import Random
 
 
 class Feature(Enum):
@@ -40,8 +39,5 @@ _ONE_IN = {
 }
 
 
-def feature_sets() -> st.SearchStrategy[frozenset[Feature]]:
-    switches = [
-        st.sampled_from([*[None] * (_ONE_IN.get(feature, 2) - 1), feature]) for feature in Feature
-    ]
-    return st.tuples(*switches).map(lambda drawn: frozenset(filter(None, drawn)))
+def draw_features(rng: Random) -> frozenset[Feature]:
+    return frozenset(each for each in Feature if not rng.randrange(_ONE_IN.get(each, 2)))

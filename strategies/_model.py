@@ -53,10 +53,10 @@ def draw_model(
         pools.append(draw_pool(rng, supports, features) if rng.random() < 0.6 else pools[0])
     pools = pools[:count]
 
-    layers = [_layer(rng, supports, features, profile, pools[0])]
+    layers = [draw_layer(rng, supports, features, profile, pools[0])]
     for index in range(1, count):
         pool = index if index < len(pools) else rng.randrange(len(pools))
-        other = _layer(rng, supports, features, profile, pools[pool])
+        other = draw_layer(rng, supports, features, profile, pools[pool])
         layers.append(replace(_sibling(rng, layers[0], other), pool=pool))
     rng.shuffle(layers)
     if Feature.CACHELESS_LAYERS in features:
@@ -80,7 +80,7 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
     return replace(layer, scale=layer.scale * 1.5) if rng.random() < 0.2 else layer
 
 
-def _layer(
+def draw_layer(
     rng: Random, supports: Supports, features: frozenset[Feature], profile: Profile, pool: Pool
 ) -> Layer:
     def enabled(feature: Feature, supported: bool) -> bool:

@@ -1,6 +1,7 @@
 """Hypothesis draws a few choices and seeds; everything else is expanded from them."""
 
 from dataclasses import replace as replace_fields
+from itertools import compress
 from random import Random
 from typing import Any, Literal, cast
 
@@ -16,16 +17,18 @@ from pagefuzz.scenario._types import EVICTED, DType
 from pagefuzz.strategies._allocator import place
 from pagefuzz.strategies._batching import Batcher
 from pagefuzz.strategies._engine import Engine, Event, Intention, Mix, Settings
-from pagefuzz.strategies._features import Feature, feature_sets
+from pagefuzz.strategies._features import Feature, draw_features
 from pagefuzz.strategies._model import draw_model
-from pagefuzz.strategies._sizes import BUDGETS, PROFILES, Budget, Profile, spread
+from pagefuzz.strategies._palette import Palette, draw_from
+from pagefuzz.strategies._sizes import BUDGETS, HISTORY, PROFILES, Budget, Profile, spread
 
-_SEEDS = st.integers(0, 2**32 - 1)
+_SEED_BYTES = 6
+# A seed, a byte that caps the size, and for each feature a byte that forbids it when it is zero.
+_DIALS = st.binary(min_size=_SEED_BYTES + 1 + len(Feature), max_size=_SEED_BYTES + 1 + len(Feature))
 _INTENTIONS = st.builds(
     Intention,
     st.sampled_from([*Event, Event.FINISH, Event.FINISH, Event.ADMIT, Event.REPLACE]),
     st.sampled_from([*Mix, Mix.DECODE, Mix.MIXED]),
-    _SEEDS,
 )
 _HUGE_POOL_ELEMENTS = 2**31
 
@@ -42,16 +45,24 @@ def scenarios(
 
 
 @st.composite
-def scenarios_within(draw: st.DrawFn, supports: Supports, budget: Budget) -> Scenario:
-    profile = draw(st.sampled_from(PROFILES))
-    features = draw(feature_sets())
-    intentions = draw(st.lists(_INTENTIONS, min_size=1, max_size=profile.steps))
-    seed = draw(_SEEDS)
-    # Hypothesis favours a few integers and reuses others, so the seeds are mixed with the rest.
-    salt = f"{seed} {sorted(feature.name for feature in features)} {profile}"
-    rng = Random(f"{salt} {intentions}")
-    intentions = [each._replace(seed=rng.getrandbits(32)) for each in intentions]
-    scenario = _expand(rng, supports, budget, profile, features, intentions)
+def scenarios_within(
+    draw: st.DrawFn, supports: Supports, budget: Budget, palette: Palette | None = None
+) -> Scenario:
+    dials = draw(_DIALS)
+    intentions = draw(st.lists(_INTENTIONS, min_size=1, max_size=HISTORY.steps))
+    # Most of Hypothesis's examples are small mutations of the last one. Size and features follow
+    # from all that was drawn, so each mutation is a new scenario; the dials let it shrink them.
+    rng = Random(f"{dials[:_SEED_BYTES].hex()} {intentions}")
+    size, *switches = dials[_SEED_BYTES:]
+    profile = PROFILES[rng.randrange(len(PROFILES)) % (size + 1)]
+    features = draw_features(rng).intersection(compress(Feature, switches))
+    count = min(len(intentions), rng.randint(1 + profile.steps // 4, profile.steps))
+    intentions = rng.sample(intentions, count)
+    if palette:
+        layers, pools = draw_from(palette, rng, supports, features, profile)
+    else:
+        layers, pools = draw_model(rng, supports, features, profile)
+    scenario = _expand(rng, supports, budget, profile, features, intentions, layers, pools)
     # Only a declared cap on the pool can be overrun: the history decides how many pages it needs.
     assume(not supports.max_pool_tokens or not refusal(supports, scenario))
     return scenario
@@ -64,8 +75,9 @@ def _expand(
     profile: Profile,
     features: frozenset[Feature],
     intentions: list[Intention],
+    layers: tuple[Layer, ...],
+    pools: list[Pool],
 ) -> Scenario:
-    layers, pools = draw_model(rng, supports, features, profile)
     settings = _settings(rng, supports, budget, profile, features, layers, pools)
     graphs = supports.graphs and Feature.GRAPHS in features
     if graphs and rng.random() < 0.6:
@@ -73,7 +85,7 @@ def _expand(
         mixes = (intentions[0].mix, intentions[0].mix, intentions[0].mix, Mix.MIXED)
         intentions = [each._replace(mix=rng.choice(mixes)) for each in intentions]
     engine = Engine(replace_fields(settings, work=settings.work / len(intentions)))
-    batches = [engine.step(intention) for intention in intentions]
+    batches = [engine.step(rng, intention) for intention in intentions]
 
     for index, allocator in enumerate(engine.allocators):
         total = _pool_blocks(
@@ -160,7 +172,7 @@ def _pool_blocks(
     total = used + 1 + rng.choice((0, 1, 2, 5, min(used, affordable // 4)))
     if Feature.LARGE_POOL in features:
         total = max(total, spread(rng, max(1, affordable // 16), max(1, affordable)))
-        if budget.huge_pools and len(cached) == 1 and rng.random() < 0.25 and block_elements > 64:
+        if budget.huge_pools and len(cached) == 1 and rng.random() < 0.1 and block_elements > 64:
             total = used + 2 + _HUGE_POOL_ELEMENTS // block_elements
     if supports.max_pool_tokens:
         total = min(total, supports.max_pool_tokens // tokens)
@@ -219,5 +231,5 @@ def _surroundings(
         "fused_qkv": supports.strided_q and rng.random() < 0.25,
         "shared_buffers": rng.random() < 0.4,
         "long_capture": graphs and rng.random() < 0.3,
-        "overlap": len(scenario.steps) > 1 and rng.random() < 0.25,
+        "overlap": len(scenario.steps) > 1 and rng.random() < 0.2,
     }

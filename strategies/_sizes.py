@@ -77,6 +77,6 @@ def near_edge(rng: Random, low: int, high: int, units: Sequence[int] = ()) -> in
 
 def usual(allowed: Collection[int] | None, common: Sequence[int]) -> list[int]:
     """The common sizes that are allowed, and the smallest few allowed if they are not common."""
-    declared = sorted(allowed)[: 4 if isinstance(allowed, range) else None] if allowed else []
+    declared = allowed[:4] if isinstance(allowed, range) else allowed or ()
     chosen = [size for size in common if admits(allowed, size)]
     return chosen + [size for size in declared if size not in chosen]

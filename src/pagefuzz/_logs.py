@@ -2,12 +2,18 @@
 
 import re
 
-_OUR_FRAMES = re.compile(r"pagefuzz/_harness/|backends/_function\.py|/contextlib\.py")
+_OUR_FRAMES = re.compile(r"pagefuzz/_harness/|backends/_(function|registry)\.py|/contextlib\.py")
+_DISPATCH_FRAMES = re.compile(r"/torch/(_ops|_compile|_library/|_dynamo/|autograd/|utils/_)")
 _LONGEST_LOG = 4000
 
 
 def is_ours(text: str) -> bool:
     return bool(_OUR_FRAMES.search(text))
+
+
+def is_plumbing(filename: str) -> bool:
+    """Our frames, and those through which torch only passes a call on."""
+    return is_ours(filename) or bool(_DISPATCH_FRAMES.search(filename))
 
 
 def portable(log: str) -> str:

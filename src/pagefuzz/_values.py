@@ -32,3 +32,11 @@ def dtype(text: str) -> str:
     if text not in DTYPE_NAMES:
         raise ArgumentTypeError(f"{text!r} is not one of {', '.join(DTYPE_NAMES)}")
     return DTYPE_NAMES[text]
+
+
+def shard(text: str) -> str:
+    """The shard's number, which names its stream of scenarios."""
+    number, _, count = text.partition("/")
+    if not (number.isdecimal() and count.isdecimal() and 1 <= int(number) <= int(count)):
+        raise ArgumentTypeError(f"{text!r} is not I/N with I from 1 to N, such as 2/4")
+    return str(int(number))

@@ -98,8 +98,34 @@ def _fuzz(parser: ArgumentParser) -> None:
         choices=_values.OPT_IN_COMPILES,
     )
     _timeout(parser)
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--model",
+        type=Path,
+        metavar="FILE",
+        help="only the layers of this Hugging Face config.json",
+    )
+    source.add_argument(
+        "--around", type=Path, metavar="FILE", help="only histories near this incident or fixture"
+    )
+    parser.add_argument(
+        "-j",
+        "--jobs",
+        type=_values.positive,
+        default=1,
+        metavar="N",
+        help="run N searches side by side (default: 1)",
+    )
+    parser.add_argument(
+        "--shard",
+        type=_values.shard,
+        default="1/1",
+        metavar="I/N",
+        help="job I of a CI matrix of N: each tries other scenarios under one seed",
+    )
     _regressions(parser)
     _json(parser)
+    parser.add_argument("--report", type=Path, metavar="FILE", help="write the results as HTML")
 
 
 def _replay(parser: ArgumentParser) -> None:

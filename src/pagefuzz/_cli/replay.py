@@ -5,13 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from textwrap import indent
-
-from msgspec.structs import replace
 
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import UsageError
-from pagefuzz._report.text import command, failure_text, printable, title
+from pagefuzz._report.text import command, replay_text
 from pagefuzz._search.replay import Outcome, Replayed, Runner, replay
 from pagefuzz._store.fixture import Fixture, fixture_paths, load_fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
@@ -26,7 +23,7 @@ def run(arguments: Namespace) -> Exit:
     places = arguments.paths or [Path("regressions")]
     fixtures = {path: load_fixture(path) for path in fixture_paths(places)}
     if not fixtures:
-        raise UsageError(f"no fixtures (*.json) under {', '.join(map(str, places))}")
+        raise UsageError(f"no fixtures (*.json, *.toml) under {', '.join(map(str, places))}")
     folders = {path: ledger_folder_of(path) for path in fixtures}
     ledgers = {folder: load_ledger(folder) for folder in set(folders.values())}
 
@@ -71,16 +68,6 @@ def own_backend(path: Path, fixture: Fixture, verb: str = "replay") -> str:
             f"If you trust that code, run: {command(verb, str(path), fixture.backend)}"
         )
     return fixture.backend
-
-
-def replay_text(spec: str, path: Path, fixture: Fixture, result: Replayed) -> str:
-    line = f"{path} on {spec}: {result.outcome.value}{f' ({result.detail})' * bool(result.detail)}"
-    if result.outcome is not Outcome.FAILED or result.failure is None:
-        return printable(line)
-    # What the failure needs was measured on the fixture's own backend only.
-    own = fixture if spec == fixture.backend else replace(fixture, needs=(), shrunk=False)
-    body = f"{title(spec, result.failure)}\n{failure_text(own, result.failure)}"
-    return printable(f"{line}\n{indent(body, '  ')}\n")
 
 
 @contextmanager

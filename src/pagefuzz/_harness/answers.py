@@ -12,7 +12,8 @@ from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.timeline import row_columns
 from pagefuzz._data.upload import upload
 from pagefuzz._errors import ToolError
-from pagefuzz.oracle import Reference, paged_attention, reference
+from pagefuzz.oracle import Reference, paged_attention
+from pagefuzz.oracle._batched import unchecked_reference
 from pagefuzz.oracle._cache import store
 from pagefuzz.scenario import Layer, Supports
 
@@ -32,7 +33,7 @@ class OracleCall:
             "softcap": layer.softcap,
             "sinks": layer.sinks,
         }
-        answer = reference(
+        answer = unchecked_reference(
             *self.arguments,
             **options,
             logit_error=supports.logit_error,

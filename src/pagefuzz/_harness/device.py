@@ -1,5 +1,6 @@
 """Every CUDA-only call. A port to another accelerator changes this file."""
 
+import ctypes
 from collections.abc import Callable
 from functools import cache
 from typing import TypeVar
@@ -7,16 +8,22 @@ from typing import TypeVar
 import torch
 
 from pagefuzz._harness.recorder import record
+from pagefuzz._worker.messages import Gpu
 
 T = TypeVar("T")
 
-# About 3 ms: long enough for the host to plan the next step before this one starts.
-_LAG_CYCLES = 5_000_000
+# Long enough for the host to plan the next step before this one starts.
+_LAG_MICROSECONDS = 12_000
 _RESERVED_BYTES_TO_KEEP = 2**31
 
 
 def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def gpus() -> list[Gpu]:
+    properties = map(torch.cuda.get_device_properties, range(gpu_count()))
+    return [Gpu(str(each.uuid), each.total_memory) for each in properties]
 
 
 def select(kind: str, index: int) -> torch.device:
@@ -55,9 +62,20 @@ def fault(device: torch.device) -> str | None:
 
 
 def lag(device: torch.device) -> None:
-    """Keeps the device busy for a moment, as the rest of a model would."""
+    """Holds the stream up, as the rest of a model would, without taking the GPU from others."""
     if device.type == "cuda":
-        torch.cuda._sleep(_LAG_CYCLES)
+        stream = ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
+        sleep, length = ctypes.CDLL(None).usleep, ctypes.c_void_p(_LAG_MICROSECONDS)
+        if status := ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(stream, sleep, length):
+            raise RuntimeError(f"cuLaunchHostFunc failed with status {status}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a shared GPU, the driver or cuBLAS may find it full before torch's allocator does."""
+    signs = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
 
 
 def release_memory(device: torch.device) -> None:

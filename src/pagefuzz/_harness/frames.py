@@ -16,6 +16,8 @@ from pagefuzz.scenario._geometry import cached_layers
 # Finite, since memory that a row does not own is; and a valid page id, length and offset.
 FLOAT_CANARY = 777.0
 INT_CANARY = 1
+# A NaN in fp16 and bf16 that no arithmetic produces, so an unwritten output is told from a leak.
+UNWRITTEN_BITS = 0x7FD5
 _ALIGNMENT = 128
 _GUARD = 512
 

@@ -17,10 +17,12 @@ def record(work: Callable[[], T]) -> Callable[[], T]:
         result = work()
 
     def replay() -> T:
-        for operator, args, kwargs, outputs in recorder.tape:
-            fresh = operator(*args, **kwargs)
-            for output, value in zip(outputs, _tensors(fresh), strict=False):
-                output.copy_(value)
+        # The capture may have made inference tensors, which only this mode may write to.
+        with torch.inference_mode():
+            for operator, args, kwargs, outputs in recorder.tape:
+                fresh = operator(*args, **kwargs)
+                for output, value in zip(outputs, _tensors(fresh), strict=False):
+                    output.copy_(value)
         return result
 
     return replay
@@ -43,8 +45,9 @@ def _aliased(value: Any) -> Any:
 
 
 def _reads_on_host(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if operator is aten.index.Tensor:
-        return any(index.dtype == torch.bool for index in _tensors(args[1]))
+    if operator in (aten.index.Tensor, aten.index_put_.default):
+        by_mask = any(index.dtype == torch.bool for index in _tensors(args[1]))
+        return by_mask and (operator is aten.index.Tensor or args[2].numel() > 1)
     sized_by_data = torch.Tag.dynamic_output_shape in operator.tags
     return torch.Tag.data_dependent_output in operator.tags or (
         sized_by_data and kwargs.get("output_size") is None
@@ -63,6 +66,11 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled():
+            # Composite operators arrive whole in this mode, and `reshape` may or may not copy.
+            with self:
+                if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return parts
         if _reads_on_host(func, args, kwargs):
             raise _refuse(func)
         result = func(*args, **kwargs)

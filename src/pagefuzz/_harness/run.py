@@ -13,7 +13,7 @@ from pagefuzz._harness import device as devices
 from pagefuzz._harness.drive import BackendRaised, Driver
 from pagefuzz._harness.judge import judge
 from pagefuzz._harness.staging import Stage
-from pagefuzz._logs import is_ours, portable
+from pagefuzz._logs import is_plumbing, portable
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz.backends._protocol import AdapterFactory, AdapterMistake, Unsupported
 from pagefuzz.scenario import Scenario, Supports
@@ -38,8 +38,15 @@ def run_scenario(
             stopped = _drive(driver)
             seconds = time.perf_counter() - started
             on_backend(False)
-            return replace(stopped or judge(driver, explain=explain), backend_seconds=seconds)
-    except torch.OutOfMemoryError:
+            verdict = stopped or judge(driver, explain=explain)
+            if verdict.refusal and driver.observed:
+                # The steps before the refusal were answered, and may have been answered wrongly.
+                earlier = judge(driver, explain=explain)
+                verdict = earlier if earlier.failures else verdict
+            return replace(verdict, backend_seconds=seconds)
+    except (RuntimeError, MemoryError) as error:
+        if not devices.is_out_of_memory(error):
+            raise
         return Verdict(out_of_memory=True, poisoned=True)
 
 
@@ -72,7 +79,7 @@ def _raised(driver: Driver, error: BaseException) -> Verdict:
         error = error.__context__
     if isinstance(error, Unsupported):
         return Verdict(refusal=str(error) or "no reason given")
-    if isinstance(error, torch.OutOfMemoryError):
+    if devices.is_out_of_memory(error):
         return Verdict(out_of_memory=True, poisoned=True)
     summary = portable(str(error).strip().partition("\n")[0])[:400]
     during = f" ({driver.activity})" if driver.activity else ""
@@ -85,7 +92,7 @@ def _raised(driver: Driver, error: BaseException) -> Verdict:
     )
     if not isinstance(error, AdapterMistake):
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not is_ours(frame.filename)] or frames[-1:]
+        theirs = [frame for frame in frames if not is_plumbing(frame.filename)] or frames[-1:]
         name, last = type(error).__name__, theirs[-1]
         log = "".join(traceback.format_list(theirs) + traceback.format_exception_only(error))
         failure = replace(

@@ -12,7 +12,7 @@ from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.timeline import row_columns
 from pagefuzz._data.tokens import Ints
 from pagefuzz._data.upload import upload
-from pagefuzz._harness.frames import INT_CANARY, Frame, FrameLayout, Shape
+from pagefuzz._harness.frames import INT_CANARY, UNWRITTEN_BITS, Frame, FrameLayout, Shape
 from pagefuzz.backends._protocol import Batch
 from pagefuzz.scenario import Bucket, Row, Step
 from pagefuzz.scenario._geometry import buckets, buffer_tokens, context_limit, padding_row
@@ -121,7 +121,7 @@ class Stage:
             view.copy_(torch.from_numpy(values[name]))
         image = layout.frame(self._upload(host_ints.numpy()), floats.clone(), shape)
         for tensors in image.layers.values():
-            tensors.out.fill_(torch.nan)
+            tensors.out.view(torch.int16).fill_(UNWRITTEN_BITS)
 
         frame = layout.frame(ints, floats, shape)
         return Staged(layout, shape, image, frame, self._batch(step, frame, tables), {}, {})

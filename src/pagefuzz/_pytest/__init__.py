@@ -1,0 +1,1 @@
+"""The pytest plug-in. Only `plugin` and `flags` are loaded in a run that does not use it."""

@@ -3,9 +3,13 @@
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from textwrap import indent
 
+from msgspec.structs import replace
+
 from pagefuzz._report.history import describe_history
+from pagefuzz._search.replay import Outcome, Replayed
 from pagefuzz._search.results import BackendReport, Finding
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._verdict import Failure
@@ -38,7 +42,7 @@ def title(backend: str | None, failure: Failure) -> str:
 
 
 def command(verb: str, path: str, backend: str | None) -> str:
-    words = ["pagefuzz", verb, f"./{path}" if path.startswith("-") else path]
+    words = ["pagefuzz", *verb.split(), f"./{path}" if path.startswith("-") else path]
     if backend and not is_registered(backend):
         words += ["--backend", f"./{backend}" if backend.startswith("-") else backend]
     return shlex.join(words)
@@ -82,6 +86,16 @@ def finding_text(finding: Finding) -> str:
     parts = [failure_text(fixture, fixture.failure), finding.advice, "\n".join(closing)]
     body = indent("\n\n".join(filter(None, parts)), "  ")
     return printable(f"{title(fixture.backend, fixture.failure)}\n{body}")
+
+
+def replay_text(spec: str, path: Path, fixture: Fixture, result: Replayed) -> str:
+    line = f"{path} on {spec}: {result.outcome.value}{f' ({result.detail})' * bool(result.detail)}"
+    if result.outcome is not Outcome.FAILED or result.failure is None:
+        return printable(line)
+    # What the failure needs was measured on the fixture's own backend only.
+    own = fixture if spec == fixture.backend else replace(fixture, needs=(), shrunk=False)
+    body = f"{title(spec, result.failure)}\n{failure_text(own, result.failure)}"
+    return printable(f"{line}\n{indent(body, '  ')}\n")
 
 
 def tally_text(tally: Mapping[str, int], most: int | None = None) -> str:

@@ -4,17 +4,16 @@ import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from hypothesis.strategies import SearchStrategy
-
 from pagefuzz._errors import UsageError
 from pagefuzz._search.casebook import Casebook
 from pagefuzz._search.coverage import classes_of
 from pagefuzz._search.drawing import feed
-from pagefuzz._search.identity import condition_of, may_explain
+from pagefuzz._search.identity import RACE, condition_of, may_explain
 from pagefuzz._search.investigation import Case, Investigation
 from pagefuzz._search.options import Options, narrowed
 from pagefuzz._search.probe import Probe, as_advice
 from pagefuzz._search.results import BackendReport, Finding, count
+from pagefuzz._search.sources import next_round
 from pagefuzz._search.steering import Steering
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
@@ -22,16 +21,10 @@ from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._simple import one_step
 from pagefuzz.scenario._supports import refusal
-from pagefuzz.strategies._scenarios import scenarios_within
-from pagefuzz.strategies._sizes import BUDGETS
 
-# Two caches of 4 GiB, their expected twins, and room to compare them.
-_HUGE_POOL_BYTES = 24 * 2**30
 # Which lookalikes of a finding are shrunk too, in case one of them is another defect.
 _RECHECKED_DUPLICATES = (3, 12, 48)
 _GIVE_UP_AFTER_UNCHECKED = 3000
-
-Source = Callable[[Supports], SearchStrategy[Scenario]]
 
 
 class Campaign:
@@ -42,10 +35,9 @@ class Campaign:
         ledger: Ledger,
         report: BackendReport,
         on_progress: Callable[[str], None] = lambda activity: None,
-        source: Source | None = None,
     ) -> None:
         self.worker, self.options, self.report = worker, options, report
-        self.on_progress, self.source = on_progress, source or self._generated
+        self.on_progress = on_progress
         self.supports, notes = narrowed(worker.info.supports, options)
         self.steering = Steering(ledger.for_backend(worker.info), report.steered)
         self.casebook = Casebook(options.regressions, report.findings)
@@ -60,21 +52,25 @@ class Campaign:
         self._probed = False
         self._started, self._off_clock = time.monotonic(), worker.setup_seconds * -1
 
-    def run(self, first: Sequence[Scenario] = ()) -> None:
-        self._check_simplest_case()
-        for scenario in first:
-            self._offer(scenario)
-        round_number = 0
+    def run(self) -> None:
+        if self.options.around:
+            self._offer(self.options.around)
+        elif not self.options.model:
+            self._check_simplest_case()
+        number = 0
         while self._wants_more():
-            supports, round_number = self.supports, round_number + 1
-            key = f"{self.options.seed}/{self.options.stream}/{round_number}"
-            feed(self.source(supports), key, lambda s: self._offer(s) and self.supports is supports)  # noqa: B023
+            number += 1
+            self._run_round(number)
         self._collect()
 
-    def _generated(self, supports: Supports) -> SearchStrategy[Scenario]:
-        huge = self.options.huge_pools and self.worker.info.free_bytes > _HUGE_POOL_BYTES
-        budget = dataclasses.replace(BUDGETS[self.worker.info.device], huge_pools=huge)
-        return scenarios_within(supports, budget)
+    def _run_round(self, number: int) -> None:
+        supports = self.supports
+        strategy, key, turns = next_round(supports, self.options, self.worker.info, number)
+
+        def offer(scenario: Scenario) -> bool:
+            return self._offer(scenario) and self.supports is supports and bool(next(turns, 0))
+
+        feed(strategy, key, offer)
 
     def _wants_more(self) -> bool:
         report, options = self.report, self.options
@@ -143,8 +139,7 @@ class Campaign:
         if not verdict.failures:
             return
         failure, name = verdict.failures[0], self.worker.info.name
-        if failure.origin == PROTOCOL:
-            raise UsageError(f"{name} does not follow the adapter protocol: {failure.message}")
+        self._reject_protocol_mistake(failure)
         if failure.check == "error" and self._probe().declaration() is None:
             raise UsageError(f"{name} raises on every plain case:\n{failure.log}".rstrip())
         self._follow_up(scenario, verdict.failures)
@@ -153,6 +148,12 @@ class Campaign:
                 "It fails the simplest case, so check the adapter against docs/contract.md "
                 "before suspecting the kernel."
             )
+
+    def _reject_protocol_mistake(self, failure: Failure) -> None:
+        """Once the adapter has answered properly, a malformed answer is a finding."""
+        if failure.origin == PROTOCOL and not self.report.calls:
+            name = self.worker.info.name
+            raise UsageError(f"{name} does not follow the adapter protocol: {failure.message}")
 
     def _probe(self) -> Probe:
         return Probe(self.worker, self.supports, lambda s: not self.steering.is_known_to_fail(s))
@@ -163,6 +164,7 @@ class Campaign:
     def _follow_up(self, scenario: Scenario, failures: Sequence[Failure]) -> None:
         if not failures:
             return
+        self._reject_protocol_mistake(failures[0])
         for failure in failures:
             if not self._explanation(scenario, failure):
                 self._investigate(Case(scenario, failure), avoid_known=True)
@@ -209,7 +211,8 @@ class Campaign:
         finally:
             finding.shrink_seconds = time.monotonic() - started
             is_new = self.casebook.add(finding) is finding
-        if is_new and seen.failure.check == "hang":
+        # A race writes anywhere, so it would come back as one finding after another.
+        if is_new and (seen.failure.check == "hang" or finding.condition == RACE):
             self.steering.avoid(finding)
         if is_new and seen.failure.check == "error" and not self._probed:
             self._narrow_to_what_runs(finding)

@@ -1,5 +1,6 @@
 """Feeds scenarios from Hypothesis to a consumer, for as long as it wants them."""
 
+from collections import deque
 from collections.abc import Callable
 from itertools import count
 
@@ -21,6 +22,7 @@ _SETTINGS = settings(
     verbosity=Verbosity.quiet,
     backend="hypothesis",
 )
+_MUTATIONS_IN_A_ROW = 8
 
 
 class _Stop(BaseException):
@@ -29,8 +31,14 @@ class _Stop(BaseException):
 
 def feed(strategy: SearchStrategy[Scenario], key: str, consume: Callable[[Scenario], bool]) -> None:
     """The same `key` gives the same scenarios. `consume` returns whether it wants more."""
+    recent: deque[Scenario] = deque(maxlen=_MUTATIONS_IN_A_ROW)
 
     def body(scenario: Scenario) -> None:
+        # A mutation may change nothing. The window is short, so that a small space still ends.
+        if scenario in recent:
+            recent.popleft()
+            return
+        recent.append(scenario)
         try:
             wants_more = consume(scenario)
         except Exception as error:

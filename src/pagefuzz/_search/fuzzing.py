@@ -1,15 +1,14 @@
 """Fuzzes one backend from start to report. The command line and pytest both come through here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from pagefuzz._errors import UsageError
-from pagefuzz._search.campaign import Campaign, Source
+from pagefuzz._search.campaign import Campaign
 from pagefuzz._search.options import Options
 from pagefuzz._search.results import BackendReport
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.worker import Worker
-from pagefuzz.scenario import Scenario
 
 
 def fuzz_backend(
@@ -20,14 +19,12 @@ def fuzz_backend(
     *,
     required: bool,
     on_progress: Callable[[str], None] = lambda activity: None,
-    source: Source | None = None,
-    first: Sequence[Scenario] = (),
 ) -> None:
     """Fills `report` as it goes, so that an interrupted run still has one."""
     on_progress("starting")
     try:
         with Worker(target, options.timeout) as worker:
-            Campaign(worker, options, ledger, report, on_progress, source).run(first)
+            Campaign(worker, options, ledger, report, on_progress).run()
     except Unavailable as reason:
         if required:
             report.error = f"{target.spec} cannot run here: {reason}"

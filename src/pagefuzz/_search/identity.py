@@ -11,6 +11,8 @@ from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._facts import Facts, all_call_facts, call_facts
 
 _SIZES = ("rows", "max_q_len", "max_kv_len")
+# Whatever else a race's shrunk case needs only sets its timing, and any check may catch it.
+RACE = ("overlap != false",)
 
 
 def is_like(wanted: Failure, seen: Failure) -> bool:
@@ -36,6 +38,8 @@ def condition_of(fixture: Fixture, supports: Supports) -> tuple[str, ...]:
     *_, facts = facts_at(fixture.scenario, fixture.failure)
     known = (*features(supports), *shape_features(supports))
     needed = [each.condition for each in known if each.name in fixture.needs and each.condition]
+    if RACE[0] in needed:
+        return RACE
     sizes = [f"{name} >= {facts[name]}" for name in _SIZES if facts[name] != 1]
     if facts["step"]:
         sizes.append("step > 0")
@@ -45,7 +49,7 @@ def condition_of(fixture: Fixture, supports: Supports) -> tuple[str, ...]:
 def may_explain(finding: Finding, scenario: Scenario, failure: Failure) -> bool:
     known = finding.fixture.failure
     assert known is not None
-    return is_like(known, failure) and any(
+    return (is_like(known, failure) or finding.condition == RACE) and any(
         all_hold(finding.condition, facts) for facts in facts_at(scenario, failure)
     )
 
@@ -58,6 +62,8 @@ def explains(finding: Finding, other: Finding) -> bool:
     if ours.backend != theirs.backend:
         return False
     first, second = ours.failure.diagnosis, theirs.failure.diagnosis
+    if finding.condition == RACE:
+        return other.condition == RACE
     if first and second and first.kind != second.kind and ours.needs != theirs.needs:
         return False
     return may_explain(finding, theirs.scenario, theirs.failure)

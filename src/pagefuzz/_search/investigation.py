@@ -2,7 +2,10 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+
+from msgspec.structs import replace as with_fields
 
 from pagefuzz._search.identity import is_like
 from pagefuzz._shrink.shrink import Shrunk, shrink
@@ -11,7 +14,7 @@ from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable
 from pagefuzz._store.fixture import FORMAT, Fixture, Recurrence
 from pagefuzz._verdict import FATAL_CHECKS, Failure
 from pagefuzz._worker.messages import BackendInfo
-from pagefuzz._worker.worker import Worker, decoded
+from pagefuzz._worker.worker import MANY_SPARES, Worker, decoded
 from pagefuzz.scenario import Scenario, Supports
 
 SHRINK_SECONDS = {"crash": 150.0, "hang": 150.0}
@@ -62,7 +65,7 @@ class Investigation:
         """Call it straight after the failure, while the worker still knows what ran before."""
         self.wanted, earlier = seen.failure, self.worker.history()[:-1]
         self.seconds = SHRINK_SECONDS.get(seen.failure.check, DEFAULT_SHRINK_SECONDS)
-        self.worker.keep_spares(seen.failure.check in FATAL_CHECKS)
+        self.worker.keep_spares(MANY_SPARES if seen.failure.check in FATAL_CHECKS else 2)
         try:
             case = self._confirmed(seen) or self._with_history(seen, earlier)
             if case is None:
@@ -71,11 +74,26 @@ class Investigation:
             # A result that does not fail alone was helped by what earlier candidates left behind.
             for isolated in (True,) if case.preceded_by else (False, True):
                 if smaller := self._confirmed(self._shrunk(case, isolated)):
-                    return smaller
+                    return self._diagnosed(smaller)
             return case
         finally:
-            self.worker.keep_spares(False)
             self.worker.refresh()
+            self.worker.keep_spares(0)
+
+    def _diagnosed(self, case: Case) -> Case:
+        """So small a case may fit several explanations, which other data can tell apart."""
+        if case.failure.check not in ("output", "lse") or case.intermittent or case.preceded_by:
+            return case
+        if case.failure.diagnosis and case.scenario.data.values == "dense":
+            return case
+        styles = [*(("aimed", seed) for seed in range(1, 7)), ("plain", 0)]
+        for queries, seed in styles:
+            data = with_fields(case.scenario.data, queries=queries, values="dense", seed=seed)
+            other = with_fields(case.scenario, data=data)
+            with suppress(Untestable):
+                if (failure := self._failure(other, explain=True)) and failure.diagnosis:
+                    return replace(case, scenario=other, failure=failure)
+        return case
 
     def _most_runs(self) -> int:
         return {"hang": 1, "crash": 5}.get(self.wanted.check, _RECURRENCE_RUNS)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from pagefuzz._shrink import edits
 from pagefuzz._shrink.trial import Trial
 from pagefuzz.scenario import Layer, Row, Scenario
+from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits
 
@@ -74,7 +75,7 @@ def _shorten_with_windows(trial: Trial) -> None:
 def shorten_each_row(trial: Trial) -> None:
     places = [(s, r) for s, step in enumerate(trial.best.steps) for r in range(len(step.rows))]
     for step, index in places:
-        for shorten in (_shorten_context, _shorten_queries, _shorten_both):
+        for shorten in (_shorten_context, _drop_first_pages, _shorten_queries, _shorten_both):
             shorten(trial, trial.best, step, index, trial.best.steps[step].rows[index])
 
 
@@ -83,6 +84,25 @@ def _shorten_context(trial: Trial, start: Scenario, step: int, index: int, row: 
         return edits.with_row(start, step, index, kv_len=kv_len)
 
     lower(trial, row.kv_len, 1, build, start.pools[0].page_size)
+
+
+def _drop_first_pages(trial: Trial, start: Scenario, step: int, index: int, row: Row) -> None:
+    """For a failure that needs the page at the row's end."""
+    pool, pages = start.pools[0], row.pages[0]
+    span = pool.pages_per_block
+
+    def build(blocks: int) -> Scenario:
+        cut = (ceil_div(len(pages), span) - blocks) * span
+        kv_len = row.kv_len - cut * pool.page_size
+        return edits.with_row(start, step, index, kv_len=kv_len, pages=(pages[cut:],))
+
+    if len(start.pools) == 1 and not row.is_padding:
+        trial.first_of(build(blocks) for blocks in (1, 2, 3) if blocks * span < len(pages))
+
+
+def lower_spare_context(trial: Trial) -> None:
+    start = trial.best
+    lower(trial, start.spare_context, 0, lambda spare: replace(start, spare_context=spare))
 
 
 def _shorten_queries(trial: Trial, start: Scenario, step: int, index: int, row: Row) -> None:

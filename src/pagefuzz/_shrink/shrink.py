@@ -9,7 +9,9 @@ from pagefuzz._shrink import numbers, structure
 from pagefuzz._shrink.features import Feature, features, shape_features
 from pagefuzz._shrink.repair import repair
 from pagefuzz._shrink.trial import OutOfTime, Trial
+from pagefuzz._store.conditions import all_hold
 from pagefuzz.scenario import Scenario
+from pagefuzz.scenario._facts import all_call_facts
 
 
 class Shrunk(NamedTuple):
@@ -30,8 +32,13 @@ def shrink(trial: Trial) -> Shrunk:
     except OutOfTime:
         complete = False
     known = (*features(trial.supports), *shape_features(trial.supports))
-    needs = [each.name for each in known if trial.is_known_to_pass(each.remove(trial.best))]
-    return Shrunk(complete, tuple(needs))
+    return Shrunk(complete, tuple(each.name for each in known if _is_needed(trial, each)))
+
+
+def _is_needed(trial: Trial, feature: Feature) -> bool:
+    calls = (facts for _, _, facts in all_call_facts(trial.best))
+    present = not feature.condition or any(all_hold([feature.condition], each) for each in calls)
+    return present and trial.is_known_to_pass(feature.remove(trial.best))
 
 
 def _one_round(trial: Trial) -> None:
@@ -42,6 +49,7 @@ def _one_round(trial: Trial) -> None:
     numbers.choose_page_size(trial)
     structure.tighten_buckets(trial)
     numbers.shorten_each_row(trial)
+    numbers.lower_spare_context(trial)
     _remove(trial, *shape_features(trial.supports))
     numbers.shrink_layers(trial)
     structure.renumber_requests(trial)

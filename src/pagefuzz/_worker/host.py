@@ -1,8 +1,10 @@
 """A loaded backend in this process."""
 
+import importlib
 import traceback
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,8 +15,10 @@ from pagefuzz._harness.run import run_scenario
 from pagefuzz._verdict import Verdict
 from pagefuzz._worker.messages import BackendInfo, Target, Unavailable
 from pagefuzz.backends import _registry
+from pagefuzz.backends._function import FunctionAdapter
 from pagefuzz.backends._protocol import AdapterMistake
-from pagefuzz.scenario import Scenario
+from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._simple import one_step
 
 
 class Host:
@@ -46,6 +50,15 @@ class Host:
             torch_version=str(torch.__version__),
             free_bytes=devices.free_bytes(self.device),
         )
+
+    def warm_up(self) -> None:
+        """Loads what a first scenario on a GPU would, without the backend, while a spare waits."""
+        if self.device.type != "cpu":
+            # The first call of any custom operator imports this, which takes seconds.
+            importlib.import_module("torch._dynamo")
+            supports = Supports()
+            idle = partial(FunctionAdapter, lambda q: q, ["q"])
+            run_scenario(idle, supports, one_step(supports), self.device)
 
     def refresh(self) -> None:
         """In one process there is no fresh start to give."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from pagefuzz.scenario import Supports
 
@@ -13,6 +14,12 @@ class Target:
     spec: str
     device: str | None = None
     gpu: int = 0
+    folder: str = "."  # what a relative spec starts from
+
+
+class Gpu(NamedTuple):
+    uuid: str
+    total_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)

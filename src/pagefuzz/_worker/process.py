@@ -1,23 +1,23 @@
 """One child process, seen from the parent."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
 import tempfile
 import time
 from functools import cached_property
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._logs import is_ours, portable
 from pagefuzz._verdict import Failure, Verdict
+from pagefuzz._worker.context import start
 from pagefuzz._worker.messages import BackendInfo, Phase, Target
 
-_CONTEXT = multiprocessing.get_context("forkserver")
 # For imports and the oracle. Running past it is the tool's fault or the machine's.
 _OWN_WORK_SECONDS = 900
 _LOG_LINES = 25
+_LOG_NOISE = ("<frozen importlib", "Extension modules:")
 
 
 def _serve(connection: Connection, target: Target, log: str, environ: dict[str, str]) -> None:
@@ -36,12 +36,7 @@ class Child:
     def __init__(self, target: Target) -> None:
         self._spec = target.spec
         self._log = tempfile.NamedTemporaryFile(prefix="pagefuzz-")  # noqa: SIM115
-        self._connection, theirs = _CONTEXT.Pipe()
-        _CONTEXT.set_forkserver_preload(["pagefuzz._worker.child"])
-        arguments = (theirs, target, self._log.name, dict(os.environ))
-        self._process = _CONTEXT.Process(target=_serve, args=arguments)
-        self._process.start()
-        theirs.close()
+        self._process, self._connection = start(_serve, target, self._log.name, dict(os.environ))
 
     @cached_property
     def info(self) -> BackendInfo:
@@ -94,8 +89,11 @@ class Child:
         self._log.close()
 
     def _receive(self, timeout: float) -> object:
-        if not self._connection.poll(timeout):
+        # A process that the backend forked may hold the pipe open after the child has died.
+        if not wait([self._connection, self._process.sentinel], timeout):
             raise TimeoutError
+        if not self._connection.poll():
+            raise _Died
         try:
             message = self._connection.recv()
         except (EOFError, ConnectionError):
@@ -121,6 +119,7 @@ class Child:
     def _log_tail(self) -> str | None:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").splitlines()
+        lines = [line for line in lines if not any(noise in line for noise in _LOG_NOISE)]
         # A stack dump runs from the backend outwards, so it is cut where our frames begin.
         ours = [i for i, line in enumerate(lines) if is_ours(line)]
         kept = lines[: ours[0]] if ours else lines

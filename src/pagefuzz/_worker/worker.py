@@ -1,8 +1,10 @@
 """A backend that survives its own crashes: a child that is replaced whenever it must be."""
 
+import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Self
 
 import msgspec
@@ -10,8 +12,9 @@ from msgspec.structs import replace
 
 from pagefuzz._values import DEFAULT_TIMEOUT
 from pagefuzz._verdict import Verdict
-from pagefuzz._worker.messages import Target
+from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.process import Child
+from pagefuzz._worker.seats import gpus, take_seat
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.scenario._simple import one_step
@@ -19,18 +22,21 @@ from pagefuzz.scenario._simple import one_step
 _COMPILE_SECONDS = 1800.0
 # A failure may need any earlier scenario of the same process, so all are kept; this bounds them.
 _LONGEST_HISTORY = 20_000
-_GPU_SPARES = min(4, max(1, (os.cpu_count() or 1) // 4))
+MANY_SPARES = min(4, max(1, (os.cpu_count() or 1) // 4))
 
 
 class Worker:
     def __init__(self, target: Target, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self._seat = ExitStack()
+        if target.device != "cpu" and gpus():
+            target = dataclasses.replace(target, gpu=self._seat.enter_context(take_seat(gpus())))
         self.target, self.timeout = target, timeout
         self.on_compile: Callable[[str], None] = lambda what: None
         self.setup_seconds = 0.0
         self._history: list[bytes] = []
         self._compiled: set[str] = set()
         self._spares: list[Child] = []
-        self._keeps_spares = False
+        self._wanted_spares = 0
         self._child: Child | None = Child(target)
         try:
             self.info = self._child.info
@@ -45,13 +51,15 @@ class Worker:
         self.close()
 
     def close(self) -> None:
-        self.keep_spares(False)
         self._discard()
+        while self._spares:
+            self._spares.pop().close()
+        self._seat.close()
 
-    def keep_spares(self, wanted: bool) -> None:
+    def keep_spares(self, wanted: int) -> None:
         """A start on a GPU takes seconds, so children are started ahead while many are needed."""
-        self._keeps_spares = wanted and self.info.device != "cpu"
-        while self._spares and not self._keeps_spares:
+        self._wanted_spares = 0 if self.info.device == "cpu" else wanted
+        while len(self._spares) > max(self._wanted_spares, self._child is None):
             self._spares.pop().close()
 
     def refresh(self) -> None:
@@ -86,7 +94,7 @@ class Worker:
     def _send(self, scenario: Scenario, explain: bool) -> None:
         if self._child is None or len(self._history) >= _LONGEST_HISTORY:
             self._discard()
-            while len(self._spares) <= _GPU_SPARES * self._keeps_spares:
+            while len(self._spares) <= self._wanted_spares:
                 self._spares.append(Child(self.target))
             self._child = self._spares.pop(0)
         self._history.append(msgspec.msgpack.encode(scenario))
@@ -107,6 +115,14 @@ class Worker:
             child.close()
 
 
+def why_absent(target: Target) -> str | None:
+    try:
+        Worker(target).close()
+    except Unavailable as reason:
+        return str(reason)
+    return None
+
+
 def decoded(entry: bytes) -> Scenario:
     return msgspec.msgpack.decode(entry, type=Scenario)
 
@@ -122,5 +138,8 @@ def _warm_ups(supports: Supports, scenario: Scenario) -> Iterator[tuple[str, Sce
             "softcap": layer.softcap and "soft cap",
             "sinks": layer.sinks and "sinks",
         }
-        what = ", ".join(str(axes[axis]) for axis in supports.compiles_on if axes[axis])
-        yield what, one_step(supports, layer=replace(layer, pool=0), dtype=scenario.dtype)
+        what = ", ".join(str(axes[axis]) for axis in supports.compiles_on if axes.get(axis))
+        yield (
+            what or "a first kernel",
+            one_step(supports, layer=replace(layer, pool=0), dtype=scenario.dtype),
+        )

@@ -9,7 +9,8 @@ from pagefuzz.scenario._types import DType, Layer, Layout, Pool, Row, Scenario, 
 
 
 def preferred(sizes: Collection[int] | None, *favourites: int) -> int:
-    return next((size for size in favourites if admits(sizes, size)), 0) or min(sizes or ())
+    """`Supports` keeps sizes in rising order, so the fallback is the smallest."""
+    return next((size for size in favourites if admits(sizes, size)), 0) or next(iter(sizes or ()))
 
 
 def plain_layer(head_dim: int, group: int = 1, kv_heads: int = 1) -> Layer:

@@ -1,6 +1,6 @@
 """What a backend takes. What it takes and gets wrong belongs in the ledger instead."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -12,9 +12,11 @@ from pagefuzz.scenario._geometry import (
     query_tokens,
 )
 from pagefuzz.scenario._types import DType, Layer, Layout, PaddingKind, Scenario, Step, Storage
+from pagefuzz.scenario._validate import MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS
 
 JUNK_LEVELS = ("nan_free_pages", "nan_tails", "negative_entries")
-COMPILE_AXES = ("dtype", "head_dim", "window", "softcap", "sinks")
+COMPILE_AXES = ("dtype", "head_dim", "window", "softcap", "sinks", "shapes")
+_LARGEST = {"head_dims": MAX_HEAD_DIM, "groups": MAX_HEADS, "page_sizes": MAX_CONTEXT}
 _CHOICES = {
     "devices": ("cpu", "cuda"),
     "dtypes": get_args(DType),
@@ -62,9 +64,9 @@ class Supports:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             object.__setattr__(self, name, _names(name, getattr(self, name), choices))
-        for name in ("head_dims", "groups", "page_sizes"):
+        for name, largest in _LARGEST.items():
             if (sizes := getattr(self, name)) is not None:
-                object.__setattr__(self, name, _sizes(name, sizes))
+                object.__setattr__(self, name, _sizes(name, sizes, largest))
         for name in ("max_q_len", "max_kv_len", "max_rows", "max_pool_tokens"):
             limit = getattr(self, name)
             if limit is not None and not (isinstance(limit, int) and limit > 0):
@@ -72,12 +74,18 @@ class Supports:
         for name in ("logit_error", "tanh_error"):
             if not 0 <= getattr(self, name) <= 2**-7:
                 raise ValueError(f"{name} must be between 0 and 2**-7, bfloat16's epsilon")
-        knobs = {name: tuple(values) for name, values in self.knobs.items()}
-        for name, values in knobs.items():
-            if not values or not all(isinstance(value, int) for value in values):
+        for name, values in self.knobs.items():
+            if not _lists_integers(values):
                 raise ValueError(f"knobs[{name!r}] must list integers, not {values!r}")
-        object.__setattr__(self, "knobs", knobs)
+        object.__setattr__(self, "knobs", {name: tuple(v) for name, v in self.knobs.items()})
+        for pair in self.head_dim_pairs:
+            if not (_lists_integers(pair) and len(pair) == 2 and 0 < min(pair) <= MAX_HEAD_DIM):
+                raise ValueError(f"head_dim_pairs must list (QK, V) sizes, and has {pair!r}")
         object.__setattr__(self, "head_dim_pairs", tuple((k, v) for k, v in self.head_dim_pairs))
+
+
+def _lists_integers(given: object) -> bool:
+    return isinstance(given, Collection) and {type(value) for value in given} in ({int}, {bool})
 
 
 def _as_collection(name: str, given: object) -> Collection[object]:
@@ -97,14 +105,17 @@ def _names(name: str, given: object, choices: Sequence[str]) -> tuple[str, ...]:
     return tuple(choice for choice in choices if choice in names)
 
 
-def _sizes(name: str, given: object) -> Sequence[int]:
-    if isinstance(given, range) and given and 0 < given.start < given.stop:
-        return given
+def _sizes(name: str, given: object, largest: int) -> Sequence[int]:
+    """Leaves out sizes that no scenario can hold."""
+    if isinstance(given, range) and given and 0 < given.start <= min(given.stop - 1, largest):
+        return range(given.start, min(given.stop, largest + 1), given.step)
     values = _as_collection(name, given)
     sizes = [size for size in values if isinstance(size, int) and size > 0]
     if not sizes or len(sizes) != len(values):
         raise ValueError(f"{name} must hold positive integers, not {given!r}")
-    return tuple(sorted(set(sizes)))
+    if min(sizes) > largest:
+        raise ValueError(f"{name} has no size within pagefuzz's limit, {largest}")
+    return tuple(sorted({size for size in sizes if size <= largest}))
 
 
 def admits(sizes: Collection[int] | None, size: int) -> bool:
@@ -114,6 +125,13 @@ def admits(sizes: Collection[int] | None, size: int) -> bool:
 def refusal(supports: Supports, scenario: Scenario) -> str | None:
     """The first thing in the scenario that the backend does not take."""
     return next((what for what, taken in _demands(supports, scenario) if not taken), None)
+
+
+def layer_refusal(supports: Supports, layers: Iterable[Layer]) -> str | None:
+    demands = (
+        each for layer in layers if layer.kv_heads for each in _layer_demands(supports, layer)
+    )
+    return next((what for what, taken in demands if not taken), None)
 
 
 def _within(limit: int | None, size: int) -> bool:

@@ -1,0 +1,97 @@
+"""Which searches and replays a `suite()` stands for."""
+
+import contextlib
+import importlib.metadata
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pytest
+
+from pagefuzz._errors import UsageError
+from pagefuzz._pytest import flags
+from pagefuzz._pytest.runs import Broken, Case, Replay, Search
+from pagefuzz._pytest.settings import Settings, settings_of
+from pagefuzz._store.fixture import fixture_paths, load_fixture
+from pagefuzz._worker.messages import Target
+from pagefuzz._worker.specs import checked_spec
+from pagefuzz.backends._registry import is_registered, registered
+
+
+def parametrize(metafunc: pytest.Metafunc, kind: str, given: Sequence[str]) -> None:
+    config, settings = metafunc.config, settings_of(metafunc.config)
+    if "backends" in flags.given(config):
+        specs, folder = settings.backends, config.invocation_params.dir
+    elif given:
+        specs, folder = tuple(given), metafunc.definition.path.parent
+    else:
+        specs, folder = settings.backends, config.rootpath
+    try:
+        named = list(dict.fromkeys(_from_root(spec, folder, config.rootpath) for spec in specs))
+    except UsageError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+
+    targets = {
+        spec: Target(spec, settings.device, folder=str(config.rootpath))
+        for spec in named or registered()
+    }
+    if kind == "fuzz":
+        workers = getattr(config, "workerinput", {}).get("workercount", 1)
+        cases = dict(_searches(targets, settings, bool(named), workers))
+    else:
+        cases = dict(_replays(targets, settings, bool(named)))
+    nothing = pytest.param(None, id="none", marks=pytest.mark.skip(reason="no fixtures yet"))
+    params = [pytest.param(case, id=name) for name, case in cases.items()]
+    metafunc.parametrize("pagefuzz_case", params or [nothing])
+
+
+def _from_root(spec: str, folder: Path, root: Path) -> str:
+    """Fixtures name a file from the root folder, wherever the test is and pytest was started."""
+    location, _, name = spec.rpartition(":")
+    if location.endswith(".py") and (folder / location).is_file():
+        spec = f"{os.path.relpath(folder / location, root)}:{name}"
+    with contextlib.chdir(root):
+        return checked_spec(spec)
+
+
+def _searches(
+    targets: dict[str, Target], settings: Settings, required: bool, workers: int
+) -> Iterator[tuple[str, Case]]:
+    """Enough streams of scenarios to keep every worker busy."""
+    likely = [spec for spec in targets if required or _looks_present(spec, settings.device)]
+    streams = {spec: len(range(i, workers, len(likely))) for i, spec in enumerate(likely)}
+    for spec in sorted(targets, key=lambda spec: spec not in likely):
+        for stream in range(1, max(1, streams.get(spec, 0)) + 1):
+            yield f"{spec}-{stream}", Search(targets[spec], settings, stream, required)
+
+
+def _looks_present(spec: str, device: str | None) -> bool:
+    """A guess that imports nothing. It only shares out workers: every backend is tried."""
+    entry = registered()[spec]
+    if entry.gpu_only and (device == "cpu" or not shutil.which("nvidia-smi")):
+        return False
+    return any(importlib.metadata.distributions(name=entry.distribution or "pagefuzz"))
+
+
+def _replays(
+    targets: dict[str, Target], settings: Settings, required: bool
+) -> Iterator[tuple[str, Case]]:
+    folder = Path(settings.regressions)
+    for path in fixture_paths([folder]) if folder.exists() else ():
+        name = path.relative_to(folder).as_posix()
+        try:
+            fixture = load_fixture(path)
+        except UsageError as error:
+            yield name, Broken(str(error))
+            continue
+        own = fixture.backend
+        if own in targets or (own and not required and is_registered(own)):
+            target = targets.get(own or "") or Target(own or "", settings.device)
+            yield name, Replay(target, settings, path, fixture, required)
+        elif required or not own:
+            for spec, target in targets.items():
+                yield f"{name}-{spec}", Replay(target, settings, path, fixture, required)
+        else:
+            advice = "name it in suite(), in [tool.pagefuzz] or with --fuzz-backend"
+            yield name, Broken(f"{path} names {own}, which is not a registered backend; {advice}")

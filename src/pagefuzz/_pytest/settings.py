@@ -1,0 +1,101 @@
+"""`[tool.pagefuzz]` in pyproject.toml, with the flags laid over it."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import pytest
+from msgspec.structs import asdict, replace
+
+from pagefuzz._errors import UsageError
+from pagefuzz._pytest import flags
+from pagefuzz._pytest.plugin import SEED
+from pagefuzz._search.options import Options
+from pagefuzz._store.decoding import BadField, convert
+from pagefuzz._store.files import blaming, read_table
+from pagefuzz._store.model_config import read_model
+from pagefuzz._values import DEFAULT_SECONDS, DEFAULT_TIMEOUT
+from pagefuzz.scenario._types import DType, Record
+from pagefuzz.scenario._validate import MAX_HEAD_DIM
+
+_Seconds = Annotated[float, msgspec.Meta(gt=0, le=10**7)]
+_HeadDim = Annotated[int, msgspec.Meta(ge=1, le=MAX_HEAD_DIM)]
+
+
+class Shapes(Record, frozen=True, kw_only=True, rename="kebab"):
+    """What may be set for one backend alone."""
+
+    dtypes: tuple[DType, ...] = ()
+    head_dims: tuple[_HeadDim, ...] = ()
+    compile: tuple[Literal["softcap", "sinks"], ...] = ()
+
+
+class Settings(Shapes, frozen=True, kw_only=True):
+    backends: tuple[str, ...] = ()
+    seed: int | None = None
+    time: _Seconds | None = None
+    examples: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    device: Literal["cpu", "cuda"] | None = None
+    timeout: _Seconds = DEFAULT_TIMEOUT
+    regressions: str = "regressions"
+    report: str | None = None
+    model: str | None = None
+    backend: dict[str, Shapes] = msgspec.field(default_factory=dict)
+
+    def options(self, backend: str, stream: int) -> Options:
+        own = self.backend.get(backend, Shapes())
+        model = read_model(Path(self.model)) if self.model else None
+        assert self.seed is not None
+        return Options(
+            seed=self.seed,
+            seconds=self.time or (None if self.examples else DEFAULT_SECONDS),
+            examples=self.examples,
+            stream=str(stream),
+            dtypes=own.dtypes or self.dtypes or ([model.dtype] if model and model.dtype else []),
+            head_dims=own.head_dims or self.head_dims,
+            compiles=own.compile or self.compile,
+            timeout=self.timeout,
+            regressions=Path(self.regressions),
+            huge_pools=True,
+            model=model.layers if model else None,
+        )
+
+
+_SETTINGS = pytest.StashKey[Settings]()
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    """Paths in the result are absolute, and it has a seed."""
+    if _SETTINGS not in config.stash:
+        try:
+            config.stash[_SETTINGS] = _with_flags(_from_table(config.rootpath), config)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
+    return config.stash[_SETTINGS]
+
+
+def _from_table(root: Path) -> Settings:
+    path = root / "pyproject.toml"
+    table = read_table(path).get("tool", {}).get("pagefuzz", {}) if path.is_file() else {}
+    with blaming(path):
+        try:
+            return _anchored(convert(table, Settings), root)
+        except BadField as error:
+            raise BadField(f"[tool.pagefuzz] {error}") from None
+
+
+def _with_flags(table: Settings, config: pytest.Config) -> Settings:
+    given = flags.given(config)
+    if given.keys() & {"time", "examples"}:
+        table = replace(table, time=None, examples=None)
+    overruled = {name: () for name in asdict(Shapes()) if name in given}
+    by_backend = {name: replace(own, **overruled) for name, own in table.backend.items()}
+    settings = replace(table, backend=by_backend, **given)
+    seed = config.stash[SEED] if settings.seed is None else settings.seed
+    return _anchored(replace(settings, seed=seed), config.invocation_params.dir)
+
+
+def _anchored(settings: Settings, folder: Path) -> Settings:
+    paths = {name: getattr(settings, name) for name in ("regressions", "report", "model")}
+    return replace(settings, **{k: os.path.normpath(folder / v) for k, v in paths.items() if v})

@@ -1,0 +1,53 @@
+"""Where a search's scenarios come from."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+from random import Random
+from typing import NamedTuple
+
+from hypothesis.strategies import SearchStrategy
+
+from pagefuzz._errors import UsageError
+from pagefuzz._search.around import around
+from pagefuzz._search.options import Options
+from pagefuzz._worker.messages import BackendInfo
+from pagefuzz.scenario import Layer, Scenario, Supports
+from pagefuzz.scenario._supports import layer_refusal
+from pagefuzz.strategies._palette import Palette, of_model, to_compile
+from pagefuzz.strategies._scenarios import scenarios_within
+from pagefuzz.strategies._sizes import BUDGETS
+
+# Two caches of 4 GiB, their expected twins, and room to compare them.
+_HUGE_POOL_BYTES = 24 * 2**30
+_SCENARIOS_A_PALETTE = 120
+
+
+class Round(NamedTuple):
+    strategy: SearchStrategy[Scenario]
+    key: str
+    turns: Iterator[int]  # ends when the next round is due
+
+
+def next_round(supports: Supports, options: Options, backend: BackendInfo, number: int) -> Round:
+    key = f"{options.seed}/{options.stream}/{number}"
+    if options.around:
+        return Round(around(options.around, supports), key, count(1))
+    huge = options.huge_pools and backend.free_bytes > _HUGE_POOL_BYTES
+    budget = replace(BUDGETS[backend.device], huge_pools=huge)
+    if options.model:
+        palette = _fitting(options.model, supports)
+        return Round(scenarios_within(supports, budget, palette), key, count(1))
+    if "shapes" in supports.compiles_on:
+        palette = to_compile(Random(key), supports)
+        turns = iter(range(1, _SCENARIOS_A_PALETTE))
+        return Round(scenarios_within(supports, budget, palette), key, turns)
+    return Round(scenarios_within(supports, budget), key, count(1))
+
+
+def _fitting(layers: tuple[Layer, ...], supports: Supports) -> Palette:
+    models = of_model(layers).models
+    refusals = [layer_refusal(supports, model) for model in models]
+    if all(refusals):
+        raise UsageError(f"the model has {refusals[0]}, which the backend does not take")
+    return Palette(tuple(m for m, refused in zip(models, refusals, strict=True) if not refused))

@@ -1,0 +1,65 @@
+"""Caps the workers on each GPU by its memory, and spreads them over the GPUs.
+
+A seat is a lock on a file. So it holds across the processes of any number of runs, and a killed
+process gives its seat up.
+"""
+
+import fcntl
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from pagefuzz._worker.context import start
+from pagefuzz._worker.messages import Gpu
+
+# A worker's context, its largest usual scenario and a spare process.
+_BYTES_A_SEAT = 4 * 2**30
+_SECONDS_BETWEEN_TRIES = 0.2
+
+
+def _survey(connection: Connection) -> None:
+    from pagefuzz._harness import device
+
+    connection.send(device.gpus())
+
+
+@cache
+def gpus() -> list[Gpu]:
+    """Asks a child, since this process must stay clear of CUDA."""
+    process, connection = start(_survey)
+    with connection:
+        found: list[Gpu] = connection.recv()
+    process.join()
+    return found
+
+
+def seats(devices: Sequence[Gpu]) -> list[tuple[int, str]]:
+    """(GPU index, name), with every GPU's first seat before any GPU's second."""
+    places = [
+        (number, index, f"{gpu.uuid}-{number}")
+        for index, gpu in enumerate(devices)
+        for number in range(max(1, gpu.total_bytes // _BYTES_A_SEAT))
+    ]
+    return [(index, name) for _, index, name in sorted(places)]
+
+
+@contextmanager
+def take_seat(devices: Sequence[Gpu]) -> Iterator[int]:
+    """Waits for a free seat, and gives the index of its GPU."""
+    folder = Path(tempfile.gettempdir(), f"pagefuzz-seats-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    while True:
+        for index, name in seats(devices):
+            with (folder / name).open("a") as seat:
+                try:
+                    fcntl.flock(seat, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    continue
+                yield index
+                return
+        time.sleep(_SECONDS_BETWEEN_TRIES)
