@@ -14,6 +14,7 @@ from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
 from pagefuzz._cli.replay import own_backend
 from pagefuzz._errors import UsageError
+from pagefuzz._report.html import render
 from pagefuzz._report.text import plural, printable, summary_text
 from pagefuzz._search.fuzzing import fuzz_backend
 from pagefuzz._search.jobs import Job, run_jobs
@@ -66,8 +67,6 @@ def run(arguments: Namespace) -> Exit:
         results = {"format": 1, "seed": options.seed, "exit": status.value, "backends": reports}
         write_atomically(arguments.json, msgspec.json.format(msgspec.json.encode(results)).decode())
     if arguments.report:
-        from pagefuzz._report.html import render
-
         write_atomically(arguments.report, render(reports, options.seed))
     if not interrupted and all(report.skipped for report in reports):
         raise UsageError("nothing was checked, since every backend was skipped")

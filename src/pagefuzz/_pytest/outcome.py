@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
 from pagefuzz._pytest.settings import settings_of
+from pagefuzz._report.html import render
 from pagefuzz._report.text import finding_text, printable, summary_text
 from pagefuzz._search.merging import Merger
 from pagefuzz._search.results import BackendReport, Finding
@@ -42,8 +43,6 @@ class Outcomes:
         if reports and all(report.skipped for report in reports):
             self.problems.append("nothing was fuzzed, since every backend was skipped")
         if self.settings.report:
-            from pagefuzz._report.html import render
-
             try:
                 write_atomically(
                     Path(self.settings.report), render(reports, self.settings.seed or 0)

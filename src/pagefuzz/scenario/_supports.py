@@ -79,7 +79,7 @@ class Supports:
                 raise ValueError(f"knobs[{name!r}] must list integers, not {values!r}")
         object.__setattr__(self, "knobs", {name: tuple(v) for name, v in self.knobs.items()})
         for pair in self.head_dim_pairs:
-            if not (_lists_integers(pair) and len(pair) == 2 and 0 < min(pair) <= MAX_HEAD_DIM):
+            if not _lists_integers(pair) or [0 < d <= MAX_HEAD_DIM for d in pair] != [True, True]:
                 raise ValueError(f"head_dim_pairs must list (QK, V) sizes, and has {pair!r}")
         object.__setattr__(self, "head_dim_pairs", tuple((k, v) for k, v in self.head_dim_pairs))
 
