@@ -7,7 +7,7 @@ from pagefuzz.backends.planted._base import Base, Part, Work
 from pagefuzz.backends.planted._catalog import Family, fault
 
 
-@fault("head-size-72", Family.TILES)
+@fault("head-size-72", Family.TILES, ["wrong_layout"])
 class HeadSize72(Base):
     """Past 64 channels, q·k covers only whole vectors of 16, so a head of 72 loses 8."""
 
