@@ -3,11 +3,13 @@
 from functools import partial
 from types import SimpleNamespace
 
+import building
 import torch
 
 from pagefuzz import Supports
 from pagefuzz._harness.run import run_scenario
 from pagefuzz.backends._function import FunctionAdapter
+from pagefuzz.scenario import Data
 
 SUPPORTS = Supports(graphs=True, window=True, non_causal=True, softcap=True, sinks=True)
 _ARGUMENTS = "q k_cache v_cache page_table kv_lens q_indptr scale out window causal softcap sinks"
@@ -72,3 +74,34 @@ def diagnosis(scenario, **hooks):
 def said(scenario, **hooks):
     found = diagnosis(scenario, **hooks)
     return found and (found.kind, found.text)
+
+
+def batch(*lengths, page_size=16, data=None, dtype="float16", pool_fields=(), **layer_fields):
+    """One eager step of (q_len, kv_len) rows, whose pages follow on from page 1."""
+    rows, used = [], 1
+    for request, (q_len, kv_len) in enumerate(lengths):
+        count = -(-kv_len // page_size)
+        rows.append(building.row(request, q_len, kv_len, range(used, used + count)))
+        used += count
+    return building.scenario(
+        building.eager(*rows),
+        layers=[building.layer(**{"q_heads": 4, "head_dim": 64} | layer_fields)],
+        pools=[building.pool(page_size, used + 3, **dict(pool_fields))],
+        data=data or Data(),
+        dtype=dtype,
+    )
+
+
+def without(*spans):
+    """A `keys` hook that drops each (first, last) span."""
+
+    def drop(keys, row):
+        for first, last in spans:
+            keys = keys[(keys < first) | (keys > last)]
+        return keys
+
+    return drop
+
+
+def always(value):
+    return lambda _, row: value

@@ -1,83 +1,86 @@
-"""Answers that hold no value at all: NaN, or zeros."""
+"""Answers that hold no value at all: NaN, or zeros. A NaN's bits say where it came from."""
 
 import numpy as np
 import torch
 
-from pagefuzz._data.tokens import NAN, Ints
-from pagefuzz._diagnosis.call import Call, Flags, as_floats
+from pagefuzz._data.tokens import NAN
+from pagefuzz._diagnosis.call import Call, Flags, evenly
 from pagefuzz._diagnosis.evidence import Evidence
 from pagefuzz._diagnosis.phrases import listed
+from pagefuzz._harness.frames import UNWRITTEN_BITS
 from pagefuzz._verdict import Diagnosis
+from pagefuzz.backends._function import FunctionAdapter
 from pagefuzz.scenario._types import EVICTED
 
+# What `torch.empty` returns while a backend runs.
+_FRESH_BITS = {torch.float16: 0x7E00, torch.bfloat16: 0x7FC0}
 # What x86 makes of 0/0 and inf - inf, in float16. A NaN that was read keeps its plus sign.
-_INVALID_OPERATION = -0x200
-_MOST_ROWS = 64
+_INVALID_OPERATION_BITS = 0xFE00
+_MOST_ROWS = 32
+_NEAREST_ENTRIES = 8
 
 
 def blank(evidence: Evidence, failed: Flags) -> Diagnosis | None:
-    call, out = evidence.call, evidence.out[0]
-    bits = call.out_bits(int(evidence.tokens[0]), int(evidence.heads[0]))
-    wrong = evidence.misfit(evidence.truth, 0, evidence.all_channels)[:-1] > 1
-    if not wrong.any():
-        return None
-    if not out[wrong].any():
-        return _zeros(evidence, wrong)
-    if not np.isnan(out[wrong]).all():
-        return None
-    sources = _nan_sources(call, evidence.row)
-    dirt = torch.empty(1, dtype=call.out.dtype).fill_(torch.nan).view(torch.int16).item()
-    # In float16 on a CPU, a NaN that was read has the same bits as one that was never replaced.
-    bits_tell = call.out.dtype != torch.float16 or call.driver.device.type != "cpu"
-    if (bits[wrong] == dirt).all() and (bits_tell or not sources or not wrong.all()):
-        what = "its output" if wrong.all() else listed("channel", np.flatnonzero(wrong))
-        return Diagnosis(kind="unwritten", text=f"{evidence.subject} left {what} unwritten")
-    if not wrong.all() or (bits == _INVALID_OPERATION).any():
-        return None
-    return _leak(evidence, failed, sources)
+    out = evidence.out[0]
+    wrong = evidence.channel_errors > 1
+    found = None
+    if wrong.any() and not out[wrong].any():
+        found = _zeros(evidence, wrong)
+    elif wrong.any() and np.isnan(out[wrong]).all():
+        found = _nans(evidence, wrong, failed)
+    return found and Diagnosis(kind=found[0], text=f"{evidence.subject} {found[1]}")
 
 
-def _zeros(evidence: Evidence, wrong: Flags) -> Diagnosis | None:
-    zeros = evidence.out[0] == 0
-    if zeros.all():
-        return Diagnosis(
-            kind="missed_keys", text=f"{evidence.subject} returned zeros, as if it had no keys"
-        )
-    channels = np.flatnonzero(zeros)
-    if wrong.sum() > 1 and channels[0] + len(channels) == len(zeros):
-        return Diagnosis(
-            kind="unwritten", text=f"{evidence.subject} left {listed('channel', channels)} at zero"
-        )
+def _zeros(evidence: Evidence, wrong: Flags) -> tuple[str, str] | None:
+    zeros = np.flatnonzero(evidence.out[0] == 0)
+    if len(zeros) == len(wrong):
+        has_an_lse = evidence.lse is not None and np.isfinite(evidence.lse[0])
+        return None if has_an_lse else ("missed_keys", "returned only zeros")
+    if wrong.sum() > 1 and zeros[0] + len(zeros) == len(wrong):
+        return "unwritten", f"left {listed('channel', zeros)} at zero"
     return None
 
 
-def _leak(evidence: Evidence, failed: Flags, sources: dict[str, Ints]) -> Diagnosis | None:
-    """NaN cannot be traced, so it must show in just those rows that have some within reach."""
+def _nans(evidence: Evidence, wrong: Flags, failed: Flags) -> tuple[str, str] | None:
     call = evidence.call
-    rows = np.flatnonzero((call.requests >= 0) & (call.q_lens > 0))[:_MOST_ROWS]
-    tokens = [slice(call.starts[row], call.starts[row] + call.q_lens[row]) for row in rows]
-    spoilt = [row for row, span in zip(rows, tokens, strict=True) if failed[span].any()]
-    reach = {row: _nan_sources(call, row) for row in spoilt}
-    places = [place for place in sources if all(place in each for each in reach.values())]
-    if (
-        not places
-        or not np.isnan(as_floats(call.out[evidence.tokens, evidence.heads]))[evidence.wrong]
-        .any(1)
-        .all()
-    ):
+    vector = call.out[int(evidence.tokens[0]), int(evidence.heads[0])]
+    bits = vector.view(torch.int16).numpy().view(np.uint16)[wrong]
+    what = "its output" if wrong.all() else listed("channel", np.flatnonzero(wrong))
+    if (bits == UNWRITTEN_BITS).all():
+        return "unwritten", f"left {what} unwritten"
+    sources = _nan_sources(call, evidence.row)
+    if (bits == _FRESH_BITS[vector.dtype]).all():
+        # A GPU gives every NaN that it computes other bits. A CPU hands them on.
+        adapter, has_nans = call.driver.adapter, sources or call.scenario.nan_free_pages
+        allocates = isinstance(adapter, FunctionAdapter) and "out" not in adapter.names
+        if call.driver.device.type == "cuda" or (allocates and not has_nans):
+            return "unwritten", f"has in {what} the NaN that torch.empty fills new memory with"
+    if not wrong.all() or (bits == _INVALID_OPERATION_BITS).any():
         return None
-    text = f"returned NaN; its own keys hold none, but {' and '.join(places)} {'does' if places == ['the tail of its last page'] else 'do'}"
-    return Diagnosis(kind="nan_leak", text=f"{evidence.subject} {text}")
+    # NaN cannot be traced, so every row that failed must have some in the same place.
+    rows = np.unique(np.searchsorted(call.ends, np.flatnonzero(failed.any(1)), side="right"))
+    for row in evenly(rows, _MOST_ROWS):
+        sources = [place for place in _nan_sources(call, row) if place in sources]
+    if not sources:
+        return None
+    return (
+        "nan_leak",
+        f"returned NaN, which is not in its own keys but is in {' and in '.join(sources)}",
+    )
 
 
-def _nan_sources(call: Call, row: int) -> dict[str, Ints]:
+def _nan_sources(call: Call, row: int) -> list[str]:
     size, kv_len = call.pool.page_size, int(call.kv_lens[row])
-    held = np.array(call.scenario.steps[call.step].rows[row].pages[call.layer.pool])
-    unused = np.arange(len(held), call.table.shape[1])[:8]
+    held = call.held_pages(row)
+    unused = np.arange(len(held), call.table.shape[1])[:_NEAREST_ENTRIES]
+    evicted = np.flatnonzero(held == EVICTED)[-_NEAREST_ENTRIES:]
     places = {
         "the tail of its last page": np.arange(kv_len, len(held) * size),
         "the pages that its unused entries name": unused * size,
-        "the pages that its evicted entries name": np.flatnonzero(held == EVICTED)[-8:] * size,
+        "the pages that its evicted entries name": evicted * size,
     }
-    slots = {name: call.slots_of(call.table[row], at) for name, at in places.items()}
-    return {name: each for name, each in slots.items() if (call.tokens_in(each) == NAN).any()}
+    return [
+        place
+        for place, positions in places.items()
+        if (call.tokens_in(call.slots_of(call.table[row], positions)) == NAN).any()
+    ]

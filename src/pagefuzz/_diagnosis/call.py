@@ -3,7 +3,6 @@
 from typing import TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -34,7 +33,8 @@ class Call:
         self.timeline = self.inputs.timelines[layer.pool]
         self.pool, self.table = self.timeline.pool, self.timeline.steps[step].table
         self.q_lens, self.kv_lens, self.requests = row_columns(self.scenario.steps[step])
-        self.starts: Ints = self.q_lens.cumsum() - self.q_lens
+        self.ends: Ints = self.q_lens.cumsum()
+        self.starts: Ints = self.ends - self.q_lens
         self.q = self.inputs.calls[step][layer.id].q
         self.out = driver.observed[step].frame.layers[layer.id].out.cpu()
         lse = driver.observed[step].lses.get(layer.id)
@@ -43,11 +43,11 @@ class Call:
         self.slot_elements = layer.kv_heads * (layer.head_dim + layer.value_dim)
 
     def row_of(self, token: int) -> int:
-        return int(np.searchsorted(self.starts + self.q_lens, token, side="right"))
+        return int(np.searchsorted(self.ends, token, side="right"))
 
-    def position_of(self, token: int) -> int:
-        row = self.row_of(token)
-        return int(self.kv_lens[row] - self.q_lens[row] + token - self.starts[row])
+    def held_pages(self, row: int) -> Ints:
+        """Unlike its row of the table, this ends with the context and marks evicted pages."""
+        return np.array(self.scenario.steps[self.step].rows[row].pages[self.layer.pool])
 
     def name(self, token: int, head: int) -> str:
         row = self.row_of(token)
@@ -63,10 +63,10 @@ class Call:
             pages[places.clip(0, len(pages) - 1)] % self.pool.pages * self.pool.page_size + offsets
         )
 
-    def tokens_in(self, slots: Ints, step: int | None = None) -> Ints:
+    def tokens_in(self, slots: Ints) -> Ints:
         named = self.timeline.slots
         cells = np.searchsorted(named, slots).clip(max=len(named) - 1)
-        contents = self.timeline.steps[self.step if step is None else step].contents
+        contents = self.timeline.steps[self.step].contents
         junk = NAN if self.scenario.nan_free_pages else decoy_ids(slots)
         return np.where(named[cells] == slots, contents[cells], junk)
 
@@ -74,6 +74,3 @@ class Call:
         """(keys, values), each `[slots, kv_heads, dim]`."""
         vectors, tokens = self.inputs.vectors[(layer or self.layer).id], self.tokens_in(slots)
         return vectors.keys(tokens), vectors.values(tokens)
-
-    def out_bits(self, token: int, head: int) -> Ints:
-        return self.out[token, head].contiguous().view(torch.int16).long().numpy()

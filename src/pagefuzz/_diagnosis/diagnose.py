@@ -46,7 +46,7 @@ def _clearest(call: Call, ratios: np.ndarray) -> tuple[int, int]:
     """The worst head; or, if it is NaN or zeros, the worst of its row that holds a value."""
     token, head = map(int, np.unravel_index(ratios.argmax(), ratios.shape))
     row = call.row_of(token)
-    start, end = int(call.starts[row]), int(call.starts[row] + call.q_lens[row])
+    start, end = int(call.starts[row]), int(call.ends[row])
     out = call.out[start:end]
     telling = ratios[start:end] * (out.isfinite().all(-1) & (out != 0).any(-1)).numpy()
     if telling.max() > 1:
@@ -78,14 +78,15 @@ def _by_readings(evidence: Evidence) -> tuple[Diagnosis | None, bool]:
     stale = list(tables.stale_metadata(evidence))
     slips = evidence.fitting(masks.slipped_edges(evidence))
     on_keys = slips + evidence.fitting(chain(stale, _key_guesses(evidence)))
-    on_operands = evidence.fitting(_operand_guesses(evidence))
     lookups = list(tables.wrong_tables(evidence))
     on_keys += evidence.fitting(lookups)
+    evidence.renew_budget()
+    on_operands = evidence.fitting(_operand_guesses(evidence))
     if not on_keys and not on_operands:
         halves = (tables.one_half(evidence, guess) for guess in stale + lookups)
         on_operands = evidence.fitting(chain.from_iterable(halves))
     if not on_keys and not on_operands:
-        found = misplaced_output(evidence)
+        found = misplaced_output(evidence) if evidence.errors[0, :-1].max() > 1 else None
         return found, found is not None
 
     widest = max(fit for fit, _ in on_keys + on_operands)
@@ -118,6 +119,9 @@ def _operand_guesses(evidence: Evidence) -> Iterator[Guess]:
 
 
 def _of_operands(evidence: Evidence, guesses: list[Guess], rivals: list[Guess]) -> Diagnosis | None:
+    if guesses[0].kind == "option_ignored":
+        # A sink or a cap that makes no difference is also what any huge scale would give.
+        guesses = [guess for guess in guesses if guess.text]
     kinds = {guess.kind for guess in guesses}
     if (rivals and kinds != {"wrong_layout"}) or len(kinds) > 1:
         return None

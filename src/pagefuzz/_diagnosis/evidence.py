@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,11 +13,12 @@ from pagefuzz._diagnosis.reading import Block, Guess, Part, Reading
 from pagefuzz.oracle._bound import bounded, logit_rounding
 
 # Costs are counted in tensor elements, so the same case always gets the same answer.
-LARGEST_ROW = 2**26
-_FETCH_BUDGET = 2**25
+LARGEST_ROW = 5 * 2**23
+_BUDGET = 2**24
 _PROBE_ELEMENTS = 2**26
 _SCREEN_ELEMENTS = 2**18
 _FEWEST_CHANNELS = 12
+_LONG_ROW = 1024
 _PROBES = (3, 20)
 _KEYS_PAST_THE_END = 4200
 # A reading must leave no more than this share of the error, so that noise explains nothing.
@@ -43,7 +45,7 @@ class Evidence:
         self.span: Ints = np.arange(span)
         slots = call.slots_of(self.pages, self.span)
         self.own = Block(slots, *call.vectors_in(slots))
-        self._budget = _FETCH_BUDGET
+        self.renew_budget()
 
         start = int(call.starts[self.row])
         failed = failed[start : start + self.q_len]
@@ -68,9 +70,11 @@ class Evidence:
         )
         # Long rows are screened on their worst channels. The reading that wins is checked on all.
         self.all_channels = self.channels = np.arange(layer.value_dim)
-        worst = np.argsort(-self.misfit(self.truth, 0)[: layer.value_dim], kind="stable")
+        self.channel_errors = self.misfit(self.truth, 0)[:-1]
+        worst = np.argsort(-self.channel_errors, kind="stable")
         self.channels = np.sort(worst[: max(_FEWEST_CHANNELS, _SCREEN_ELEMENTS // span)])
         self.errors = np.stack([self.misfit(self.truth, p) for p in range(len(offsets))])
+        self._exact = self.answer(self.truth, 0)[0]
         self.wrong = np.flatnonzero(self.errors.max(1) > 1)
         self.right = np.flatnonzero(self.errors.max(1) <= 1)
         self._spared = ~(failed.any(1)[offsets] & failed.any(0)[self.heads])
@@ -88,9 +92,12 @@ class Evidence:
             counts[probe, max(0, low) : max(0, high + 1)] = 1
         return counts  # type: ignore[return-value]
 
+    def renew_budget(self) -> None:
+        self._budget = _BUDGET
+
     def affords(self, elements: int) -> bool:
         """Whether there is budget left for so much new work, which is then spent."""
-        if elements > self._budget // 4:
+        if elements > self._budget // 3:
             return False
         self._budget -= elements
         return True
@@ -143,8 +150,38 @@ class Evidence:
         gains = probe > 0 or np.linalg.norm(misfit) <= _LEFT_OVER * np.linalg.norm(error)
         return bool(misfit.max() <= 1 and gains)
 
+    def _weighted_values(self, block: Block) -> Floats:
+        """Probe 0's w·v, then w, for every key."""
+        logits = self.truth.logits(block, 0) - self._exact[-1]
+        values = block.values(int(self.truth.v_heads[0]), self.channels)
+        weights = np.nan_to_num(np.exp(logits.clip(-300, 300)))[:, None]
+        return np.hstack([weights * np.nan_to_num(values), weights])
+
+    @cached_property
+    def _own_weighted_values(self) -> Floats:
+        return self._weighted_values(self.own)
+
+    def _is_no_nearer(self, reading: Reading) -> bool:
+        """Spares a long row the full test of other keys that leave most of the error in place."""
+        if len(self.span) < _LONG_ROW or self.errors[0, :-1].max() <= 1:
+            return False
+        if not reading.shares_logits_with(self.truth):
+            return False
+        sums = np.zeros(len(self.channels) + 1)
+        for block, counts, logit in reading.parts:
+            if logit is not None:
+                return False
+            terms = self._own_weighted_values if block is self.own else self._weighted_values(block)
+            sums += counts[0].astype(np.float64) @ terms
+        out = sums[:-1] / (sums[-1] + np.exp(self.truth.sinks[0] - self._exact[-1]))
+        actual = self.out[0, self.channels]
+        distance, error = (np.linalg.norm(actual - each) for each in (out, self._exact[:-1]))
+        return bool(sums[-1] > 1e-100 and distance > 2 * _LEFT_OVER * error)
+
     def fit(self, reading: Reading) -> Fit:
-        if not all(self.reproduces(reading, probe) for probe in self.wrong):
+        if self._is_no_nearer(reading) or not all(
+            self.reproduces(reading, probe) for probe in self.wrong
+        ):
             return Fit.NONE
         against = [probe for probe in self.right if not self.reproduces(reading, probe)]
         if not against:

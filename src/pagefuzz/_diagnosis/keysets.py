@@ -26,12 +26,17 @@ _UNPLACED = {
     MISSED: "missed at least one of its keys",
 }
 _FEW = 3
+_TRIM_KEYS = 2**19
 
 
 class Claim(NamedTuple):
     kind: str
     items: Ints  # those that the evidence singles out, which may be none
     is_all: bool
+
+
+def _common(one: Ints, other: Ints) -> Ints:
+    return np.intersect1d(one, other, assume_unique=True)
 
 
 def _slots_taken(reading: Reading) -> Ints:
@@ -43,14 +48,17 @@ def _slots_taken(reading: Reading) -> Ints:
 def mistakes(evidence: Evidence, reading: Reading) -> dict[str, Ints]:
     """Probe 0's mistakes, by kind: slots for foreign reads, and positions for the others."""
     call, kv_len = evidence.call, evidence.kv_len
-    held = np.array(call.scenario.steps[call.step].rows[evidence.row].pages[call.layer.pool])
+    held = call.held_pages(evidence.row)
     owned = np.flatnonzero(held[evidence.span[:kv_len] // call.pool.page_size] != EVICTED)
-    slots = _slots_taken(reading)
-    own_slots = evidence.own.slots[owned]
-    times = np.searchsorted(slots, own_slots, "right") - np.searchsorted(slots, own_slots)
+    own_slots, slots = evidence.own.slots[owned], _slots_taken(reading)
+    # Sorted by slot, a request's keys can be matched to the slots taken in one pass.
+    order = np.argsort(own_slots, kind="stable")
+    places = np.searchsorted(own_slots[order], slots).clip(max=len(order) - 1)
+    is_own = own_slots[order][places] == slots
+    times = np.bincount(order[places[is_own]], minlength=len(order))
     due = evidence.visible[0, owned] > 0
     return {
-        FOREIGN: np.setdiff1d(slots, own_slots),
+        FOREIGN: np.unique(slots[~is_own]),
         MASKED: owned[~due & (times > 0)],
         TWICE: owned[due & (times > 1)],
         MISSED: owned[due & (times == 0)],
@@ -67,8 +75,8 @@ def agreed(evidence: Evidence, guesses: list[Guess], slips: list[Guess]) -> Diag
         return None
     claims = []
     for kind in (kind for kind in KINDS if all(len(each[kind]) for each in found.values())):
-        common = reduce(np.intersect1d, (each[kind] for each in found.values()))
-        shown = np.intersect1d(common, _needed(evidence, simplest, kind, own[kind]))
+        common = reduce(_common, (each[kind] for each in found.values()))
+        shown = _common(common, _needed(evidence, simplest, kind, own[kind]))
         if kind == FOREIGN and _may_be_a_twin(evidence, shown):
             shown = shown[:0]
         # A lesser mistake that leaves no trace is not claimed.
@@ -125,18 +133,22 @@ def _needed(evidence: Evidence, reading: Reading, kind: str, items: Ints) -> Int
     """Leaves out keys too light to show whether the mistake reached them."""
 
     def spare(ordered: Ints) -> int:
+        """How many from the front can be taken back; no fewer than that, if it stops early."""
         low, high = 0, len(ordered)
-        while low < high:
+        for _ in range(max(_FEW, _TRIM_KEYS // len(evidence.span))):
+            if low == high:
+                break
             middle = (low + high + 1) // 2 if low else 1
             fits = _fits_without(evidence, reading, kind, ordered[:middle])
             low, high = (middle, high) if fits else (low, middle - 1)
-        return low
+        return high
 
     items = items[spare(items) : len(items) - spare(items[::-1])]
     if kind != FOREIGN and len(items) > 2:
         lightest_first = items[np.argsort(reading.logits(evidence.own, 0)[items], kind="stable")]
-        if len(heavy := lightest_first[spare(lightest_first) :]) <= _FEW:
-            return np.sort(heavy)
+        for count in range(1, min(_FEW + 1, len(items))):
+            if _fits_without(evidence, reading, kind, lightest_first[:-count]):
+                return np.sort(lightest_first[-count:])
     return items
 
 
@@ -152,7 +164,9 @@ def _may_be_a_twin(evidence: Evidence, slots: Ints) -> bool:
 def _sentence(evidence: Evidence, reading: Reading, claims: list[Claim]) -> str:
     first, last = claims[0], claims[-1]
     text = _clause(evidence, reading, first)
-    if first.kind == FOREIGN and last.kind == MISSED and len(last.items):
+    if first.kind == TWICE and last.kind == MISSED and len(first.items):
+        text = f"read {'at least ' * (not first.is_all)}{listed('position', first.items)} again"
+    if first.kind in (FOREIGN, TWICE) and last.kind == MISSED and len(last.items):
         return (
             f"{text}, in place of {'at least ' * (not last.is_all)}{listed('position', last.items)}"
         )

@@ -10,8 +10,8 @@ from pagefuzz._harness.answers import oracle_calls
 from pagefuzz._verdict import Diagnosis
 from pagefuzz.oracle import Reference
 
-_LARGEST_CALL = 2**26
-_LARGEST_HISTORY = 2**24
+_LARGEST_CALL = 2**25
+_LARGEST_HISTORY = 2**23
 _MOST_LSES_FOR_ONE_MATCH = 16
 
 
@@ -64,6 +64,10 @@ def wrong_lse(evidence: Evidence) -> Diagnosis | None:
     exact, bound = (np.array([each[-1] for each in half]) for half in zip(*answers, strict=True))
     if (np.abs(actual[wrong] * math.log(2) - exact) <= bound).all():
         return Diagnosis(kind="lse_base_2", text="the LSE is in base 2")
+    call = evidence.call
+    if np.isinf(actual[wrong]).all() and not (call.q_lens * call.kv_lens).all():
+        text = f"{evidence.subject} has the LSE of an empty row, {actual[0]}"
+        return Diagnosis(kind="misplaced_lse", text=text)
     return _misplaced_lse(evidence, actual[wrong])
 
 

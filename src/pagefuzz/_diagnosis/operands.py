@@ -20,7 +20,7 @@ _FEW_CANDIDATES = 8
 
 
 def _pass_cost(evidence: Evidence) -> int:
-    return len(evidence.span) * evidence.layer.head_dim // 8
+    return len(evidence.span) * (evidence.layer.head_dim // 4 + len(evidence.channels)) // 2
 
 
 def wrong_options(evidence: Evidence) -> Iterator[Guess]:
@@ -162,19 +162,36 @@ def _restrided(evidence: Evidence) -> Iterator[tuple[Tensor, Tensor, str]]:
         view.copy_(vectors.view(view.shape))
     pages, slots = map(torch.from_numpy, np.divmod(own.slots, size))
 
-    def read(view: Tensor, layout: str, packed_pages: bool, packed_heads: bool) -> Tensor:
-        heads, dim = view.shape[2:]
-        pitch = dim if packed_heads else min(view.stride()[1:3])
-        inner = (heads * pitch, pitch) if layout == "NHD" else (pitch, size * pitch)
-        page = size * heads * pitch if packed_pages else view.stride(0)
-        return view.as_strided(view.shape, (page, *inner, 1))[pages, slots]
+    def read(view: Tensor, strides: tuple[int, ...]) -> Tensor | None:
+        last = sum((size - 1) * stride for size, stride in zip(view.shape, strides, strict=True))
+        fits = view.storage_offset() + last < len(memory)
+        if strides == view.stride() or not fits or not evidence.affords(own.k.numel()):
+            return None
+        return view.as_strided(view.shape, strides)[pages, slots]
 
-    for how in product(("NHD", "HND"), (False, True), (False, True)):
-        if not evidence.affords(len(own.slots) * call.slot_elements):
-            return
-        k, v = (read(view, *how) for view in views)
-        faults = [f"{how[0]}, not {call.pool.layout}"] * (how[0] != call.pool.layout)
-        manner = " and ".join(["contiguous"] * any(how[1:]) + faults)
-        for what, keys, values in (("the cache", k, v), ("K", k, own.v), ("V", own.k, v)):
-            if manner:
-                yield keys, values, f"read {what} as if it were {manner}"
+    layout = call.pool.layout
+    for (manner, k_strides), (_, v_strides) in zip(
+        _strides(views.k, views.v, layout), _strides(views.v, views.k, layout), strict=True
+    ):
+        k, v = read(views.k, k_strides), read(views.v, v_strides)
+        if k is not None and v is not None:
+            yield k, v, f"read the cache {manner.format('the other half')}"
+        if k is not None:
+            yield k, own.v, f"read K {manner.format('V')}"
+        if v is not None:
+            yield own.k, v, f"read V {manner.format('K')}"
+
+
+def _strides(view: Tensor, other: Tensor, layout: str) -> Iterator[tuple[str, tuple[int, ...]]]:
+    size, heads, dim = view.shape[1:]
+    for order, packed_pages, packed_heads in product(("NHD", "HND"), (False, True), (False, True)):
+        pitch = dim if packed_heads else min(view.stride()[1:3])
+        inner = (heads * pitch, pitch) if order == "NHD" else (pitch, size * pitch)
+        page = size * heads * pitch if packed_pages else view.stride(0)
+        faults = ["contiguous"] * (packed_pages or packed_heads)
+        faults += [f"{order}, not {layout}"] * (order != layout)
+        yield f"as if it were {' and '.join(faults)}", (page, *inner, 1)
+    yield "with the strides of {}", other.stride()
+    for axis, name in enumerate(("page", "slot", "head")):
+        strides = (*view.stride()[:axis], other.stride(axis), *view.stride()[axis + 1 :])
+        yield f"with the {name} stride of {{}}", strides

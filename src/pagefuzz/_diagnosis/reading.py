@@ -1,6 +1,6 @@
 """A reading is one guess at what the kernel computed, exact enough to be computed again."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +38,17 @@ class Block:
     def values(self, head: int, channels: Ints) -> Floats:
         key = (channels.tobytes(), head)
         if key not in self._values:
-            self._values[key] = as_floats(self.v[:, head][:, torch.from_numpy(channels)])
+            v = self.v[:, head]
+            is_all = len(channels) == v.shape[1]
+            self._values[key] = as_floats(v if is_all else v[:, torch.from_numpy(channels)])
         return self._values[key]
+
+
+def _nonzero(counts: Ints) -> Ints | slice:
+    """A slice where it can be, which spares a long row a copy of its values."""
+    indices = np.flatnonzero(counts)
+    is_run = len(indices) and indices[-1] - indices[0] == len(indices) - 1
+    return slice(indices[0], indices[-1] + 1) if is_run else indices
 
 
 class Part(NamedTuple):
@@ -69,6 +78,11 @@ class Reading:
         arrays = (self.q, self.k_heads, self.v_heads, self.sinks)
         return (*parts, *(each.tobytes() for each in arrays), self.scale, self.softcap)
 
+    def shares_logits_with(self, other: "Reading") -> bool:
+        """Whether it was made from `other` by `counting` alone."""
+        names = (field.name for field in fields(self) if field.name != "parts")
+        return all(getattr(self, name) is getattr(other, name) for name in names)
+
     def logits(self, block: Block, probe: int) -> Floats:
         logits = block.dots(self.q[probe], int(self.k_heads[probe]))[0] * self.scale
         return self.softcap * np.tanh(logits / self.softcap) if self.softcap else logits
@@ -77,7 +91,7 @@ class Reading:
         """(logits, counts, |scale|·|q|·|k|, values) of the keys that one probe took."""
         terms = []
         for block, counts, constant in self.parts:
-            taken = np.flatnonzero(counts[probe])
+            taken = _nonzero(counts[probe])
             logits = self.logits(block, probe)[taken]
             sizes = block.dots(self.q[probe], int(self.k_heads[probe]))[1][taken]
             terms.append(

@@ -47,7 +47,7 @@ def sparse_keys(evidence: Evidence, pool: Block) -> Iterator[Guess]:
 
     for base in (exact[None, :-1], exact[:0, None].reshape(0, len(out))):
         keys, shares = _pursue(out, base, values, directions, bound[:-1])
-        if not keys:
+        if not keys or shares.max() <= 0:
             continue
         # A key's share of the output, over its weight, is how often it was counted.
         times = shares[len(base) :] * np.exp(logits[keys].max() - logits[keys])

@@ -75,8 +75,9 @@ def wrong_tables(evidence: Evidence) -> Iterator[Guess]:
             tried.add(slots.tobytes())
             yield Guess(reading, "", text)
     for row in other_rows(evidence):
-        slots = call.slots_of(call.table[row], evidence.span)
-        if reading := through(evidence, slots, mask_for_length(evidence, int(call.kv_lens[row]))):
+        kv_len, slots = int(call.kv_lens[row]), call.slots_of(call.table[row], evidence.span)
+        counts = mask_for_length(evidence, kv_len)
+        if kv_len != evidence.kv_len and (reading := through(evidence, slots, counts)):
             yield Guess(reading, "", f"row {row}'s length and page table")
 
 
@@ -115,8 +116,8 @@ def _page_lists(evidence: Evidence) -> Iterator[tuple[str, Ints]]:
     yield "block ids in place of page ids", pages[::span] // span
     yield "", pages // span * span
     yield "", pages // span + places % span
-    held = call.scenario.steps[call.step].rows[row].pages[call.layer.pool]
-    holes = held.count(EVICTED)
+    held = call.held_pages(row)
+    holes = int((held == EVICTED).sum())
     yield "a table without its evicted entries", pages[holes:] if holes < len(pages) else pages
     yield (
         "its pages in rising order",
