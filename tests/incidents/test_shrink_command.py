@@ -90,3 +90,9 @@ def test_the_ledger_can_forbid_the_run(tmp_path):
     )
     with pytest.raises(UsageError, match="never to run stalls"):
         run(written(tmp_path, kv_lens=[3, 3], backend="tiled"))
+
+
+def test_what_the_model_has_and_the_run_lacks_is_said(tmp_path, capsys):
+    Path("config.json").write_text('{"model_type": "gpt_oss", "num_hidden_layers": 1}')
+    assert run(written(tmp_path, kv_lens=[5], model="config.json", backend="tiled")) is Exit.CLEAN
+    assert "sink logits are weights" in capsys.readouterr().out

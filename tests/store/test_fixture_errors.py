@@ -31,6 +31,7 @@ EDITS = [
     ('"scale": 0.5', '"scale": 1e999', "scenario.layers[0].scale: inf is outside"),
     ("[1.0, -2.0]", "[1.0, NaN]", "scenario.layers[0].sinks: expected 2 logits"),
     ('"splits": 3', f'"splits": {2**70}', "scenario.knobs.splits: "),
+    ('"HND"', r'"\ud800"', r"'\ud800': half of a surrogate pair"),
     ('"seed": 5', '"seed": 5, "seed": 6', "seed: this key appears twice"),
 ]
 FILES = [

@@ -1,4 +1,5 @@
 import json
+import pickle
 import resource
 from concurrent.futures import ThreadPoolExecutor
 
@@ -25,8 +26,10 @@ def opened(folder, content):
 def test_format_1_keeps_its_values_and_its_defaults(tmp_path):
     fixture = opened(tmp_path, FIXTURE)
     stored = json.loads(FIXTURE)
+    saved = json.loads(save_fixture(fixture, tmp_path).read_bytes())
+    assert saved["preceded_by"][0].pop("data")["recipe"] == 1
     del stored["scenario"]["layers"][0]["pool"]
-    assert json.loads(save_fixture(fixture, tmp_path).read_bytes()) == stored
+    assert saved == stored
 
     (plain,) = fixture.preceded_by
     assert msgspec.structs.astuple(plain.layers[0])[5:11] == (0, None, None, True, None, None)
@@ -90,6 +93,13 @@ def test_a_name_stays_in_its_folder_and_follows_the_case():
     assert file_name(msgspec.structs.replace(fixture, shrunk=True)) == file_name(fixture)
     other = msgspec.structs.replace(fixture, scenario=scenario(eager(row(0, 1, 4, [1]))))
     assert file_name(other) != file_name(fixture)
+
+
+def test_a_fixture_from_another_process_is_saved_alike(tmp_path):
+    fixture = Fixture(format=1, scenario=PLAIN)
+    ours = save_fixture(fixture, tmp_path / "ours")
+    theirs = save_fixture(pickle.loads(pickle.dumps(fixture)), tmp_path / "theirs")
+    assert (theirs.name, theirs.read_bytes()) == (ours.name, ours.read_bytes())
 
 
 def test_a_write_that_runs_out_of_room_leaves_the_old_file_and_nothing_else(tmp_path):

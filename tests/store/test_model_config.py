@@ -148,6 +148,7 @@ def test_an_unknown_family_is_told_what_was_not_read(read):
         (LLAMA | {"layer_types": ["sliding_attention"] * 32}, "sliding_window: it is missing"),
         (LLAMA | {"layer_types": ["mamba"] * 32}, "layer_types: no layer has a KV cache"),
         (GEMMA_2 | {"query_pre_attn_scalar": float("nan")}, "query_pre_attn_scalar: expected"),
+        (DEEPSEEK | {"rope_scaling": {"mscale_all_dim": 1e308}}, "rope_scaling.mscale_all_dim: "),
         ({"text_config": LLAMA | {"head_dim": "128"}}, "text_config.head_dim: expected `int"),
     ],
 )

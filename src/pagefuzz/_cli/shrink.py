@@ -14,7 +14,7 @@ from pagefuzz._search.investigation import Case, Investigation
 from pagefuzz._search.replay import Outcome, replay
 from pagefuzz._search.results import Finding
 from pagefuzz._store.files import require_writable
-from pagefuzz._store.fixture import Fixture, load_fixture
+from pagefuzz._store.fixture import Fixture, load_fixture, model_notes
 from pagefuzz._store.ledger import Ledger, ledger_folder_of, load_ledger
 from pagefuzz._verdict import PROTOCOL
 from pagefuzz._worker.messages import Target, Unavailable
@@ -38,6 +38,8 @@ def run(arguments: Namespace) -> Exit:
     folders = dict.fromkeys((folder, arguments.regressions.resolve()))
     ledger = Ledger(defects=tuple(each for f in folders for each in load_ledger(f).defects))
     require_writable(arguments.regressions)
+    for note in model_notes(path):
+        print(printable(f"{path}: {note}"))
 
     target, findings = Target(spec, arguments.device), list[Finding]()
     try:

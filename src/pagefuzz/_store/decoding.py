@@ -27,6 +27,8 @@ def convert(table: Any, record: type[T], synonyms: Mapping[str, str] | None = No
     """`synonyms` are names that people may know a key by. They are suggested, not accepted."""
     try:
         return msgspec.convert(table, record)
+    except UnicodeEncodeError as error:
+        raise BadField(f"{error.object[:80]!a}: half of a surrogate pair is not text") from None
     except msgspec.ValidationError as error:
         match = _PLACE.fullmatch(str(error))
         assert match is not None

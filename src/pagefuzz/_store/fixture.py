@@ -17,6 +17,7 @@ from pagefuzz._store.files import blaming, read_table, require_format, write_ato
 from pagefuzz._store.incident import Incident, parse_incident
 from pagefuzz._store.incident_scenario import scenario_of
 from pagefuzz._store.ledger import LEDGER_NAME
+from pagefuzz._store.model_config import read_model
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._types import Record
@@ -98,6 +99,12 @@ def load_fixture(path: Path) -> Fixture:
     return parse_fixture(path, read_table(path))
 
 
+def model_notes(path: Path) -> tuple[str, ...]:
+    """For a file that loads: what an incident's model has that its scenario does not show."""
+    model = read_table(path).get("model") if path.is_file() else None
+    return read_model(path.parent / model).notes if model is not None else ()
+
+
 def fixture_paths(paths: Iterable[Path]) -> list[Path]:
     """Files stand for themselves, and folders for the fixtures and incidents under them."""
     found = []
@@ -123,6 +130,7 @@ def file_name(fixture: Fixture) -> str:
     if ":" in (fixture.backend or ""):
         backend = backend.rpartition("/")[2]
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", backend).strip("-")[:60]
+    fixture = _canonical(fixture)
     case = msgspec.json.encode([fixture.backend, fixture.preceded_by, fixture.scenario])
     check = fixture.failure.check if fixture.failure else "case"
     return f"{slug}-{check}-{hashlib.sha256(case).hexdigest()[:8]}.json"
@@ -130,8 +138,21 @@ def file_name(fixture: Fixture) -> str:
 
 def save_fixture(fixture: Fixture, folder: Path) -> Path:
     path = folder / file_name(fixture)
-    write_atomically(path, _laid_out(msgspec.to_builtins(fixture)) + "\n")
+    write_atomically(path, _laid_out(msgspec.to_builtins(_canonical(fixture))) + "\n")
     return path
+
+
+def _canonical(fixture: Fixture) -> Fixture:
+    """Equal fixtures encode alike. msgspec omits a default only if it is the very same object."""
+    copy = msgspec.convert(msgspec.to_builtins(fixture), Fixture)
+
+    def canonical(scenario: Scenario) -> Scenario:
+        # A copy is never the default, so the recipe is always written.
+        data, knobs = replace(scenario.data), dict(sorted(scenario.knobs.items()))
+        return replace(scenario, data=data, knobs=knobs)
+
+    earlier = tuple(map(canonical, copy.preceded_by))
+    return replace(copy, scenario=canonical(copy.scenario), preceded_by=earlier)
 
 
 def _laid_out(value: Any, indent: str = "") -> str:

@@ -64,8 +64,8 @@ _Factor = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
 
 
 class _Rope(msgspec.Struct):
-    factor: float = 1.0
-    mscale_all_dim: float | None = None
+    factor: _Factor | None = None
+    mscale_all_dim: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
 
 
 class _Config(msgspec.Struct):
@@ -89,7 +89,7 @@ class _Config(msgspec.Struct):
     use_bidirectional_attention: bool | str | None = None
     kv_lora_rank: int | None = None
     qk_nope_head_dim: _Dim | None = None
-    qk_rope_head_dim: Annotated[int, msgspec.Meta(ge=0)] = 0
+    qk_rope_head_dim: Annotated[int, msgspec.Meta(ge=0, le=MAX_HEAD_DIM)] = 0
     rope_scaling: _Rope | None = None
     rope_parameters: _Rope | None = None
     model_type: str = ""
@@ -193,9 +193,9 @@ def _full_layer(config: _Config) -> Layer:
 
     scale = config.attention_multiplier or (config.query_pre_attn_scalar or head_dim) ** -0.5
     rope = config.rope_parameters or config.rope_scaling
-    if config.kv_lora_rank and rope and rope.mscale_all_dim and rope.factor > 1:
+    if config.kv_lora_rank and rope and rope.mscale_all_dim and rope.factor:
         # YaRN's temperature, which DeepSeek folds into the softmax scale.
-        scale *= math.pow(1 + 0.1 * rope.mscale_all_dim * math.log(rope.factor), 2)
+        scale *= (1 + 0.1 * rope.mscale_all_dim * math.log(max(1, rope.factor))) ** 2
     layer = Layer(
         id=0,
         q_heads=q_heads,
