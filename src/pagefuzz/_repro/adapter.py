@@ -74,14 +74,14 @@ class Adapter:
     def python_path(self) -> list[str]:
         """Loading an adapter puts its folder or the current one on the path. A script must too,
         if it imports a library from there."""
-        folders = {
-            file.resolve().parents[file.stem == "__init__"]
-            for file, module in _modules_by_file().items()
-            if "." not in module.__name__
-            and module.__name__ not in (*self.extract.modules, "pagefuzz")
-        }
+        folders = set()
+        for file, module in _modules_by_file().items():
+            if module.__name__ not in self.extract.names.modules and module.__name__ != "__main__":
+                depth = module.__name__.count(".") + (file.stem == "__init__")
+                is_ours = module.__name__.partition(".")[0] == "pagefuzz"
+                folders.update(() if is_ours else file.parents[depth : depth + 1])
         beside = Path(self.extract.adapter.__file__ or "").resolve().parent
-        local = folders & {beside, Path.cwd().resolve()}
+        local = {folder.resolve() for folder in folders} & {beside, Path.cwd().resolve()}
         return sorted(str(folder) for folder in local if folder.name not in INSTALLED)
 
 

@@ -73,7 +73,7 @@ class Case:
         if "shifted" in flags and layer.kv_heads:
             k = self.inputs.vectors[layer.id].anchor
             q = float(self.inputs.calls[0][layer.id].q[0, 0, 0])
-            described.fields["anchor"] = {"q": q, "k": k} if k else None
+            described.fields["anchor"] = Call("struct", {"q": q, "k": k}) if k else None
         if "strided" in flags and layer.kv_heads:
             pool = self.scenario.pools[layer.pool]
             cache = GuardedCache(layer, pool, self.inputs.dtype, torch.device("meta"))

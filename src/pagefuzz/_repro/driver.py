@@ -1,4 +1,4 @@
-"""The script's driver: how the inputs are made, and how they are served to the adapter."""
+"""The script's driver, which serves any case to an adapter as an engine would."""
 
 from pagefuzz._repro.modules import Import
 
@@ -7,13 +7,14 @@ IMPORTS = {
     "namedtuple": Import("collections", "namedtuple"),
     "suppress": Import("contextlib", "suppress"),
     "make_dataclass": Import("dataclasses", "make_dataclass"),
+    "lru_cache": Import("functools", "lru_cache"),
     "partial": Import("functools", "partial"),
     "accumulate": Import("itertools", "accumulate"),
     "product": Import("itertools", "product"),
 }
 GLOBALS = (
     "CASE DEVICE EARLIER FOUND KVCache "
-    "batch_of capture case check declared ints prepare reference run struct"
+    "batch_of capture case check declared ints prepare reference run struct struct_type"
 )
 
 PRELUDE = """
@@ -21,10 +22,11 @@ DEVICE = torch.device("$device")
 torch.set_deterministic_debug_mode("warn")  # torch.empty() then returns NaN
 KVCache = namedtuple("KVCache", "k v")  %if class or KVCache
 %if dataclasses
+struct_type = lru_cache(partial(make_dataclass, "struct", frozen=True))
 
 
 def struct(**fields):
-    return make_dataclass("struct", fields, frozen=True)(**fields)
+    return struct_type(tuple(sorted(fields)))(**fields)
 
 %end
 %if declared
@@ -33,101 +35,6 @@ def declared(**what_it_takes):
     return lambda function: function
 %end
 """
-
-PREPARE = '''
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
-
-
-def prepare(case):
-    """Yields each step with its inputs and each layer's right K and V, as [slots, heads, dim]."""
-    generator = torch.Generator(DEVICE).manual_seed($seed)
-    %if exact
-    stored = io.BytesIO(lzma.decompress(base64.b85decode(case.tensors)))
-    %end
-
-    def draw(kind, layer, count):
-        heads = layer.q_heads if kind == "q" else layer.kv_heads
-        shape = (count, heads, layer.value_dim if kind == "v" else layer.head_dim)
-        %if shaped
-        x = torch.randn(shape, generator=generator, dtype=case.dtype, device=DEVICE)
-        %if spiky
-        if kind == "v":  # one large channel a token, so that the output counts the tokens seen
-            x = (x == x.amax(-1, keepdim=True)) + x / 1024
-        %end
-        %if shifted
-        if kind != "v" and layer.anchor:  # channel 0 adds $shift to every logit
-            x[..., 0] = layer.anchor[kind]
-        %end
-        %if scaled
-        x[..., kind != "v" and bool(layer.anchor) :] *= $gains[kind]  %if shifted
-        x *= $gains[kind]  %if not shifted
-        %end
-        return x
-        %else
-        return torch.randn(shape, generator=generator, dtype=case.dtype, device=DEVICE)
-        %end
-
-    %if exact
-    def read(kind, layer, count):
-        x = draw(kind, layer, count)
-        if count:
-            x.view(-1).copy_(torch.frombuffer(bytearray(stored.read(x.nbytes)), dtype=x.dtype))
-        return x
-
-    %end
-    kv = {}
-    for layer in case.layers:
-        pool = case.pools[layer.pool]
-        kv[layer.id] = [draw(kind, layer, pool.pages * pool.page_size) for kind in "kv"]
-    for step in case.steps:
-        inputs = {"q_indptr": ints([0, *accumulate(step.q_lens)]), "kv_lens": ints(step.kv_lens)}
-        tokens = step.bucket.tokens if step.bucket else sum(step.q_lens)  %if graphs
-        tokens = sum(step.q_lens)  %if not graphs
-        kv = {key: [half.clone() for half in halves] for key, halves in kv.items()}  %if steps
-        before = {}  %if writes
-        for layer in case.layers:
-            inputs["page_table", layer.pool] = ints(step.page_tables[layer.pool])
-            %if block_tables
-            span = case.pools[layer.pool].pages_per_block
-            blocks = inputs["page_table", layer.pool][:, ::span] // span
-            inputs["block_table", layer.pool] = blocks.contiguous()
-            %end
-            %if loads or nans
-            for kind, half in zip("kv", kv[layer.id]):
-                %if loads
-                loaded = step.loaded_slots[layer.pool]
-                half[ints(loaded)] = $source(kind, layer, len(loaded))
-                %end
-                %if nans
-                for start, stop in step.nan_slots[layer.pool]:
-                    half[start:stop] = torch.nan
-                %end
-            %end
-            before[layer.id] = [half.clone() for half in kv[layer.id]]  %if writes
-            %if appends
-            slots = inputs["slots", layer.pool] = ints(step.new_slots[layer.pool])  # -1: padding
-            for kind, half in zip("kv", kv[layer.id]):
-                new = inputs[kind, layer.id] = $source(kind, layer, tokens)
-                %if nan_padding
-                if case.nan_padding:
-                    new[slots < 0] = torch.nan
-                %end
-                half[slots[slots >= 0]] = new[slots >= 0]
-            %end
-            q = inputs["q", layer.id] = $source("q", layer, tokens)
-            %if aims
-            for (token, head), logits in step.aims.get(layer.id, {}).items():
-                # Random queries average a wrong key away. This one gives each slot its logit.
-                keys = kv[layer.id][0][list(logits), head // layer.group, $channels].cpu().double()
-                wanted = torch.tensor(list(logits.values())).double() / layer.scale
-                q[token, head, $channels] = (keys.pinverse() @ wanted).clamp(-32768, 32768)
-            %end
-            shape = (tokens, layer.q_heads, layer.value_dim)
-            inputs["out", layer.id] = q.new_full(shape, torch.nan)
-        yield step, inputs, before, kv  %if writes
-        yield step, inputs, kv  %if not writes
-'''
 
 CUDA_CAPTURE = '''
 def capture(work):
@@ -218,7 +125,7 @@ def run(case):
                 half.copy_(right.view(half.shape))
         %if lag
         if case.overlap:
-            torch.cuda._sleep(5_000_000)  # the device is busy, so the host runs ahead of it
+            torch.cuda._sleep(100_000_000)  # the device is busy, so the host runs ahead of it
         %end
         given = {name: place(step, name, tensor) for name, tensor in inputs.items()}  %if buffers
         given = {name: tensor.clone() for name, tensor in inputs.items()}  %if not buffers
@@ -292,8 +199,8 @@ if __name__ == "__main__":
         with suppress(Exception, SystemExit):
             run(case)
     %end
-    %if intermittent
-    for _ in range($runs):  # it does not fail every time
+    %if intermittent or lag
+    for _ in range($runs):  # it may not fail every time
         run($case)
     %else
     run($case)

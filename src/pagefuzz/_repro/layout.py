@@ -25,7 +25,9 @@ def laid_out(extract: Extract) -> tuple[list[Named], dict[Module, str]]:
     for named, (module, statement) in extract.imports.items():
         # An import may depend on what ran before it, such as a change to the environment.
         effects = [each for each in module.effects if each in extract.kept.get(module, ())]
-        is_late = any(each.lineno < statement.lineno for each in effects)
+        is_late = any(
+            e.lineno < statement.lineno and not isinstance(e, Definition) for e in effects
+        )
         (late[statement] if is_late else top).append(named)
 
     code = {}

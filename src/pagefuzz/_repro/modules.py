@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -80,7 +81,8 @@ class Module:
             names = bound_names([statement], self.link_statements)
             for name in names:
                 self.definitions[name].append(statement)
-            if not names:
+            is_decorated = bool(getattr(statement, "decorator_list", None))
+            if not names or is_decorated or isinstance(statement, ast.For):
                 self.effects.append(statement)
 
     def _imports_in(self, node: ast.AST) -> Iterator[tuple[str, Import]]:
@@ -102,6 +104,10 @@ class Module:
 
     def end(self, node: Located) -> int:
         return self._starts[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0)
+
+    def end_with_comment(self, node: Located) -> int:
+        comment = re.compile(rb"[ \t]*#.*").match(self.source, self.end(node))
+        return comment.end() if comment else self.end(node)
 
     def whole_lines(self, node: Located) -> tuple[int, int]:
         """The node's lines, with the comment above them and the blank line below."""

@@ -21,7 +21,7 @@ def run($fields):
     v = (v == v.amax(-1, keepdim=True)) + v / 1024  # so that the output counts the tokens seen
     %end
     q, v = q * $q_gain, v * $v_gain  %if scaled
-    q[..., 0], k[..., 0] = layer.anchor["q"], layer.anchor["k"]  # shifts every logit  %if shifted
+    q[..., 0], k[..., 0] = layer.anchor.q, layer.anchor.k  # shifts every logit  %if shifted
     %if nans
     for start, stop in nan_slots:
         k[start:stop] = v[start:stop] = torch.nan
@@ -42,7 +42,8 @@ def run($fields):
     %end
     %if writes
     slots = ints(new_slots)  # -1 for padding
-    new_k, new_v = k[slots], v[slots]
+    new_k, new_v = k[slots].nan_to_num(), v[slots].nan_to_num()  %if nans
+    new_k, new_v = k[slots], v[slots]  %if not nans
     for half in (k_cache, v_cache):  # the adapter must put the new tokens there itself
         half[slots[slots >= 0] // size, slots[slots >= 0] % size] *= -1
     %end

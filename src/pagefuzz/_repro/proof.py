@@ -83,7 +83,8 @@ def shown_by(ending: Ending, failure: Failure) -> str | None:
     if failure.check == "hang":
         pattern = r"^Timeout \("
     elif failure.check == "crash":
-        pattern = _stem(failure.message)
+        # A library that meets the fault first reports it in words of its own.
+        pattern = _stem(failure.message.removeprefix("CUDA error: "))
     elif failure.check == "error":
         # The driver could raise the same kind of error, but not from the same function.
         function = (failure.origin or "").rpartition(":")[2]

@@ -17,6 +17,7 @@ from pagefuzz._repro.literals import Call, Code, literal
 from pagefuzz._repro.modules import Import
 from pagefuzz._repro.needs import Attempt, fields_for, flags_for
 from pagefuzz._repro.order import Order, Script
+from pagefuzz._repro.preparing import PREPARE
 from pagefuzz._repro.scopes import global_references
 from pagefuzz._repro.template import rendered
 from pagefuzz.backends._protocol import Batch
@@ -31,6 +32,7 @@ _EVERY_FIELD = {
     *(field.name for record in (Layer, Pool) for field in msgspec.structs.fields(record)),
     *(field.name for field in dataclasses.fields(Batch)),
 }
+_RUNS_OF_A_RACE = 3
 _LIMITS = {"max_rows", "max_tokens", "max_kv_len", "buckets"}
 
 
@@ -126,7 +128,7 @@ class Writer:
             "observe": "\n        ".join(checks.OBSERVATIONS.get(self.failure.check, ())),
         }
         return facts, [
-            driver.PREPARE,
+            PREPARE,
             driver.BATCH * self.adapter.is_class,
             driver.CUDA_CAPTURE * ({"graphs", "cuda"} <= flags),
             driver.RUN,
@@ -167,5 +169,6 @@ class Writer:
             "tanh_error": supports.tanh_error,
             "lse_slack": LSE_SLACK,
             "timeout": f"{self.order.timeout:g}",
-            "runs": self.order.runs,
+            # A first run loads kernels, which waits for the device and may hide a race.
+            "runs": max(self.order.runs, _RUNS_OF_A_RACE * ("lag" in flags)),
         }

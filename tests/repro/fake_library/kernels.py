@@ -1,0 +1,61 @@
+"""A library under test, with the defect that $DEFECT names. Scripts import it."""
+
+import itertools
+import os
+import signal
+import time
+
+import torch
+
+head_counts = set()
+_calls = itertools.count(1)
+
+
+def has(defect):
+    return os.environ.get("DEFECT") == defect
+
+
+def paged_attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window, out):
+    if has("error"):
+        raise ValueError(f"no kernel for {q.shape[1]} heads")
+    if has("crash"):
+        os.kill(os.getpid(), signal.SIGABRT)
+    if has("hang"):
+        time.sleep(600)
+    if has("strides"):
+        k_cache = k_cache.as_strided(k_cache.shape, k_cache.contiguous().stride())
+    head_counts.add(q.shape[1])
+    if (has("history") and len(head_counts) > 1) or (has("intermittent") and next(_calls) % 9 == 0):
+        scale *= 2
+
+    lse = torch.zeros(q.shape[:2])
+    for row, kv_len in enumerate(kv_lens.tolist()):
+        start, end = q_indptr[row : row + 2].tolist()
+        k, v = (half[page_table[row]].flatten(0, 1)[:kv_len].float() for half in (k_cache, v_cache))
+        k, v = (half.repeat_interleave(q.shape[1] // half.shape[1], 1) for half in (k, v))
+        keys = torch.arange(kv_len)
+        distance = torch.arange(kv_len - (end - start), kv_len)[:, None] - keys
+        hidden = (distance < 0) | (distance >= (window or kv_len))
+        hidden |= (keys == 4096) & has("key 4096")
+        logits = scale * torch.einsum("qhd,khd->hqk", q[start:end].float(), k)
+        logits = logits.masked_fill(hidden, -torch.inf)
+        out[start:end] = torch.einsum("hqk,khd->qhd", logits.softmax(-1), v)
+        lse[start:end] = logits.logsumexp(-1).T
+    if has("exact") and (q.float() * 64 % 1 == 0).all():
+        out *= 2  # only on the fixture's own plain queries, which are multiples of 1/64
+    return finish(q, k_cache, out, lse)
+
+
+def finish(q, k_cache, out, lse):
+    """Defects that need no host read, so that a graph can hold them."""
+    if has("output"):
+        out[:, -1] *= 1.1
+    if has("lse"):
+        lse = lse * 1.4427
+    if has("cache"):
+        k_cache[-1, 0] = 3
+    if has("inputs"):
+        q[0, 0] = 3
+    if has("guards"):
+        out.as_strided((1,), (1,), out.storage_offset() + out.numel()).fill_(3)
+    return out, lse
