@@ -69,7 +69,7 @@ def test_what_the_backend_prints_reaches_neither_the_verdict_nor_the_terminal(ca
 
 
 def test_a_refreshed_worker_has_forgotten_what_it_ran():
-    with worker_for("wrong_the_second_time") as worker:
+    with worker_for("right_only_once") as worker:
         assert [bool(worker.run(scenario(STEP)).failures) for _ in range(2)] == [False, True]
         for _ in range(2):
             worker.refresh()

@@ -105,9 +105,9 @@ def attention(q, act, **core):
 _calls = []
 
 
-def wrong_the_second_time(q, **core):
+def right_only_once(q, **core):
     _calls.append(None)
-    return paged_attention(q, **core)[0].to(q.dtype) + (len(_calls) == 2)
+    return paged_attention(q, **core)[0].to(q.dtype) + (len(_calls) > 1)
 
 
 @supports(compiles_on=["dtype", "head_dim"])

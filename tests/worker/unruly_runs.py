@@ -1,5 +1,7 @@
 """Starts the unruly backend, and watches the processes that it leaves."""
 
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -49,4 +51,8 @@ def is_running(pid):
 
 
 def all_end(*pids):
-    return eventually(lambda: not any(map(is_running, pids)), seconds=30)
+    """Survivors are killed, so that a failing test leaves none behind."""
+    ended = eventually(lambda: not any(map(is_running, pids)), seconds=30)
+    for pid in filter(is_running, pids):
+        os.kill(pid, signal.SIGKILL)
+    return ended
