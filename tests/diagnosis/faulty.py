@@ -11,7 +11,8 @@ from pagefuzz._harness.run import run_scenario
 from pagefuzz.backends._function import FunctionAdapter
 from pagefuzz.scenario import Data
 
-SUPPORTS = Supports(graphs=True, window=True, non_causal=True, softcap=True, sinks=True)
+PLAIN = Data(queries="plain")
+SUPPORTS = Supports(graphs=True, window=True, softcap=True, sinks=True, scratch_page=True)
 _ARGUMENTS = "q k_cache v_cache page_table kv_lens q_indptr scale out window causal softcap sinks"
 
 
@@ -58,17 +59,28 @@ def kernel(call, **hooks):
     return (call.out, hooks["lse"](lse, None)) if "lse" in hooks else call.out
 
 
-def diagnosis_of(factory, scenario):
-    verdict = run_scenario(factory, SUPPORTS, scenario, torch.device("cpu"), explain=True)
+def _run(factory, scenario):
+    return run_scenario(factory, SUPPORTS, scenario, torch.device("cpu"), explain=True)
+
+
+def _first_diagnosis(verdict):
     assert verdict.failures[0].check in ("output", "lse"), verdict.failures[0]
     return verdict.failures[0].diagnosis
 
 
-def diagnosis(scenario, **hooks):
+def verdict_of(scenario, **hooks):
     def attention(**arguments):
         return kernel(SimpleNamespace(**arguments), **hooks)
 
-    return diagnosis_of(partial(FunctionAdapter, attention, _ARGUMENTS.split()), scenario)
+    return _run(partial(FunctionAdapter, attention, _ARGUMENTS.split()), scenario)
+
+
+def diagnosis_of(factory, scenario):
+    return _first_diagnosis(_run(factory, scenario))
+
+
+def diagnosis(scenario, **hooks):
+    return _first_diagnosis(verdict_of(scenario, **hooks))
 
 
 def said(scenario, **hooks):

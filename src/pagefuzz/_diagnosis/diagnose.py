@@ -10,12 +10,13 @@ from pagefuzz._diagnosis import masks, operands, tables
 from pagefuzz._diagnosis.blanks import blank
 from pagefuzz._diagnosis.call import Call, Flags
 from pagefuzz._diagnosis.evidence import LARGEST_ROW, Evidence, Fit
-from pagefuzz._diagnosis.keysets import agreed
+from pagefuzz._diagnosis.keysets import agreed, may_be_any_weight
+from pagefuzz._diagnosis.merges import wrong_merge
 from pagefuzz._diagnosis.misplaced import misplaced_output, wrong_lse
 from pagefuzz._diagnosis.reading import Guess
+from pagefuzz._diagnosis.scales import wrong_scales
 from pagefuzz._diagnosis.scans import Scans, pool_sample
 from pagefuzz._diagnosis.sparse import sparse_keys
-from pagefuzz._diagnosis.weights import wrong_merge, wrong_scales
 from pagefuzz._harness.drive import Driver
 from pagefuzz._verdict import Diagnosis
 from pagefuzz.scenario import Layer
@@ -68,9 +69,7 @@ def _of_output(evidence: Evidence, failed: Flags) -> Diagnosis | None:
     if (found := blank(evidence, failed)) or not np.isfinite(out).all() or not out.any():
         return found
     found, any_fit = _by_readings(evidence)
-    if not any_fit and (text := wrong_merge(evidence)):
-        return Diagnosis(kind="wrong_merge", text=f"{evidence.subject} {text}")
-    return found
+    return found if any_fit else wrong_merge(evidence)
 
 
 def _by_readings(evidence: Evidence) -> tuple[Diagnosis | None, bool]:
@@ -96,6 +95,8 @@ def _by_readings(evidence: Evidence) -> tuple[Diagnosis | None, bool]:
 
     if kept(on_operands):
         return _of_operands(evidence, kept(on_operands), kept(on_keys)), True
+    if all(may_be_any_weight(evidence, guess.reading) for guess in kept(on_keys)):
+        return None, False
     return agreed(evidence, kept(on_keys), kept(slips)), True
 
 
@@ -123,9 +124,12 @@ def _of_operands(evidence: Evidence, guesses: list[Guess], rivals: list[Guess]) 
         # A sink or a cap that makes no difference is also what any huge scale would give.
         guesses = [guess for guess in guesses if guess.text]
     kinds = {guess.kind for guess in guesses}
-    if (rivals and kinds != {"wrong_layout"}) or len(kinds) > 1:
-        return None
     guess = guesses[0]
-    if not guess.text or not evidence.confirms(guess.reading):
+    # Wrong strides land on foreign slots, so there the two accounts are one.
+    if len(kinds) > 1 or (rivals and kinds != {"wrong_layout"}):
+        return None
+    if not guess.text or (guess.bits and evidence.bits(guess.reading) < guess.bits):
+        return None
+    if not evidence.confirms(guess.reading):
         return None
     return Diagnosis(kind=guess.kind, text=f"{evidence.subject} {guess.text}")

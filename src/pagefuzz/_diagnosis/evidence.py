@@ -23,8 +23,9 @@ _PROBES = (3, 20)
 _KEYS_PAST_THE_END = 4200
 # A reading must leave no more than this share of the error, so that noise explains nothing.
 _LEFT_OVER = 0.25
-# An answer that moves by this many bounds has visibly moved.
-VISIBLE = 4.0
+_WEIGHED_PROBES, _WEIGHED_KEYS = 3, 6
+# Bits that make a fit no accident: for a guess that stands alone, and for the best of many.
+SOME_BITS, MANY_BITS = 3.0, 10.0
 
 
 class Fit(IntEnum):
@@ -202,19 +203,22 @@ class Evidence:
     def confirms(self, reading: Reading) -> bool:
         return bool(self.misfit(reading, 0, self.all_channels).max() <= 1)
 
-    def shows_weights(self, reading: Reading, unknowns: int) -> bool:
-        """Whether the answers hold more independent weights than so many unknowns could set."""
-        shown = 0
-        for probe in self.wrong:
-            logits, _, _, values = reading.terms(probe, self.channels)
+    def bits(self, reading: Reading, fitted: int = 0) -> float:
+        """How much a fit says about the logits, after so many numbers were chosen to make it fit.
+
+        An output that is one key's value fits any logits with that key on top, and says nothing.
+        """
+        found = []
+        for probe in self.wrong[:_WEIGHED_PROBES]:
+            logits, counts, _, values = reading.terms(probe, self.channels)
             answer, bound = self.answer(reading, probe)
-            weights = np.exp(logits - answer[-1])
-            order = np.argsort(-weights)
-            for heavy in range(1, min(len(order), unknowns + 2)):
-                rest = order[heavy:]
-                shown += (np.abs(weights[rest] @ values[rest]) > VISIBLE * bound[:-1]).any()
-            shown += self.lse is not None
-        return shown > unknowns
+            weights = counts * np.exp(logits - answer[-1])
+            for heaviest in np.argsort(-weights)[: min(len(weights) - 1, _WEIGHED_KEYS)]:
+                weights[heaviest] = 0
+                found.append(np.log2(max(1, (np.abs(weights @ values) / bound[:-1]).max())))
+            if self.lse is not None:
+                found.append(max(0, -np.log2(bound[-1])))
+        return float(sum(sorted(found, reverse=True)[fitted:]))
 
 
 def _sample(failed: Flags, offset: int, head: int, most: int) -> tuple[Ints, Ints]:

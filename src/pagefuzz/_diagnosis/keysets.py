@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pagefuzz._data.tokens import DECOY_PERIOD, Ints
-from pagefuzz._diagnosis.evidence import Evidence
+from pagefuzz._diagnosis.evidence import SOME_BITS, Evidence
+from pagefuzz._diagnosis.masks import units
 from pagefuzz._diagnosis.phrases import listed, name_positions, name_slots
 from pagefuzz._diagnosis.reading import Guess, Reading
 from pagefuzz._verdict import Diagnosis
@@ -26,6 +27,7 @@ _UNPLACED = {
     MISSED: "missed at least one of its keys",
 }
 _FEW = 3
+_EXACT = 0.02
 _TRIM_KEYS = 2**19
 
 
@@ -88,6 +90,8 @@ def agreed(evidence: Evidence, guesses: list[Guess], slips: list[Guess]) -> Diag
     if not claims:
         return None
     kinds = [claim.kind for claim in claims]
+    if _is_chance(evidence, simplest, kinds, bool(slips)):
+        return None
     # One of its own slots that stands in for another is a wrong page too.
     kind = FOREIGN if kinds == [TWICE, MISSED] else kinds[0]
     text = f"{evidence.subject} {_sentence(evidence, simplest, claims)}"
@@ -105,6 +109,29 @@ def agreed(evidence: Evidence, guesses: list[Guess], slips: list[Guess]) -> Diag
         kind = cause.kind if cause.kind and is_alone else kind
         text += f"; this is {'' if is_alone else 'also '}the answer for {cause.text}"
     return Diagnosis(kind=kind, text=text, **_mark(evidence, claims[0]))
+
+
+def may_be_any_weight(evidence: Evidence, reading: Reading) -> bool:
+    """Whether it only repeats keys, so often that some count or other would fit any weight."""
+    if len(reading.parts) > 1 or ((reading.parts[0].counts[0] > 0) != evidence.visible[0]).any():
+        return False
+    repeats = _most_times(reading) - 1
+    pads_a_tile = any(-evidence.kv_len % unit == repeats for unit in units(evidence))
+    return repeats > 1 and not pads_a_tile and evidence.lse is None
+
+
+def _is_chance(evidence: Evidence, reading: Reading, kinds: list[str], is_slip: bool) -> bool:
+    if kinds == [TWICE]:
+        # Any wrong weight near 2 fits within the bound, so it must fit far better than that.
+        left_over = np.linalg.norm(evidence.misfit(reading, 0)) / np.linalg.norm(evidence.errors[0])
+        return bool(left_over > _EXACT) and evidence.lse is None and len(evidence.wrong) < _FEW
+    # If one of several keys took all the weight, any wrong logit could have given it that.
+    several = kinds == [MISSED] and reading.parts[0].counts[0].sum() > 1
+    return bool(several and not is_slip and evidence.bits(reading) < SOME_BITS)
+
+
+def _most_times(reading: Reading) -> int:
+    return int(np.unique(_slots_taken(reading), return_counts=True)[1].max())
 
 
 def _cause(causes: list[Guess], may_be_a_slip: bool) -> Guess | None:
@@ -184,8 +211,7 @@ def _clause(evidence: Evidence, reading: Reading, claim: Claim) -> str:
         return f"did not see {least}{name_positions(evidence, items)}"
     what = least + listed("position", items)
     if kind == TWICE:
-        is_twice = np.unique(_slots_taken(reading), return_counts=True)[1].max() == 2
-        return f"counted {what} {'twice' if is_twice else 'more than once'}"
+        return f"counted {what} {'twice' if _most_times(reading) == 2 else 'more than once'}"
     hiders = {"the window": items < evidence.first[0], "the causal mask": items > evidence.last[0]}
     names = [name for name, hides in hiders.items() if hides.any()]
     return f"saw {what}, which {' and '.join(names)} hide{'s' * (len(names) == 1)}"

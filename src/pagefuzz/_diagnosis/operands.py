@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz._diagnosis.call import as_floats, evenly
-from pagefuzz._diagnosis.evidence import Evidence
+from pagefuzz._diagnosis.evidence import MANY_BITS, Evidence
 from pagefuzz._diagnosis.reading import Block, Guess, Part, Reading
 from pagefuzz._harness.frames import FLOAT_CANARY
 
@@ -95,12 +95,9 @@ def _other_queries(evidence: Evidence) -> Iterator[Guess]:
             return
         q[probe] = vectors[found[0]]
         sources.append(found)
-    reading = replace(truth, q=q)
-    if len(candidates) <= _FEW_CANDIDATES or evidence.shows_weights(reading, len(sources)):
-        whose = (
-            f"the query of {call.name(*sources[0][0])}" if len(sources[0]) == 1 else "another query"
-        )
-        yield Guess(reading, "wrong_query", f"used {whose}")
+    whose = f"the query of {call.name(*sources[0][0])}" if len(sources[0]) == 1 else "another query"
+    bits = 0 if len(candidates) <= _FEW_CANDIDATES else MANY_BITS
+    yield Guess(replace(truth, q=q), "wrong_query", f"used {whose}", bits)
 
 
 def _neighbours(evidence: Evidence, probe: int) -> list[tuple[int, int]]:
@@ -130,7 +127,7 @@ def wrong_layouts(evidence: Evidence) -> Iterator[Guess]:
     if layer.head_dim == layer.value_dim:
         yield guess(own.v, own.k, "swapped K and V")
         yield guess(own.k, own.k, "read K in place of V")
-        yield guess(own.v, own.v, "read V in place of K")
+        yield guess(own.v, own.v, "read V in place of K")._replace(bits=MANY_BITS)
     for other in call.inputs.layers:
         alike = (other.head_dim, other.value_dim) == (layer.head_dim, layer.value_dim)
         if (
@@ -146,7 +143,7 @@ def wrong_layouts(evidence: Evidence) -> Iterator[Guess]:
             text = f"summed q·k over the first {kept} of {layer.head_dim} channels"
             yield Guess(replace(evidence.truth, q=q), "wrong_layout", text)
     for k, v, text in _restrided(evidence):
-        yield guess(k, v, text)
+        yield guess(k, v, text)._replace(bits=MANY_BITS * (v is own.v))
 
 
 def _restrided(evidence: Evidence) -> Iterator[tuple[Tensor, Tensor, str]]:

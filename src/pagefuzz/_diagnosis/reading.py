@@ -114,3 +114,4 @@ class Guess(NamedTuple):
     reading: Reading
     kind: str = ""
     text: str = ""
+    bits: float = 0.0  # of `Evidence.bits`, below which a fit may be an accident

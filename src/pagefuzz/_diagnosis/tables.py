@@ -6,7 +6,7 @@ import numpy as np
 
 from pagefuzz._data.timeline import row_columns
 from pagefuzz._data.tokens import Ints
-from pagefuzz._diagnosis.evidence import Evidence
+from pagefuzz._diagnosis.evidence import MANY_BITS, Evidence
 from pagefuzz._diagnosis.masks import mask_for_length, other_rows
 from pagefuzz._diagnosis.reading import Block, Guess, Part, Reading
 from pagefuzz._harness.staging import Staged
@@ -149,5 +149,13 @@ def one_half(evidence: Evidence, guess: Guess) -> Iterator[Guess]:
         ("keys", block.k, evidence.own.v[moved]),
         ("values", evidence.own.k[moved], block.v),
     ):
+        # One key's logit is one number, which some slot or other would match.
+        if name == "keys" and counts[0].sum() < 2 and evidence.lse is None:
+            continue
         reading = evidence.truth.counting(own.counts, Part(Block(block.slots, k, v), counts))
-        yield Guess(reading, "read_foreign_slots", f"took {name} from the wrong slots")
+        yield Guess(
+            reading,
+            "read_foreign_slots",
+            f"took {name} from the wrong slots",
+            MANY_BITS * (name == "keys"),
+        )

@@ -1,6 +1,5 @@
-"""Guesses with a fitted number in them: a scale, or the weights of a merge."""
+"""Fits the weights with which parts of the context were merged."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
@@ -9,84 +8,25 @@ import numpy as np
 
 from pagefuzz._data.tokens import Ints
 from pagefuzz._diagnosis.call import Floats
-from pagefuzz._diagnosis.evidence import VISIBLE, Evidence
+from pagefuzz._diagnosis.evidence import SOME_BITS, Evidence
 from pagefuzz._diagnosis.masks import units
-from pagefuzz._diagnosis.reading import Guess
+from pagefuzz._diagnosis.scales import fitted_scale
 from pagefuzz._diagnosis.scans import after, before, best
+from pagefuzz._verdict import Diagnosis
 from pagefuzz.scenario._geometry import ceil_div
 
-_SCALE_OCTAVES = 9
-_ZOOMS = 7
-_SAME_SCALE = 0.004
-# A scale counts as measured if one that is this much off does not fit.
-_SCALE_MARGIN = 1.1
 _MOST_SPLITS = 16
 
 
-def wrong_scales(evidence: Evidence) -> Iterator[Guess]:
-    """A guess with no text is a rival to others, but too vague to be reported itself."""
-    truth = evidence.truth
-    if not np.isfinite(evidence.out[0]).all():
-        return
-    scale = _fitted_scale(evidence)
-    reading = replace(truth, scale=scale)
-    if not evidence.reproduces(reading, 0):
-        return
-    margins = (replace(truth, scale=scale * _SCALE_MARGIN**side) for side in (-1, 1))
-    named = [(s, name) for s, name in _named_scales(evidence) if abs(s / scale - 1) < _SAME_SCALE]
-    if any(evidence.fit(each) for each in margins):
-        yield Guess(reading, "wrong_scale")
-    elif named:
-        text = f"used a scale of {named[0][0]:.4g}{named[0][1]}, not {truth.scale:.4g}"
-        yield Guess(replace(truth, scale=named[0][0]), "wrong_scale", text)
-    elif evidence.shows_weights(reading, 1):
-        digits = 3 if abs(scale / truth.scale - 1) > 0.02 else 5
-        text = f"used a scale of about {scale:.{digits}g}, not {truth.scale:.{digits + 1}g}"
-        yield Guess(reading, "wrong_scale", text)
+def wrong_merge(evidence: Evidence) -> Diagnosis | None:
+    """The output is a blend of the right answers for a few parts of the context."""
+    text = _blend(evidence)
+    if not text or evidence.fit(replace(evidence.truth, scale=fitted_scale(evidence))):
+        return None
+    return Diagnosis(kind="wrong_merge", text=f"{evidence.subject} {text}")
 
 
-def _named_scales(evidence: Evidence) -> Iterator[tuple[float, str]]:
-    layer = evidence.layer
-    dims = (layer.head_dim, layer.value_dim, 2 ** (layer.head_dim - 1).bit_length())
-    for dim in dims:
-        yield dim**-0.5, f" (1/√{dim})"
-    for other in evidence.call.inputs.layers:
-        yield other.scale, f" (layer {other.id}'s)"
-    yield 1.0, ""
-    yield layer.scale**2, " (the scale applied twice)"
-    yield layer.scale * math.log2(math.e), " (the scale times log2(e))"
-    yield layer.scale * math.log(2), " (the scale times ln 2)"
-
-
-def _fitted_scale(evidence: Evidence) -> float:
-    truth, octaves = evidence.truth, np.linspace(-_SCALE_OCTAVES, _SCALE_OCTAVES, 37)
-    probes = evidence.wrong[: 3 if len(evidence.span) < 2**12 else 1]
-    plain = replace(truth, scale=1.0, softcap=None)
-    terms = [plain.terms(probe, evidence.channels) for probe in probes]
-
-    def distance(octave: float) -> float:
-        total = 0.0
-        for probe, (dots, _, _, values) in zip(probes, terms, strict=True):
-            logits = dots * truth.scale * 2**octave
-            if truth.softcap:
-                logits = truth.softcap * np.tanh(logits / truth.softcap)
-            weights = np.exp(logits - logits.max())
-            mass = weights.sum() + np.exp(truth.sinks[probe] - logits.max())
-            out = evidence.out[probe, evidence.channels]
-            total += np.square(weights @ values / mass - out).sum() / np.square(out).sum()
-            if evidence.lse is not None:
-                lse = logits.max() + np.log(mass)
-                total += ((lse - evidence.lse[probe]) / (1 + abs(evidence.lse[probe]))) ** 2
-        return float(np.nan_to_num(total, nan=np.inf))
-
-    for _ in range(_ZOOMS):
-        nearest, gap = min(octaves, key=distance), octaves[1] - octaves[0]
-        octaves = np.linspace(nearest - gap, nearest + gap, 9)
-    return float(truth.scale * 2**nearest)
-
-
-def wrong_merge(evidence: Evidence) -> str | None:
-    """What to say if the output is a blend of the right answers for a few parts of the context."""
+def _blend(evidence: Evidence) -> str | None:
     if not np.isfinite(evidence.out[evidence.wrong]).all():
         return None
     blends = [_Blend(evidence, probe) for probe in evidence.wrong[:4]]
@@ -176,7 +116,7 @@ class _Blend:
         for share, (start, end) in zip(shares, pairwise([*self._starts(cuts), None]), strict=True):
             heaviest = self.weights[start:end].argmax()
             light += share * np.delete(self.terms[start:end], heaviest, axis=0).sum(0)
-        return bool((np.abs(light) > VISIBLE * bound).any())
+        return bool((np.abs(light) > 2**SOME_BITS * bound).any())
 
     def likely_cuts(self) -> list[int]:
         if len(self.terms) < 2:

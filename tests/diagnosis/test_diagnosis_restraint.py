@@ -1,0 +1,86 @@
+"""A diagnosis is true, or there is none."""
+
+import math
+from random import Random
+
+import pytest
+import torch
+from faulty import PLAIN, always, batch, said, verdict_of, without
+
+from pagefuzz.scenario import Data
+
+
+def noisy(size):
+    def add(tensor, row):
+        return tensor + size * torch.randn(tensor.shape, generator=torch.Generator().manual_seed(0))
+
+    return add
+
+
+def scaled(factor):
+    return lambda value, row: value * factor
+
+
+UNEXPLAINED = {
+    "slight noise": {"out": noisy(0.002)},
+    "garbage": {"out": noisy(100)},
+    "noisy logits": {"logits": noisy(0.5)},
+    "two faults": {"scale": always(0.2), "keys": without((7, 7))},
+    "infinity": {"out": scaled(math.inf)},
+    "0/0": {"out": lambda out, row: out * 0 / 0},
+    "an offset in the LSE": {"lse": lambda lse, _: lse + 0.3},
+    "NaN in the LSE": {"lse": scaled(math.nan)},
+}
+
+
+@pytest.mark.parametrize("name", UNEXPLAINED)
+def test_what_no_guess_reproduces_gets_no_diagnosis(name):
+    assert said(batch((2, 40), data=PLAIN), **UNEXPLAINED[name]) is None
+
+
+def test_a_lost_key_and_a_large_scale_are_told_apart_only_by_the_lse():
+    two_keys = batch((1, 2), q_heads=1, scale=0.02)
+    assert said(two_keys, scale=always(1.0)) is None
+    assert said(two_keys, scale=always(1.0), lse=scaled(1))[0] == "wrong_scale"
+
+
+def last_dropped(keys, row):
+    return keys[:-1] if len(keys) > 1 else keys
+
+
+FOREIGN = {"read_foreign_slots", "missed_keys"}
+# Each fault, the kinds that are true of it, and the layer that it needs.
+FAULTS = [
+    ({"keys": last_dropped}, {"missed_keys"}, {}),
+    ({"keys": lambda keys, row: torch.cat([keys, keys[:1]])}, {"counted_twice"}, {}),
+    ({"kv_len": lambda kv_len, row: kv_len + (kv_len % 16 > 0)}, {*FOREIGN, "saw_masked_keys"}, {}),
+    ({"pages": lambda pages, row: pages + 1}, FOREIGN, {}),
+    ({"window": always(3)}, {"saw_masked_keys", "option_ignored"}, {"window": 2}),
+    ({"softcap": always(None)}, {"option_ignored"}, {"softcap": 5.0}),
+    ({"scale": always(1.0)}, {"wrong_scale"}, {}),
+    ({"scale": scaled(0.7)}, {"wrong_scale"}, {}),
+    ({"kv_heads": scaled(0)}, {"wrong_kv_head"}, {"q_heads": 2, "kv_heads": 2}),
+    ({"q": lambda q, row: q.flip(1)}, {"wrong_query"}, {"q_heads": 2}),
+    ({"logits": noisy(1)}, set(), {}),
+    ({"out": noisy(0.02)}, set(), {}),
+]
+
+
+@pytest.mark.parametrize(("hooks", "true_kinds", "layer"), FAULTS)
+def test_small_cases_get_no_false_kind(hooks, true_kinds, layer):
+    rng, kinds = Random(0), []
+    for seed in range(10):
+        kv_len = rng.choice((2, 3, 3, 4, 5, 17, 33))
+        scenario = batch(
+            (rng.choice((1, 1, 2)), kv_len),
+            data=Data(seed=seed, queries=rng.choice(("aimed", "aimed", "plain"))),
+            dtype=rng.choice(("float16", "bfloat16")),
+            **{"q_heads": 1} | layer,
+        )
+        kinds += [
+            each.diagnosis and each.diagnosis.kind
+            for each in verdict_of(scenario, **hooks).failures
+        ]
+    assert kinds
+    assert set(kinds) - {None} <= true_kinds
+    assert not true_kinds or kinds.count(None) <= len(kinds) / 2
