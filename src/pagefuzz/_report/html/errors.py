@@ -20,7 +20,9 @@ def error_grid(scenario: Scenario, failure: Failure) -> Html | None:
     width = max(map(len, errors))
     by_row = [max(heads, default=0) for heads in errors]
     by_head = [max(heads[head] for heads in errors if head < len(heads)) for head in range(width)]
-    columns = list(sampled(width, _MOST_HEADS, _telling(by_head, failure.head)))
+    # Heads that are left out take columns too, one for each stretch.
+    telling = list(dict.fromkeys(_telling(by_head, failure.head)))[: _MOST_HEADS // 2 + 1]
+    columns = list(sampled(width, _MOST_HEADS, telling))
 
     def cell(row: int, head: int | range) -> Html:
         if isinstance(head, range):
@@ -42,8 +44,8 @@ def error_grid(scenario: Scenario, failure: Failure) -> Html | None:
     caption = (
         f"The largest error as a multiple of the bound: above 1 is wrong. "
         f"Wrong here: {sum(error > 1 for error in judged):,} of {len(judged):,}."
-        + " ∞ stands for NaN too."
-        * (max(by_row) >= _OFF_THE_SCALE)
+        + " A range shows its worst." * (len(columns) < width or len(lines) <= len(errors))
+        + " ∞ stands for NaN too." * (max(by_row) >= _OFF_THE_SCALE)
     )
     return tag("figure", tag("div.scroll", tag("table.errors", lines)), tag("figcaption", caption))
 

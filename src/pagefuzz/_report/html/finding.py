@@ -31,15 +31,15 @@ def finding_section(finding: Finding, number: int) -> Html:
         tag("ul.evidence", (tag("li", line) for line in rest)) if rest else None,
         tag("pre", failure.log.rstrip()) if failure.log else None,
         tag("p.advice", finding.advice) if finding.advice else None,
-        _part("Steps and page tables", picture.steps()),
-        _part("The slot at fault", picture.slots()),
-        _part("Errors by row and head", error_grid(fixture.scenario, failure)),
         _part(
             "Model and pools",
             tag(
                 "ul.setting", (tag("li", setting[i] if isinstance(i, int) else "…") for i in shown)
             ),
         ),
+        _part("Steps and page tables", picture.steps()),
+        _part("The slot at fault", picture.slots()),
+        _part("Errors by row and head", error_grid(fixture.scenario, failure)),
         (_part(why, tag("pre.command", how)) for why, how in zip(purposes, commands, strict=True)),
         tag("p.facts", " · ".join(filter(None, facts))),
         id=f"finding-{number}",

@@ -71,7 +71,7 @@ class Picture:
         wrong = self.failure.row if is_failing else None
         holder = self._holder(step) if self.mark else None
         padding = next((i for i, row in enumerate(step.rows) if row.is_padding), None)
-        wanted = [wrong, holder, 0, 1, len(step.rows) - 1, padding]
+        wanted = [wrong, holder, 0, 1, len(step.rows) - 1, padding, 2]
         uses = Counter(
             (pool, page)
             for row in live_rows(step)
@@ -105,7 +105,7 @@ class Picture:
             tag("b", f"row {index}"),
             f" {owner} ",
             tag("span.badge.bad", "wrong") if is_wrong else None,
-            tag("small", f"q_len {row.q_len:,} · kv_len {row.kv_len:,}"),
+            tag("small", f" q_len {row.q_len:,} · kv_len {row.kv_len:,}"),
         )
         layer = self.failure.layer
         failing = None if layer is None else layer_by_id(self.scenario, layer).pool
@@ -183,13 +183,15 @@ class Picture:
             cells.append(tag(name, slot, tag("small", "·" if position is None else position)))
         owner = slot_owner(self.scenario, mark.step, mark.pool, mark.page, mark.slot)
         caption = f"Slot {mark.slot} of page {mark.page}, {owner}."
+        sharers = sum(mark.page in each.pages[mark.pool] for each in live_rows(step))
+        caption += f" {sharers:,} rows share this page." * (sharers > 1)
         caption += " Under each slot is the position that it holds." * bool(row)
         return tag("figure", tag("div.pages", cells), tag("figcaption", caption))
 
 
 def _mode(step: Step) -> str:
     if not step.bucket:
-        return "run eagerly"
+        return "runs eagerly"
     spare = buffer_tokens(step) - query_tokens(step.rows)
     shape = f"{plural(step.bucket.rows, 'row')} and {plural(step.bucket.tokens, 'token')}"
     return f"replays the graph for {shape}" + f", {spare:,} of them past the last row" * bool(spare)
