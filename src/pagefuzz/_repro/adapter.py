@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from pagefuzz._errors import UsageError
 from pagefuzz._repro import driver, one_call
@@ -20,8 +21,8 @@ _NAMING_FIELDS = {ast.Attribute: "attr", ast.keyword: "arg", ast.Constant: "valu
 class Adapter:
     def __init__(self, spec: str) -> None:
         backend = _registry.load(spec)
-        assert callable(backend.source)
-        self.spec, self.source, self.supports = spec, backend.source, backend.supports
+        self.spec, self.supports = spec, backend.supports
+        self.source: Any = backend.source
         self.is_class = inspect.isclass(self.source)
         self.writes = self.is_class and hasattr(self.source, "write")
         self.arguments = [] if self.is_class else read_signature(self.source)[1]
@@ -74,7 +75,7 @@ class Adapter:
     def python_path(self) -> list[str]:
         """Loading an adapter puts its folder or the current one on the path. A script must too,
         if it imports a library from there."""
-        folders = set()
+        folders: set[Path] = set()
         for file, module in _modules_by_file().items():
             if module.__name__ not in self.extract.names.modules and module.__name__ != "__main__":
                 depth = module.__name__.count(".") + (file.stem == "__init__")

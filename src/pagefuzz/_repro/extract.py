@@ -18,7 +18,7 @@ from pagefuzz._repro.scopes import (
 
 # The driver's records are dataclasses, so msgspec's helpers have plain equivalents.
 _REPLACE = Import("dataclasses", "replace")
-_EQUIVALENTS = {("msgspec.structs", "replace"): _REPLACE}
+_EQUIVALENTS: dict[tuple[str, str | None], Import] = {("msgspec.structs", "replace"): _REPLACE}
 _RECORDS = ("Batch", "Bucket", "Layer", "Limits", "Model", "Pool", "Row")
 _STAND_INS = dict.fromkeys(_RECORDS, "struct") | {"KVCache": "KVCache", "supports": "declared"}
 _FOR_TESTS = ("pagefuzz", "pytest", "hypothesis")
@@ -104,15 +104,15 @@ class Extract:
             match = heading.search(module.source, module.start(statement))
             assert match
             yield *match.span(1), self._take(Global(module, statement.name))
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Global):
+        for each in ast.walk(statement):
+            if isinstance(each, ast.Global):
                 names = (
                     self._take(Global(module, name))
-                    for name in node.names
+                    for name in each.names
                     if name in module.definitions
                 )
                 if renamed := ", ".join(names):
-                    yield module.start(node), module.end(node), f"global {renamed}"
+                    yield module.start(each), module.end(each), f"global {renamed}"
 
     def _due_effects(self) -> Iterator[tuple[Module, ast.stmt]]:
         """Statements that nothing names, but that set up a library or something that was copied."""

@@ -130,9 +130,10 @@ def is_neighbour(name: str, adapter: ModuleType) -> bool:
     beside = folder / f"{stem}.py"
     if package not in ("", adapter.__package__) or not beside.is_file():
         return False
-    if INSTALLED & set(folder.parts):
-        # An installed package is the library, but for the modules that are written for us.
-        return b"import pagefuzz" in (text := beside.read_bytes()) or b"from pagefuzz" in text
-    # `flashinfer.py` may well import the real flashinfer.
+    # A `flashinfer.py` may well import the real flashinfer.
     found = sys.modules[name].__spec__ if name in sys.modules else importlib.util.find_spec(name)
-    return bool(found and found.origin and Path(found.origin).resolve() == beside.resolve())
+    if not (found and found.origin and Path(found.origin).resolve() == beside.resolve()):
+        return False
+    # An installed package is the library, but for its modules that are written for us.
+    is_for_us = re.search(rb"^(import|from) pagefuzz", beside.read_bytes(), re.M)
+    return bool(is_for_us) or not INSTALLED & set(folder.parts)

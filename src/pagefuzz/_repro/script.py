@@ -2,7 +2,9 @@
 
 import ast
 import dataclasses
+import os
 import re
+import sys
 
 import msgspec
 
@@ -78,7 +80,7 @@ class Writer:
         tape = [text for module, text in modules.items() if module.loaded is recorder]
         copied = [text for module, text in modules.items() if module.loaded is not recorder]
         sections = [
-            f"{_HEADER}\n\n{import_block(imports)}\n\n{prelude}{gap}"
+            f"{_HEADER}\n\n{_environment()}{import_block(imports)}\n\n{prelude}{gap}"
             + "\n".join([f"FOUND = {literal(self._found(), used=8)}", *facts]),
             "# The code under test\n" + "\n\n\n".join(copied) if copied else "",
             *(f"# A stand-in for CUDA graphs on a CPU\n{text}" for text in tape),
@@ -172,3 +174,10 @@ class Writer:
             # A first run loads kernels, which waits for the device and may hide a race.
             "runs": max(self.order.runs, _RUNS_OF_A_RACE * ("lag" in flags)),
         }
+
+
+def _environment() -> str:
+    """A finding under Triton's interpreter needs it, wherever the script is run."""
+    if os.environ.get("TRITON_INTERPRET") != "1" or "triton" not in sys.modules:
+        return ""
+    return 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"\n\n'
