@@ -56,6 +56,8 @@ def run(arguments: Namespace) -> Exit:
             _save(output, script.text)
             print(printable(_summary(output, script, shown)))
             return Exit.CLEAN
+        if ending.status is None:
+            break
     raise ToolError(
         f"no script was written: {path} fails the check `{failure.check}` under pagefuzz, but no "
         f"standalone script failed in that way. The last one ended:\n{indent(ending.tail(), '  ')}"

@@ -69,7 +69,7 @@ def check(case, number, step, inputs, kv, got):
 _CACHE = """
 def check(case, number, kv, got):
     for layer in case.layers:
-        pool = case.pools[layer.pool]
+        pool = case.pools[layer.pool]  %if scratch_page
         for name, found, right in zip("KV", got[layer.id], kv[layer.id]):
             wrong = found.view(torch.int16) != right.view(found.shape).view(torch.int16)
             wrong[pool.scratch_page] = False  # padding may be written there  %if scratch_page

@@ -21,6 +21,7 @@ _REPLACE = Import("dataclasses", "replace")
 _EQUIVALENTS: dict[tuple[str, str | None], Import] = {("msgspec.structs", "replace"): _REPLACE}
 _RECORDS = ("Batch", "Bucket", "Layer", "Limits", "Model", "Pool", "Row")
 _STAND_INS = dict.fromkeys(_RECORDS, "struct") | {"KVCache": "KVCache", "supports": "declared"}
+_HINTS = ("annotation", "returns")
 _FOR_TESTS = ("pagefuzz", "pytest", "hypothesis")
 
 
@@ -66,12 +67,11 @@ class Extract:
         return name
 
     def _keep(self, module: Module, statement: ast.stmt) -> None:
-        if module not in self.kept:
-            self.kept[module] = {}
-            for name, sources in module.imports.items():
-                for source, at in sources:
-                    if name == "*" or source.module == "__future__":
-                        self.imports.setdefault((source, name), (module, at))
+        self.kept.setdefault(module, {})
+        hints = (getattr(n, field, None) for n in ast.walk(statement) for field in _HINTS)
+        for name in ("*", *["annotations"] * any(hints)):
+            for source, at in module.imports.get(name, ()):
+                self.imports.setdefault((source, name), (module, at))
         if statement in self.kept[module]:
             return
         self.kept[module][statement] = ""

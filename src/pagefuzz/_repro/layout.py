@@ -42,12 +42,13 @@ def laid_out(extract: Extract) -> tuple[list[Named], dict[Module, str]]:
     return top, code
 
 
-def import_block(imports: Iterable[Named]) -> str:
-    sections: dict[int, set[str]] = defaultdict(set)
+def import_block(imports: Iterable[Named], set_up: str = "") -> str:
+    """`set_up` is code that must run before any library is imported."""
+    sections: dict[int, set[str]] = defaultdict(set, {2: {set_up}} if set_up else {})
     members: dict[tuple[int, str], set[str]] = defaultdict(set)
     for source, name in imports:
         standard = source.package in sys.stdlib_module_names
-        section = 0 if source.module == "__future__" else 1 if standard else 2
+        section = 0 if source.module == "__future__" else 1 if standard else 3
         if source.member:
             members[section, source.module].add(source.clause(name))
         else:

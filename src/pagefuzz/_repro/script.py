@@ -17,7 +17,7 @@ from pagefuzz._repro.case import Case, bucket_name
 from pagefuzz._repro.layout import import_block, laid_out
 from pagefuzz._repro.literals import Call, Code, literal
 from pagefuzz._repro.modules import Import
-from pagefuzz._repro.needs import Attempt, fields_for, flags_for
+from pagefuzz._repro.needs import ATTEMPTS, Attempt, fields_for, flags_for
 from pagefuzz._repro.order import Order, Script
 from pagefuzz._repro.preparing import PREPARE
 from pagefuzz._repro.scopes import global_references
@@ -59,7 +59,10 @@ class Writer:
             "writes": adapter.writes,
             "aims": bool(aims),
             # An adapter may hash the records that it is given, or copy them with `replace`.
-            "dataclasses": adapter.is_class or self.buckets or adapter.extract.stand_ins,
+            "dataclasses": self.buckets
+            or adapter.extract.stand_ins
+            or any(source.module == "dataclasses" for source, _ in adapter.extract.imports)
+            or (adapter.is_class and attempt != ATTEMPTS[0]),
         }
         traits = adapter.extract.stand_ins | {kind for kind, holds in kinds.items() if holds}
         flags = flags_for(self.order, attempt, self.cases, traits, reads)
@@ -80,7 +83,7 @@ class Writer:
         tape = [text for module, text in modules.items() if module.loaded is recorder]
         copied = [text for module, text in modules.items() if module.loaded is not recorder]
         sections = [
-            f"{_HEADER}\n\n{_environment()}{import_block(imports)}\n\n{prelude}{gap}"
+            f"{_HEADER}\n\n{import_block(imports, _environment())}\n\n{prelude}{gap}"
             + "\n".join([f"FOUND = {literal(self._found(), used=8)}", *facts]),
             "# The code under test\n" + "\n\n\n".join(copied) if copied else "",
             *(f"# A stand-in for CUDA graphs on a CPU\n{text}" for text in tape),
@@ -180,4 +183,4 @@ def _environment() -> str:
     """A finding under Triton's interpreter needs it, wherever the script is run."""
     if os.environ.get("TRITON_INTERPRET") != "1" or "triton" not in sys.modules:
         return ""
-    return 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"\n\n'
+    return 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"'
