@@ -15,7 +15,7 @@ _ON_A_GPU = replace(Base.supports, devices=["cuda"], graphs=False)
 
 def _wrapped(half: Tensor, pages: Tensor, bits: int) -> Tensor:
     """The page in which a page's offset lands once it has lost its high bits."""
-    return pages.long() * half.stride(0) % 2**bits // half.stride(0)
+    return pages.long() * half.stride(0) % (1 << bits) // half.stride(0)
 
 
 @fault("page-id-in-15-bits", Family.INTEGERS, [*MISPLACED, "counted_twice", "saw_masked_keys"])

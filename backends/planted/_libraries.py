@@ -141,7 +141,7 @@ def _plant(
     register(entry, partial(_glued, library, glue, declared))
 
 
-_TWO_STEPS, _ONE_CHUNK = Threshold(steps=2), Threshold(q_len=2, kv_len=3)
+_TWO_STEPS, _PREFILL = Threshold(steps=2), Threshold(q_len=2)
 _LATENT = [(192, 128)]
 
 _plant("rtp-llm-980-fa3", StaleAppend, MISWRITTEN, _TWO_STEPS, scratch_page=True)
@@ -151,8 +151,8 @@ _plant("atom-1412-table-fa3", UnrefreshedTable, ("stale_metadata", *MISPLACED))
 _plant(
     "vllm-ascend-5704-lse-layout-fa3",
     MergeByHead,
-    ("wrong_merge", "misplaced_lse", "missed_keys", "nan_leak"),
-    _ONE_CHUNK,
+    ("wrong_merge", "misplaced_lse"),
+    _PREFILL,
     head_dim_pairs=_LATENT,
 )
 _plant(
@@ -168,7 +168,7 @@ _plant("rtp-llm-980-flashinfer", StaleFlashInferAppend, MISWRITTEN, _TWO_STEPS)
 _plant("trtllm-17643-pool-flashinfer", PoolOfLayer0, (*WRONG_PAGES, *MISWRITTEN))
 _plant("atom-1412-plan-flashinfer", PlannedOnlyForCapture, STALE_LENGTHS)
 _plant(
-    "vllm-ascend-5704-log-base-flashinfer", MergeInBase2, ("wrong_merge", "lse_base_2"), _ONE_CHUNK
+    "vllm-ascend-5704-log-base-flashinfer", MergeInBase2, ("wrong_merge", "lse_base_2"), _PREFILL
 )
 _plant(
     "trtllm-16714-window-flashinfer",

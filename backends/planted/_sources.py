@@ -82,9 +82,7 @@ class Atom1412Write(Atom1412Table):
         self.launch(partial(self.append, layer, slots, k, v), k)
 
 
-@fault(
-    "vllm-ascend-5704-log-base", Family.SOURCES, ["wrong_merge", "lse_base_2"], q_len=2, kv_len=3
-)
+@fault("vllm-ascend-5704-log-base", Family.SOURCES, ["wrong_merge", "lse_base_2"], q_len=2)
 class VllmAscend5704LogBase(MergeInBase2, LatentOnly, Base):
     supports = _CHUNKED
 
@@ -92,9 +90,8 @@ class VllmAscend5704LogBase(MergeInBase2, LatentOnly, Base):
 @fault(
     "vllm-ascend-5704-lse-layout",
     Family.SOURCES,
-    ["wrong_merge", "misplaced_lse", "missed_keys", "nan_leak"],
+    ["wrong_merge", "misplaced_lse"],
     q_len=2,
-    kv_len=3,
 )
 class VllmAscend5704LseLayout(MergeByHead, LatentOnly, Base):
     supports = _CHUNKED

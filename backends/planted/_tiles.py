@@ -60,7 +60,9 @@ class PackedGroupOrder(Base):
         q, layer = super().queries(row), row.layer
         if layer.group not in (3, 5) or layer.group * row.q_len > 16:
             return q
-        return q.unflatten(0, (layer.kv_heads, layer.group)).transpose(1, 2).reshape(q.shape)
+        return (
+            q.reshape(layer.kv_heads, layer.group, row.q_len, -1).transpose(1, 2).reshape(q.shape)
+        )
 
 
 @fault("second-query-tile", Family.TILES, ["missed_keys"], q_len=129, kv_len=129)

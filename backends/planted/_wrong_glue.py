@@ -120,7 +120,8 @@ class MergeByHead(ChunkedContext):
     """Reads the `[heads, tokens]` LSEs of context chunks as `[tokens, heads]` to merge them."""
 
     def lse_to_merge(self, lse: Tensor) -> Tensor:
-        return lse.T.reshape(lse.shape)
+        # A padding token's LSE may be anything, and NaN from it would give the fault away.
+        return lse.nan_to_num(0, 0, 0).T.reshape(lse.shape)
 
 
 class HolesClosed(Glue):

@@ -6,11 +6,13 @@ import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pagefuzz._errors import ToolError
 from pagefuzz._selftest.results import GridRun
 from pagefuzz.backends.planted._catalog import Planted, catalog
+
+T = TypeVar("T")
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _BACKENDS_OWN_DEATHS = {
@@ -32,7 +34,6 @@ class _Died(ToolError):
 
 
 def inventory() -> Inventory:
-    found: Inventory
     (found,) = _in_child(_take_inventory)
     return found
 
@@ -64,7 +65,7 @@ def _run_grid(name: str, device: str, answers: Path, timeout: float) -> Iterator
             return
 
 
-def _in_child(work: Callable[..., Iterator[Any]], *arguments: Any) -> Iterator[Any]:
+def _in_child(work: Callable[..., Iterator[T]], *arguments: Any) -> Iterator[T]:
     # Workers come from the same fork server, which loads only what it is first told to.
     _CONTEXT.set_forkserver_preload(["pagefuzz._worker.child"])
     ours, theirs = _CONTEXT.Pipe(duplex=False)

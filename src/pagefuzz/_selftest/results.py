@@ -10,7 +10,7 @@ import msgspec
 from pagefuzz._search.results import Finding
 from pagefuzz._verdict import Diagnosis, Failure
 from pagefuzz.backends.planted._catalog import Planted, Threshold
-from pagefuzz.scenario import Scenario
+from pagefuzz.scenario import Scenario, Step
 
 
 class Size(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,13 +27,18 @@ class Size(msgspec.Struct, frozen=True, kw_only=True):
         return cls(
             steps=len(steps),
             rows=max(len(step.rows) for step in steps),
-            q_len=max(row.q_len for step in steps for row in step.rows),
+            q_len=max(map(_most_queries, steps)),
             kv_len=max(row.kv_len for step in steps for row in step.rows),
         )
 
     def is_at(self, threshold: Threshold) -> bool:
         limits = asdict(threshold).items()
         return all(limit is None or getattr(self, name) <= limit for name, limit in limits)
+
+
+def _most_queries(step: Step) -> int:
+    """A graph runs the code for its bucket's longest query, whatever its rows have."""
+    return step.bucket.max_q_len if step.bucket else max(row.q_len for row in step.rows)
 
 
 class Catch(msgspec.Struct, kw_only=True):
