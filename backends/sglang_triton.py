@@ -34,7 +34,7 @@ ON_A_GPU = Supports(
     softcap=True,
     sinks=True,
     tolerates=["nan_free_pages", "nan_tails", "negative_entries"],
-    compiles_on=["dtype", "head_dim", "window", "softcap", "sinks"],
+    compiles_on=["shapes"],
 )
 # The interpreter is slow, its bfloat16 dot product is wrong, and no graph can record it.
 IN_THE_INTERPRETER = replace(
@@ -113,7 +113,6 @@ class Decode(Paged):
         padding_tokens=False,
         # The backend gives a row either every split, or a number that grows with its length.
         knobs={"keys_per_split": (1, 40, 256, 4096)},
-        compiles_on=[axis for axis in COMMON.compiles_on if axis != "window"],
         # With one query head a KV head, each product in q.k is rounded to the input's dtype.
         logit_error=2**-11 if INTERPRETED else 2**-8,
     )

@@ -35,7 +35,7 @@ ON_A_GPU = Supports(
     sinks=True,
     tolerates=["nan_free_pages", "nan_tails"],
     knobs={"split": (1, 0)},
-    compiles_on=["dtype", "head_dim", "window", "softcap", "sinks"],
+    compiles_on=["shapes"],
 )
 # The interpreter is slow, its bfloat16 dot product is wrong, and no graph can record it.
 IN_THE_INTERPRETER = replace(
