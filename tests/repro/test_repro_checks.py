@@ -19,7 +19,7 @@ from scripting import (
 from pagefuzz._repro.needs import ATTEMPTS
 from pagefuzz._repro.proof import run_script, shown_by
 from pagefuzz._store.fixture import Recurrence
-from pagefuzz._verdict import Failure
+from pagefuzz._verdict import Diagnosis, Failure
 from pagefuzz.scenario import Data
 
 SHORTEST, EXACT = ATTEMPTS[0], ATTEMPTS[-1]
@@ -74,10 +74,19 @@ def test_a_fatal_failure(failure, case, monkeypatch):
 def test_one_key_in_thousands_needs_only_a_short_script(monkeypatch):
     monkeypatch.setenv("DEFECT", "key 4096")
     writer = writer_for(FUNCTION, LONG)
-    assert execute(writer.script(SHORTEST)).status == 1
     script = assert_fails_until_fixed(writer, monkeypatch)
     assert script.text.count("\n") < 100
     assert "kv_lens=[4097], page_table=[[*range(1, 258)]]" in script.text
+
+
+def test_the_diagnosed_key_is_aimed_at_even_if_the_fixture_barely_weighs_it(monkeypatch):
+    monkeypatch.setenv("DEFECT", "key 4096")
+    lost = Diagnosis(kind="missed_keys", text="lost", page=257, slot=0)
+    failure = Failure(check="output", message="", step=0, layer=0, row=0, head=1, diagnosis=lost)
+    case = replace(LONG, layers=(layer(head_dim=8),), data=Data(queries="plain"))
+    undiagnosed = writer_for(FUNCTION, case, replace(failure, diagnosis=None))
+    assert execute(undiagnosed.script(SHORTEST)).status == 0
+    assert_fails_until_fixed(writer_for(FUNCTION, case, failure), monkeypatch)
 
 
 def test_a_strided_cache_keeps_its_strides(monkeypatch):

@@ -22,10 +22,11 @@ class Adapter:
     def __init__(self, spec: str) -> None:
         backend = _registry.load(spec)
         self.spec, self.supports = spec, backend.supports
-        self.source: Any = backend.source
+        source: Any = backend.source
+        self.source = source
         self.is_class = inspect.isclass(self.source)
         self.writes = self.is_class and hasattr(self.source, "write")
-        self.arguments = [] if self.is_class else read_signature(self.source)[1]
+        self.arguments = [] if self.is_class else read_signature(source)[1]
         self._copy(keep_supports=False)
         if "supports" in self._attributes():
             self._copy(keep_supports=True)

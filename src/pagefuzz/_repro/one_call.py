@@ -28,9 +28,10 @@ def run($fields):
     %end
     %if aims
     for (token, head), logits in aims.items():  # random queries would average one wrong key away
-        keys = k[list(logits), head // layer.group, $channels].cpu().double()
+        aimed = list(logits), head // layer.group$channels
+        k[aimed] = 4 * k[aimed].sign()  # larger than all other keys, which then weigh little
         wanted = torch.tensor(list(logits.values())).double() / layer.scale
-        q[token, head, $channels] = (keys.pinverse() @ wanted).clamp(-32768, 32768)
+        q[token, head$channels] = k[aimed].cpu().double().pinverse() @ wanted
     %end
     %if strided
     memory = torch.zeros(layer.memory, dtype=dtype, device=DEVICE)

@@ -85,9 +85,15 @@ def prepare(case):
             %if aims
             for (token, head), logits in step.aims.get(layer.id, {}).items():
                 # Random queries average a wrong key away. This one gives each slot its logit.
-                keys = kv[layer.id][0][list(logits), head // layer.group, $channels].cpu().double()
+                k, aimed = kv[layer.id][0], (list(logits), head // layer.group$channels)
+                k[aimed] = 4 * k[aimed].sign()  # larger than other keys, which then weigh little
+                %if writes
+                before[layer.id][0][aimed] = k[aimed]
+                before[layer.id][0][slots[slots >= 0]] = -k[slots[slots >= 0]]
+                %end
+                inputs["k", layer.id][slots >= 0] = k[slots[slots >= 0]]  %if appends
                 wanted = torch.tensor(list(logits.values())).double() / layer.scale
-                q[token, head, $channels] = (keys.pinverse() @ wanted).clamp(-32768, 32768)
+                q[token, head$channels] = k[aimed].cpu().double().pinverse() @ wanted
             %end
             shape = (tokens, layer.q_heads, layer.value_dim)
             inputs["out", layer.id] = q.new_full(shape, torch.nan)

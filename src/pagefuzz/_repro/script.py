@@ -166,7 +166,7 @@ class Writer:
             "gains": gains,
             "q_gain": gains["q"],
             "v_gain": gains["v"],
-            "channels": "1:" if "shifted" in flags else ":",
+            "channels": ", slice(1, None)" * ("shifted" in flags),
             "adapter": self.adapter.expression,
             "check": self.failure.check,
             "sink": ", sink" * ("sink_logits" in flags),
