@@ -93,3 +93,10 @@ def test_a_finite_stand_in_for_minus_infinity():
         "saw_masked_keys",
         "row 0, query 1, head 1 saw position 39, which the causal mask hides",
     )
+
+
+def test_a_mask_that_is_wrong_in_another_way_for_each_query():
+    assert said(batch((3, 40), data=PLAIN), positions=always(torch.tensor([30, 11, 22]))) == (
+        "missed_keys",
+        "row 0, query 1, head 3 did not see positions 12 to 38",
+    )

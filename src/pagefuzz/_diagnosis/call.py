@@ -59,9 +59,9 @@ class Call:
     def slots_of(self, pages: Ints, positions: Ints) -> Ints:
         """An entry of -1 names the last page, as it does when PyTorch indexes with it."""
         places, offsets = np.divmod(positions, self.pool.page_size)
-        return (
-            pages[places.clip(0, len(pages) - 1)] % self.pool.pages * self.pool.page_size + offsets
-        )
+        named: Ints = pages[places.clip(0, len(pages) - 1)] % self.pool.pages
+        slots: Ints = named * self.pool.page_size + offsets
+        return slots
 
     def tokens_in(self, slots: Ints) -> Ints:
         named = self.timeline.slots

@@ -10,7 +10,7 @@ from pagefuzz._diagnosis import masks, operands, tables
 from pagefuzz._diagnosis.blanks import blank
 from pagefuzz._diagnosis.call import Call, Flags
 from pagefuzz._diagnosis.evidence import LARGEST_ROW, Evidence, Fit
-from pagefuzz._diagnosis.keysets import agreed, may_be_any_weight
+from pagefuzz._diagnosis.keysets import MASKED, MISSED, agreed, may_be_any_weight
 from pagefuzz._diagnosis.merges import wrong_merge
 from pagefuzz._diagnosis.misplaced import misplaced_output, wrong_lse
 from pagefuzz._diagnosis.reading import Guess
@@ -23,6 +23,7 @@ from pagefuzz.scenario import Layer
 
 # An LSE is one number, which some guess or other matches if it is only a little off.
 _TELLING_LSE_ERROR = 25.0
+_SECOND_TRY_KEYS = 4096
 
 
 def diagnose(
@@ -69,7 +70,14 @@ def _of_output(evidence: Evidence, failed: Flags) -> Diagnosis | None:
     if (found := blank(evidence, failed)) or not np.isfinite(out).all() or not out.any():
         return found
     found, any_fit = _by_readings(evidence)
-    return found if any_fit else wrong_merge(evidence)
+    if any_fit or (found := wrong_merge(evidence)):
+        return found
+    if len(set(evidence.tokens[evidence.wrong])) == 1 or len(evidence.span) > _SECOND_TRY_KEYS:
+        return None
+    # Each query may have a wrong mask of its own.
+    token, head = int(evidence.tokens[0]), int(evidence.heads[0])
+    found = _by_readings(Evidence(evidence.call, token, head, failed, one_token=True))[0]
+    return found if found and found.kind in (MISSED, MASKED) else None
 
 
 def _by_readings(evidence: Evidence) -> tuple[Diagnosis | None, bool]:

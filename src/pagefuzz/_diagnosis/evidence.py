@@ -37,7 +37,9 @@ class Fit(IntEnum):
 class Evidence:
     """A probe is a (token, head) of the row. Probe 0 is the one that a sentence names."""
 
-    def __init__(self, call: Call, token: int, head: int, failed: Flags) -> None:
+    def __init__(
+        self, call: Call, token: int, head: int, failed: Flags, one_token: bool = False
+    ) -> None:
         layer = call.layer
         self.call, self.layer, self.row = call, layer, call.row_of(token)
         self.q_len, self.kv_len = int(call.q_lens[self.row]), int(call.kv_lens[self.row])
@@ -52,6 +54,8 @@ class Evidence:
         failed = failed[start : start + self.q_len]
         most = int(np.clip(_PROBE_ELEMENTS // (8 * span * layer.head_dim), *_PROBES))
         offsets, self.heads = _sample(failed, token - start, head, most)
+        if one_token:
+            offsets, self.heads = (each[offsets == offsets[0]] for each in (offsets, self.heads))
         self.tokens = start + offsets
         self.positions = self.kv_len - self.q_len + offsets
         self.out = as_floats(call.out[self.tokens, self.heads])
@@ -76,9 +80,9 @@ class Evidence:
         self.channels = np.sort(worst[: max(_FEWEST_CHANNELS, _SCREEN_ELEMENTS // span)])
         self.errors = np.stack([self.misfit(self.truth, p) for p in range(len(offsets))])
         self._exact = self.answer(self.truth, 0)[0]
-        self.wrong = np.flatnonzero(self.errors.max(1) > 1)
-        self.right = np.flatnonzero(self.errors.max(1) <= 1)
-        self._spared = ~(failed.any(1)[offsets] & failed.any(0)[self.heads])
+        self.wrong: list[int] = np.flatnonzero(self.errors.max(1) > 1).tolist()
+        self.right = [probe for probe in range(len(offsets)) if probe not in self.wrong]
+        self._spared: Flags = np.asarray(~(failed[offsets].any(1) & failed[:, self.heads].any(0)))
 
     @staticmethod
     def edges(positions: Ints, kv_len: int, window: int | None, causal: bool) -> tuple[Ints, Ints]:

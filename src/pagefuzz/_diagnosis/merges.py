@@ -112,6 +112,9 @@ class _Blend:
     def is_telling(self, cuts: Ints) -> bool:
         """Parts of one key each would fit any wrong logits, so lighter keys must show too."""
         shares, bound, _ = self.shares(cuts)
+        parts = shares[:, None] * np.add.reduceat(self.terms, self._starts(cuts))
+        if len(parts) > 1 and (np.abs(parts) > bound).any(1).sum() < 2:
+            return False  # the other parts may have been missed altogether
         light = np.zeros_like(self.out)
         for share, (start, end) in zip(shares, pairwise([*self._starts(cuts), None]), strict=True):
             heaviest = self.weights[start:end].argmax()

@@ -80,7 +80,7 @@ def wrong_queries(evidence: Evidence) -> Iterator[Guess]:
 
 def _other_queries(evidence: Evidence) -> Iterator[Guess]:
     call, truth = evidence.call, evidence.truth
-    q, sources = truth.q.copy(), []
+    q, sources = truth.q.copy(), list[list[tuple[int, int]]]()
     for probe in evidence.wrong:
         candidates = _neighbours(evidence, probe)
         vectors = {each: as_floats(call.q[each]) for each in candidates}

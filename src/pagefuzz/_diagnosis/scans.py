@@ -50,14 +50,16 @@ def after(rows: Floats) -> Floats:
 
 
 def distance(sums: Floats) -> Floats:
-    return np.nan_to_num(np.square(sums[..., :-1] / sums[..., -1:]).sum(-1), nan=np.inf)
+    squares: Floats = np.square(sums[..., :-1] / sums[..., -1:]).sum(-1)
+    return np.nan_to_num(squares, nan=np.inf)
 
 
 def pair_distance(left: Floats, right: Floats) -> Floats:
     """`distance` of every sum of one row of each."""
     a, b = left[:, :-1], right[:, :-1]
     squares = np.square(a).sum(1)[:, None] + np.square(b).sum(1) + 2 * a @ b.T
-    return np.nan_to_num(squares / np.square(left[:, -1:] + right[:, -1]), nan=np.inf)
+    shares: Floats = squares / np.square(left[:, -1:] + right[:, -1])
+    return np.nan_to_num(shares, nan=np.inf)
 
 
 def best(distances: Floats, most: int = _BEST) -> list[int]:
@@ -148,7 +150,7 @@ class Scans:
 
         def distances(ends: Ints, starts: Ints) -> Floats:
             pairs = zip(self.before, self.after, strict=True)
-            return np.sum([pair_distance(a[ends], b[starts]) for a, b in pairs], axis=0)
+            return np.asarray(sum(pair_distance(a[ends], b[starts]) for a, b in pairs))
 
         everywhere = np.arange(edges[0], edges[-1] + 1)
         for rank, index in enumerate(best(distances(edges, edges))):
@@ -211,7 +213,7 @@ def pool_sample(evidence: Evidence) -> Block:
     most = max(1, min(_POOL_ELEMENTS // call.slot_elements, 4 * DECOY_PERIOD) // size)
     own = evidence.pages[::-1]
     likely = [
-        [0, total - 1],
+        np.array([0, total - 1]),
         call.timeline.pages[:most],
         own + 1,
         own - 1,

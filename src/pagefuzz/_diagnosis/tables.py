@@ -23,7 +23,9 @@ def through(evidence: Evidence, slots: Ints, counts: Ints | None = None) -> Read
     if not moved.any():
         return evidence.truth.counting(counts)
     block = evidence.fetch(slots[moved])
-    return block and evidence.truth.counting(counts * ~moved, Part(block, counts[:, moved]))
+    if block is None:
+        return None
+    return evidence.truth.counting(counts * ~moved, Part(block, counts[:, moved]))
 
 
 def stale_metadata(evidence: Evidence) -> Iterator[Guess]:
