@@ -30,8 +30,7 @@ def diagnoses(scenario, damage):
 
 
 def is_brief(scenario):
-    wide = all(layer.value_dim >= 8 for layer in scenario.layers)
-    return is_small(scenario) and wide and len(scenario.steps) * len(scenario.layers) <= 2
+    return is_small(scenario) and len(scenario.steps) * len(scenario.layers) <= 2
 
 
 @pytest.mark.parametrize("name", DAMAGE)

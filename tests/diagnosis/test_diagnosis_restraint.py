@@ -84,3 +84,7 @@ def test_small_cases_get_no_false_kind(hooks, true_kinds, layer):
     assert kinds
     assert set(kinds) - {None} <= true_kinds
     assert not true_kinds or kinds.count(None) <= len(kinds) / 2
+
+
+def test_a_very_short_vector_would_fit_anything():
+    assert said(batch((1, 40), q_heads=1, head_dim=1), out=noisy(0.1)) is None

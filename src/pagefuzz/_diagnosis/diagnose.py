@@ -23,6 +23,8 @@ from pagefuzz.scenario import Layer
 
 # An LSE is one number, which some guess or other matches if it is only a little off.
 _TELLING_LSE_ERROR = 25.0
+# The same goes for a very short vector.
+_FEWEST_CHANNELS = 8
 _SECOND_TRY_KEYS = 4096
 
 
@@ -69,6 +71,8 @@ def _of_output(evidence: Evidence, failed: Flags) -> Diagnosis | None:
     out = evidence.out[0]
     if (found := blank(evidence, failed)) or not np.isfinite(out).all() or not out.any():
         return found
+    if len(out) < _FEWEST_CHANNELS:
+        return None
     found, any_fit = _by_readings(evidence)
     if any_fit or (found := wrong_merge(evidence)):
         return found
