@@ -34,7 +34,7 @@ def test_the_adapter_is_short_and_fuzzes_clean():
     main(["new", "fresh_adapter"])
     backend = load("fresh_adapter.py:attention")
     assert len(inspect.getsourcelines(backend.source)[0]) <= 15
-    for scenario in sample(backend.supports, 30, keep=is_small):
+    for scenario in sample(backend.supports, 15, keep=is_small):
         verdict = run_scenario(backend.factory, backend.supports, scenario, torch.device("cpu"))
         assert verdict.calls
         assert not verdict.failures

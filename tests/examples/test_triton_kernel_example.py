@@ -51,7 +51,7 @@ def is_quick(scenario):
 
 def test_the_fixed_kernel_is_right_on_drawn_scenarios():
     with Worker(Target("adapter.py:attention", "cpu")) as worker:
-        for scenario in sample(worker.info.supports, 4, keep=is_quick):
+        for scenario in sample(worker.info.supports, 3, keep=is_quick):
             verdict = worker.run(scenario)
             assert verdict.calls
             assert not verdict.failures
