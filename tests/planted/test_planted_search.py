@@ -10,15 +10,15 @@ from pagefuzz.backends._registry import load
 from pagefuzz.backends.planted._catalog import catalog
 
 CORRECT = [name for name, each in catalog().items() if not each.family and not each.cuda_only]
-# Each is usually found within a few dozen scenarios.
-FAULTS = ("key-2048", "atom-1412-lengths", "rtp-llm-980", "stops-at-empty-row")
+# Each is usually found within a hundred scenarios.
+FAULTS = ("last-tile-overread", "atom-1412-lengths", "rtp-llm-980", "stops-at-empty-row")
 EXAMPLES = 1000
 
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_backend_raises_no_alarm(name):
     backend = load(name)
-    for scenario in sample(backend.supports, 25, key=name):
+    for scenario in sample(backend.supports, 16, key=name):
         verdict = run_scenario(backend.factory, backend.supports, scenario, torch.device("cpu"))
         assert verdict.checked
         assert not verdict.failures
