@@ -29,6 +29,8 @@ class FlashAttention3:
             plain = layer.q_heads <= 64 and layer.value_dim == layer.head_dim
             if layer.sinks and not (plain and model.dtype == torch.bfloat16):
                 raise Unsupported("sinks need bfloat16, equal head sizes and at most 64 heads")
+            if layer.sinks and tuple(torch.tensor(layer.sinks).bfloat16().tolist()) != layer.sinks:
+                raise Unsupported("sinks must be exact in bfloat16, the only dtype it takes")
         self.sinks = {
             layer.id: torch.tensor(layer.sinks, dtype=model.dtype, device=model.device)
             for layer in model.layers
