@@ -22,6 +22,7 @@ class Batcher:
         self.graph_style = rng.choice(self.styles) if self.styles else None
         self.ladder = rng.choice(("largest", "largest", "powers_of_two", "spare_row"))
         self.pads_tokens = supports.padding_tokens and rng.random() < 0.75
+        self.mixes_kinds = self.pads_tokens and not supports.uniform_q_len and rng.random() < 0.35
 
     def _takes(self, style: tuple[bool, bool]) -> bool:
         if self.supports.uniform_q_len and not style[0]:
@@ -48,6 +49,8 @@ class Batcher:
 
     def replays(self, batches: list[list[Row]]) -> list[Step]:
         kinds = [self._max_q_len(live) for live in batches]
+        if self.mixes_kinds:
+            kinds = [max(kinds) for _ in kinds]
         steps = []
         for live, max_q_len in zip(batches, kinds, strict=True):
             peers = [rows for rows, kind in zip(batches, kinds, strict=True) if kind == max_q_len]
@@ -72,7 +75,7 @@ class Batcher:
         return max_q_len <= self.draft or self.supports.uniform_q_len
 
     def _max_q_len(self, live: list[Row]) -> int:
-        """Decode, verify and prefill graphs are separate."""
+        """Decode, verify and prefill graphs are separate, unless one serves all kinds."""
         longest = max(row.q_len for row in live)
         if longest == 1 or self.supports.uniform_q_len:
             return longest

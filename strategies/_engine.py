@@ -30,6 +30,10 @@ class Event(Enum):
     PREEMPT = auto()
     PAUSE = auto()
     SKIP_AHEAD = auto()
+    # Other requests have a step to themselves, while the running ones wait.
+    INTERLUDE = auto()
+    # Other requests take over with the very lengths of an earlier step.
+    LOOKALIKE = auto()
 
 
 class Intention(NamedTuple):
@@ -76,13 +80,38 @@ class Engine:
         self._block_sizes = [pool.page_size * pool.pages_per_block for pool in settings.pools]
         self._running: list[_Request] = []
         self._admitted = 0
+        self._guests: list[_Request] = []
+        self._batches: list[list[Row]] = []
 
     def step(self, rng: Random, intention: Intention) -> list[Row]:
         """The step's live rows. Their `pages` are allocator blocks, still to be placed."""
         for request in self._running:
             request.length -= rng.randrange(request.drafted) if request.drafted else 0
             request.drafted, request.settled = 0, request.length
+        self._retire(self._guests)
         self._retire([r for r in self._running if r.length + self._headroom() > self._longest()])
+        if intention.event is Event.LOOKALIKE and self._batches:
+            rows = self._lookalike(rng, rng.choice([*self._batches, *self._batches[-1:] * 3]))
+        else:
+            rows = self._batch(rng, intention)
+        self._batches.append(rows)
+        return rows
+
+    def _lookalike(self, rng: Random, earlier: list[Row]) -> list[Row]:
+        leaving = list(self._running)
+        if rng.random() < 0.3:
+            self._retire(leaving)
+        if rng.random() < 0.2:
+            earlier = rng.sample(earlier, len(earlier))
+        rows = []
+        for row in earlier:
+            request = self._new_request()
+            request.length, request.unplaced = row.kv_len - row.q_len, False
+            rows.append(self._extend(rng, request, row.q_len))
+        self._retire(leaving)
+        return rows
+
+    def _batch(self, rng: Random, intention: Intention) -> list[Row]:
         batch = self._apply(rng, intention.event) if self._running else []
         if not batch:
             self._admit(rng, near_edge(rng, *self.settings.rows))
@@ -130,15 +159,23 @@ class Engine:
             case Event.SKIP_AHEAD:
                 for request in some:
                     request.unplaced = True
+            case Event.INTERLUDE:
+                count = spread(rng, 1, min(2 * len(running), self.settings.rows[1]))
+                self._guests = [self._new_request() for _ in range(count)]
+                return self._guests
         return self._running
+
+    def _new_request(self) -> _Request:
+        self._running.append(_Request(self._admitted, [[] for _ in self.allocators]))
+        self._admitted += 1
+        return self._running[-1]
 
     def _admit(self, rng: Random, count: int) -> None:
         for _ in range(min(count, self.settings.rows[1] - len(self._running))):
-            request = _Request(self._admitted, [[] for _ in self.allocators])
+            parent = None
             if self.settings.sharing and self._running and rng.random() < 0.7:
-                request.parent = rng.choice((self._running[0], rng.choice(self._running)))
-            self._running.append(request)
-            self._admitted += 1
+                parent = rng.choice((self._running[0], rng.choice(self._running)))
+            self._new_request().parent = parent
 
     def _retire(self, requests: list[_Request]) -> None:
         for request in requests:
@@ -159,7 +196,7 @@ class Engine:
             mix = rng.choice((Mix.DECODE, Mix.PREFILL, Mix.PREFILL, Mix.RAGGED_VERIFY))
         if mix is Mix.PREFILL:
             longest = max(1, min(settings.q_len, int((work / settings.logit_cost) ** 0.5)))
-            return near_edge(rng, max(1, longest // 12), longest, settings.units)
+            return near_edge(rng, max(1, longest // 8), longest, settings.units)
         if mix is Mix.RAGGED_VERIFY:
             return rng.randint(1, settings.draft)
         return settings.draft if mix is Mix.VERIFY else 1
@@ -167,19 +204,24 @@ class Engine:
     def _schedule(
         self, rng: Random, request: _Request, q_len: int, mix: Mix, work: float, fixed_q_len: bool
     ) -> Row:
+        if not fixed_q_len:
+            q_len = min(q_len, self._longest() - request.length)
         if request.unplaced:
             self._place(rng, request, q_len, work)
         elif not fixed_q_len:
             affordable = (work / (request.length + q_len) - self.settings.key_cost) / (
                 self.settings.logit_cost
             )
-            q_len = max(1, min(q_len, max(2, int(affordable)), self._longest() - request.length))
+            q_len = max(1, min(q_len, max(2, int(affordable))))
+        request.drafted = q_len if mix in (Mix.VERIFY, Mix.RAGGED_VERIFY) else 0
+        return self._extend(rng, request, q_len)
+
+    def _extend(self, rng: Random, request: _Request, q_len: int) -> Row:
         kv_len = request.length + q_len
         self._trim(request, request.length)
         for pool in range(len(self.allocators)):
             self._provide(rng, request, pool, q_len, kv_len)
         request.settled, request.length = request.length, kv_len
-        request.drafted = q_len if mix in (Mix.VERIFY, Mix.RAGGED_VERIFY) else 0
         blocks = tuple(tuple(table) for table in request.tables)
         return Row(request=request.id, q_len=q_len, kv_len=kv_len, pages=blocks)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from random import Random
-from typing import cast
+from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from pagefuzz.scenario._types import Layout, Storage
 from pagefuzz.strategies._features import Feature
 from pagefuzz.strategies._sizes import Profile, near_edge, usual
 
-HEAD_DIMS = (64, 128, 64, 128, 16, 32, 32, 8, 24, 40, 48, 72, 80, 96, 112, 160, 192, 256)
+HEAD_DIMS = (64, 128, 64, 128, 128, 16, 32, 32, 8, 24, 40, 48, 72, 80, 96, 112, 160, 192, 256)
 GROUPS = (1, 2, 4, 8, 1, 2, 4, 1, 2, 3, 5, 6, 7, 12, 16, 32)
 KV_HEADS = (1, 2, 1, 2, 1, 2, 3, 4, 4, 5, 8)
 PAGE_SIZES = (16, 16, 16, 1, 1, 2, 4, 4, 8, 8, 32, 32, 64, 128, 256, 3, 5, 7, 24, 48, 512)
@@ -30,7 +30,9 @@ def draw_pool(rng: Random, supports: Supports, features: frozenset[Feature]) -> 
     """All but the number of pages and the scratch page, which follow from the history."""
     strided = Feature.STRIDED_CACHE in features
     layouts, storages = list(supports.layouts), list(supports.storages)
-    page_size = _size(rng, supports.page_sizes, PAGE_SIZES, 100)
+    # Page ids get large only where pages are small.
+    draws = rng.choice((1, 3, 8)) if Feature.LARGE_POOL in features else 1
+    page_size = min(_size(rng, supports.page_sizes, PAGE_SIZES, 100) for _ in range(draws))
     span = rng.choice((2, 2, 3, 4, 8)) if Feature.BLOCKS in features else 1
     if supports.max_pool_tokens and page_size * 8 * span > supports.max_pool_tokens:
         page_size, span = min(usual(supports.page_sizes, PAGE_SIZES)), 1
@@ -80,12 +82,17 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
     return replace(layer, scale=layer.scale * 1.5) if rng.random() < 0.2 else layer
 
 
-def draw_layer(
-    rng: Random, supports: Supports, features: frozenset[Feature], profile: Profile, pool: Pool
-) -> Layer:
-    def enabled(feature: Feature, supported: bool) -> bool:
-        return supported and feature in features and rng.random() < 0.75
+class _Heads(NamedTuple):
+    kv_heads: int
+    group: int
+    head_dim: int
+    v_head_dim: int | None
 
+    def cost(self) -> int:
+        return self.kv_heads * self.head_dim * (4 + self.group)
+
+
+def _draw_heads(rng: Random, supports: Supports, profile: Profile) -> _Heads:
     head_dim, v_head_dim = _size(rng, supports.head_dims, HEAD_DIMS, 300), None
     if supports.head_dim_pairs and rng.random() < 0.25:
         head_dim, v_head_dim = rng.choice(list(supports.head_dim_pairs))
@@ -93,7 +100,18 @@ def draw_layer(
     kv_heads = rng.choice([count for count in KV_HEADS if count <= profile.kv_heads])
     if profile.kv_heads >= 8 and rng.random() < 0.04:
         kv_heads = rng.choice((6, 7, 12, 16, 32, 40))
-    kv_heads = max(1, min(kv_heads, MAX_Q_HEADS // group))
+    return _Heads(max(1, min(kv_heads, MAX_Q_HEADS // group)), group, head_dim, v_head_dim)
+
+
+def draw_layer(
+    rng: Random, supports: Supports, features: frozenset[Feature], profile: Profile, pool: Pool
+) -> Layer:
+    def enabled(feature: Feature, supported: bool) -> bool:
+        return supported and feature in features and rng.random() < 0.75
+
+    draws = profile.thrift + 3 * (Feature.LARGE_POOL in features) if rng.random() < 0.7 else 1
+    candidates = [_draw_heads(rng, supports, profile) for _ in range(draws)]
+    kv_heads, group, head_dim, v_head_dim = min(candidates, key=_Heads.cost)
 
     scale, window, softcap, sinks = head_dim**-0.5, None, None, None
     if enabled(Feature.ODD_SCALES, True):

@@ -80,10 +80,16 @@ def _expand(
 ) -> Scenario:
     settings = _settings(rng, supports, budget, profile, features, layers, pools)
     graphs = supports.graphs and Feature.GRAPHS in features
-    if graphs and rng.random() < 0.6:
-        # Steps of one kind share a graph, which is where stale state shows.
-        mixes = (intentions[0].mix, intentions[0].mix, intentions[0].mix, Mix.MIXED)
+    if profile.prefills:
+        mixes = (Mix.PREFILL, Mix.PREFILL, Mix.MIXED)
         intentions = [each._replace(mix=rng.choice(mixes)) for each in intentions]
+    elif graphs and rng.random() < 0.6:
+        # Steps of one kind share a graph, which is where stale state shows.
+        usual = intentions[0].mix
+        intentions = [
+            e._replace(mix=usual if rng.random() < 0.75 else Mix.MIXED) for e in intentions
+        ]
+    intentions = _with_returns(rng, intentions)
     engine = Engine(replace_fields(settings, work=settings.work / len(intentions)))
     batches = [engine.step(rng, intention) for intention in intentions]
 
@@ -112,6 +118,16 @@ def _expand(
         knobs={name: rng.choice(values) for name, values in supports.knobs.items()},
     )
     return replace(scenario, **_surroundings(rng, supports, features, scenario))
+
+
+def _with_returns(rng: Random, intentions: list[Intention]) -> list[Intention]:
+    """A batch that was interrupted mostly comes back as it was."""
+    planned = intentions[:1]
+    for intention in intentions[1:]:
+        planned.append(intention)
+        if intention.event in (Event.INTERLUDE, Event.PAUSE) and rng.random() < 0.8:
+            planned.append(Intention(Event.NOTHING, planned[-2].mix))
+    return planned
 
 
 def _settings(

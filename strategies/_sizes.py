@@ -21,7 +21,7 @@ class Budget:
 
 
 BUDGETS = {
-    "cpu": Budget(work=2**23, row=2**23, pool=2**24, context=70_000),
+    "cpu": Budget(work=2**23, row=2**23, pool=2**24, context=2**17 + 2),
     "cuda": Budget(work=2**27, row=2**24, pool=2**28, context=2**17 + 2),
 }
 
@@ -37,20 +37,27 @@ class Profile:
     layers: int
     kv_heads: int
     work_share: float = 1.0
+    # Most layers are the cheapest of this many draws, which leaves the budget to rows and lengths.
+    thrift: int = 1
+    prefills: bool = False
 
 
 TINY = Profile(
     rows=(1, 4), kv_len=(1, 70), q_len=9, steps=4, layers=4, kv_heads=8, work_share=1 / 8
 )
 SMALL = Profile((1, 9), (1, 700), q_len=70, steps=4, layers=3, kv_heads=8, work_share=1 / 4)
-HISTORY = Profile((2, 7), (1, 150), q_len=20, steps=12, layers=2, kv_heads=2, work_share=1 / 4)
-MEDIUM = Profile((2, 40), (30, 5000), q_len=140, steps=3, layers=2, kv_heads=4)
+HISTORY = Profile((2, 7), (1, 150), 20, steps=12, layers=2, kv_heads=2, work_share=1 / 4, thrift=2)
+MEDIUM = Profile((2, 40), (30, 5000), q_len=140, steps=3, layers=2, kv_heads=4, thrift=2)
 LONG = Profile((1, 3), (1000, 2**18), q_len=20, steps=2, layers=1, kv_heads=2)
-TALL = Profile((1, 3), (60, 6000), q_len=4200, steps=2, layers=1, kv_heads=2)
-WIDE = Profile((15, 1100), (1, 130), q_len=5, steps=3, layers=1, kv_heads=2)
+LONGEST = Profile((1, 2), (2**15, 2**18), q_len=4, steps=1, layers=1, kv_heads=2, thrift=5)
+TALL = Profile(
+    (1, 3), (60, 6000), 4200, steps=2, layers=1, kv_heads=2, work_share=4, thrift=4, prefills=True
+)
+WIDE = Profile((15, 1500), (1, 130), q_len=5, steps=3, layers=1, kv_heads=2, thrift=4)
 
 # Many small scenarios and a steady share of large ones.
-PROFILES = (*[TINY] * 6, *[SMALL] * 5, *[HISTORY] * 2, MEDIUM, *[LONG] * 3, *[TALL] * 2, WIDE, WIDE)
+_SHARES = {TINY: 6, SMALL: 5, HISTORY: 3, MEDIUM: 1, LONG: 3, LONGEST: 1, TALL: 2, WIDE: 2}
+PROFILES = tuple(profile for profile, share in _SHARES.items() for _ in range(share))
 
 
 def spread(rng: Random, low: int, high: int) -> int:

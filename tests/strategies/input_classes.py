@@ -110,6 +110,12 @@ def eager_between_replays(s):
     return "e" in kinds.strip("e")
 
 
+def returns_after_an_interlude(s):
+    requests = [{row.request for row in live(step)} for step in s.steps]
+    threes = zip(requests, requests[1:], requests[2:], strict=False)
+    return any(first == last and not first & middle for first, middle, last in threes)
+
+
 def length_at(unit, remainder):
     return any_row(lambda row: row.kv_len >= unit - 1 and row.kv_len % unit == remainder)
 
@@ -126,7 +132,7 @@ PAGE_TABLES = {
     "pages reversed": any_table(lambda gaps: set(gaps) == {-1}),
     "pages scattered": any_table(lambda gaps: not {1, -1} & set(gaps)),
     "pages nearly contiguous": any_table(lambda gaps: -1 in gaps and set(gaps) <= {-1, 1, 2}),
-    "page ids past 2**15": any_call(lambda row, layer, _: row.pages[layer.pool][-1] >= 2**15),
+    "page ids past 2**16": any_call(lambda row, layer, _: row.pages[layer.pool][-1] >= 2**16),
     "page 0 is live": any_step(lambda step: 0 in owners(step)),
     "the last page is live beside -1": last_page_is_live_beside_a_hole,
     "shared pages": any_step(shares_pages),
@@ -171,6 +177,14 @@ BATCHES = {
             [r.q_len for r in a.rows] == [r.q_len for r in b.rows] and owners(a) != owners(b)
         )
     ),
+    "the same lengths with other pages": any_two_steps(
+        lambda a, b: (
+            [(r.q_len, r.kv_len) for r in a.rows] == [(r.q_len, r.kv_len) for r in b.rows]
+            and owners(a) != owners(b)
+        )
+    ),
+    "a batch returns after an interlude": returns_after_an_interlude,
+    "over 1,024 queries in a row": any_row(lambda row: row.q_len > 1024),
     "over 64 rows": any_step(lambda step: len(step.rows) > 64),
     "over 256 rows": any_step(lambda step: len(step.rows) > 256),
     "a second query tile": any_row(lambda row: row.q_len > 128),
@@ -181,6 +195,7 @@ LENGTHS = {
     "a context of one token": any_row(lambda row: row.request is not None and row.kv_len == 1),
     "past 4,096 tokens": any_row(lambda row: row.kv_len > 4096),
     "past 32,768 tokens": any_row(lambda row: row.kv_len > 32768),
+    "past 65,536 tokens": any_row(lambda row: row.kv_len > 65536),
     "a full last page": any_call(lambda r, _, p: p.page_size > 8 and not r.kv_len % p.page_size),
     "one token in the last page": any_call(
         lambda r, _, p: r.kv_len > p.page_size > 8 and r.kv_len % p.page_size == 1
@@ -228,6 +243,9 @@ GRAPHS = {
         lambda a, b: a.bucket.max_q_len > 1 and len(live(a)) > len(live(b))
     ),
     "a batch grows in its bucket": any_two_replays(lambda a, b: len(live(a)) < len(live(b))),
+    "fewer rows with more tokens in a bucket": any_two_replays(
+        lambda a, b: len(live(a)) > len(live(b)) and tokens(live(a)) < tokens(live(b))
+    ),
     "pages change between replays": any_two_replays(lambda a, b: owners(a) != owners(b)),
     "the bucket changes": any_two_steps(lambda a, b: a.bucket and b.bucket not in (None, a.bucket)),
     "buckets share buffers": lambda s: (

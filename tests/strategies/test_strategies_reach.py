@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from input_classes import CLASSES, any_call, any_row
+from input_classes import CLASSES, any_call
 from sampling import EVERY_FEATURE, EVERYTHING, sample
 
 from pagefuzz import Supports
@@ -57,7 +57,3 @@ def test_on_a_gpu_live_pages_lie_past_2_to_the_31_elements():
         return row.pages[layer.pool][-1] * pool.page_size * layer.kv_heads * layer.head_dim >= 2**31
 
     assert reaches(EVERYTHING, replace(BUDGETS["cuda"], huge_pools=True), any_call(is_far))
-
-
-def test_on_a_gpu_contexts_pass_65536_tokens():
-    assert reaches(EVERYTHING, BUDGETS["cuda"], any_row(lambda row: row.kv_len > 2**16))
