@@ -10,7 +10,7 @@ from pagefuzz.oracle._arguments import check_arguments
 from pagefuzz.oracle._bound import Reference, bounded, logit_rounding
 
 # Elements in one float64 temporary. Queries are cut to fit, so memory is linear in the context.
-_GROUP_ELEMENTS = {"cpu": 2**21, "cuda": 2**24}
+_GROUP_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
 # Padding this small costs less than another round of operator calls.
 _FREE_ELEMENTS = {"cpu": 2**14, "cuda": 2**22}
 
@@ -75,8 +75,10 @@ def unchecked_reference(
     # Each token's (out, lse, out_bound, lse_bound), side by side.
     widths = [value_dim, 1, value_dim, 1]
     answers = q.new_full((tokens, q_heads, sum(widths)), torch.nan, dtype=torch.float64)
-    limit = _GROUP_ELEMENTS[q.device.type]
-    pieces = _pieces(kv_lens.tolist(), q_indptr.tolist(), window, causal, limit // q_heads)
+    max_logits = _GROUP_ELEMENTS[q.device.type] // q_heads
+    # Each piece gathers its keys anew, so its logits may always take half as much room as they do.
+    min_height = max(1, head_dim // group // 2)
+    pieces = _pieces(kv_lens.tolist(), q_indptr.tolist(), window, causal, max_logits, min_height)
 
     for batch in _alike(sorted(pieces, reverse=True), q_heads, kv_heads * head_dim, q.device.type):
         width, height = batch[0].keys, max(piece.queries for piece in batch)
@@ -89,11 +91,9 @@ def unchecked_reference(
         token, position = first_token + query_index, (first_position + query_index)[..., None]
 
         pages, slots = page_table[row, key_position // page_size], key_position % page_size
-        k = k_cache[pages, slots].permute(0, 2, 3, 1).double()
-        v = v_cache[pages, slots].transpose(1, 2).double()
+        k, v = _by_head(k_cache[pages, slots]).mT, _by_head(v_cache[pages, slots])
         # Query heads of one KV head are stacked: [pieces, kv_heads, group * height, dim].
-        scaled_q = q[token].transpose(1, 2).double().reshape(len(batch), kv_heads, -1, head_dim)
-        scaled_q = scaled_q * scale
+        scaled_q = _by_head(q[token]).view(len(batch), kv_heads, -1, head_dim).mul(scale)
 
         hidden = (key_index >= keys)[:, None].expand(-1, height, -1)
         if causal:
@@ -103,10 +103,10 @@ def unchecked_reference(
         hidden = hidden.repeat(1, group, 1)[:, None]
 
         logits = scaled_q @ k
-        products = (scaled_q.abs() @ k.abs()).masked_fill_(hidden, 0)
-        delta = logit_rounding(head_dim, products.amax(-1, keepdim=True))
+        largest = (scaled_q.abs() @ k.abs_()).masked_fill_(hidden, 0).amax(-1, keepdim=True)
+        delta = logit_rounding(head_dim, largest)
         if logit_error:
-            delta += logit_error * products.amax(-1, keepdim=True)
+            delta += logit_error * largest
         if softcap:
             logits = logits.div_(softcap).tanh_().mul_(softcap)
             delta += tanh_error * logits.abs().masked_fill_(hidden, 0).amax(-1, keepdim=True)
@@ -122,14 +122,28 @@ def unchecked_reference(
     return Reference(out, lse[..., 0], out_bound, lse_bound[..., 0])
 
 
+def _by_head(vectors: Tensor) -> Tensor:
+    """Heads before tokens, and dense, or every matrix product would make its own copy."""
+    return (
+        vectors.transpose(1, 2)
+        .to(torch.float64, memory_format=torch.contiguous_format)
+        .contiguous()
+    )
+
+
 def _pieces(
-    kv_lens: list[int], q_indptr: list[int], window: int | None, causal: bool, max_logits: int
+    kv_lens: list[int],
+    q_indptr: list[int],
+    window: int | None,
+    causal: bool,
+    max_logits: int,
+    min_height: int,
 ) -> Iterator[_Piece]:
     for row, kv_len in enumerate(kv_lens):
         start, end = q_indptr[row : row + 2]
         if not 0 < end - start <= kv_len:
             continue
-        height = max(1, max_logits // kv_len)
+        height = max(min_height, max_logits // kv_len)
         for token in range(start, end, height):
             queries, position = min(height, end - token), kv_len - (end - token)
             first_key = max(0, position + 1 - window) if window else 0

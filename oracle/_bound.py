@@ -31,13 +31,10 @@ def bounded(
     underflow = unit * torch.finfo(dtype).tiny
     magnitude = v.abs()
     out = weights @ v
-    spread = (weights @ v.square() - out.square()).clamp_(min=0).sqrt_()
-    out_bound = (
-        (4 * unit + keys * FLOAT32_ROUNDING) * (weights @ magnitude)
-        + 2 * (weights.clamp(max=underflow) @ magnitude)
-        + 4 * underflow
-        + delta * spread
-    )
+    rounding = (4 * unit + keys * FLOAT32_ROUNDING) * weights
+    out_bound = rounding.add_(weights.clamp(max=underflow), alpha=2) @ magnitude
+    spread = (weights @ magnitude.square_()).addcmul_(out, out, value=-1).clamp_(min=0).sqrt_()
+    out_bound.addcmul_(delta, spread).add_(4 * underflow)
     return Reference(out, lse, out_bound, LSE_SLACK + 2 * delta)
 
 

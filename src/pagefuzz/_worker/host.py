@@ -1,6 +1,8 @@
 """A loaded backend in this process."""
 
+import ctypes
 import importlib
+import sys
 import traceback
 import warnings
 from collections.abc import Callable
@@ -20,9 +22,12 @@ from pagefuzz.backends._protocol import AdapterMistake
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._simple import one_step
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 class Host:
     def __init__(self, target: Target) -> None:
+        _keep_freed_memory()
         entry = _registry.registered().get(target.spec)
         has_gpu = target.device != "cpu" and devices.gpu_count() > 0
         if target.device == "cuda" and not has_gpu:
@@ -79,6 +84,14 @@ class Host:
         if not verdict.poisoned:
             devices.release_memory(self.device)
         return verdict
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc unmaps each large temporary, and page faults take a third of a run."""
+    if sys.platform == "linux":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def _load(spec: str, entry: _registry.Entry | None) -> _registry.Loaded:
