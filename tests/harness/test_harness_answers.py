@@ -8,6 +8,7 @@ from building import eager, layer, row, scenario
 from offenders import CPU, HISTORY, assert_clean, hooked, offence, only_failure, run
 from sampling import EVERYTHING, is_small, sample
 
+from pagefuzz._data.inputs import Inputs
 from pagefuzz._errors import ToolError
 from pagefuzz._harness import answers
 from pagefuzz._harness.run import run_scenario
@@ -107,3 +108,19 @@ def test_the_hang_clock_is_told_when_the_backend_runs():
     factory = hooked(lambda call: events.append("attend"))
     run_scenario(factory, EVERYTHING, HISTORY, CPU, on_backend=events.append)
     assert events == [True, *["attend"] * 4, False]
+
+
+def test_damage_to_the_oracles_own_data_is_a_finding(monkeypatch):
+    made = []
+
+    def remembered(*arguments):
+        made.append(Inputs(*arguments))
+        return made[-1]
+
+    def write_wildly(call):
+        made[0].calls[0][0].v.fill_(torch.inf)
+
+    monkeypatch.setattr("pagefuzz._harness.run.Inputs", remembered)
+    verdict = run_scenario(hooked(write_wildly), EVERYTHING, HISTORY, CPU)
+    assert only_failure(verdict).check == "guards"
+    assert verdict.poisoned

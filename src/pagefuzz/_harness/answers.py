@@ -18,6 +18,10 @@ from pagefuzz.oracle._cache import store
 from pagefuzz.scenario import Layer, Supports
 
 
+class Unanswered(ToolError):
+    """The oracle's answer for a live token is not finite."""
+
+
 @dataclass(frozen=True)
 class OracleCall:
     step: int
@@ -47,7 +51,7 @@ class OracleCall:
     def require_answered(self, answered_tokens: int) -> None:
         """NaN in the oracle's answer means "not judged", so it must not spread to live tokens."""
         if answered_tokens != self.live_tokens:
-            raise ToolError(
+            raise Unanswered(
                 f"the oracle answered {answered_tokens} of {self.live_tokens} tokens "
                 f"in step {self.step}, layer {self.layer.id}"
             )

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.timeline import row_columns
 from pagefuzz._diagnosis.diagnose import diagnose
-from pagefuzz._harness.answers import OracleCall, oracle_calls
+from pagefuzz._harness.answers import OracleCall, Unanswered, oracle_calls
 from pagefuzz._harness.drive import Driver
 from pagefuzz._harness.memory_checks import cache_failure, frame_failure, frame_was_changed
 from pagefuzz._verdict import Failure, Verdict
@@ -33,14 +34,28 @@ class _Comparison:
 
 def judge(driver: Driver, *, explain: bool) -> Verdict:
     """With `explain`, answers come from the literal oracle and failures are diagnosed."""
+    try:
+        return _verdict(driver, explain)
+    except Unanswered:
+        # If the oracle fails on data that the backend never had in reach, the fault is ours.
+        for call in oracle_calls(
+            Inputs(driver.scenario, torch.device("cpu")), len(driver.observed)
+        ):
+            call.require_answered(int(_answered(call.answer(driver.supports, explain).out)))
+        message = "the backend wrote to memory that it was not given, and hit the oracle's data"
+        return Verdict(failures=(Failure(check="guards", message=message),), poisoned=True)
+
+
+def _answered(exact: Tensor) -> Tensor:
+    return exact.flatten(1).sum(1).isfinite().sum()
+
+
+def _verdict(driver: Driver, explain: bool) -> Verdict:
     damage = _first_damage(driver)
     # Later answers come from a damaged cache, so they would only repeat that failure.
     steps = len(driver.observed) if damage is None else damage.step or 0
     comparisons = list(_comparisons(driver, steps, literal=explain))
-    summaries = [
-        torch.stack([c.ratio().max(), c.exact.isfinite().flatten(1).all(1).sum()])
-        for c in comparisons
-    ]
+    summaries = [torch.stack([c.ratio().max(), _answered(c.exact)]) for c in comparisons]
     wrong, worst = [], 0.0
     for comparison, (ratio, answered) in zip(comparisons, _to_host(summaries), strict=True):
         comparison.call.require_answered(int(answered))
