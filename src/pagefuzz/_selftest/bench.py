@@ -11,8 +11,8 @@ from pagefuzz._selftest.children import run_baseline
 from pagefuzz._selftest.results import Catch, GridRun, Search
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._values import DEFAULT_TIMEOUT
-from pagefuzz._worker.messages import Target, Unavailable
-from pagefuzz._worker.worker import Worker
+from pagefuzz._worker.messages import Target
+from pagefuzz._worker.worker import why_absent
 from pagefuzz.backends.planted._catalog import Planted
 
 # The default would spend twice a search's time on its first hang.
@@ -73,8 +73,5 @@ def _timeout(planted: Planted) -> float:
 
 
 def _why_absent(backend: str) -> str | None:
-    try:
-        Worker(Target(backend, "cuda")).close()
-    except Unavailable as reason:
-        return f"{backend} does not run here: {reason}"
-    return None
+    reason = why_absent(Target(backend, "cuda"))
+    return reason and f"{backend} does not run here: {reason}"

@@ -1,6 +1,5 @@
 """The self-test's work that needs torch, done in child processes."""
 
-import multiprocessing
 import signal
 import traceback
 from collections.abc import Callable, Iterator
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from pagefuzz._errors import ToolError
 from pagefuzz._selftest.results import GridRun
+from pagefuzz._worker.context import start
 from pagefuzz.backends.planted._catalog import Planted, catalog
 
 T = TypeVar("T")
 
-_CONTEXT = multiprocessing.get_context("forkserver")
 _BACKENDS_OWN_DEATHS = {
     -signal.SIGALRM: "a hang",
     -signal.SIGABRT: "a crash",
@@ -66,12 +65,7 @@ def _run_grid(name: str, device: str, answers: Path, timeout: float) -> Iterator
 
 
 def _in_child(work: Callable[..., Iterator[T]], *arguments: Any) -> Iterator[T]:
-    # Workers come from the same fork server, which loads only what it is first told to.
-    _CONTEXT.set_forkserver_preload(["pagefuzz._worker.child"])
-    ours, theirs = _CONTEXT.Pipe(duplex=False)
-    process = _CONTEXT.Process(target=_serve, args=(theirs, work, arguments))
-    process.start()
-    theirs.close()
+    process, ours = start(_serve, work, arguments)
     try:
         while True:
             message = ours.recv()
