@@ -39,5 +39,5 @@ def test_nan_in_a_row_with_no_tail_is_no_leak_from_tails():
 def test_zeros():
     assert said(batch((1, 40), q_heads=1), out=lambda out, row: out * 0) == (
         "missed_keys",
-        "row 0, head 0 returned only zeros",
+        "row 0, head 0 returned only zeros, as if it saw no key or was skipped",
     )

@@ -35,7 +35,8 @@ def _zeros(evidence: Evidence, wrong: Flags) -> tuple[str, str] | None:
     zeros = np.flatnonzero(evidence.out[0] == 0)
     if len(zeros) == len(wrong):
         has_an_lse = evidence.lse is not None and np.isfinite(evidence.lse[0])
-        return None if has_an_lse else ("missed_keys", "returned only zeros")
+        text = "returned only zeros, as if it saw no key or was skipped"
+        return None if has_an_lse else ("missed_keys", text)
     if wrong.sum() > 1 and zeros[0] + len(zeros) == len(wrong):
         return "unwritten", f"left {listed('channel', zeros)} at zero"
     return None

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from torch import Tensor
 
-from pagefuzz._diagnosis import masks, operands, tables
+from pagefuzz._diagnosis import masks, operands, softmax, tables
 from pagefuzz._diagnosis.blanks import blank
 from pagefuzz._diagnosis.call import Call, Flags
 from pagefuzz._diagnosis.evidence import LARGEST_ROW, Evidence, Fit
@@ -64,7 +64,8 @@ def _of_lse(evidence: Evidence) -> Diagnosis | None:
         return found
     if evidence.errors[0, -1] < _TELLING_LSE_ERROR:
         return None
-    return _by_readings(evidence)[0]
+    found, any_fit = _by_readings(evidence)
+    return found if any_fit else softmax.unfinished_lse(evidence)
 
 
 def _of_output(evidence: Evidence, failed: Flags) -> Diagnosis | None:
@@ -124,7 +125,10 @@ def _key_guesses(evidence: Evidence) -> Iterator[Guess]:
 
 
 def _operand_guesses(evidence: Evidence) -> Iterator[Guess]:
-    yield from operands.wrong_options(evidence)
+    yield from softmax.wrong_caps(evidence)
+    yield from softmax.wrong_sinks(evidence)
+    yield from softmax.equal_weights(evidence)
+    yield from softmax.zero_filled_keys(evidence)
     yield from wrong_scales(evidence)
     yield from operands.wrong_kv_heads(evidence)
     yield from operands.wrong_layouts(evidence)
@@ -132,8 +136,9 @@ def _operand_guesses(evidence: Evidence) -> Iterator[Guess]:
 
 
 def _of_operands(evidence: Evidence, guesses: list[Guess], rivals: list[Guess]) -> Diagnosis | None:
-    if guesses[0].kind == "option_ignored":
-        # A sink or a cap that makes no difference is also what any huge scale would give.
+    if guesses[0].kind in ("option_ignored", "equal_weights"):
+        # A sink or a cap that makes no difference is also what any huge scale would give,
+        # and equal weights are what any tiny one would.
         guesses = [guess for guess in guesses if guess.text]
     kinds = {guess.kind for guess in guesses}
     guess = guesses[0]

@@ -93,7 +93,9 @@ def agreed(evidence: Evidence, guesses: list[Guess], slips: list[Guess]) -> Diag
     if _is_chance(evidence, simplest, kinds, bool(slips)):
         return None
     # One of its own slots that stands in for another is a wrong page too.
-    kind = FOREIGN if kinds == [TWICE, MISSED] else kinds[0]
+    looked_elsewhere = all(len(guess.reading.parts) > 1 for guess in guesses)
+    stands_in = kinds == [TWICE, MISSED] or (kinds == [MASKED, MISSED] and looked_elsewhere)
+    kind = FOREIGN if stands_in else kinds[0]
     text = f"{evidence.subject} {_sentence(evidence, simplest, claims)}"
     if slips and not len(claims[0].items) and len(claims) == 1:
         edge = mistakes(evidence, slips[0].reading)[kind]

@@ -1,4 +1,4 @@
-"""Guesses that the right positions were read, but with the wrong head, query, option or layout."""
+"""Guesses that the right positions were read, but with the wrong head, query or layout."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,20 +21,6 @@ _FEW_CANDIDATES = 8
 
 def _pass_cost(evidence: Evidence) -> int:
     return len(evidence.span) * (evidence.layer.head_dim // 4 + len(evidence.channels)) // 2
-
-
-def wrong_options(evidence: Evidence) -> Iterator[Guess]:
-    layer, truth = evidence.layer, evidence.truth
-    if layer.softcap:
-        yield Guess(replace(truth, softcap=None), "option_ignored", "ignored the soft cap")
-    for other in evidence.call.inputs.layers:
-        if other.softcap and other.softcap != layer.softcap:
-            text = f"used layer {other.id}'s soft cap, {other.softcap:g}"
-            yield Guess(replace(truth, softcap=other.softcap), "option_ignored", text)
-    if layer.sinks:
-        yield Guess(
-            replace(truth, sinks=truth.sinks - np.inf), "option_ignored", "ignored its sink"
-        )
 
 
 def wrong_kv_heads(evidence: Evidence) -> Iterator[Guess]:

@@ -13,7 +13,8 @@ from pagefuzz._harness.staging import Staged
 from pagefuzz.scenario._types import EVICTED
 
 _EARLIER_STEPS = 3
-_WRAPS = (7, 8, 10, 11, 12, 15, 16)
+# Widest first: the first page id that 8 bits lose is lost by 7 too.
+_WRAPS = (16, 15, 12, 11, 10, 8, 7)
 
 
 def through(evidence: Evidence, slots: Ints, counts: Ints | None = None) -> Reading | None:
@@ -111,7 +112,8 @@ def _page_lists(evidence: Evidence) -> Iterator[tuple[str, Ints]]:
     page_stride = call.driver.caches[call.layer.id].actual.k.stride(0)
     for bits in _WRAPS:
         yield f"page ids cut to {bits} bits", pages % 2**bits
-        yield f"page ids cut to {bits} bits", (pages + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+        signed = (pages + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+        yield f"page ids cut to {bits} bits, with a sign" * (bits % 8 == 0), signed
     for bits in (30, 31, 32):
         yield "", pages * page_stride % 2**bits // page_stride
     yield "block ids in place of page ids", pages // span
@@ -153,6 +155,11 @@ def one_half(evidence: Evidence, guess: Guess) -> Iterator[Guess]:
     ):
         # One key's logit is one number, which some slot or other would match.
         if name == "keys" and counts[0].sum() < 2 and evidence.lse is None:
+            continue
+        # One or two of its own values are also what wrong weights would leave.
+        taken = np.union1d(block.slots[counts[0] > 0], own.block.slots[own.counts[0] > 0])
+        due = own.block.slots[evidence.visible[0] > 0]
+        if name == "values" and len(taken) <= 2 and np.isin(taken, due).all():
             continue
         reading = evidence.truth.counting(own.counts, Part(Block(block.slots, k, v), counts))
         yield Guess(
