@@ -1,16 +1,20 @@
 """From one failed scenario to a fixture that fails again in a fresh process."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from msgspec.structs import replace as with_fields
 
+from pagefuzz._diagnosis.consensus import consensus
 from pagefuzz._search.identity import is_like
+from pagefuzz._shrink.edits import more_heads
+from pagefuzz._shrink.history import TWINS, Twin, likely_histories
+from pagefuzz._shrink.repair import repair
 from pagefuzz._shrink.shrink import Shrunk, shrink
 from pagefuzz._shrink.structure import drop_chunks
-from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable
+from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable
 from pagefuzz._store.fixture import FORMAT, Fixture, Recurrence
 from pagefuzz._verdict import FATAL_CHECKS, Failure
 from pagefuzz._worker.messages import BackendInfo
@@ -21,6 +25,9 @@ SHRINK_SECONDS = {"crash": 150.0, "hang": 150.0}
 DEFAULT_SHRINK_SECONDS = 60.0
 _CONFIRMATIONS = 3
 _RECURRENCE_RUNS = 30
+# (queries, values, seed). Plain queries spread their weight, so they show where a part ends.
+_OTHER_DATA = [(queries, "dense", seed) for seed in range(1, 5) for queries in ("aimed", "plain")]
+_FEW_STYLES = 3
 
 
 @dataclass(frozen=True)
@@ -73,7 +80,8 @@ class Investigation:
             on_confirmed(case)
             # A result that does not fail alone was helped by what earlier candidates left behind.
             for isolated in (True,) if case.preceded_by else (False, True):
-                if smaller := self._confirmed(self._shrunk(case, isolated)):
+                shrunk = self._shrunk(case, isolated)
+                if smaller := self._confirmed(shrunk) or self._after_a_twin(shrunk):
                     return self._diagnosed(smaller)
             return case
         finally:
@@ -81,19 +89,40 @@ class Investigation:
             self.worker.keep_spares(0)
 
     def _diagnosed(self, case: Case) -> Case:
-        """So small a case may fit several explanations, which other data can tell apart."""
-        if case.failure.check not in ("output", "lse") or case.intermittent or case.preceded_by:
+        """So small a case may fit a guess by chance, or several. Other data tells."""
+        if case.failure.check not in ("output", "lse") or case.intermittent:
             return case
-        if case.failure.diagnosis and case.scenario.data.values == "dense":
-            return case
-        styles = [*(("aimed", seed) for seed in range(1, 7)), ("plain", 0)]
-        for queries, seed in styles:
-            data = with_fields(case.scenario.data, queries=queries, values="dense", seed=seed)
+        for variant in (case, *self._with_more_heads(case)):
+            cases = list(self._on_other_data(variant, judged=case.scenario))
+            if variant is case:
+                # Spiky values are hard to tell apart, so their case is the last choice.
+                cases.insert(0 if case.scenario.data.values == "dense" else len(cases), case)
+            if (chosen := consensus([each.failure.diagnosis for each in cases])) is not None:
+                return cases[chosen]
+        return replace(case, failure=with_fields(case.failure, diagnosis=None))
+
+    def _with_more_heads(self, case: Case) -> Iterator[Case]:
+        """Each head is another sample of what the kernel did, and adds no row or key."""
+        *earlier, last = wider = [*map(more_heads, (*case.preceded_by, case.scenario))]
+        if last != case.scenario and all(map(self._may_run, wider)):
+            yield replace(case, scenario=last, preceded_by=tuple(earlier))
+
+    def _may_run(self, scenario: Scenario) -> bool:
+        return is_runnable(scenario, self.supports) and not self.is_off_limits(scenario)
+
+    def _on_other_data(self, case: Case, judged: Scenario) -> Iterator[Case]:
+        styles = _OTHER_DATA[: _FEW_STYLES if case.preceded_by else None]
+        deadline = time.monotonic() + self.seconds / 4
+        for queries, values, seed in styles:
+            data = with_fields(case.scenario.data, queries=queries, values=values, seed=seed)
             other = with_fields(case.scenario, data=data)
+            if other == judged or time.monotonic() > deadline:
+                continue
+            if case.preceded_by:
+                self._start_after(case.preceded_by)
             with suppress(Untestable):
-                if (failure := self._failure(other, explain=True)) and failure.diagnosis:
-                    return replace(case, scenario=other, failure=failure)
-        return case
+                if failure := self._failure(other, explain=True):
+                    yield replace(case, scenario=other, failure=failure)
 
     def _most_runs(self) -> int:
         return {"hang": 1, "crash": 5}.get(self.wanted.check, _RECURRENCE_RUNS)
@@ -131,25 +160,48 @@ class Investigation:
         recurrence = Recurrence(failed=len(failures), runs=runs) if len(failures) < runs else None
         return replace(case, failure=failures[0], intermittent=recurrence)
 
+    def _fails_after(self, earlier: Sequence[Scenario], scenario: Scenario) -> bool:
+        self._start_after(earlier)
+        return any(is_like(self.wanted, each) for each in self.worker.run(scenario).failures)
+
+    def _twin_history(self, twin: Twin, scenario: Scenario) -> list[Scenario]:
+        other = repair(twin(scenario), self.supports)
+        if other == scenario or not self._may_run(other):
+            raise Untestable
+        return [other]
+
+    def _twin_that_prepares(self, scenario: Scenario) -> Twin | None:
+        for twin in TWINS:
+            with suppress(Untestable):
+                if self._fails_after(self._twin_history(twin, scenario), scenario):
+                    return twin
+        return None
+
+    def _after_a_twin(self, case: Case) -> Case | None:
+        """Far cheaper than to start again with a fresh process for every candidate."""
+        if twin := self._twin_that_prepares(case.scenario):
+            case = replace(case, preceded_by=tuple(self._twin_history(twin, case.scenario)))
+            return self._confirmed(self._shrunk(case, isolated=True))
+        return None
+
     def _with_history(self, seen: Case, earlier: list[bytes]) -> Case | None:
+        if not earlier:
+            return None
         deadline, kept = time.monotonic() + self.seconds, list[Scenario]()
 
-        def fails_after(scenarios: list[Scenario]) -> bool:
+        def prepares(scenarios: list[Scenario]) -> bool:
             if time.monotonic() > deadline:
                 raise OutOfTime
-            self._start_after(scenarios)
-            failures = self.worker.run(seen.scenario).failures
-            if found := any(is_like(self.wanted, failure) for failure in failures):
+            if found := self._fails_after(scenarios, seen.scenario):
                 kept[:] = scenarios
             return found
 
-        try:
-            lengths = (4**power for power in range((len(earlier) * 4).bit_length() // 2 + 1))
-            suffixes = (earlier[-length:] for length in lengths if length < 4 * len(earlier))
-            if any(fails_after(list(map(decoded, suffix))) for suffix in suffixes):
-                drop_chunks(lambda: list(kept), fails_after)
-        except OutOfTime:
-            pass
+        if twin := self._twin_that_prepares(seen.scenario):
+            kept = self._twin_history(twin, seen.scenario)
+        else:
+            with suppress(OutOfTime):
+                if any(map(prepares, likely_histories(seen.scenario, [*map(decoded, earlier)]))):
+                    drop_chunks(lambda: list(kept), prepares)
         return self._confirmed(replace(seen, preceded_by=tuple(kept))) if kept else None
 
     def _shrunk(self, case: Case, isolated: bool) -> Case:
@@ -157,6 +209,8 @@ class Investigation:
         rate = case.intermittent.failed / case.intermittent.runs if case.intermittent else None
         tries = min(self._most_runs(), round(3 / rate)) if rate else 1
         timeout = self.short_clock if self.wanted.check == "hang" else None
+        history = list(case.preceded_by)
+        twin = self._twin_that_prepares(case.scenario) if history else None
 
         def fails(earlier: Sequence[Scenario], scenario: Scenario) -> Failure | None:
             if any(map(self.is_off_limits, (*earlier, scenario))):
@@ -166,20 +220,24 @@ class Investigation:
             runs = (self._failure(scenario, timeout=timeout) for _ in range(tries))
             return next(filter(None, runs), None)
 
-        history = list(case.preceded_by)
+        def history_of(scenario: Scenario) -> list[Scenario]:
+            return self._twin_history(twin, scenario) if twin else history
+
         trial = Trial(
-            case.scenario, case.failure, self.supports, lambda s: fails(history, s), deadline
+            case.scenario, case.failure, self.supports, lambda s: fails(history_of(s), s), deadline
         )
         shrunk = shrink(trial)
+        history = history_of(trial.best)
         # Its failure is elsewhere, so it names no place in the scenario that is being shrunk.
         unplaced = Failure(check="error", message="")
-        for index, scenario in enumerate(history):
+        # A twin is as small already, and its one difference is the clue.
+        for index, scenario in enumerate(() if twin else history):
 
             def prepares(candidate: Scenario, index: int = index) -> Failure | None:
                 earlier = [*history[:index], candidate, *history[index + 1 :]]
                 return fails(earlier, trial.best) and unplaced
 
             of_history = Trial(scenario, unplaced, self.supports, prepares, deadline)
-            shrink(of_history)
+            shrunk = shrunk._replace(complete=shrink(of_history).complete and shrunk.complete)
             history[index] = of_history.best
         return replace(case, scenario=trial.best, preceded_by=tuple(history), shrunk=shrunk)

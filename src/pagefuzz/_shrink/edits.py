@@ -10,6 +10,8 @@ from pagefuzz.scenario import Layer, Pool, Row, Scenario, Step
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._types import EVICTED
 
+_ENOUGH_HEADS = 4
+
 
 def map_steps(scenario: Scenario, edit: Callable[[Step], Step]) -> Scenario:
     return replace(scenario, steps=tuple(map(edit, scenario.steps)))
@@ -59,6 +61,16 @@ def with_heads(layer: Layer, kv_heads: int, group: int) -> Layer:
     return replace(layer, kv_heads=kv_heads, q_heads=q_heads, sinks=sinks)
 
 
+def more_heads(scenario: Scenario) -> Scenario:
+    def widened(layer: Layer) -> Layer:
+        if not layer.kv_heads or layer.q_heads >= _ENOUGH_HEADS:
+            return layer
+        sinks = layer.sinks and layer.sinks * _ENOUGH_HEADS
+        return with_heads(replace(layer, sinks=sinks), layer.kv_heads * _ENOUGH_HEADS, layer.group)
+
+    return map_layers(scenario, widened)
+
+
 def with_head_dim(layer: Layer, head_dim: int) -> Layer:
     scale = head_dim**-0.5 if layer.scale == layer.head_dim**-0.5 else layer.scale
     return replace(layer, head_dim=head_dim, v_head_dim=None, scale=scale)
@@ -66,6 +78,10 @@ def with_head_dim(layer: Layer, head_dim: int) -> Layer:
 
 def all_rows(scenario: Scenario) -> Iterable[Row]:
     return chain.from_iterable(step.rows for step in scenario.steps)
+
+
+def most_rows(scenario: Scenario) -> int:
+    return max(len(step.rows) for step in scenario.steps)
 
 
 def named_blocks(scenario: Scenario, index: int) -> list[int]:

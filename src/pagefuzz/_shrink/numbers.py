@@ -6,13 +6,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from pagefuzz._shrink import edits
-from pagefuzz._shrink.trial import Trial
+from pagefuzz._shrink.trial import CROWD, Trial
 from pagefuzz.scenario import Layer, Row, Scenario
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits
 
 _USUAL_PAGE_SIZE = 16
+_SHORTENED_IN_A_CROWD = 4
 _SMALL_SIZES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 _HEAD_DIMS = (8, 16, 24, 32, 40, 48, 72, 80, 96, 128, 160, 192, 256)
 
@@ -74,7 +75,8 @@ def _shorten_with_windows(trial: Trial) -> None:
 
 def shorten_each_row(trial: Trial) -> None:
     places = [(s, r) for s, step in enumerate(trial.best.steps) for r in range(len(step.rows))]
-    for step, index in places:
+    places.sort(key=lambda place: -trial.best.steps[place[0]].rows[place[1]].kv_len)
+    for step, index in places if len(places) <= CROWD else places[:_SHORTENED_IN_A_CROWD]:
         for shorten in (_shorten_context, _drop_first_pages, _shorten_queries, _shorten_both):
             shorten(trial, trial.best, step, index, trial.best.steps[step].rows[index])
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink import numbers, structure
+from pagefuzz._shrink import crowds, numbers, structure
 from pagefuzz._shrink.features import Feature, features, shape_features
 from pagefuzz._shrink.repair import repair
 from pagefuzz._shrink.trial import OutOfTime, Trial
@@ -23,6 +23,7 @@ def shrink(trial: Trial) -> Shrunk:
     """Leaves the result in `trial.best`. It needs a feature if it was seen to pass without."""
     try:
         structure.isolate_failure(trial)
+        crowds.thin_out(trial)
         for trial.varies_data in (False, True):
             before: Scenario | None = None
             while trial.best is not before:
@@ -46,9 +47,11 @@ def _one_round(trial: Trial) -> None:
     _remove(trial, *features(trial.supports))
     structure.compact_pools(trial)
     numbers.shorten_all_rows(trial)
+    crowds.shorten_bystanders(trial)
     numbers.choose_page_size(trial)
     structure.tighten_buckets(trial)
     numbers.shorten_each_row(trial)
+    crowds.merge_rows(trial)
     numbers.lower_spare_context(trial)
     _remove(trial, *shape_features(trial.supports))
     numbers.shrink_layers(trial)

@@ -8,24 +8,25 @@ from msgspec.structs import replace
 
 from pagefuzz._shrink import edits
 from pagefuzz._shrink.numbers import lower
-from pagefuzz._shrink.trial import Trial
+from pagefuzz._shrink.trial import CROWD, Trial
 from pagefuzz.scenario import Bucket, Row, Scenario, Step
 from pagefuzz.scenario._geometry import buckets, layer_by_id, query_tokens
 
 T = TypeVar("T")
 
 _MOST_TRIED_ALONE = 8
+_MOST_MISSES_IN_A_CROWD = 4
 
 
 def drop_chunks(items: Callable[[], Sequence[T]], attempt: Callable[[list[T]], bool]) -> None:
     """Tries keeping all but a chunk of the items, halving the chunk down to one item."""
     size = max(1, len(items()) // 2)
     while size:
-        end = len(items())
-        while end > 0:
+        end, misses = len(items()), 0
+        while end > 0 and (misses < _MOST_MISSES_IN_A_CROWD or len(items()) <= CROWD):
             current = items()
             start = max(0, end - size)
-            attempt([*current[:start], *current[end:]])
+            misses += not attempt([*current[:start], *current[end:]])
             end = min(start, len(items()))
         size //= 2
 
@@ -69,7 +70,8 @@ def drop_parts(trial: Trial) -> None:
 
     drop_chunks(lambda: trial.best.steps, partial(with_only, "steps"))
     drop_chunks(lambda: trial.best.layers, partial(with_only, "layers"))
-    drop_chunks(requests, with_requests)
+    if len(trial.best.steps) > 1:
+        _drop_from_crowd(requests, with_requests)
     for index in reversed(range(len(trial.best.steps))):
         _drop_rows(trial, index)
 
@@ -84,7 +86,15 @@ def _drop_rows(trial: Trial, index: int) -> None:
         step = replace(trial.best.steps[index], rows=tuple(kept))
         return trial.attempt(edits.with_step(trial.best, index, step))
 
-    drop_chunks(rows, with_rows)
+    _drop_from_crowd(rows, with_rows)
+
+
+def _drop_from_crowd(items: Callable[[], Sequence[T]], attempt: Callable[[list[T]], bool]) -> None:
+    """If none of a few items of a crowd can go, it is their number that matters."""
+    start = items()
+    samples = (len(start) * quarter // 4 for quarter in (2, 0, 3))
+    if len(start) <= CROWD or any(attempt([*start[:at], *start[at + 1 :]]) for at in samples):
+        drop_chunks(items, attempt)
 
 
 def tighten_buckets(trial: Trial) -> None:

@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 from msgspec.structs import replace
 
+from pagefuzz._shrink.edits import most_rows
 from pagefuzz._shrink.repair import repair
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import InvalidScenario, validate
+
+# More rows than this are too many to try one by one, and make every run slow.
+CROWD = 48
 
 
 class OutOfTime(Exception):
@@ -41,7 +45,7 @@ class Trial:
     def attempt(self, candidate: Scenario) -> bool:
         """Adopts the candidate if it still fails."""
         candidate = repair(candidate, self.supports)
-        if _key(candidate) in self._been_best or not self._is_runnable(candidate):
+        if _key(candidate) in self._been_best or not is_runnable(candidate, self.supports):
             return False
         for variant in self._variants(candidate):
             key = _key(variant)
@@ -67,20 +71,23 @@ class Trial:
     def is_known_to_pass(self, candidate: Scenario) -> bool:
         return _key(repair(candidate, self.supports)) in self._passed
 
-    def _is_runnable(self, candidate: Scenario) -> bool:
-        try:
-            validate(candidate)
-        except InvalidScenario:
-            return False
-        return not refusal(self.supports, candidate)
-
     def _variants(self, candidate: Scenario) -> Iterator[Scenario]:
         yield candidate
-        if self.varies_data and self.failure.check in ("output", "lse"):
+        # A crowd has queries enough to aim at everything.
+        may_miss = self.failure.check in ("output", "lse") and most_rows(candidate) <= CROWD
+        if self.varies_data and may_miss:
             data = candidate.data
             yield replace(candidate, data=replace(data, queries="flat", values="spiky"))
             for seed in (1, 2):
                 yield replace(candidate, data=replace(data, queries="aimed", seed=seed))
+
+
+def is_runnable(candidate: Scenario, supports: Supports) -> bool:
+    try:
+        validate(candidate)
+    except InvalidScenario:
+        return False
+    return not refusal(supports, candidate)
 
 
 def _key(scenario: Scenario) -> bytes:
