@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import resource
 import signal
 import traceback
 from multiprocessing.connection import Connection
@@ -19,16 +20,16 @@ from pagefuzz.scenario import Scenario
 vectors.warm_up()
 
 
-def serve(connection: Connection, target: Target, log_path: str, environ: dict[str, str]) -> None:
+def serve(connection: Connection, target: Target, log_path: str) -> None:
     die_with_parent()
+    # Shrinking a crash means hundreds of them, and a core dump with torch in it takes gigabytes.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     os.chdir(target.folder)
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
     faulthandler.enable(log)
     faulthandler.register(signal.SIGUSR1, log, all_threads=False)
-    os.environ.clear()
-    os.environ.update(environ)
     torch.set_num_threads(1)
 
     def announce(backend_is_running: bool) -> None:

@@ -4,9 +4,13 @@ import fcntl
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 
 
 def start(
@@ -17,10 +21,48 @@ def start(
     forking.set_forkserver_preload(["pagefuzz._worker.child"])
     context = forking if loads_torch else spawning
     ours, theirs = context.Pipe()
-    process: BaseProcess = context.Process(target=main, args=(theirs, *arguments))  # type: ignore[attr-defined]
-    process.start()
+    everything = (dict(os.environ), main, theirs, *arguments)
+    process: BaseProcess = context.Process(target=_enter, args=everything)  # type: ignore[attr-defined]
+    with _apart_from_the_users_program():
+        with _deaf_to_ctrl_c():
+            if loads_torch:
+                forkserver.ensure_running()
+            else:
+                process.start()
+        if loads_torch:
+            # This waits for the server's imports, and the user must be able to interrupt that.
+            process.start()
     theirs.close()
     return process, ours
+
+
+def _enter(environ: dict[str, str], main: Callable[..., None], *arguments: object) -> None:
+    os.environ.clear()
+    os.environ.update(environ)
+    main(*arguments)
+
+
+@contextmanager
+def _apart_from_the_users_program() -> Iterator[None]:
+    """Else a child would run the main script again, and take a `random.py` here for Python's."""
+    with ExitStack() as undo:
+        undo.callback(sys.modules.update, __main__=sys.modules["__main__"])
+        sys.modules["__main__"] = ModuleType("__main__")
+        if not os.environ.get("PYTHONSAFEPATH"):
+            undo.callback(os.environ.pop, "PYTHONSAFEPATH")
+            os.environ["PYTHONSAFEPATH"] = "1"
+        yield
+
+
+@contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """A new process inherits the mask, so it prints no traceback from the middle of its imports."""
+    resource_tracker.ensure_running()  # first, since starting it clears the mask
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def die_with_parent() -> None:

@@ -20,10 +20,10 @@ _LOG_LINES = 25
 _LOG_NOISE = ("<frozen importlib", "Extension modules:")
 
 
-def _serve(connection: Connection, target: Target, log: str, environ: dict[str, str]) -> None:
+def _serve(connection: Connection, target: Target, log: str) -> None:
     from pagefuzz._worker.child import serve
 
-    serve(connection, target, log, environ)
+    serve(connection, target, log)
 
 
 class _Died(Exception):
@@ -36,7 +36,7 @@ class Child:
     def __init__(self, target: Target) -> None:
         self._spec = target.spec
         self._log = tempfile.NamedTemporaryFile(prefix="pagefuzz-")  # noqa: SIM115
-        self._process, self._connection = start(_serve, target, self._log.name, dict(os.environ))
+        self._process, self._connection = start(_serve, target, self._log.name)
 
     @cached_property
     def info(self) -> BackendInfo:
@@ -105,9 +105,20 @@ class Child:
     def _death(self) -> str:
         self._process.join(10)
         code = self._process.exitcode
+        # multiprocessing also gives this status when it has lost the server that reports them.
+        if code == 255 and self._exists():
+            raise ToolError("pagefuzz's fork server was killed, perhaps for want of memory")
         if code is not None and code < 0:
             return f"the process died of {signal.Signals(-code).name}"
         return f"the process exited with status {code}"
+
+    def _exists(self) -> bool:
+        assert self._process.pid
+        try:
+            os.kill(self._process.pid, 0)
+        except ProcessLookupError:
+            return False
+        return True
 
     def _stack(self) -> str | None:
         assert self._process.pid

@@ -14,7 +14,8 @@ from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from pagefuzz._worker.context import start
+from pagefuzz._errors import ToolError
+from pagefuzz._worker.context import die_with_parent, start
 from pagefuzz._worker.messages import Gpu
 
 # A worker's context, its largest usual scenario and a spare process.
@@ -25,7 +26,11 @@ _SECONDS_BETWEEN_TRIES = 0.2
 def _survey(connection: Connection) -> None:
     from pagefuzz._harness import device
 
-    connection.send(device.gpus())
+    die_with_parent()
+    try:
+        connection.send(device.gpus())
+    except RuntimeError as error:
+        connection.send(str(error))
 
 
 @cache
@@ -33,8 +38,13 @@ def gpus() -> list[Gpu]:
     """Asks a child, since this process must stay clear of CUDA."""
     process, connection = start(_survey)
     with connection:
-        found: list[Gpu] = connection.recv()
+        try:
+            found: list[Gpu] | str = connection.recv()
+        except EOFError:
+            found = "the process that asked for them died"
     process.join()
+    if isinstance(found, str):
+        raise ToolError(f"the GPUs could not be listed: {found}")
     return found
 
 
