@@ -1,29 +1,77 @@
+import errno
 import importlib
+import io
+import math
+import os
 import signal
 import sys
+import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 
 from pagefuzz._cli.arguments import build_parser
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import ToolError, UsageError
 
+_SECONDS_TO_STOP_UNDISTURBED = 2
+
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = build_parser().parse_args(argv)
-    # A CI runner's polite stop is treated like Ctrl-C, so that findings are still reported.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        command = importlib.import_module(f"pagefuzz._cli.{arguments.command}")
-        return int(command.run(arguments))
+        with _interruptible():
+            status = importlib.import_module(f"pagefuzz._cli.{arguments.command}").run(arguments)
+            sys.stdout.flush()
+            return int(status)
     except KeyboardInterrupt:
-        print("pagefuzz: interrupted", file=sys.stderr)
+        _complain("interrupted")
         return Exit.INTERRUPTED
     except (UsageError, ToolError) as error:
-        from pagefuzz._report.text import printable
-
-        print(f"pagefuzz: {printable(str(error))}", file=sys.stderr)
-    except Exception:
+        _complain(str(error))
+    except BrokenPipeError:
+        pass  # the reader has seen enough, as with `| head`
+    except Exception as error:
         # Python's own status for this would be 1, which means a finding.
-        traceback.print_exc()
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        _complain(str(error) if is_full else traceback.format_exc().rstrip())
+    finally:
+        _drop_unwritable_output()
     return Exit.ERROR
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """A CI runner's SIGTERM is treated like Ctrl-C, so that findings are still reported."""
+    last = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        # `timeout` and others signal both the process and its group.
+        if time.monotonic() - last > _SECONDS_TO_STOP_UNDISTURBED:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    with ExitStack() as undo:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                undo.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
+
+
+def _complain(message: str) -> None:
+    from pagefuzz._report.text import printable
+
+    with suppress(OSError):
+        print(f"pagefuzz: {printable(message)}", file=sys.stderr)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, print a complaint and change the status to 120."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -2,15 +2,13 @@
 
 import sys
 import time
-from collections.abc import Iterable
 from typing import Self
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from pagefuzz._report.text import finding_text, printable
-from pagefuzz._search.results import Finding
+from pagefuzz._report.text import printable
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -20,7 +18,6 @@ class Progress:
         self._console = Console(stderr=True)
         self._live = Live(console=self._console, transient=True, refresh_per_second=4)
         self._last_line = time.monotonic()
-        self._announced: set[str] = set()
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -36,13 +33,6 @@ class Progress:
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             print(printable(line), file=sys.stderr, flush=True)
-
-    def announce(self, findings: Iterable[Finding]) -> None:
-        """Prints those that it has not printed before."""
-        for finding in findings:
-            if finding.path not in self._announced:
-                self._announced.add(finding.path)
-                self.print(f"\n{finding_text(finding)}")
 
     def print(self, text: str) -> None:
         was_live = self._live.is_started

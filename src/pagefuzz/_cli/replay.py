@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from pagefuzz._cli.cases import own_backend, print_model_notes, with_advice
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import UsageError
-from pagefuzz._report.text import command, replay_text
+from pagefuzz._report.text import replay_text
 from pagefuzz._search.replay import Outcome, Replayed, Runner, replay
-from pagefuzz._store.fixture import Fixture, fixture_paths, load_fixture
+from pagefuzz._store.fixture import fixture_paths, load_fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec
 from pagefuzz._worker.worker import Worker
-from pagefuzz.backends._registry import is_registered
 
 
 def run(arguments: Namespace) -> Exit:
@@ -29,14 +29,15 @@ def run(arguments: Namespace) -> Exit:
 
     work: dict[str, list[Path]] = {}
     for path, fixture in fixtures.items():
-        for spec in named or [own_backend(path, fixture)]:
+        for spec in named or [own_backend(path, fixture, "replay")]:
             work.setdefault(spec, []).append(path)
+        print_model_notes(path)
 
     outcomes: Counter[Outcome] = Counter()
 
     def show(spec: str, path: Path, result: Replayed) -> None:
         outcomes[result.outcome] += 1
-        print(replay_text(spec, path, fixtures[path], result), flush=True)
+        print(replay_text(spec, path, fixtures[path], with_advice(result)), flush=True)
 
     for spec, paths in work.items():
         try:
@@ -56,18 +57,6 @@ def run(arguments: Namespace) -> Exit:
     if set(outcomes) == {Outcome.SKIPPED}:
         raise UsageError("nothing was checked, since every fixture was skipped")
     return Exit.CLEAN
-
-
-def own_backend(path: Path, fixture: Fixture, verb: str = "replay") -> str:
-    """A fixture is data, so code that it names runs only if the user has named it too."""
-    if fixture.backend is None:
-        raise UsageError(f"{path} names no backend; give one with --backend")
-    if not is_registered(fixture.backend):
-        raise UsageError(
-            f"{path} names {fixture.backend}, which is not a registered backend. "
-            f"If you trust that code, run: {command(verb, str(path), fixture.backend)}"
-        )
-    return fixture.backend
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from textwrap import indent
 import msgspec
 from msgspec.structs import replace
 
+from pagefuzz._cli.cases import own_backend, print_model_notes, with_advice
 from pagefuzz._cli.exits import Exit
-from pagefuzz._cli.replay import own_backend
+from pagefuzz._cli.outputs import require_writable_files
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._report.text import plural, printable, title
 from pagefuzz._repro.order import Order, Script
@@ -42,8 +43,8 @@ def run(arguments: Namespace) -> Exit:
         else own_backend(path, fixture, "repro")
     )
     output = arguments.output or Path("repro_" + re.sub(r"\W", "_", path.stem) + ".py")
-    if output.is_dir():
-        raise UsageError(f"{output}: it is a folder, but a file is to be written")
+    require_writable_files(output)
+    print_model_notes(path)
 
     order = _confirm(path, fixture, Target(spec, arguments.device), arguments.timeout)
     failure = order.fixture.failure
@@ -70,7 +71,7 @@ def _confirm(path: Path, fixture: Fixture, target: Target, timeout: float) -> Or
     ledger = load_ledger(folder)
     try:
         with Worker(target, timeout) as worker:
-            result, info = replay(worker, fixture, path, ledger, folder), worker.info
+            result, info = with_advice(replay(worker, fixture, path, ledger, folder)), worker.info
     except Unavailable as reason:
         raise UsageError(f"{target.spec} cannot run here: {reason}") from None
     if result.failure is None:

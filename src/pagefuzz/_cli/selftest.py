@@ -7,18 +7,16 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import msgspec
 from hypothesis.configuration import set_hypothesis_home_dir
 
 from pagefuzz._cli.exits import Exit
-from pagefuzz._cli.fuzz import _require_writable
+from pagefuzz._cli.outputs import require_writable_files, write_json
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import UsageError
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import inventory
 from pagefuzz._selftest.results import Outcome, Totals
 from pagefuzz._selftest.table import Table, totals_text
-from pagefuzz._store.files import write_atomically
 from pagefuzz.backends._registry import PLANTED_PREFIX
 from pagefuzz.backends.planted._catalog import Planted
 
@@ -26,8 +24,7 @@ _DEFAULT_SEED = 1
 
 
 def run(arguments: Namespace) -> Exit:
-    if arguments.json:
-        _require_writable(arguments.json.parent, arguments.json)
+    require_writable_files(arguments.json)
     everything, has_gpu = inventory()
     if arguments.device == "cuda" and not has_gpu:
         raise UsageError("--device cuda: torch sees no CUDA GPU on this machine")
@@ -66,7 +63,7 @@ def run(arguments: Namespace) -> Exit:
     status = Exit.INTERRUPTED if interrupted else exit_status(totals)
     if arguments.json:
         results = {"format": 1, "exit": status.value, "totals": totals, "backends": outcomes}
-        write_atomically(arguments.json, msgspec.json.format(msgspec.json.encode(results)).decode())
+        write_json(arguments.json, results)
     if totals.skipped == len(chosen):
         raise UsageError("nothing was checked, since every backend was skipped")
     return status

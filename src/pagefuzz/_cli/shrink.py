@@ -4,9 +4,9 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
+from pagefuzz._cli.cases import own_backend, print_model_notes, with_advice
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
-from pagefuzz._cli.replay import own_backend
 from pagefuzz._errors import UsageError
 from pagefuzz._report.text import finding_text, printable
 from pagefuzz._search.casebook import Casebook
@@ -14,7 +14,7 @@ from pagefuzz._search.investigation import Case, Investigation
 from pagefuzz._search.replay import Outcome, replay
 from pagefuzz._search.results import Finding
 from pagefuzz._store.files import require_writable
-from pagefuzz._store.fixture import Fixture, load_fixture, model_notes
+from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import Ledger, ledger_folder_of, load_ledger
 from pagefuzz._verdict import PROTOCOL
 from pagefuzz._worker.messages import Target, Unavailable
@@ -22,11 +22,6 @@ from pagefuzz._worker.specs import checked_spec
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._simple import one_step
-
-_ABOUT_NEGATIVE_ENTRIES = (
-    '. If its kernel is given -1 entries, declare tolerates=["negative_entries"]; '
-    'if not, set filler to "free" in the file'
-)
 
 
 def run(arguments: Namespace) -> Exit:
@@ -38,8 +33,7 @@ def run(arguments: Namespace) -> Exit:
     folders = dict.fromkeys((folder, arguments.regressions.resolve()))
     ledger = Ledger(defects=tuple(each for f in folders for each in load_ledger(f).defects))
     require_writable(arguments.regressions)
-    for note in model_notes(path):
-        print(printable(f"{path}: {note}"))
+    print_model_notes(path)
 
     target, findings = Target(spec, arguments.device), list[Finding]()
     try:
@@ -67,8 +61,7 @@ def _first_run(
 ) -> Case | None:
     result, name = replay(worker, fixture, path, ledger, folder), worker.info.name
     if result.outcome is Outcome.SKIPPED:
-        advice = _ABOUT_NEGATIVE_ENTRIES * result.detail.endswith("negative_entries")
-        raise UsageError(f"{path} was not run on {name}: {result.detail}{advice}")
+        raise UsageError(f"{path} was not run on {name}: {with_advice(result).detail}")
     if result.failure is None:
         return None
     if result.failure.origin == PROTOCOL:

@@ -1,1 +1,1 @@
-"""The pytest plug-in. Only `plugin` and `flags` are loaded in a run that does not use it."""
+"""The pytest plug-in. A run that does not use it loads `plugin` and what that imports."""

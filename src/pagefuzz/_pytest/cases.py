@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
 from pagefuzz._pytest import flags
+from pagefuzz._pytest.link import LINK, Link
 from pagefuzz._pytest.runs import Broken, Case, Replay, Search
 from pagefuzz._pytest.settings import Settings, settings_of
-from pagefuzz._store.fixture import fixture_paths, load_fixture
+from pagefuzz._store.fixture import load_fixture
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.specs import checked_spec
 from pagefuzz.backends._registry import is_registered, registered
@@ -29,18 +31,20 @@ def parametrize(metafunc: pytest.Metafunc, kind: str, given: Sequence[str]) -> N
         specs, folder = settings.backends, config.rootpath
     try:
         named = list(dict.fromkeys(_from_root(spec, folder, config.rootpath) for spec in specs))
+        own = {_table_name(name, config.rootpath): each for name, each in settings.backend.items()}
     except UsageError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
+    link, settings = config.stash[LINK], replace(settings, backend=own)
+    stored = link.stored()  # now, before any search has added to them
 
     targets = {
         spec: Target(spec, settings.device, folder=str(config.rootpath))
         for spec in named or registered()
     }
     if kind == "fuzz":
-        workers = getattr(config, "workerinput", {}).get("workercount", 1)
-        cases = dict(_searches(targets, settings, bool(named), workers))
+        cases = dict(_searches(targets, settings, bool(named), link))
     else:
-        cases = dict(_replays(targets, settings, bool(named)))
+        cases = dict(_replays(targets, settings, bool(named), stored))
     nothing = pytest.param(None, id="none", marks=pytest.mark.skip(reason="no fixtures yet"))
     params = [pytest.param(case, id=name) for name, case in cases.items()]
     metafunc.parametrize("pagefuzz_case", params or [nothing])
@@ -55,15 +59,24 @@ def _from_root(spec: str, folder: Path, root: Path) -> str:
         return checked_spec(spec)
 
 
+def _table_name(name: str, root: Path) -> str:
+    try:
+        return _from_root(name, root, root)
+    except UsageError as error:
+        raise UsageError(f"[tool.pagefuzz] backend.{name}: {error}") from None
+
+
 def _searches(
-    targets: dict[str, Target], settings: Settings, required: bool, workers: int
+    targets: dict[str, Target], settings: Settings, required: bool, link: Link
 ) -> Iterator[tuple[str, Case]]:
     """Enough streams of scenarios to keep every worker busy."""
     likely = [spec for spec in targets if required or _looks_present(spec, settings.device)]
-    streams = {spec: len(range(i, workers, len(likely))) for i, spec in enumerate(likely)}
+    likely = likely if required else link.agreed("present", likely)
+    streams = {spec: len(range(i, link.searchers, len(likely))) for i, spec in enumerate(likely)}
     for spec in sorted(targets, key=lambda spec: spec not in likely):
         for stream in range(1, max(1, streams.get(spec, 0)) + 1):
-            yield f"{spec}-{stream}", Search(targets[spec], settings, stream, required)
+            search = Search(targets[spec], settings, f"{stream}{link.stream_suffix}", required)
+            yield f"{spec}-{stream}", search
 
 
 def _looks_present(spec: str, device: str | None) -> bool:
@@ -75,11 +88,13 @@ def _looks_present(spec: str, device: str | None) -> bool:
 
 
 def _replays(
-    targets: dict[str, Target], settings: Settings, required: bool
+    targets: dict[str, Target], settings: Settings, required: bool, stored: Sequence[str]
 ) -> Iterator[tuple[str, Case]]:
-    folder = Path(settings.regressions)
-    for path in fixture_paths([folder]) if folder.exists() else ():
-        name = path.relative_to(folder).as_posix()
+    for name in stored:
+        path = Path(settings.regressions, name)
+        if not path.exists():
+            yield name, Broken(f"{path} is missing here; every host needs the same regressions")
+            continue
         try:
             fixture = load_fixture(path)
         except UsageError as error:

@@ -1,5 +1,7 @@
 """The controller's view of all searches: duplicates folded, fixtures saved, and a summary."""
 
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -7,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
-from pagefuzz._pytest.settings import settings_of
+from pagefuzz._pytest.settings import from_root, settings_of
 from pagefuzz._report.html import render
 from pagefuzz._report.text import finding_text, printable, summary_text
 from pagefuzz._search.merging import Merger
@@ -15,50 +17,79 @@ from pagefuzz._search.results import BackendReport, Finding
 from pagefuzz._store.files import write_atomically
 
 
-class SearchResult(msgspec.Struct):
-    report: BackendReport
-    # The files in the regressions folder when this search began.
-    stored: list[str]
-
-
 class Outcomes:
-    def __init__(self, config: pytest.Config) -> None:
-        self.settings, self.started_in = settings_of(config), config.invocation_params.dir
-        self.merger = Merger(Path(self.settings.regressions))
-        self.problems: list[str] = []
+    def __init__(self, config: pytest.Config, stored: Collection[str]) -> None:
+        self._config, self._settings = config, settings_of(config)
+        self._merger = Merger(Path(self._settings.regressions), stored)
+        self._parts: dict[Hashable, BackendReport] = {}
+        # Each with what its text says besides the findings.
+        self._failed_tests: dict[Hashable, tuple[pytest.TestReport, str | None]] = {}
+        self._problems: list[str] = []
 
-    def add(self, test: pytest.TestReport, encoded: str) -> None:
-        result = msgspec.json.decode(encoded, type=SearchResult)
-        try:
-            folded = self.merger.add(result.report, result.stored)
-        except UsageError as error:
-            self.problems.append(str(error))
-            return
-        if folded:
-            texts = [self._text(finding, is_new) for finding, is_new in folded]
-            test.longrepr = "\n\n".join(filter(None, [*texts, result.report.problem()]))
+    def update(self, search: Hashable, encoded_report: bytes) -> None:
+        self._parts[search] = msgspec.msgpack.decode(encoded_report, type=BackendReport)
+        self._merger.update(search, self._parts[search])
+
+    def conclude(self, search: Hashable, test: pytest.TestReport) -> None:
+        """Call it before JUnit takes the test's text."""
+        with self._noting_problems():
+            self._merger.save()
+        if test.failed and self._parts[search].findings:
+            rest = self._parts[search].problem() if test.when == "call" else test.longreprtext
+            self._failed_tests[search] = (test, rest)
+            self._rewrite(search)
 
     def finish(self, session: pytest.Session) -> None:
-        reports = self.merger.reports()
-        if reports and all(report.skipped for report in reports):
-            self.problems.append("nothing was fuzzed, since every backend was skipped")
-        if self.settings.report:
-            try:
-                write_atomically(
-                    Path(self.settings.report), render(reports, self.settings.seed or 0)
-                )
-            except UsageError as error:
-                self.problems.append(str(error))
-        if self.problems and session.exitstatus == pytest.ExitCode.OK:
+        with self._noting_problems():
+            self._merger.finish()
+        # A later search may have found a smaller case.
+        for search in self._failed_tests:
+            self._rewrite(search)
+        reports = self._reports()
+        if all(report.skipped for report in reports):
+            self._problems.append("nothing was fuzzed, since every backend was skipped")
+        if path := self._settings.report:
+            with self._noting_problems():
+                write_atomically(Path(path), render(reports, self._settings.seed or 0))
+        if self._problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def summary(self) -> str:
-        lines = [f"seed {self.settings.seed}", summary_text(self.merger.reports()), *self.problems]
-        return printable("\n".join(lines))
+        reports, root = self._reports(), self._config.rootpath
+        unfinished = [
+            f"{finding_text(self._shown(finding))}\n"
+            for search in self._parts
+            for finding, is_own in self._merger.findings_of(search)
+            if is_own and search not in self._failed_tests
+        ]
+        lines = [*unfinished, f"seed {self._settings.seed}", summary_text(reports)]
+        if self._merger.findings() and root != self._config.invocation_params.dir:
+            lines.append(f"paths and commands start from {root}")
+        return printable("\n".join([*lines, *dict.fromkeys(self._problems)]))
 
-    def _text(self, finding: Finding, is_new: bool) -> str:
-        path = Path(finding.path)
-        shown = path.relative_to(self.started_in) if path.is_relative_to(self.started_in) else path
-        if is_new:
-            return finding_text(replace(finding, path=str(shown)))
-        return printable(f"{finding.fixture.backend}: the same defect as {shown}")
+    def _reports(self) -> list[BackendReport]:
+        return [
+            replace(report, findings=list(map(self._shown, report.findings)))
+            for report in self._merger.reports()
+        ]
+
+    def _shown(self, finding: Finding) -> Finding:
+        return replace(finding, path=str(from_root(Path(finding.path), self._config)))
+
+    def _rewrite(self, search: Hashable) -> None:
+        test, rest = self._failed_tests[search]
+        texts = [
+            finding_text(shown)
+            if is_own
+            else f"{shown.fixture.backend}: the same defect as {shown.path}"
+            for finding, is_own in self._merger.findings_of(search)
+            for shown in [self._shown(finding)]
+        ]
+        test.longrepr = printable("\n\n".join(filter(None, [*texts, rest])))
+
+    @contextmanager
+    def _noting_problems(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            self._problems.append(str(error))

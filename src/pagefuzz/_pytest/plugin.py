@@ -1,18 +1,13 @@
 """The hooks. Each returns at once, having imported nothing, unless pagefuzz is in use."""
 
-import random
 from collections.abc import Generator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pagefuzz._pytest import flags
-
-if TYPE_CHECKING:
-    from pagefuzz._pytest.outcome import Outcomes
-
-SEED = pytest.StashKey[int]()
+from pagefuzz._pytest.controller import Controller
+from pagefuzz._pytest.link import LINK, WORKER_INPUT, RemoteLink
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -23,21 +18,16 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "pagefuzz: a test that fuzzes a backend or replays a fixture"
     )
-    from_controller = getattr(config, "workerinput", None)
-    if from_controller:
-        config.stash[SEED] = from_controller["pagefuzz_seed"]
+    # Taken out, since other plug-ins may expect plain data there.
+    if given := getattr(config, "workerinput", {}).pop(WORKER_INPUT, None):
+        config.stash[LINK] = RemoteLink(given)
     else:
-        config.stash[SEED] = random.SystemRandom().randrange(10**6)
-        config.pluginmanager.register(_Controller(config))
+        config.stash[LINK] = Controller(config)
+        config.pluginmanager.register(config.stash[LINK])
     if flags.given(config) or _has_table(config):
         from pagefuzz._pytest.settings import settings_of
 
         settings_of(config)
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_configure_node(node: Any) -> None:
-    node.workerinput["pagefuzz_seed"] = node.config.stash[SEED]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -57,20 +47,9 @@ def pytest_collection_modifyitems(
         module = pytest.Module.from_parent(session, path=path, nodeid="pagefuzz")
         items.extend(session.genitems(module))
     result = yield
-    if workers := getattr(config, "workerinput", {}).get("workercount"):
+    if (workers := config.stash[LINK].searchers) > 1:
         _spread_searches(items, workers)
     return result
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    # xdist sends a report's attributes to the controller, which may be on another host.
-    if call.when == "call" and hasattr(item, "pagefuzz_result"):
-        vars(report)["pagefuzz_result"] = item.pagefuzz_result
-    return report
 
 
 def _kind(item: pytest.Item) -> str | None:
@@ -103,28 +82,3 @@ def _spread_searches(items: list[pytest.Item], workers: int) -> None:
         items[:] = [item for item in items if _kind(item) != "fuzz"]
         for number, item in enumerate(searches):
             items.insert(number * first_deal, item)
-
-
-class _Controller:
-    """Gathers the results, in the process that prints them."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self.config = config
-        self.outcomes: Outcomes | None = None
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if result := getattr(report, "pagefuzz_result", None):
-            from pagefuzz._pytest.outcome import Outcomes
-
-            self.outcomes = self.outcomes or Outcomes(self.config)
-            self.outcomes.add(report, result)
-
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self.outcomes:
-            self.outcomes.finish(session)
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self.outcomes:
-            terminalreporter.section("pagefuzz")
-            terminalreporter.write_line(self.outcomes.summary())

@@ -1,5 +1,7 @@
 """What each of the plug-in's tests does."""
 
+import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,18 +11,22 @@ from typing import Protocol
 import msgspec
 import pytest
 
+from pagefuzz._cli.cases import with_advice
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._pytest.outcome import SearchResult
-from pagefuzz._pytest.settings import Settings
+from pagefuzz._pytest.link import LINK
+from pagefuzz._pytest.settings import Settings, from_root
 from pagefuzz._report.text import finding_text, printable, replay_text
-from pagefuzz._search.fuzzing import fuzz_backend
+from pagefuzz._search.jobs import Job
 from pagefuzz._search.replay import Outcome, replay
-from pagefuzz._search.results import BackendReport
+from pagefuzz._search.results import headlines
 from pagefuzz._store.files import require_writable
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
+from pagefuzz._store.model_config import read_model
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.worker import Worker
+
+_SECONDS_BETWEEN_REPORTS = 5
 
 
 class Case(Protocol):
@@ -47,18 +53,30 @@ class Broken:
 class Search:
     target: Target
     settings: Settings
-    stream: int
+    stream: str
     required: bool
 
     def run(self, item: pytest.Item) -> None:
-        report = BackendReport(backend=self.target.spec)
         with _without_traceback():
-            options = self.settings.options(self.target.spec, self.stream)
+            model = read_model(Path(self.settings.model)) if self.settings.model else None
+            options = self.settings.options(self.target.spec, self.stream, model)
             require_writable(options.regressions)
             ledger = load_ledger(options.regressions)
-            stored = [path.name for path in options.regressions.glob("*")]
-            fuzz_backend(self.target, options, ledger, report, required=self.required)
-        vars(item)["pagefuzz_result"] = msgspec.json.encode(SearchResult(report, stored)).decode()
+        job, link = Job(self.target, options, self.required), item.config.stash[LINK]
+        job.report.notes += model.notes if model else ()
+        report, last_sent, told = job.report, -math.inf, headlines(job.report)
+
+        def send(activity: str) -> None:
+            """As it goes, so that the controller has the findings even if this worker dies."""
+            nonlocal last_sent, told
+            if headlines(report) != told or time.monotonic() - last_sent > _SECONDS_BETWEEN_REPORTS:
+                last_sent, told = time.monotonic(), headlines(report)
+                link.record(item.nodeid, msgspec.msgpack.encode(report))
+
+        try:
+            job.run(ledger, send)
+        finally:
+            link.record(item.nodeid, msgspec.msgpack.encode(report))
         item.user_properties += [("seed", options.seed), ("scenarios", report.scenarios)]
         if report.skipped:
             pytest.skip(f"{report.backend}: {report.skipped}")
@@ -85,8 +103,9 @@ class Replay:
                     raise UsageError(f"{spec} cannot run here: {reason}") from None
                 pytest.skip(f"{spec}: {reason}")
         if result.outcome is Outcome.SKIPPED:
-            pytest.skip(printable(result.detail))
+            pytest.skip(printable(with_advice(result).detail))
         if result.outcome is Outcome.KNOWN:
             pytest.xfail(printable(result.detail))
         if result.outcome is not Outcome.PASSED:
-            pytest.fail(replay_text(spec, self.path, self.fixture, result), pytrace=False)
+            path = from_root(self.path, item.config)
+            pytest.fail(replay_text(spec, path, self.fixture, result), pytrace=False)

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import pytest
@@ -10,11 +10,11 @@ from msgspec.structs import asdict, replace
 
 from pagefuzz._errors import UsageError
 from pagefuzz._pytest import flags
-from pagefuzz._pytest.plugin import SEED
+from pagefuzz._pytest.link import LINK
 from pagefuzz._search.options import Options
-from pagefuzz._store.decoding import BadField, convert
+from pagefuzz._store.decoding import BadField, convert, require
 from pagefuzz._store.files import blaming, read_table
-from pagefuzz._store.model_config import read_model
+from pagefuzz._store.model_config import ModelLayout
 from pagefuzz._values import DEFAULT_SECONDS, DEFAULT_TIMEOUT
 from pagefuzz.scenario._types import DType, Record
 from pagefuzz.scenario._validate import MAX_HEAD_DIM
@@ -43,15 +43,14 @@ class Settings(Shapes, frozen=True, kw_only=True):
     model: str | None = None
     backend: dict[str, Shapes] = msgspec.field(default_factory=dict)
 
-    def options(self, backend: str, stream: int) -> Options:
+    def options(self, backend: str, stream: str, model: ModelLayout | None) -> Options:
         own = self.backend.get(backend, Shapes())
-        model = read_model(Path(self.model)) if self.model else None
         assert self.seed is not None
         return Options(
             seed=self.seed,
             seconds=self.time or (None if self.examples else DEFAULT_SECONDS),
             examples=self.examples,
-            stream=str(stream),
+            stream=stream,
             dtypes=own.dtypes or self.dtypes or ([model.dtype] if model and model.dtype else []),
             head_dims=own.head_dims or self.head_dims,
             compiles=own.compile or self.compile,
@@ -75,14 +74,32 @@ def settings_of(config: pytest.Config) -> Settings:
     return config.stash[_SETTINGS]
 
 
+def from_root(path: Path, config: pytest.Config) -> Path:
+    """As it is shown. Backends' files are named from the root folder too."""
+    return path.relative_to(config.rootpath) if path.is_relative_to(config.rootpath) else path
+
+
 def _from_table(root: Path) -> Settings:
     path = root / "pyproject.toml"
     table = read_table(path).get("tool", {}).get("pagefuzz", {}) if path.is_file() else {}
     with blaming(path):
         try:
+            _check_backend_tables(table.get("backend", {}) if isinstance(table, dict) else {})
             return _anchored(convert(table, Settings), root)
         except BadField as error:
             raise BadField(f"[tool.pagefuzz] {error}") from None
+
+
+def _check_backend_tables(tables: Any) -> None:
+    """Apart from the rest, since msgspec's errors do not name a dictionary's key."""
+    require(isinstance(tables, dict), "backend", 'to name backends, write backends = ["..."]')
+    for name, shapes in tables.items():
+        cause = 'expected a table of one backend\'s settings, as in backend.fa3.dtypes = ["..."]'
+        require(isinstance(shapes, dict), f"backend.{name}", cause)
+        try:
+            convert(shapes, Shapes)
+        except BadField as error:
+            raise BadField(f"backend.{name}.{error}") from None
 
 
 def _with_flags(table: Settings, config: pytest.Config) -> Settings:
@@ -92,7 +109,7 @@ def _with_flags(table: Settings, config: pytest.Config) -> Settings:
     overruled = {name: () for name in asdict(Shapes()) if name in given}
     by_backend = {name: replace(own, **overruled) for name, own in table.backend.items()}
     settings = replace(table, backend=by_backend, **given)
-    seed = config.stash[SEED] if settings.seed is None else settings.seed
+    seed = config.stash[LINK].seed if settings.seed is None else settings.seed
     return _anchored(replace(settings, seed=seed), config.invocation_params.dir)
 
 

@@ -1,12 +1,11 @@
 """Runs searches side by side, each in a process of its own."""
 
-import contextlib
-import os
 import signal
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
@@ -23,16 +22,47 @@ from pagefuzz._worker.messages import Target
 _SECONDS_BETWEEN_REPORTS = 0.5
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     target: Target
     options: Options
     required: bool
     report: BackendReport = field(init=False)
-    finished: bool = False
 
     def __post_init__(self) -> None:
         self.report = BackendReport(backend=self.target.spec)
+
+    def run(self, ledger: Ledger, on_progress: Callable[[str], None]) -> None:
+        """Here, in this process."""
+        try:
+            fuzz_backend(
+                self.target,
+                self.options,
+                ledger,
+                self.report,
+                required=self.required,
+                on_progress=on_progress,
+            )
+        except ToolError as error:
+            self.report.error = str(error)
+
+
+def plan_jobs(
+    targets: Sequence[Target], options: Options, at_once: int, required: bool
+) -> list[Job]:
+    """Full rounds of `at_once` jobs. The rounds share the time, a backend's jobs its examples."""
+    rounds, jobs = -(-len(targets) // at_once), []
+    for index, target in enumerate(targets):
+        streams = len(range(index, rounds * at_once, len(targets)))
+        for stream in range(min(streams, options.examples or streams)):
+            share = replace(
+                options,
+                stream=options.stream + f".{stream}" * bool(stream),
+                seconds=options.seconds and options.seconds / rounds,
+                examples=options.examples and len(range(stream, options.examples, streams)),
+            )
+            jobs.append(Job(target, share, required))
+    return jobs
 
 
 def run_jobs(
@@ -41,40 +71,68 @@ def run_jobs(
     """Keeps each job's `report` up to date, also when this is interrupted."""
     waiting, running = list(jobs), dict[Connection, tuple[Job, BaseProcess]]()
 
-    def listen() -> None:
-        for connection in wait(list(running)):
-            assert isinstance(connection, Connection)
-            job, process = running[connection]
+    def listen(stopping: bool) -> Job:
+        connection = wait(list(running))[0]
+        assert isinstance(connection, Connection)
+        with _uninterrupted():
+            job, process = running.pop(connection)
             try:
-                job.report, job.finished = connection.recv()
-            except (EOFError, ConnectionError):
+                job.report, finished = connection.recv()
+            except (EOFError, OSError):
                 process.join()
-                job.report.error = f"a search process ended with status {process.exitcode}"
-                job.finished = True
-            if job.finished:
-                del running[connection]
+                finished = True
+                if not stopping:
+                    job.report.error = f"a search process {_end_of(process)}"
+            if finished:
                 process.join()
-            on_news(job)
+                connection.close()
+            else:
+                running[connection] = (job, process)
+        return job
 
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
                 job = waiting.pop(0)
-                process, connection = start(_work, job, ledger, home, loads_torch=False)
-                running[connection] = (job, process)
-            listen()
+                with _uninterrupted():
+                    process, connection = start(_work, job, ledger, home, loads_torch=False)
+                    running[connection] = (job, process)
+            on_news(listen(stopping=False))
     finally:
-        for _, process in running.values():
-            assert process.pid
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGTERM)
-        while running:
-            listen()
+        try:
+            for _, process in running.values():
+                process.terminate()
+            while running:
+                listen(stopping=True)
+        finally:
+            for _, process in running.values():
+                process.kill()
+
+
+def _end_of(process: BaseProcess) -> str:
+    code = process.exitcode or 0
+    return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Puts an interrupt off, since half a message would leave the pipe unreadable."""
+    caught: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, frame: caught.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])
 
 
 def _work(connection: Connection, job: Job, ledger: Ledger, home: str) -> None:
     die_with_parent()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     set_hypothesis_home_dir(home)
     last_sent = 0.0
 
@@ -82,16 +140,15 @@ def _work(connection: Connection, job: Job, ledger: Ledger, home: str) -> None:
         nonlocal last_sent
         if time.monotonic() - last_sent > _SECONDS_BETWEEN_REPORTS:
             last_sent = time.monotonic()
-            connection.send((job.report, False))
+            with _uninterrupted():
+                connection.send((job.report, False))
 
     try:
-        fuzz_backend(
-            job.target, job.options, ledger, job.report, required=job.required, on_progress=send
-        )
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        job.run(ledger, send)
     except KeyboardInterrupt:
         pass
-    except ToolError as error:
-        job.report.error = str(error)
     except Exception:
         job.report.error = traceback.format_exc()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     connection.send((job.report, True))

@@ -1,13 +1,14 @@
-"""Adds up the reports of one run's processes, so that one defect is one finding and one file."""
+"""Adds up the reports of one run's searches, so that one defect is one finding and one file."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from pagefuzz._search.identity import explains
-from pagefuzz._search.results import BackendReport, Finding, count
-from pagefuzz._store.fixture import file_name, save_fixture
+from pagefuzz._search.results import BackendReport, Finding, count, headlines
+from pagefuzz._store.files import blaming
+from pagefuzz._store.fixture import file_name, fixture_paths, save_fixture
 
 
 def total(backend: str, parts: Iterable[BackendReport]) -> BackendReport:
@@ -29,42 +30,86 @@ def total(backend: str, parts: Iterable[BackendReport]) -> BackendReport:
     return whole
 
 
+def stored_names(folder: Path) -> list[str]:
+    """The fixtures in a regressions folder, as paths from it."""
+    with blaming(folder):
+        paths = fixture_paths([folder]) if folder.is_dir() else []
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
 class Merger:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._kept: set[Path] = set()
-        self._parts: dict[str, list[BackendReport]] = {}
-        self._findings: list[Finding] = []
+    """Searches may have run on other hosts, so their findings are given paths in `folder`."""
 
-    def add(self, part: BackendReport, stored: Iterable[str]) -> list[tuple[Finding, bool]]:
-        """For each of its findings, the one that stands for the defect and whether that is new.
+    def __init__(self, folder: Path, stored: Collection[str]) -> None:
+        """`stored` names the files that were there before the run, which are never deleted."""
+        self._folder, self._stored = folder, set(stored)
+        self._parts: dict[Hashable, BackendReport] = {}
+        self._local_paths: dict[str, str] = {}
+        self._arrivals: dict[str, int] = {}
 
-        `stored` names the files that were there before this part ran, which are never deleted.
-        """
-        self._kept.update(self._folder / name for name in stored)
-        self._parts.setdefault(part.backend, []).append(part)
-        return [self._fold(finding) for finding in part.findings]
+    def update(self, search: Hashable, report: BackendReport) -> bool:
+        """Replaces that search's earlier report, and says whether its findings have changed."""
+        before = headlines(self._parts[search]) if search in self._parts else []
+        self._parts[search] = replace(report, findings=list(map(self._local, report.findings)))
+        return headlines(self._parts[search]) != before
 
-    def reports(self) -> list[BackendReport]:
+    def findings(self) -> list[Finding]:
+        return [_standing_for(group) for group in self._groups()]
+
+    def findings_of(self, search: Hashable) -> list[tuple[Finding, bool]]:
+        """The finding that stands for each defect that it met, and whether that one is its own."""
+        own = {id(finding) for finding in self._parts[search].findings}
         return [
-            replace(
-                total(backend, parts),
-                findings=[each for each in self._findings if each.fixture.backend == backend],
-            )
-            for backend, parts in self._parts.items()
+            (_standing_for(group), id(group[0]) in own)
+            for group in self._groups()
+            if own.intersection(map(id, group))
         ]
 
-    def _fold(self, finding: Finding) -> tuple[Finding, bool]:
-        path = self._folder / file_name(finding.fixture)
-        for known in self._findings:
-            if known.path == str(path) or explains(known, finding) or explains(finding, known):
-                known.duplicates += 1 + finding.duplicates
-                if path not in self._kept:
+    def reports(self) -> list[BackendReport]:
+        parts, findings = self._parts.values(), self.findings()
+        return [
+            replace(
+                total(backend, (part for part in parts if part.backend == backend)),
+                findings=[each for each in findings if each.fixture.backend == backend],
+            )
+            for backend in dict.fromkeys(part.backend for part in parts)
+        ]
+
+    def save(self) -> None:
+        """A file may be on another host's disk only, or deleted by a search that shrank past it."""
+        for finding in self.findings():
+            if not Path(finding.path).exists():
+                save_fixture(finding.fixture, self._folder)
+
+    def finish(self) -> None:
+        """Deletes the duplicates' files, once no search is running."""
+        self.save()
+        for path in map(Path, self._arrivals.keys() - {each.path for each in self.findings()}):
+            if path.name not in self._stored:
+                with blaming(path):
                     path.unlink(missing_ok=True)
-                return known, False
-        # A worker on another host has saved it on its own disk only.
-        if not path.exists():
-            save_fixture(finding.fixture, self._folder)
-        self._kept.add(path)
-        self._findings.append(replace(finding, path=str(path)))
-        return self._findings[-1], True
+
+    def _local(self, finding: Finding) -> Finding:
+        if finding.path not in self._local_paths:
+            self._local_paths[finding.path] = str(self._folder / file_name(finding.fixture))
+            self._arrivals.setdefault(self._local_paths[finding.path], len(self._arrivals))
+        return replace(finding, path=self._local_paths[finding.path])
+
+    def _groups(self) -> list[list[Finding]]:
+        """The findings of each defect, led by the smallest or, among equals, the earliest."""
+        groups: list[list[Finding]] = []
+        findings = (finding for part in self._parts.values() for finding in part.findings)
+        for new in sorted(findings, key=lambda f: (not f.fixture.shrunk, self._arrivals[f.path])):
+            known = next((g for g in groups if g[0].path == new.path or explains(g[0], new)), None)
+            if known:
+                known.append(new)
+                continue
+            # What an unshrunk case needs is not known, so it could seem to explain anything.
+            larger = [g for g in groups if new.fixture.shrunk and explains(new, g[0])]
+            groups = [group for group in groups if group not in larger]
+            groups.append([new, *(finding for group in larger for finding in group)])
+        return groups
+
+
+def _standing_for(group: list[Finding]) -> Finding:
+    return replace(group[0], duplicates=sum(1 + each.duplicates for each in group) - 1)

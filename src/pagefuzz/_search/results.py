@@ -51,5 +51,10 @@ class BackendReport(msgspec.Struct, kw_only=True):
         return f"nothing was checked ({listed or 'no time to run a scenario'})"
 
 
+def headlines(report: BackendReport) -> list[tuple[str, str | None]]:
+    """Changes when there is something new to tell about the findings other than a duplicate."""
+    return [(finding.path, finding.advice) for finding in report.findings]
+
+
 def count(tally: dict[str, int], key: str, amount: int = 1) -> None:
     tally[key] = tally.get(key, 0) + amount

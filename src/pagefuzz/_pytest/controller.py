@@ -1,0 +1,93 @@
+"""The plug-in in the process that prints the results. It imports no more until it is asked."""
+
+import random
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pagefuzz._pytest.link import WORKER_INPUT, T
+
+if TYPE_CHECKING:
+    from pagefuzz._pytest.outcome import Outcomes
+
+# The other modes give one worker all the tests of a file.
+_MODES_THAT_SPREAD_A_FILE = ("load", "loadgroup", "worksteal")
+
+
+class Controller:
+    """Without xdist, this is also the tests' `Link`."""
+
+    searchers, stream_suffix = 1, ""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.seed = random.SystemRandom().randrange(10**6)
+        self._config = config
+        self._agreed: dict[str, Any] = {}
+        self._stored: list[str] | None = None
+        # By worker and test. Under xdist, execnet's threads fill it.
+        self._reports: dict[tuple[object, str], bytes] = {}
+        self._outcomes: Outcomes | None = None
+
+    def stored(self) -> list[str]:
+        from pagefuzz._pytest.settings import settings_of
+        from pagefuzz._search.merging import stored_names
+
+        if self._stored is None:
+            self._stored = stored_names(Path(settings_of(self._config).regressions))
+        return self._stored
+
+    def agreed(self, key: str, proposal: T) -> T:
+        answer: T = self._agreed.setdefault(key, proposal)
+        return answer
+
+    def record(self, test: str, encoded_report: bytes, worker: object = None) -> None:
+        self._reports[worker, test] = encoded_report
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        # A channel of our own, since a worker that dies or is interrupted sends no test report.
+        channel, mode = node.gateway.newchannel(), self._config.getoption("dist")
+        channel.setcallback(partial(self._answer, node, channel))
+        workers = node.workerinput["workercount"]
+        node.workerinput[WORKER_INPUT] = {
+            "channel": channel,
+            "seed": self.seed,
+            "searchers": workers if mode in _MODES_THAT_SPREAD_A_FILE else 1,
+            "stream_suffix": f".{node.gateway.id}" if mode == "each" else "",
+        }
+
+    def _answer(self, node: object, channel: Any, message: tuple[Any, ...]) -> None:
+        match message:
+            case ("stored",):
+                channel.send(self.stored())
+            case ("agreed", key, proposal):
+                channel.send(self.agreed(key, proposal))
+            case ("record", test, encoded_report):
+                self.record(test, encoded_report, node)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        search = (getattr(report, "node", None), report.nodeid)
+        if report.when not in ("setup", "teardown") and search in self._reports:
+            self._read().conclude(search, report)
+
+    # After xdist has waited for its workers.
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._reports:
+            self._read().finish(session)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._outcomes:
+            terminalreporter.section("pagefuzz")
+            terminalreporter.write_line(self._outcomes.summary())
+
+    def _read(self) -> "Outcomes":
+        from pagefuzz._pytest.outcome import Outcomes
+
+        self._outcomes = self._outcomes or Outcomes(self._config, self.stored())
+        for search, encoded_report in self._reports.copy().items():
+            self._outcomes.update(search, encoded_report)
+        return self._outcomes
