@@ -54,6 +54,18 @@ def test_values_alone_from_the_wrong_pages():
     )
 
 
+def test_the_widest_integer_that_loses_a_page_id_is_named():
+    step = building.eager(building.row(0, 1, 1, [256]))
+    history = building.scenario(step, layers=LAYERS, pools=[building.pool(16, 257)])
+    assert said(history, pages=lambda pages, row: pages % 256)[1].endswith("cut to 8 bits")
+
+
+def test_its_own_pages_in_another_order_are_not_a_wrong_mask():
+    step = building.eager(building.row(0, 3, 9, [1, 2, 4, 3, 5]))
+    history = building.scenario(step, layers=LAYERS, pools=[building.pool(2, 6)], data=PLAIN)
+    assert said(history, pages=lambda pages, row: pages.sort().values)[0] == "read_foreign_slots"
+
+
 def test_the_lengths_of_an_earlier_step():
     steps = [building.eager(building.row(0, 4, kv_len, [1, 2])) for kv_len in (20, 24)]
     history = building.scenario(*steps, layers=LAYERS, pools=POOLS, data=PLAIN)

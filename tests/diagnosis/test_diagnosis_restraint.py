@@ -44,6 +44,11 @@ def test_a_lost_key_and_a_large_scale_are_told_apart_only_by_the_lse():
     assert said(two_keys, scale=always(1.0), lse=scaled(1))[0] == "wrong_scale"
 
 
+def test_all_the_weight_on_one_of_two_keys_is_not_a_wrong_lookup():
+    on_the_first = {"weights": lambda weights, row: 0 * weights + (row.keys == 0), "lse": scaled(1)}
+    assert said(batch((1, 2), q_heads=1, page_size=1, data=PLAIN), **on_the_first) is None
+
+
 def last_dropped(keys, row):
     return keys[:-1] if len(keys) > 1 else keys
 

@@ -146,6 +146,15 @@ def test_a_first_layer_with_no_cache():
     assert needs == {"a layer with no cache"}
 
 
+def test_a_row_that_only_widens_the_table_gives_way_to_spare_columns():
+    def has_unused_entries(candidate):
+        lengths = {each.kv_len for step in candidate.steps for each in live_rows(step)}
+        return len(lengths) > 1 or candidate.spare_context
+
+    start = smallest(ONE_TOKEN, row(1, 1, 20, [2, 3]))
+    assert shrunk(anywhere(has_unused_entries), start)[0] == smallest(spare_context=1)
+
+
 def tables(candidate):
     return [table for step in candidate.steps for each in step.rows for table in each.pages]
 

@@ -52,6 +52,7 @@ def _one_round(trial: Trial) -> None:
     structure.tighten_buckets(trial)
     numbers.shorten_each_row(trial)
     crowds.merge_rows(trial)
+    structure.drop_widening_rows(trial)
     numbers.lower_spare_context(trial)
     _remove(trial, *shape_features(trial.supports))
     numbers.shrink_layers(trial)

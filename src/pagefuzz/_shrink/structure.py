@@ -97,6 +97,16 @@ def _drop_from_crowd(items: Callable[[], Sequence[T]], attempt: Callable[[list[T
         drop_chunks(items, attempt)
 
 
+def drop_widening_rows(trial: Trial) -> None:
+    """A longer row may be there only to give another unused entries in the page table."""
+    start = trial.best
+    by_length = sorted(edits.all_rows(start), key=lambda row: row.kv_len)
+    shortest = next(row for row in by_length if not row.is_padding)
+    alone = edits.keep_rows(start, partial(_is_of, shortest.request))
+    if shortest.kv_len < by_length[-1].kv_len and alone != start:
+        trial.attempt(replace(alone, spare_context=start.spare_context + by_length[-1].kv_len))
+
+
 def tighten_buckets(trial: Trial) -> None:
     for index in range(len(trial.best.steps)):
         eager = replace(trial.best.steps[index], bucket=None)

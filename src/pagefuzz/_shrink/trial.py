@@ -91,4 +91,5 @@ def is_runnable(candidate: Scenario, supports: Supports) -> bool:
 
 
 def _key(scenario: Scenario) -> bytes:
-    return msgspec.msgpack.encode(scenario)
+    # The default data is left out only if it is the very same object, so this makes it a copy.
+    return msgspec.msgpack.encode(replace(scenario, data=replace(scenario.data)))
