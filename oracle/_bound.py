@@ -7,6 +7,7 @@ from torch import Tensor
 
 FLOAT32_ROUNDING = 2.0**-24
 LSE_SLACK = 0.002
+MERGE_ROUNDINGS = 16
 
 
 class Reference(NamedTuple):
@@ -20,7 +21,8 @@ class Reference(NamedTuple):
 
 def logit_rounding(head_dim: int, largest_product: Tensor) -> Tensor:
     """δ: the error of a dot product summed in float32, given max(scale·|q|·|k|)."""
-    return largest_product * float(2 * head_dim**0.5 * FLOAT32_ROUNDING)
+    # Roundings to nearest partly cancel. Tensor cores truncate each product, and those add up.
+    return largest_product * float((2 * head_dim**0.5 + head_dim / 2) * FLOAT32_ROUNDING)
 
 
 def bounded(
@@ -35,6 +37,7 @@ def bounded(
     out_bound = rounding.add_(weights.clamp(max=underflow), alpha=2) @ magnitude
     spread = (weights @ magnitude.square_()).addcmul_(out, out, value=-1).clamp_(min=0).sqrt_()
     out_bound.addcmul_(delta, spread).add_(4 * underflow)
+    out_bound.addcmul_(lse.abs(), out.abs(), value=MERGE_ROUNDINGS * FLOAT32_ROUNDING)
     return Reference(out, lse, out_bound, LSE_SLACK + 2 * delta)
 
 

@@ -22,6 +22,12 @@ class SplitKV(Base):
     def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
         return list(keys.split(max(16, -(-len(keys) // self.model.knobs["splits"]))))
 
+    def merge(self, row: Work, parts: list[Part]) -> Part:
+        # As split kernels do. The LSE is rounded, so these weights do not quite sum to 1.
+        outs, lses = map(torch.stack, zip(*parts, strict=True))
+        lse = lses.logsumexp(0)
+        return Part(((lses - lse).exp()[..., None] * outs).sum(0), lse)
+
 
 @correct("online-softmax")
 class OnlineSoftmax(Base):

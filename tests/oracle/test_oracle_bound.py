@@ -139,15 +139,47 @@ def test_the_bound_is_the_documented_formula(dtype):
 
     weights, values = torch.tensor([0, 0, -25.0]).double().softmax(0), v.flatten().double()
     u = torch.finfo(dtype).eps / 2
-    t, delta = u * torch.finfo(dtype).tiny, 2 * math.sqrt(4) * 2**-24 * 0.125 * 100 * 100
+    t, delta = u * torch.finfo(dtype).tiny, (2 * math.sqrt(4) + 4 / 2) * 2**-24 * 0.125 * 100 * 100
     expected = (
         (4 * u + 3 * 2**-24) * weights @ values.abs()
         + 2 * weights.clamp(max=t) @ values.abs()
         + 4 * t
         + delta * (weights @ values**2 - (weights @ values) ** 2).sqrt()
+        + 16 * 2**-24 * math.log(2 + math.exp(-25)) * (weights @ values).abs()
     )
     assert answer.out_bound.item() == pytest.approx(expected.item(), rel=1e-9)
     assert answer.lse_bound.item() == pytest.approx(0.002 + 2 * delta, rel=1e-9)
+
+
+def tensor_core_dot(q, k):
+    """Hopper: 16 products and the sum so far are cut to 25 bits below the largest, then added."""
+    total = 0.0
+    for products in (q.double() * k.double()).split(16):
+        terms = [total, *products.tolist()]
+        unit = 2.0 ** (math.frexp(max(map(abs, terms)))[1] - 26)
+        total = sum(math.trunc(term / unit) for term in terms) * unit
+        unit = 2.0 ** (math.frexp(total)[1] - 24)
+        total = math.trunc(total / unit) * unit
+    return total
+
+
+def test_logits_from_truncating_tensor_cores_are_within_the_bound():
+    ((_, k, v),) = random_sequences([(1, 1)], 1, 1, 256, 8, torch.bfloat16)
+    q = k.clone()
+    q[..., 0] = k[..., 0] = 1024
+    answer = answer_for(q, k, v)
+    error = abs(tensor_core_dot(q.flatten(), k.flatten()) * SCALE - answer.lse.item())
+    assert 0.1 < error / answer.lse_bound.item() <= 0.5
+
+
+def test_weights_taken_from_a_float32_lse_need_not_sum_to_1():
+    q = torch.tensor([[[-700.0, 1]]]).half()
+    k = torch.tensor([[[800.0, 0]], [[800.0, -44.5]]]).half()
+    v = torch.ones(2, 1, 1).half()
+    logits = logits_of(q, k)
+    out = (logits - logits.logsumexp(-1)).exp() @ v[:, 0].float()
+    assert (out - 1).abs() > 4 * 2**-11
+    assert worst(out[None], answer_for(q, k, v)) <= 1
 
 
 def test_coarse_logits_pass_only_if_declared():

@@ -14,7 +14,8 @@ def reference(layer, q, k, v$sink):
     hidden |= distance >= (layer.window or len(k))  %if windows
     logits = layer.scale * q @ k.T
     largest = (layer.scale * q.abs() @ k.abs().T).masked_fill(hidden, 0).amax(1, keepdim=True)
-    delta = (2 * layer.head_dim**0.5 * 2**-24$logit_error) * largest  # the error of a logit
+    roundings = 2 * layer.head_dim**0.5 + layer.head_dim / 2
+    delta = (roundings * 2**-24$logit_error) * largest  # the error of a logit
     %if softcaps
     if layer.softcap:
         logits = layer.softcap * torch.tanh(logits / layer.softcap)
@@ -24,11 +25,12 @@ def reference(layer, q, k, v$sink):
     %if lse
     return logits.logsumexp(1, keepdim=True), $lse_slack + 2 * delta
     %else
-    p = torch.cat([logits, torch.full_like(delta, sink)], 1).softmax(1)[:, :-1]  %if sinks
-    p = logits.softmax(1)  %if not sinks
+    lse = logits.logsumexp(1, keepdim=True)
+    lse = lse.logaddexp(torch.full_like(lse, sink))  %if sinks
+    p = (logits - lse).exp()
     out = p @ v
     bound = (4 * unit + (~hidden).sum(1, keepdim=True) * 2**-24) * (p @ v.abs())
-    bound += 2 * p.clamp(max=unit * tiny) @ v.abs() + 4 * unit * tiny
+    bound += 2 * p.clamp(max=unit * tiny) @ v.abs() + 4 * unit * tiny + 2**-20 * (lse * out).abs()
     return out, bound + delta * (p @ v**2 - out**2).clamp(min=0).sqrt()
     %end
 '''
