@@ -1,7 +1,7 @@
 """Plays a scenario to an adapter as an engine would, and keeps what it left behind."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,12 +11,15 @@ from torch import Tensor
 from pagefuzz._harness import device as devices
 from pagefuzz._harness.caches import GuardedCache
 from pagefuzz._harness.frames import Frame
+from pagefuzz._harness.overruns import GuardedAllocations, Overruns
 from pagefuzz._harness.results import accept_result
 from pagefuzz._harness.staging import Stage, Staged
 from pagefuzz.backends._protocol import AdapterFactory, Limits, Model
 from pagefuzz.scenario import Bucket, Supports
 
 Lses = dict[int, Tensor]
+# On a CPU most backends are plain PyTorch, which cannot overrun and which the watch would slow.
+_WATCHED_DEVICES = ("cuda",)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Observed:
     frame: Frame
     lses: Lses
     wrong_caches: Tensor
+    overruns: Overruns
 
 
 class BackendRaised(Exception):
@@ -41,6 +45,7 @@ class Driver:
             for layer in self.layers
         }
         self.observed: list[Observed] = []
+        self.allocations = GuardedAllocations(self.device)
         # Where the backend is, for reporting an exception.
         self.step: int | None = None
         self.layer: int | None = None
@@ -109,16 +114,19 @@ class Driver:
                 cache.forgive_scratch_page()
         wrong = torch.stack([cache.is_wrong() for cache in self.caches.values()])
         copies = {layer: lse.clone() for layer, lse in lses.items()}
-        self.observed.append(Observed(staged.snapshot(), copies, wrong))
+        self.observed.append(Observed(staged.snapshot(), copies, wrong, self.allocations.take()))
 
     def _forward(self, staged: Staged) -> Lses:
         lses = {}
+        watched = self.device.type in _WATCHED_DEVICES and not staged.batch.bucket
         for layer in self.layers:
-            self.layer = layer.id
+            self.layer = self.allocations.layer = layer.id
             q, k, v, out = staged.frame.layers[layer.id]
             if hasattr(self.adapter, "write"):
                 self.adapter.write(layer, k, v)
-            lse = accept_result(self.adapter.attend(layer, q, out), out)
+            with self.allocations if watched else nullcontext():
+                result = self.adapter.attend(layer, q, out)
+            lse = accept_result(result, out)
             if lse is not None:
                 lses[layer.id] = lse
         self.layer = None

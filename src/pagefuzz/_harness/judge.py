@@ -80,10 +80,14 @@ def _to_host(summaries: list[Tensor]) -> list[list[float]]:
 def _first_damage(driver: Driver) -> Failure | None:
     served = list(zip(driver.stage.steps, driver.observed, strict=False))
     flags = [
-        torch.cat([frame_was_changed(staged, seen.frame)[None], seen.wrong_caches])
+        torch.stack(
+            [seen.overruns.found(), frame_was_changed(staged, seen.frame), *seen.wrong_caches]
+        )
         for staged, seen in served
     ]
-    for step, (frame_changed, *wrong_caches) in enumerate(_to_host(flags)):
+    for step, (overran, frame_changed, *wrong_caches) in enumerate(_to_host(flags)):
+        if overran:
+            return served[step][1].overruns.failure(step)
         if frame_changed:
             return frame_failure(served[step][0], served[step][1].frame, step)
         for cache, wrong in zip(driver.caches.values(), wrong_caches, strict=True):

@@ -211,8 +211,9 @@ class Campaign:
         finally:
             finding.shrink_seconds = time.monotonic() - started
             is_new = self.casebook.add(finding) is finding
-        # A race writes anywhere, so it would come back as one finding after another.
-        if is_new and (seen.failure.check == "hang" or finding.condition == RACE):
+        # A race or a wild write hits anything, so it would come back as one finding after another.
+        wild = seen.failure.check == "guards" and info.device != "cpu"
+        if is_new and (seen.failure.check == "hang" or finding.condition == RACE or wild):
             self.steering.avoid(finding)
         if is_new and seen.failure.check == "error" and not self._probed:
             self._narrow_to_what_runs(finding)
