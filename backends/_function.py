@@ -6,7 +6,7 @@ import dataclasses
 import difflib
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Never, TypeVar, cast
 
 from pagefuzz.backends._protocol import AdapterMistake, Batch, KVCache, Limits, Model, Result
 from pagefuzz.scenario import Layer, Supports
@@ -24,52 +24,113 @@ FEATURE_ARGUMENTS = {
     "softcap": "softcap",
     "sinks": "sinks",
 }
+# What libraries call the same arguments.
+_OTHER_NAMES = {
+    "q": ("query",),
+    "k_cache": ("k", "key_cache"),
+    "v_cache": ("v", "value_cache"),
+    "page_table": ("block_table", "block_tables"),
+    "kv_lens": ("seq_lens", "cache_seqlens", "context_lens", "seqused_k"),
+    "q_indptr": ("qo_indptr", "cu_seqlens_q", "query_start_loc"),
+    "scale": ("sm_scale", "softmax_scale"),
+    "max_q_len": ("max_seqlen_q",),
+    "max_kv_len": ("max_seqlen_k",),
+    "window": ("window_size", "window_left", "sliding_window"),
+    "causal": ("is_causal",),
+    "softcap": ("logits_soft_cap", "logit_cap"),
+    "sinks": ("s_aux",),
+}
 _DECLARATION = "_pagefuzz_supports"
 
 
-def supports(**declared: Any) -> Callable[[F], F]:
-    """Narrow or widen what a function adapter is given. Takes the fields of `Supports`."""
+def supports(*misplaced: Never, **declared: Any) -> Callable[[F], F]:
+    """Narrow or widen what an adapter is given. Takes the fields of `Supports`.
+
+    It adds to what the function or class declares already, and wins where both name a field.
+    """
+    if misplaced:
+        raise TypeError("supports() takes keywords only, as in @pagefuzz.supports(max_q_len=1)")
     fields = [field.name for field in dataclasses.fields(Supports)]
-    for name in declared.keys() - fields:
-        raise TypeError(f"supports() has no argument {name!r}{_suggestion(name, fields)}")
+    for name in sorted(declared.keys() - fields):
+        meant = FEATURE_ARGUMENTS.get(name) or _closest(name, fields, 0.5)
+        hint = f"did you mean {meant!r}?" if meant else f"the arguments are {', '.join(fields)}"
+        raise TypeError(f"supports() has no argument {name!r}; {hint}")
     Supports(**declared)
 
-    def declare(function: F) -> F:
-        setattr(function, _DECLARATION, declared)
-        return function
+    def declare(adapter: F) -> F:
+        if inspect.isclass(adapter):
+            cast(Any, adapter).supports = dataclasses.replace(class_supports(adapter), **declared)
+        else:
+            setattr(adapter, _DECLARATION, getattr(adapter, _DECLARATION, {}) | declared)
+        return adapter
 
     return declare
 
 
-def _suggestion(name: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
-    return f"; did you mean {close[0]!r}?" if close else ""
+def class_supports(adapter: type) -> Supports:
+    found = getattr(adapter, "supports", Supports())
+    if not isinstance(found, Supports):
+        raise AdapterMistake("the class's `supports` must be a pagefuzz.Supports")
+    return found
+
+
+def _closest(name: str, known: list[str], likeness: float) -> str | None:
+    return next(iter(difflib.get_close_matches(name, known, n=1, cutoff=likeness)), None)
+
+
+def _meant(name: str, unnamed: list[str], likeness: float) -> str | None:
+    renamed = (each for each in unnamed if name in _OTHER_NAMES.get(each, ()))
+    return next(renamed, None) or _closest(name, unnamed, likeness)
 
 
 def read_signature(function: Callable[..., Result]) -> tuple[Supports, list[str]]:
     """What the function takes, and the names of the arguments to pass."""
     declared = getattr(function, _DECLARATION, {})
-    known = [*CORE_ARGUMENTS, *EXTRA_ARGUMENTS, *FEATURE_ARGUMENTS, *declared.get("knobs", ())]
+    known = [*CORE_ARGUMENTS, *EXTRA_ARGUMENTS, *FEATURE_ARGUMENTS]
+    for knob in declared.get("knobs", ()):
+        if knob in known:
+            raise AdapterMistake(f"the knob {knob!r} has the name of an argument; rename it")
+        known.append(knob)
+    parameters = inspect.signature(function).parameters
+    unnamed = [name for name in known if name not in parameters]
     names: list[str] = []
-    for name, parameter in inspect.signature(function).parameters.items():
+    for name, parameter in parameters.items():
         if parameter.kind is parameter.VAR_KEYWORD:
             names += [core for core in CORE_ARGUMENTS if core not in names]
         elif parameter.kind is parameter.POSITIONAL_ONLY:
             raise AdapterMistake(f"argument {name!r} is positional-only, but is passed by name")
         elif name in known:
             names.append(name)
-        elif parameter.default is parameter.empty and parameter.kind != parameter.VAR_POSITIONAL:
+        elif parameter.default is not parameter.empty:
+            _reject_lookalike(name, unnamed, declared)
+        elif parameter.kind is not parameter.VAR_POSITIONAL:
+            meant = _meant(name, unnamed, 0.5)
+            hint = f"; did you mean {meant!r}?" if meant else "."
             raise AdapterMistake(
-                f"pagefuzz passes no argument {name!r}{_suggestion(name, known) or '.'} "
-                f"The arguments are {', '.join(known)}."
+                f"pagefuzz passes no argument {name!r}{hint} The arguments are {', '.join(known)}."
             )
     if "q" not in names:
         raise AdapterMistake(f"the function must name its arguments: {', '.join(CORE_ARGUMENTS)}")
     for argument, feature in FEATURE_ARGUMENTS.items():
         if declared.get(feature) and argument not in names:
             raise AdapterMistake(f"it declares {feature}=True but has no argument {argument!r}")
+    for knob in declared.get("knobs", ()):
+        if knob not in names:
+            raise AdapterMistake(f"it declares the knob {knob!r} but has no such argument")
     named: dict[str, Any] = {feature: name in names for name, feature in FEATURE_ARGUMENTS.items()}
     return Supports(**named | declared), names
+
+
+def _reject_lookalike(name: str, unnamed: list[str], declared: Mapping[str, Any]) -> None:
+    """It would keep its default, and a clean run would not have tested what its author meant."""
+    meant = _meant(name, [each for each in unnamed if each not in EXTRA_ARGUMENTS], 0.8)
+    feature = FEATURE_ARGUMENTS.get(meant or "")
+    if meant and feature not in declared:
+        way_out = f" To leave it untested, declare @pagefuzz.supports({feature}=False)."
+        raise AdapterMistake(
+            f"pagefuzz passes no argument {name!r}, so it would keep its default; "
+            f"did you mean {meant!r}?{way_out if feature else ''}"
+        )
 
 
 class FunctionAdapter:
@@ -113,5 +174,8 @@ class FunctionAdapter:
         }
         result = self.function(**{name: arguments[name] for name in self.names})
         if result is None and "out" not in self.names:
-            raise AdapterMistake("the function returned None; return out, or (out, lse)")
+            raise AdapterMistake(
+                "the function returned None; return out or (out, lse), or name the argument `out` "
+                "and fill it"
+            )
         return result

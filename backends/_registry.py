@@ -11,12 +11,18 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
-from pagefuzz.backends._function import FunctionAdapter, read_signature
+from pagefuzz.backends._function import FunctionAdapter, class_supports, read_signature
 from pagefuzz.backends._protocol import AdapterFactory, AdapterMistake
 from pagefuzz.scenario import Supports
 
 ENTRY_POINT_GROUP = "pagefuzz.backends"
 PLANTED_PREFIX = "planted/"
+_METHODS = {
+    "plan": ("batch",),
+    "attend": ("layer", "q", "out"),
+    "write": ("layer", "k", "v"),
+    "__init__": ("model", "cache", "limits"),
+}
 
 
 @dataclass(frozen=True)
@@ -113,9 +119,19 @@ def _resolve(target: str) -> object:
         found = importlib.import_module(location)
     for part in name.split("."):
         if not hasattr(found, part):
-            raise AdapterMistake(f"{location} defines no {name!r}")
+            raise AdapterMistake(f"{location} defines no {name!r}{_candidates(found)}")
         found = getattr(found, part)
     return found
+
+
+def _candidates(module: object) -> str:
+    own = [
+        name
+        for name, value in inspect.getmembers_static(module, callable)
+        if not name.startswith("_")
+        and getattr(value, "__module__", None) == getattr(module, "__name__", "")
+    ]
+    return f"; it has {', '.join(own[:10])}" if own else ""
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -136,10 +152,24 @@ def _as_factory(source: object) -> tuple[AdapterFactory, Supports]:
     if not inspect.isclass(source):
         supports, names = read_signature(source)
         return partial(FunctionAdapter, source, names), supports
-    for method in ("plan(batch)", "attend(layer, q, out)"):
-        if not hasattr(source, method.partition("(")[0]):
-            raise AdapterMistake(f"the class has no method {method}")
-    supports = getattr(source, "supports", Supports())
-    if not isinstance(supports, Supports):
-        raise AdapterMistake("the class's `supports` must be a pagefuzz.Supports")
-    return source, supports
+    for method, arguments in _METHODS.items():
+        form = f"{method}({', '.join(arguments)})"
+        if not hasattr(source, method):
+            if method != "write":
+                raise AdapterMistake(f"the class has no method {form}")
+        elif not _takes(source, method, arguments):
+            raise AdapterMistake(f"the class's {method} cannot be called as {form}")
+    return source, class_supports(source)
+
+
+def _takes(source: type, method: str, arguments: tuple[str, ...]) -> bool:
+    if method == "__init__" and source.__init__ is object.__init__:  # type: ignore[misc]
+        return False
+    function = inspect.getattr_static(source, method)
+    # Static methods and other descriptors bind in their own ways, and are left to the first call.
+    if inspect.isfunction(function):
+        try:
+            inspect.signature(function, follow_wrapped=False).bind("self", *arguments)
+        except TypeError:
+            return False
+    return True

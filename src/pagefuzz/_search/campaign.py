@@ -3,9 +3,11 @@
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from pagefuzz._errors import UsageError
 from pagefuzz._search.casebook import Casebook
+from pagefuzz._search.conventions import first_miss
 from pagefuzz._search.coverage import classes_of
 from pagefuzz._search.drawing import feed
 from pagefuzz._search.identity import RACE, condition_of, may_explain
@@ -19,7 +21,6 @@ from pagefuzz._store.ledger import Ledger
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario, Supports
-from pagefuzz.scenario._simple import one_step
 from pagefuzz.scenario._supports import refusal
 
 # Which lookalikes of a finding are shrunk too, in case one of them is another defect.
@@ -49,14 +50,15 @@ class Campaign:
         self._running: Scenario | None = None
         self._unchecked_in_a_row = 0
         self._slowest_pass = 0.0
-        self._probed = False
+        self._has_run = False
+        self._probe = Probe(worker, self.supports, lambda s: not self.steering.is_known_to_fail(s))
         self._started, self._off_clock = time.monotonic(), worker.setup_seconds * -1
 
     def run(self) -> None:
         if self.options.around:
             self._offer(self.options.around)
-        elif not self.options.model:
-            self._check_simplest_case()
+        elif not self.options.model and not self._check_conventions():
+            return
         number = 0
         while self._wants_more():
             number += 1
@@ -72,10 +74,19 @@ class Campaign:
 
         feed(strategy, key, offer)
 
+    @contextmanager
+    def _clock_stopped(self) -> Iterator[None]:
+        started, setup = time.monotonic(), self.worker.setup_seconds
+        yield
+        self._off_clock += time.monotonic() - started - (self.worker.setup_seconds - setup)
+
+    def _read_clock(self) -> None:
+        off_clock = self._off_clock + self.worker.setup_seconds
+        self.report.seconds = time.monotonic() - self._started - off_clock
+
     def _wants_more(self) -> bool:
         report, options = self.report, self.options
-        off_clock = self._off_clock + self.worker.setup_seconds
-        report.seconds = time.monotonic() - self._started - off_clock
+        self._read_clock()
         tried = report.scenarios + (self._running is not None)
         return (
             (
@@ -107,7 +118,7 @@ class Campaign:
         if scenario is not None:
             verdict = self.worker.collect()
             self._tally(scenario, verdict)
-            self._wants_more()
+            self._read_clock()
             self._follow_up(scenario, verdict.failures)
 
     def _tally(self, scenario: Scenario, verdict: Verdict) -> None:
@@ -126,37 +137,49 @@ class Campaign:
             report.worst_ratio = max(report.worst_ratio, verdict.worst_ratio)
             self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
 
-    def _check_simplest_case(self) -> None:
-        """An adapter that cannot run at all is the user's to fix, and no finding."""
-        scenario = one_step(self.supports)
+    def _check_conventions(self) -> bool:
+        """Returns whether a search is worth running."""
+        supports, findings = self.supports, self.report.findings
+        miss = first_miss(self._run_plain, supports)
+        if miss is None:
+            return True
+        failure, before = miss.failures[0], [finding.path for finding in findings]
+        self._read_clock()
+        self._reject_protocol_mistake(failure, miss.advice)
+        if failure.check == "error":
+            self._reject_adapter_that_never_runs(failure)
+        self._follow_up(miss.scenario, miss.failures)
+        for finding in findings:
+            if finding.path not in before:
+                finding.advice = finding.advice or miss.advice
+        if self.supports is not supports and len(findings) < self.options.max_findings:
+            # Those cases were of shapes that it does not take, so they told nothing.
+            return self._check_conventions()
+        return not miss.spoils_all
+
+    def _run_plain(self, scenario: Scenario) -> Verdict | None:
         if refusal(self.supports, scenario) or self.steering.is_known_to_fail(scenario):
-            return
-        started = time.monotonic()
-        setup = self.worker.setup_seconds
-        verdict = self.worker.run(scenario)
-        self._off_clock += time.monotonic() - started - (self.worker.setup_seconds - setup)
-        self._slowest_pass = verdict.backend_seconds
+            return None
+        # A library loads much of itself in its first call.
+        with nullcontext() if self._has_run else self._clock_stopped():
+            verdict = self.worker.run(scenario, explain=True)
+        self._has_run = True
         if not verdict.failures:
-            return
-        failure, name = verdict.failures[0], self.worker.info.name
-        self._reject_protocol_mistake(failure)
-        if failure.check == "error" and self._probe().declaration() is None:
-            raise UsageError(f"{name} raises on every plain case:\n{failure.log}".rstrip())
-        self._follow_up(scenario, verdict.failures)
-        for finding in self.report.findings:
-            finding.advice = finding.advice or (
-                "It fails the simplest case, so check the adapter against docs/contract.md "
-                "before suspecting the kernel."
-            )
+            self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
+        return verdict
 
-    def _reject_protocol_mistake(self, failure: Failure) -> None:
-        """Once the adapter has answered properly, a malformed answer is a finding."""
+    def _reject_adapter_that_never_runs(self, failure: Failure) -> None:
+        """That is the user's to fix, and no finding."""
+        with self._clock_stopped():
+            if not self._probe.runs_anything():
+                name = self.worker.info.name
+                raise UsageError(f"{name} raises on every plain case:\n{failure.log}".rstrip())
+
+    def _reject_protocol_mistake(self, failure: Failure, advice: str = "") -> None:
+        """Once the search has had a proper answer, a malformed one is a finding."""
         if failure.origin == PROTOCOL and not self.report.calls:
-            name = self.worker.info.name
-            raise UsageError(f"{name} does not follow the adapter protocol: {failure.message}")
-
-    def _probe(self) -> Probe:
-        return Probe(self.worker, self.supports, lambda s: not self.steering.is_known_to_fail(s))
+            mistake = f"{self.worker.info.name} does not follow the adapter protocol"
+            raise UsageError(f"{mistake}: {failure.message}\n{advice}".rstrip())
 
     def _explanation(self, scenario: Scenario, failure: Failure) -> Finding | None:
         return next((f for f in self.report.findings if may_explain(f, scenario, failure)), None)
@@ -181,9 +204,8 @@ class Campaign:
             self._investigate(Case(scenario, failures[0]), avoid_known=False)
 
     def _investigate(self, seen: Case, avoid_known: bool) -> None:
-        started, setup, info = time.monotonic(), self.worker.setup_seconds, self.worker.info
+        started, info = time.monotonic(), self.worker.info
         self.on_progress(f"shrinking a failed `{seen.failure.check}` check")
-        # Saved at once, so that an interrupt or a lost machine loses nothing.
         finding = Finding(
             path="",
             fixture=seen.as_fixture(info),
@@ -201,31 +223,33 @@ class Campaign:
         def is_known(scenario: Scenario, failure: Failure) -> bool:
             return avoid_known and self._explanation(scenario, failure) is not None
 
-        save(seen)
         off_limits = self.steering.is_known_to_fail
         investigation = Investigation(
             self.worker, self.supports, off_limits, is_known, self._slowest_pass
         )
-        try:
-            save(investigation.run(seen, save))
-        finally:
-            finding.shrink_seconds = time.monotonic() - started
-            is_new = self.casebook.add(finding) is finding
+        with self._clock_stopped():
+            # Saved at once, so that an interrupt or a lost machine loses nothing.
+            save(seen)
+            try:
+                save(investigation.run(seen, save))
+            finally:
+                finding.shrink_seconds = time.monotonic() - started
+                is_new = self.casebook.add(finding) is finding
         # A race or a wild write hits anything, so it would come back as one finding after another.
         wild = seen.failure.check == "guards" and info.device != "cpu"
         if is_new and (seen.failure.check == "hang" or finding.condition == RACE or wild):
             self.steering.avoid(finding)
-        if is_new and seen.failure.check == "error" and not self._probed:
+        if is_new and seen.failure.check == "error" and self.supports is self._probe.supports:
             self._narrow_to_what_runs(finding)
-        self._off_clock += time.monotonic() - started - (self.worker.setup_seconds - setup)
 
     def _narrow_to_what_runs(self, finding: Finding) -> None:
         """Otherwise a kernel that takes few shapes would fail nearly every scenario."""
         self.on_progress("probing which shapes it takes")
-        declaration = self._probe().declaration()
+        with self._clock_stopped():
+            declaration = self._probe.declaration
         narrower = dataclasses.replace(self.supports, **declaration or {})
         if declaration and refusal(narrower, finding.fixture.scenario):
-            self._probed, self.supports, finding.advice = True, narrower, as_advice(declaration)
+            self.supports, finding.advice = narrower, as_advice(declaration)
             self.report.notes.append(
                 f"after an error, the search kept to the {', '.join(declaration)} that ran"
             )

@@ -1,5 +1,6 @@
 """When two failures are one defect."""
 
+import re
 from collections.abc import Iterable
 
 from pagefuzz._search.results import Finding
@@ -13,6 +14,7 @@ from pagefuzz.scenario._facts import Facts, all_call_facts, call_facts
 _SIZES = ("rows", "max_q_len", "max_kv_len")
 # Whatever else a race's shrunk case needs only sets its timing, and any check may catch it.
 RACE = ("overlap != false",)
+_PARTICULARS = re.compile(r"b?float16|\bhalf\b|0x[0-9a-f]+|\(while [a-z ]+\)$")
 
 
 def is_like(wanted: Failure, seen: Failure) -> bool:
@@ -23,6 +25,13 @@ def is_like(wanted: Failure, seen: Failure) -> bool:
     if {wanted.check, seen.check} <= {"cache", "guards"}:
         return True
     return seen.check == wanted.check and (seen.check != "error" or seen.origin == wanted.origin)
+
+
+def error_site(failure: Failure) -> str:
+    """The line that raised and what it said, less the sizes and dtypes that it was given."""
+    lines = re.findall(r'^  File ".*", line (\d+), in ', failure.log or "", re.MULTILINE)
+    words = re.findall(r"[a-z]+", _PARTICULARS.sub("", failure.message.lower()))
+    return " ".join([str(failure.origin), *lines[-1:], *words])
 
 
 def facts_at(scenario: Scenario, failure: Failure) -> Iterable[Facts]:
@@ -49,7 +58,8 @@ def condition_of(fixture: Fixture, supports: Supports) -> tuple[str, ...]:
 def may_explain(finding: Finding, scenario: Scenario, failure: Failure) -> bool:
     known = finding.fixture.failure
     assert known is not None
-    return (is_like(known, failure) or finding.condition == RACE) and any(
+    same_site = failure.check != "error" or error_site(known) == error_site(failure)
+    return ((is_like(known, failure) and same_site) or finding.condition == RACE) and any(
         all_hold(finding.condition, facts) for facts in facts_at(scenario, failure)
     )
 

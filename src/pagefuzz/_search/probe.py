@@ -1,109 +1,228 @@
-"""When a backend raises on plain shapes, finds the shapes it takes and says how to declare them."""
+"""When a backend raises on plain shapes, finds the shapes it takes and says how to declare them.
 
-from collections.abc import Callable, Iterator
-from itertools import product
+A limit raises on shapes outside it and on none inside. An error that also comes from inside is a
+bug, so no shape is left out on its account.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain, product
 from typing import Any
 
-from msgspec.structs import replace
+from pagefuzz._search.drawing import feed
+from pagefuzz._search.identity import error_site
+from pagefuzz._search.options import Options
+from pagefuzz._search.plain import Lengths, Plain
+from pagefuzz._search.replay import Runner
+from pagefuzz._search.sources import next_round
+from pagefuzz._verdict import FATAL_CHECKS, Verdict
+from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._supports import admits, refusal
 
-from pagefuzz._shrink import edits
-from pagefuzz._shrink.repair import repair
-from pagefuzz._worker.worker import Worker
-from pagefuzz.scenario import Scenario, Step, Supports
-from pagefuzz.scenario._geometry import padding_row
-from pagefuzz.scenario._simple import one_step, plain_layer, preferred
-from pagefuzz.scenario._supports import refusal
-
+_HEAD_DIMS = (4, 8, 16, 18, 20, 24, 32, 33, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256, 288)
 _SIZES = {
-    "head_dims": (8, 16, 20, 24, 32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256),
-    "page_sizes": (1, 2, 3, 4, 5, 8, 16, 24, 32, 48, 64, 128, 256, 512),
-    "groups": (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32),
+    "head_dim": _HEAD_DIMS,
+    "page_size": (1, 2, 3, 4, 5, 8, 16, 24, 32, 48, 64, 128, 256, 512),
+    "group": (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 40),
 }
-_PADDING = {"no_context": (1, 0), "no_queries": (0, 0), "dummy_page": (1, 1)}
+# One check may test several sizes at once, so the usual ones are also tried together.
+_USUAL = {
+    "group": (1, 4, 8),
+    "head_dim": (64, 128, 256, 32, 96),
+    "page_size": (16, 32, 64, 128, 256, 1),
+}
+_BATCHES = (((1, 5),), ((1, 300), (1, 70)), ((4, 4),))
+_LADDERS: dict[str, tuple[Sequence[int], Callable[[int], Lengths]]] = {
+    "max_rows": ((1, 2, 8, 64, 1100), lambda rows: ((1, 5),) * rows),
+    "max_kv_len": ((8, 64, 512, 4096, 2**17), lambda kv_len: ((1, kv_len),)),
+    "max_q_len": ((1, 2, 8, 64, 1024), lambda q_len: ((q_len, q_len + 4),)),
+}
+# A field that can be turned off, and plain cases that must all raise for that.
+_SWITCHES: dict[str, tuple[bool, list[dict[str, Any]]]] = {
+    "uniform_q_len": (True, [{"lengths": ((1, 5), (2, 7))}, {"lengths": ((2, 6), (1, 3))}]),
+    "strided_q": (False, [{"fused_qkv": True, "lengths": ((1, 5), (1, 3))}]),
+    "window": (False, [{"window": 3}, {"window": 64}]),
+    "non_causal": (False, [{"causal": False}]),
+    "softcap": (False, [{"softcap": 30.0}]),
+    "sinks": (False, [{"sink": 1.0}]),
+}
+_TRIAL_SCENARIOS = 40
 
 
 class Probe:
     def __init__(
-        self, worker: Worker, supports: Supports, allowed: Callable[[Scenario], bool]
+        self, worker: Runner, supports: Supports, allowed: Callable[[Scenario], bool]
     ) -> None:
         self.worker, self.supports, self.allowed = worker, supports, allowed
+        self._verdicts: dict[Plain, Verdict | None] = {}
+        self._bugs: set[str] = set()
 
+    def runs_anything(self) -> bool:
+        return self._case_that_runs() is not None
+
+    @cached_property
     def declaration(self) -> dict[str, Any] | None:
         """Arguments for `supports` that leave out what raised; None if everything did."""
-        base = next((each for each in self._plain_cases() if self._runs(each)), None)
+        base = self._case_that_runs()
         if base is None:
             return None
-        found: dict[str, Any] = {}
-        for field, variants in self._variations(base).items():
-            outcomes = {value: self._runs(scenario) for value, scenario in variants.items()}
-            if False in outcomes.values():
-                taken = [value for value, runs in outcomes.items() if runs]
-                if field == "strided_q":
-                    found[field] = False
-                elif field == "max_q_len":
-                    found[field] = max(taken, default=1)
-                elif taken or field == "padding":
-                    found[field] = taken
-        return found
+        while True:
+            self._narrowed, self._limits, found = self.supports, set[str](), {}
+            for field, value in self._narrowings(base):
+                found[field] = value
+                self._narrowed = dataclasses.replace(self._narrowed, **{field: value})
+            bug = self._limit_raised_from_inside() if found else None
+            if bug is None:
+                return found
+            self._bugs.add(bug)
 
-    def _runs(self, scenario: Scenario) -> bool | None:
-        """None if it could not be tried. A wrong answer counts as taken: that is a finding."""
-        scenario = repair(scenario, self.supports)
+    def _run(self, scenario: Scenario) -> Verdict | None:
         if refusal(self.supports, scenario) or not self.allowed(scenario):
             return None
         verdict = self.worker.run(scenario)
-        return all(each.check != "error" for each in verdict.failures) if verdict.checked else None
+        return verdict if verdict.checked else None
 
-    def _plain_cases(self) -> Iterator[Scenario]:
-        batches = ([(1, 5)], [(1, 300), (1, 70)], [(4, 4)])
-        shapes = product(batches, (16, 64, 256, 1), (64, 128, 32), (1, 4, 8), self.supports.dtypes)
-        for lengths, page_size, head_dim, group, dtype in shapes:
-            layer = plain_layer(
-                preferred(self.supports.head_dims, head_dim),
-                preferred(self.supports.groups, group),
-                2,
-            )
-            size = preferred(self.supports.page_sizes, page_size)
-            yield replace(
-                one_step(self.supports, lengths, layer=layer, page_size=size), dtype=dtype
-            )
+    def _verdict(self, case: Plain) -> Verdict | None:
+        """None if it could not be tried."""
+        if case not in self._verdicts:
+            self._verdicts[case] = self._run(case.scenario())
+        return self._verdicts[case]
 
-    def _variations(self, base: Scenario) -> dict[str, dict[Any, Scenario]]:
-        layer, rows, supports = base.layers[0], base.steps[0].rows, self.supports
-
-        def with_rows(*new_rows: Any) -> Scenario:
-            return replace(base, steps=(Step(rows=new_rows),))
-
-        return {
-            "dtypes": {dtype: replace(base, dtype=dtype) for dtype in supports.dtypes},
-            "head_dims": {
-                size: replace(base, layers=(edits.with_head_dim(layer, size),))
-                for size in _SIZES["head_dims"]
-            },
-            "groups": {
-                group: replace(base, layers=(edits.with_heads(layer, layer.kv_heads, group),))
-                for group in _SIZES["groups"]
-            },
-            "page_sizes": {size: edits.with_page_size(base, size) for size in _SIZES["page_sizes"]},
-            "layouts": {
-                layout: edits.set_pools(base, layout=layout) for layout in supports.layouts
-            },
-            "storages": {each: edits.set_pools(base, storage=each) for each in supports.storages},
-            "strided_q": {True: replace(base, fused_qkv=True)},
-            "max_q_len": {
-                q_len: with_rows(replace(rows[0], q_len=q_len, kv_len=q_len + 4))
-                for q_len in (1, 2, 4, 8, 16, 40)
-            },
-            "padding": {
-                kind: with_rows(*rows, padding_row(*lengths, base.pools))
-                for kind, lengths in _PADDING.items()
-            },
+    def _choices(self) -> dict[str, Sequence[Any]]:
+        supports = self.supports
+        choices: dict[str, Sequence[Any]] = {
+            axis: list(getattr(supports, f"{axis}s")) for axis in ("dtype", "layout", "storage")
         }
+        for axis, sizes in _SIZES.items():
+            declared = getattr(supports, f"{axis}s")
+            listed = declared if isinstance(declared, tuple) and len(declared) < 32 else sizes
+            choices[axis] = [size for size in listed if admits(declared, size)]
+        return choices
+
+    def _case_that_runs(self) -> Plain | None:
+        """Changes one thing at a time. A new error means that an earlier check was passed."""
+        first = Plain.within(self.supports)._replace(kv_heads=2)
+        choices = {**self._choices(), "lengths": _BATCHES, "kv_heads": (1, 8)}
+        starts, sites = [first], set[str]()
+        usual = {**_USUAL, "dtype": choices["dtype"]}
+        together = (dict(zip(usual, each, strict=True)) for each in product(*usual.values()))
+        cases = chain(
+            starts[:1],
+            (
+                start._replace(**{axis: value})
+                for start in starts
+                for axis, values in choices.items()
+                for value in values
+            ),
+            (first._replace(**each) for each in together),
+        )
+        for case in cases:
+            if verdict := self._verdict(case):
+                site = _raised(verdict)
+                if site is None:
+                    return case
+                # Errors that differ every time would never end this.
+                if site not in sites and len(sites) < len(choices):
+                    sites.add(site)
+                    starts.append(case)
+        return None
+
+    def _is_refused(self, case: Plain) -> bool | None:
+        """None if it could not be tried. A wrong answer counts as taken: that is a finding."""
+        verdict = None if refusal(self._narrowed, case.scenario()) else self._verdict(case)
+        if verdict is None:
+            return None
+        site = _raised(verdict)
+        if site is None or site in self._bugs:
+            return False
+        self._limits.add(site)
+        return True
+
+    def _narrowings(self, base: Plain) -> Iterator[tuple[str, Any]]:
+        """Each is applied before the next is tried, so that one limit narrows one field."""
+        for axis, values in self._choices().items():
+            own = getattr(base, axis)
+            refused = {each: self._is_refused(base._replace(**{axis: each})) for each in values}
+            if any(refused.values()):
+                taken = [each for each, outcome in refused.items() if outcome is False]
+                yield f"{axis}s", taken if own in taken else [own, *taken]
+        for field, (sizes, lengths) in _LADDERS.items():
+            most = getattr(self.supports, field) or sizes[-1]
+            ladder = sorted({min(size, most) for size in sizes})
+            if limit := _last_taken(ladder, partial(self._refuses_size, base, lengths)):
+                yield field, limit
+        for field, (value, changes) in _SWITCHES.items():
+            if all(self._is_refused(base._replace(**change)) for change in changes):
+                yield field, value
+        yield from self._padding(base)
+
+    def _refuses_size(
+        self, base: Plain, lengths: Callable[[int], Lengths], size: int
+    ) -> bool | None:
+        case = base._replace(lengths=lengths(size))
+        refused = self._is_refused(case)
+        # What crashed or hung at one size is not tried at a larger one.
+        return None if refused is False and _is_fatal(self._verdicts[case]) else refused
+
+    def _padding(self, base: Plain) -> Iterator[tuple[str, Any]]:
+        def refuses(q_len: int, kv_len: int) -> bool:
+            return bool(self._is_refused(base._replace(padding=((q_len, kv_len),))))
+
+        q_len = base.lengths[0][0]
+        contexts = {"no_context": 0, "dummy_page": q_len}
+        refused = {kind for kind, kv_len in contexts.items() if refuses(q_len, kv_len)}
+        # A row with no queries is always of one of the other kinds too.
+        others = [kv_len for kind, kv_len in contexts.items() if kind not in refused]
+        if not others or any(refuses(0, kv_len) for kv_len in others):
+            refused.add("no_queries")
+        if refused:
+            yield "padding", [kind for kind in self.supports.padding if kind not in refused]
+
+    def _limit_raised_from_inside(self) -> str | None:
+        """Tries the declaration on a few scenarios, drawn as the search would draw them."""
+        strategy, key, _ = next_round(self._narrowed, Options(seed=0), self.worker.info, 0)
+        turns, raised = iter(range(1, _TRIAL_SCENARIOS)), list[str]()
+
+        def attempt(scenario: Scenario) -> bool:
+            verdict = self._run(scenario)
+            if verdict and (site := _raised(verdict)) and site in self._limits:
+                raised.append(site)
+            return not raised and not _is_fatal(verdict) and bool(next(turns, 0))
+
+        feed(strategy, key, attempt)
+        return next(iter(raised), None)
+
+
+def _raised(verdict: Verdict) -> str | None:
+    return next((error_site(each) for each in verdict.failures if each.check == "error"), None)
+
+
+def _is_fatal(verdict: Verdict | None) -> bool:
+    return verdict is not None and any(each.check in FATAL_CHECKS for each in verdict.failures)
+
+
+def _last_taken(ladder: Sequence[int], is_refused: Callable[[int], bool | None]) -> int | None:
+    """The size just below the first that is refused, if all higher rungs are refused too."""
+    taken = 0
+    for index, size in enumerate(ladder):
+        refused = is_refused(size)
+        if refused is False:
+            taken = size
+            continue
+        if not refused or not taken or False in map(is_refused, ladder[index + 1 :]):
+            return None
+        while size - taken > 1:
+            middle = (taken + size) // 2
+            taken, size = (taken, middle) if is_refused(middle) else (middle, size)
+        return taken
+    return None
 
 
 def as_advice(declaration: dict[str, Any]) -> str:
     arguments = ", ".join(f"{name}={value!r}" for name, value in declaration.items())
     return (
-        "It raises on some plain shapes. If it is not meant to take them, declare the rest "
-        f"(a class passes the same arguments to Supports):\n@pagefuzz.supports({arguments})"
+        "It raises on some plain shapes. If it is meant to take them, that is a bug. If not,\n"
+        "import pagefuzz and put this line above the adapter and its other decorators:\n"
+        f"@pagefuzz.supports({arguments})"
     )

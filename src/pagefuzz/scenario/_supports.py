@@ -1,8 +1,8 @@
 """What a backend takes. What it takes and gets wrong belongs in the ledger instead."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import get_args
+from dataclasses import dataclass, field, fields
+from typing import TypeGuard, get_args
 
 from pagefuzz.scenario._geometry import (
     buffer_tokens,
@@ -69,30 +69,37 @@ class Supports:
                 object.__setattr__(self, name, _sizes(name, sizes, largest))
         for name in ("max_q_len", "max_kv_len", "max_rows", "max_pool_tokens"):
             limit = getattr(self, name)
-            if limit is not None and not (isinstance(limit, int) and limit > 0):
+            if limit is not None and not (type(limit) is int and limit > 0):
                 raise ValueError(f"{name} must be a positive integer or None, not {limit!r}")
         for name in ("logit_error", "tanh_error"):
-            if not 0 <= getattr(self, name) <= 2**-7:
+            error = getattr(self, name)
+            if not (isinstance(error, int | float) and 0 <= error <= 2**-7):
                 raise ValueError(f"{name} must be between 0 and 2**-7, bfloat16's epsilon")
+        for name in (each.name for each in fields(self) if each.type is bool):
+            if not isinstance(switch := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {switch!r}")
+        if not isinstance(self.knobs, Mapping) or not all(type(k) is str for k in self.knobs):
+            raise ValueError(f"knobs must map names to lists of integers, not {self.knobs!r}")
         for name, values in self.knobs.items():
             if not _lists_integers(values):
                 raise ValueError(f"knobs[{name!r}] must list integers, not {values!r}")
         object.__setattr__(self, "knobs", {name: tuple(v) for name, v in self.knobs.items()})
-        for pair in self.head_dim_pairs:
-            if not _lists_integers(pair) or [0 < d <= MAX_HEAD_DIM for d in pair] != [True, True]:
+        for pair in _as_collection("head_dim_pairs", self.head_dim_pairs):
+            if not (_lists_integers(pair) and [0 < d <= MAX_HEAD_DIM for d in pair] == [True] * 2):
                 raise ValueError(f"head_dim_pairs must list (QK, V) sizes, and has {pair!r}")
         object.__setattr__(self, "head_dim_pairs", tuple((k, v) for k, v in self.head_dim_pairs))
 
 
-def _lists_integers(given: object) -> bool:
+def _lists_integers(given: object) -> TypeGuard[Sequence[int]]:
     return isinstance(given, Collection) and {type(value) for value in given} in ({int}, {bool})
 
 
 def _as_collection(name: str, given: object) -> Collection[object]:
     if isinstance(given, Collection) and not isinstance(given, str):
         return given
-    if callable(given):
-        raise ValueError(f"{name} must be a collection or a range, not a function")
+    if callable(given) or isinstance(given, Iterator):
+        kind = "a function" if callable(given) else "an iterator"
+        raise ValueError(f"{name} must be a list, tuple, set or range, not {kind}")
     return (given,)
 
 
@@ -107,14 +114,16 @@ def _names(name: str, given: object, choices: Sequence[str]) -> tuple[str, ...]:
 
 def _sizes(name: str, given: object, largest: int) -> Sequence[int]:
     """Leaves out sizes that no scenario can hold."""
-    if isinstance(given, range) and given and 0 < given.start <= min(given.stop - 1, largest):
-        return range(given.start, min(given.stop, largest + 1), given.step)
-    values = _as_collection(name, given)
-    sizes = [size for size in values if isinstance(size, int) and size > 0]
+    # A range may be too long to go through, and its ends say enough.
+    ends = (*given[:1], *given[-1:]) if isinstance(given, range) else None
+    values = ends or _as_collection(name, given)
+    sizes = [size for size in values if type(size) is int and size > 0]
     if not sizes or len(sizes) != len(values):
         raise ValueError(f"{name} must hold positive integers, not {given!r}")
     if min(sizes) > largest:
         raise ValueError(f"{name} has no size within pagefuzz's limit, {largest}")
+    if isinstance(given, range):
+        return range(min(sizes), min(max(sizes), largest) + 1, abs(given.step))
     return tuple(sorted({size for size in sizes if size <= largest}))
 
 

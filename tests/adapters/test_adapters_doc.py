@@ -1,0 +1,92 @@
+import dataclasses
+import importlib
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+from hypothesis import seed
+from sampling import is_small, sample
+
+import pagefuzz
+from pagefuzz._search.conventions import _rungs
+from pagefuzz._search.probe import as_advice
+from pagefuzz._worker.host import Host
+from pagefuzz._worker.messages import Target
+from pagefuzz.backends._function import CORE_ARGUMENTS, EXTRA_ARGUMENTS, FEATURE_ARGUMENTS
+from pagefuzz.scenario._supports import _CHOICES
+
+PAGE = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text(encoding="utf-8")
+EXAMPLES = dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", PAGE, re.DOTALL))
+
+
+@pytest.fixture(autouse=True)
+def examples(folder):
+    for name, source in EXAMPLES.items():
+        (folder / name).write_text(source)
+
+
+def first_column(header):
+    table = PAGE.partition(f"\n| {header} |")[2].partition("\n\n")[0]
+    return set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE))))
+
+
+def test_no_example_is_left_untested():
+    assert list(EXAMPLES) == ["plain.py", "decode.py", "glue.py", "test_property.py"]
+    assert PAGE.count("```python") == len(EXAMPLES)
+
+
+def test_a_plain_adapter_takes_at_most_15_lines():
+    assert len(EXAMPLES["plain.py"].splitlines()) <= 15
+
+
+@pytest.mark.parametrize("spec", ["plain.py:attention", "decode:attention", "glue.py:Glue"])
+def test_an_example_adapter_fuzzes_clean(spec):
+    backend = Host(Target(spec, "cpu"))
+    verdicts = [backend.run(each) for each in sample(backend.info.supports, 12, keep=is_small)]
+    assert not any(verdict.failures for verdict in verdicts)
+    assert sum(verdict.checked for verdict in verdicts) >= 6
+
+
+def test_the_property_test_passes_and_can_fail(monkeypatch):
+    example = importlib.import_module("test_property")
+    test = example.test_the_last_step_agrees_with_the_oracle
+    seed(1)(test)()
+    monkeypatch.setattr(example, "attention", lambda q, *rest: q)
+    with pytest.raises(AssertionError):
+        test.hypothesis.inner_test(sample(example.SMALL, 1)[0])
+
+
+def test_the_entry_point_registers_a_name(folder):
+    (toml,) = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
+    ((group, points),) = tomllib.loads(toml)["project"]["entry-points"].items()
+    ((name, target),) = points.items()
+    (info := folder / "my_kernel-3.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: my-kernel\nVersion: 3.0\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {target}\nbare = plain:attention")
+    backend = Host(Target(name, "cpu")).info
+    assert (backend.version, backend.supports.max_q_len) == ("1.2", 1)
+    assert Host(Target("bare", "cpu")).info.version == "3.0"
+
+
+def test_every_field_of_supports_and_every_choice_is_documented():
+    assert first_column("Field") == {field.name for field in dataclasses.fields(pagefuzz.Supports)}
+    assert [
+        each for names in _CHOICES.values() for each in names if f'`"{each}"`' not in PAGE
+    ] == []
+
+
+def test_every_argument_and_member_is_documented():
+    rows = " ".join(re.findall(r"^\|(.*?)\|", PAGE, re.MULTILINE))
+    for name in (*CORE_ARGUMENTS, *EXTRA_ARGUMENTS, *FEATURE_ARGUMENTS):
+        assert f"`{name}`" in rows
+    for record in (pagefuzz.Model, pagefuzz.Limits, pagefuzz.Batch):
+        (row,) = re.findall(rf"^\| `{record.__name__}` \|.*", PAGE, re.MULTILINE)
+        assert [f.name for f in dataclasses.fields(record) if f"`{f.name}`" not in row] == []
+
+
+def test_the_quoted_advice_is_what_is_printed():
+    assert as_advice({"head_dims": [64, 128], "page_sizes": [16], "max_q_len": 1}) in PAGE
+    rungs = {rung.subject: rung for rung in _rungs(pagefuzz.Supports())}
+    assert rungs["a window"].rule in PAGE
+    assert f"up to {len(rungs)} plain cases" in PAGE
