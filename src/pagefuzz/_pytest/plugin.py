@@ -43,8 +43,11 @@ def pytest_collection_modifyitems(
     session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, object, object]:
     if _names_backends(config) and not any(map(_kind, items)):
-        path = Path(__file__).with_name("configured.py")
-        module = pytest.Module.from_parent(session, path=path, nodeid="pagefuzz")
+        from pagefuzz._pytest import configured
+
+        # With this path, the hooks of the root folder's conftest.py apply to them.
+        module = pytest.Module.from_parent(session, path=config.rootpath, nodeid="pagefuzz")
+        module.obj = configured
         items.extend(session.genitems(module))
     result = yield
     if (workers := config.stash[LINK].searchers) > 1:
