@@ -1,0 +1,80 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from cli.users import BUGGY, FIXED, GROUPED, SPEC, UNGROUPED, command, example, with_hook, write
+
+OWN = f'backend = "{SPEC}"\n'
+
+
+def test_a_fixture_fails_on_its_backend_and_passes_on_another(pagefuzz, tmp_path):
+    write(tmp_path, {"my_kernel.py": BUGGY, "regressions/outage.toml": OWN + GROUPED})
+    status, output = pagefuzz(*command("pagefuzz replay")[1:], "--backend", "tiled")
+    assert status == 1
+    assert f"regressions/outage.toml on {SPEC}: failed" in output
+    assert "regressions/outage.toml on tiled: passed" in output
+    assert pagefuzz("replay", "--backend", "tiled")[0] == 0
+
+
+def test_the_ledger_makes_a_failure_expected_and_a_pass_a_finding(pagefuzz, tmp_path):
+    ledger = example("regressions/ledger.toml").replace("kv-heads.json", "outage.toml")
+    files = {"regressions/outage.toml": GROUPED, "regressions/ledger.toml": ledger}
+    write(tmp_path, files | {"my_kernel.py": BUGGY})
+    status, output = pagefuzz("replay", "--backend", SPEC)
+    assert (status, "1 failed as the ledger expects" in output) == (0, True)
+    write(tmp_path, {"my_kernel.py": FIXED})
+    status, output = pagefuzz("replay", "--backend", SPEC)
+    assert (status, "1 passed, but the ledger expects a failure" in output) == (1, True)
+
+
+@pytest.mark.parametrize("spec", [SPEC, "my_kernel:attention", f"planted/../{SPEC}"])
+@pytest.mark.parametrize(
+    "words", ["replay", "replay --in-process", "shrink", "repro", "fuzz --around"]
+)
+def test_code_that_only_a_file_names_is_never_run(pagefuzz, tmp_path, words, spec):
+    files = {"my_kernel.py": "open('ran', 'w')", "case.toml": f'backend = "{spec}"\n{UNGROUPED}'}
+    write(tmp_path, files)
+    status, output = pagefuzz(*words.split(), "case.toml")
+    assert status == 2
+    assert "not a registered backend. If you trust that code, run: pagefuzz" in output
+    assert not Path("ran").exists()
+
+
+def test_only_with_in_process_does_the_backend_run_in_this_process(pagefuzz, tmp_path, request):
+    request.addfinalizer(lambda: sys.modules.pop("my_kernel", None))
+    adapter = with_hook(BUGGY, "pathlib.Path('pid').write_text(str(os.getpid()))")
+    write(tmp_path, {"my_kernel.py": adapter, "case.toml": GROUPED})
+    for flags in ([], ["--in-process"]):
+        assert pagefuzz("replay", "case.toml", "--backend", SPEC, "--device=cpu", *flags)[0] == 1
+        assert (int(Path("pid").read_text()) == os.getpid()) == bool(flags)
+
+
+def test_a_missing_library_is_a_skip_and_nothing_but_skips_an_error(pagefuzz, tmp_path):
+    write(tmp_path, {"regressions/gpu.toml": f'backend = "fa2-varlen"\n{UNGROUPED}'})
+    status, output = pagefuzz("replay", "--device=cpu")
+    assert (status, "nothing was checked" in output) == (2, True)
+    write(tmp_path, {"regressions/cpu.toml": f'backend = "tiled"\n{UNGROUPED}'})
+    status, output = pagefuzz("replay", "--device=cpu")
+    assert (status, "pip install flash-attn" in output) == (0, True)
+    assert pagefuzz("replay", "--device=cpu", "--backend=fa2-varlen")[0] == 2
+
+
+def test_an_empty_folder_is_an_error(pagefuzz):
+    Path("regressions").mkdir()
+    assert pagefuzz("replay") == (2, "pagefuzz: no fixtures (*.json, *.toml) under regressions\n")
+
+
+@pytest.mark.parametrize("verb", ["replay", "repro"])
+def test_it_says_what_a_model_leaves_out_and_what_to_do_about_negative_entries(
+    pagefuzz, tmp_path, verb
+):
+    model = {"model_type": "llama", "num_attention_heads": 2, "head_dim": 64}
+    model |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    case = 'model = "config.json"\npage_size = 4\nkv_lens = [6]\nfiller = "negative"'
+    write(tmp_path, {"my_kernel.py": FIXED, "config.json": json.dumps(model), "case.toml": case})
+    status, output = pagefuzz(verb, "case.toml", "--backend", SPEC)
+    assert status == 2
+    assert output.startswith("case.toml: 1 of 2 layers have no KV cache and are not run")
+    assert 'declare tolerates=["negative_entries"]; if not, set filler to "free"' in output
