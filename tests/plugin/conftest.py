@@ -1,0 +1,1 @@
+from cli.users import hidden_gpus  # noqa: F401

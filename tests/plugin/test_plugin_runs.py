@@ -1,0 +1,214 @@
+"""pytest runs in this process, so that all of them fork their backends from one server."""
+
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from cli.users import (
+    BUGGY,
+    DOC,
+    FIXED,
+    GROUPED,
+    SPEC,
+    UNGROUPED,
+    example,
+    run,
+    saved,
+    with_hook,
+    write,
+)
+
+from pagefuzz._pytest.settings import Settings, settings_of
+from pagefuzz.testing import suite
+
+OK, FAILED, USAGE = (pytest.ExitCode[name] for name in ("OK", "TESTS_FAILED", "USAGE_ERROR"))
+PROJECT = {"my_kernel.py": FIXED, "test_my_kernel.py": example("test_my_kernel.py")}
+EVERY_BACKEND = {
+    "test_all.py": "from pagefuzz.testing import suite\ntest_fuzz, test_replay = suite()"
+}
+PLAIN_TEST = {"test_plain.py": "def test_plain():\n    pass"}
+
+
+class Watcher:
+    def pytest_collection_finish(self, session):
+        self.names = [item.name for item in session.items]
+        self.config = session.config
+
+
+@pytest.fixture
+def pytest_in(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def pytest_in(files, *arguments):
+        write(tmp_path, files)
+        watcher = Watcher()
+        words = ["-ra", "-pno:cacheprovider", "-Wignore::pytest.PytestAssertRewriteWarning"]
+        watcher.status = pytest.main([*words, *arguments], plugins=[watcher])
+        watcher.output = "".join(capsys.readouterr())
+        for name in files:
+            sys.modules.pop(Path(name).stem, None)
+        return watcher
+
+    return pytest_in
+
+
+def table(text):
+    return {"pyproject.toml": f"[tool.pagefuzz]\n{text}"}
+
+
+def test_a_run_that_does_not_use_it_loads_next_to_nothing(tmp_path):
+    tests = """
+import sys
+
+def test_plain():
+    ours = {name.split(".")[1] for name in sys.modules if name.startswith("pagefuzz.")}
+    assert ours == {"_pytest", "_values", "backends", "scenario"}
+    assert not {"torch", "hypothesis", "numpy", "rich"} & sys.modules.keys()
+"""
+    words = [sys.executable, "-m", "pytest", "-ppagefuzz", "-pno:cacheprovider", "-q"]
+    write(tmp_path, {"test_it.py": tests})
+    status, output = run(words, tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert status == 0, output
+    assert "pagefuzz" not in output
+    assert {path.name for path in tmp_path.iterdir()} <= {"test_it.py", "__pycache__"}
+
+
+def test_the_table_alone_fuzzes_and_replays(pytest_in):
+    files = {"my_kernel.py": FIXED, "pyproject.toml": example("pyproject.toml")}
+    files["regressions/outage.toml"] = GROUPED
+    ran = pytest_in(files, "--fuzz-examples=3", "--fuzz-report=out/page.html")
+    assert ran.status == OK, ran.output
+    assert ran.names == [f"test_fuzz[{SPEC}-1]", f"test_replay[outage.toml-{SPEC}]"]
+    assert "checked 3 scenarios" in ran.output
+    assert SPEC in Path("out/page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "searches"),
+    [
+        ([], ["tiled-1"]),
+        (["."], ["tiled-1"]),
+        (["test_plain.py"], []),
+        (["-m", "not pagefuzz"], []),
+        (["test_plain.py", "--fuzz-backend=flex"], ["flex-1"]),
+    ],
+)
+def test_which_runs_the_table_adds_its_tests_to(pytest_in, arguments, searches):
+    ran = pytest_in(PLAIN_TEST | table('backends = ["tiled"]'), "--collect-only", *arguments)
+    assert re.findall(r"test_fuzz\[(.*?)]", " ".join(ran.names)) == searches
+    assert "test_plain" in ran.names
+
+
+def test_flags_override_the_table_and_a_backends_own_keys_override_the_rest(pytest_in, tmp_path):
+    keys = 'time = 9\nseed = 4\nregressions = "found"\nhead-dims = [32]\ndtypes = ["float16"]\n'
+    keys += 'backend.flex = {head-dims = [64], dtypes = ["float16"]}'
+    ran = pytest_in(PLAIN_TEST | table(keys), "--fuzz-examples=2", "--fuzz-dtype=bf16")
+    tiled, flex = (settings_of(ran.config).options(name, "1", None) for name in ("tiled", "flex"))
+    assert (tiled.seed, tiled.seconds, tiled.examples) == (4, None, 2)
+    assert (tiled.head_dims, flex.head_dims) == ((32,), (64,))
+    assert tiled.dtypes == flex.dtypes == ["bfloat16"]
+    assert tiled.regressions == tmp_path / "found"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("head_dims = [64]", "head_dims: there is no such key; did you mean head-dims?"),
+        ('backend = "tiled"', "backend: to name backends, write backends = ["),
+        ("backend.fa3.dtype = []", "backend.fa3.dtype: there is no such key; did you mean dtypes?"),
+        ('backend.dtypes = ["float16"]', "backend.dtypes: expected a table of one backend's"),
+        ('dtypes = ["int8"]', "dtypes[0]: 'int8' is not one of bfloat16, float16"),
+        ("time = 0", "time: expected `float` > 0"),
+    ],
+)
+def test_a_mistake_in_the_table_is_named(pytest_in, keys, message):
+    ran = pytest_in(PLAIN_TEST | table(keys))
+    assert ran.status == USAGE
+    assert f"pyproject.toml: [tool.pagefuzz] {message}" in ran.output
+
+
+@pytest.mark.parametrize("keys", ['backends = ["tilde"]', "backend.tilde.head-dims = [64]"])
+@pytest.mark.parametrize("files", [EVERY_BACKEND, table("")], ids=["suite", "flag"])
+def test_a_misspelt_backend_stops_the_run(pytest_in, files, keys):
+    flags = [] if files is EVERY_BACKEND else ["--fuzz-backend=tilde"]
+    ran = pytest_in(files | table(keys), *flags)
+    assert ran.status == pytest.ExitCode.INTERRUPTED
+    assert "no backend is called 'tilde'; did you mean tiled?" in ran.output
+
+
+def test_a_backend_that_cannot_run_is_a_skip_unless_it_was_named(pytest_in):
+    chosen = ["--fuzz-device=cpu", "--fuzz-examples=1", "-k"]
+    ran = pytest_in(EVERY_BACKEND, *chosen, "fa2-varlen or tiled")
+    assert ran.status == OK
+    assert re.search("SKIPPED.*fa2-varlen.*pip install flash-attn", ran.output)
+
+    ran = pytest_in(EVERY_BACKEND, *chosen, "fa2-varlen")
+    assert ran.status == FAILED
+    assert "nothing was fuzzed, since every backend was skipped" in ran.output
+
+    ran = pytest_in(EVERY_BACKEND, *chosen, "test_fuzz", "--fuzz-backend=fa2-varlen")
+    assert ran.status == FAILED
+    assert re.search("fa2-varlen cannot run here.*pip install flash-attn", ran.output)
+
+
+def test_a_search_that_checked_nothing_fails(pytest_in):
+    refusing = with_hook(FIXED, "raise pagefuzz.Unsupported('not today')")
+    ran = pytest_in(PROJECT | {"my_kernel.py": refusing}, "--fuzz-time=0.1")
+    assert ran.status == FAILED
+    assert re.search(r"nothing was checked \(\d+ refused by the adapter\)", ran.output)
+
+
+def test_each_fixture_is_a_test_and_code_that_one_names_is_not_run(pytest_in):
+    files = {
+        "my_kernel.py": "open('ran', 'w')",
+        "regressions/broken.json": "{",
+        "regressions/foreign.toml": f'backend = "{SPEC}"\n{UNGROUPED}',
+        "regressions/more/good.toml": f'backend = "tiled"\n{UNGROUPED}',
+    }
+    ran = pytest_in(EVERY_BACKEND | files, "-ktest_replay")
+    assert "2 failed, 1 passed" in ran.output
+    assert "broken.json: not valid JSON" in ran.output
+    assert f"names {SPEC}, which is not a registered backend; name it in suite()" in ran.output
+    assert not Path("ran").exists()
+
+
+def test_an_interrupted_run_from_a_subfolder_still_shows_its_finding(
+    pytest_in, tmp_path, monkeypatch, request
+):
+    hook = f"""
+    if any('"shrunk": true' in path.read_text() for path in pathlib.Path().glob("regr*/*.json")):
+        os.kill({os.getpid()}, signal.SIGINT)
+        time.sleep(1000)
+    """
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    files = PROJECT | {"my_kernel.py": with_hook(BUGGY, hook)}
+    (tmp_path / "tests").mkdir()
+    monkeypatch.chdir(tmp_path / "tests")
+    ran = pytest_in({f"tests/{name}": text for name, text in files.items()} | table("seed = 1"))
+    assert ran.status == pytest.ExitCode.INTERRUPTED
+    (path,) = saved(tmp_path)
+    assert f"pagefuzz replay regressions/{path.name} --backend tests/{SPEC}" in ran.output
+    assert f"paths and commands start from {tmp_path}" in ran.output
+
+
+def test_a_report_that_cannot_be_written_fails_the_run(pytest_in):
+    ran = pytest_in(PROJECT, "--fuzz-examples=1", "--fuzz-report=my_kernel.py/page.html")
+    assert ran.status == FAILED
+    assert "my_kernel.py/page.html: " in ran.output
+
+
+def test_suite_takes_names_and_not_functions():
+    with pytest.raises(TypeError, match=r"takes names such as 'my_kernel\.py:attention'"):
+        suite(print)
+
+
+def test_the_doc_lists_every_key_and_flag(pytest_in):
+    flags = set(re.findall(r"--fuzz-[\w-]+", pytest_in({}, "--help").output))
+    assert flags == set(re.findall(r"--fuzz-[\w-]+", DOC))
+    assert not [key for key in Settings.__struct_encode_fields__ if f"\n| `{key}` |" not in DOC]
