@@ -77,7 +77,8 @@ class GuardedAllocations(TorchDispatchMode):
         if func.namespace != "aten" and any(map(self._is_on_device, args)):
             # Goes straight to the library's kernel, so that the mode can stay on inside it.
             with self:
-                return func.redispatch(self._keys, *args, **kwargs)
+                result = func.redispatch(self._keys, *args, **kwargs)
+            return self._returnable(func, result)
         result = func(*args, **kwargs)
         if func.overloadpacket in _FACTORIES and "out" not in kwargs and self._is_on_device(result):
             self._guard(result)
@@ -99,6 +100,12 @@ class GuardedAllocations(TorchDispatchMode):
         return (
             type(value) is Tensor and value.device == self.device and value.layout == torch.strided
         )
+
+    def _returnable(self, func: torch._ops.OpOverload, result: Any) -> Any:
+        """C++ may leave a tensor in a `Tensor[]` undefined, but no mode can hand that back."""
+        if [str(each.type) for each in func._schema.returns] == ["List[Tensor]"]:
+            return [self._no_bytes() if each is None else each for each in result]
+        return result
 
     def _no_bytes(self) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device=self.device)
