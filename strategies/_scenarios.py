@@ -188,7 +188,7 @@ def _pool_blocks(
     total = used + 1 + rng.choice((0, 1, 2, 5, min(used, affordable // 4)))
     if Feature.LARGE_POOL in features:
         total = max(total, spread(rng, max(1, affordable // 16), max(1, affordable)))
-        if budget.huge_pools and len(cached) == 1 and rng.random() < 0.1 and block_elements > 64:
+        if budget.huge_pools and len(cached) == 1 and rng.random() < 0.3 and block_elements > 64:
             total = used + 2 + _HUGE_POOL_ELEMENTS // block_elements
     if supports.max_pool_tokens:
         total = min(total, supports.max_pool_tokens // tokens)
