@@ -1,6 +1,7 @@
 """Every command and flag."""
 
 from argparse import ArgumentParser
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ def build_parser() -> ArgumentParser:
         epilog=_EXITS,
         allow_abbrev=False,
     )
+    parser.add_argument("--version", action="version", version=f"pagefuzz {version('pagefuzz')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> ArgumentParser:

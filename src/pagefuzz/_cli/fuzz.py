@@ -39,13 +39,15 @@ def run(arguments: Namespace) -> Exit:
     if arguments.device == "cuda" and not gpus():
         raise UsageError("--device cuda: torch sees no CUDA GPU on this machine")
 
-    searches, interrupted = Searches(named, options, ledger), False
+    searches, stopped = Searches(named, options, ledger), None
     try:
         print(f"seed {options.seed}", flush=True)
         searches.run(arguments.device, arguments.jobs)
     except KeyboardInterrupt:
-        interrupted = True
-    return _conclude(arguments, searches, options.seed, interrupted)
+        stopped = Exit.INTERRUPTED
+    except BrokenPipeError:
+        stopped = Exit.ERROR
+    return _conclude(arguments, searches, options.seed, stopped)
 
 
 def _options(arguments: Namespace) -> Options:
@@ -67,13 +69,13 @@ def _options(arguments: Namespace) -> Options:
     )
 
 
-def _conclude(arguments: Namespace, searches: Searches, seed: int, interrupted: bool) -> Exit:
+def _conclude(arguments: Namespace, searches: Searches, seed: int, stopped: Exit | None) -> Exit:
     """Files come first and none waits on another, since the disk or the reader may be gone."""
     reports, problems = searches.reports(), list[str]()
-    for report in reports if interrupted else ():
+    for report in reports if stopped else ():
         if not (report.scenarios or report.findings or report.error):
             report.skipped = report.skipped or "the run was interrupted"
-    if not interrupted and all(report.skipped for report in reports):
+    if not stopped and all(report.skipped for report in reports):
         problems.append("nothing was checked, since every backend was skipped")
 
     @contextmanager
@@ -84,7 +86,7 @@ def _conclude(arguments: Namespace, searches: Searches, seed: int, interrupted: 
             problems.append(str(error))
 
     def status() -> Exit:
-        return Exit.ERROR if problems else Exit.INTERRUPTED if interrupted else _verdict(reports)
+        return Exit.ERROR if problems else stopped or _verdict(reports)
 
     with noting_problems():
         searches.merger.finish()

@@ -15,12 +15,16 @@ _SECONDS_BETWEEN_LINES = 10
 
 class Progress:
     def __init__(self) -> None:
-        self._console = Console(stderr=True)
-        self._live = Live(console=self._console, transient=True, refresh_per_second=4)
+        console = Console(stderr=True)
+        # With FORCE_COLOR, which CI jobs often set, rich takes a log for a terminal.
+        self._redraws = sys.stderr.isatty() and console.is_interactive
+        self._live = Live(
+            console=console, transient=True, refresh_per_second=4, redirect_stdout=False
+        )
         self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
-        if self._console.is_terminal:
+        if self._redraws:
             self._live.start()
         return self
 
@@ -28,7 +32,7 @@ class Progress:
         self._live.stop()
 
     def show(self, line: str) -> None:
-        if self._console.is_terminal:
+        if self._redraws:
             self._live.update(Text(printable(line), no_wrap=True, overflow="ellipsis"))
         elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()

@@ -11,13 +11,14 @@ def checked_spec(spec: str) -> str:
     if is_registered(spec):
         return spec
     location, _, name = spec.rpartition(":")
-    if spec.endswith(".py"):
-        raise UsageError(f"{spec}: add the function or class, as in {spec}:attention")
+    file = spec.removesuffix(".py") + ".py"
+    if spec == file or (not location and Path(file).is_file()):
+        raise UsageError(f"{spec}: add the function or class, as in {file}:attention")
     if not location or not name:
         close = difflib.get_close_matches(spec, registered(), n=1)
-        hint = f"did you mean {close[0]}? " if close else ""
+        hint = f"; did you mean {close[0]}?" if close else "."
         raise UsageError(
-            f"no backend is called {spec!r}; {hint}Give one of {', '.join(registered())}, "
+            f"no backend is called {spec!r}{hint} Give one of {', '.join(registered())}, "
             "or module:object, or path/file.py:object"
         )
     if not location.endswith(".py"):
