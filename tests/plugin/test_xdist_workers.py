@@ -67,6 +67,26 @@ def test_findings_come_back_from_hosts_even_if_one_is_killed(tmp_path):
     assert str(survivor / "regressions") not in output
 
 
+@pytest.mark.parametrize("ctrl_c", [True, False], ids=["ctrl-c", "killed"])
+def test_a_stopped_controller_leaves_its_findings_and_no_process(tmp_path, ctrl_c):
+    write(tmp_path, TESTS | {"my_kernel.py": stalling_once_saved(BUGGY, '"shrunk": true')})
+    words = [*PYTEST, "-n1", "--fuzz-seed=1", "--fuzz-timeout=600"]
+    with started(words, tmp_path, TMPDIR=str(tmp_path)) as process:
+        stalled(tmp_path)
+        family = family_of(process.pid)
+        if ctrl_c:
+            os.killpg(process.pid, signal.SIGINT)
+        else:
+            process.kill()
+        assert all_end(family)
+        status, output = ending(process)
+    (path,) = saved(tmp_path)
+    assert json.loads(path.read_text())["shrunk"]
+    if ctrl_c:
+        assert status == pytest.ExitCode.INTERRUPTED, output
+        assert f"Saved as regressions/{path.name}" in output
+
+
 def test_a_replacement_worker_collects_the_same_tests_though_a_fixture_has_appeared(tmp_path):
     tests = """
 import os, pathlib
