@@ -54,6 +54,18 @@ def test_no_job_is_started_for_no_example():
     assert [job.options.examples for job in jobs] == [1, 1]
 
 
+def test_two_jobs_draw_their_own_scenarios_and_end_with_one_finding(pagefuzz, tmp_path):
+    logging = "print(given['kv_lens'], file=open(f'calls-{os.getppid()}', 'a'))"
+    write(tmp_path, {"my_kernel.py": with_hook(BUGGY, logging)})
+    status, output = pagefuzz(*TWO_JOBS[len(PAGEFUZZ) :], "--examples=30")
+    (backend,) = results(tmp_path)["backends"]
+    (finding,) = backend["findings"]
+    assert (status, backend["scenarios"]) == (1, 30), output
+    assert saved(tmp_path) == [tmp_path / finding["path"]]
+    first, second = (path.read_text() for path in tmp_path.glob("calls-*"))
+    assert first != second
+
+
 def test_ctrl_c_stops_every_job_and_keeps_the_finding(tmp_path):
     write(tmp_path, {"my_kernel.py": stalling_once_saved(BUGGY, '"shrunk": true')})
     with started(TWO_JOBS, tmp_path) as process:

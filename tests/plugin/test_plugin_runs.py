@@ -1,5 +1,6 @@
 """pytest runs in this process, so that all of them fork their backends from one server."""
 
+import json
 import os
 import re
 import signal
@@ -86,6 +87,16 @@ def test_the_table_alone_fuzzes_and_replays(pytest_in):
     assert ran.names == [f"test_fuzz[{SPEC}-1]", f"test_replay[outage.toml-{SPEC}]"]
     assert "checked 3 scenarios" in ran.output
     assert SPEC in Path("out/page.html").read_text(encoding="utf-8")
+
+
+def test_the_tables_model_sets_the_layers_and_its_notes_are_shown(pytest_in):
+    model = {"model_type": "llama", "num_attention_heads": 3, "head_dim": 64}
+    model |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    adapter = with_hook(FIXED, "assert given['q'].shape[1] == 3")
+    files = PROJECT | {"my_kernel.py": adapter, "config.json": json.dumps(model)}
+    ran = pytest_in(files | table('model = "config.json"\nexamples = 3\nseed = 1'))
+    assert ran.status == OK, ran.output
+    assert "1 of 2 layers have no KV cache and are not run" in ran.output
 
 
 @pytest.mark.parametrize(
