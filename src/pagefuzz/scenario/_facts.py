@@ -101,6 +101,7 @@ def _facts_of(scenario: Scenario, index: int, layer: Layer) -> Facts:
         "v_head_dim": layer.value_dim,
         "scale": layer.scale,
         "default_scale": layer.scale == layer.head_dim**-0.5,
+        "qk_shift": abs(scenario.data.logit_shift) / layer.scale,
         "window": layer.window or 0,
         "causal": layer.causal,
         "softcap": layer.softcap or 0.0,
