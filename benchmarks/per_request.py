@@ -1,0 +1,112 @@
+"""The baseline: a scenario's calls, checked the way the libraries' own tests check theirs.
+
+Every step is eager and has normal data. Only the output is compared, one request at a time.
+"""
+
+from itertools import accumulate
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from pagefuzz import Batch, KVCache, Layer, Limits, Model
+from pagefuzz.backends._protocol import AdapterFactory
+from pagefuzz.scenario import Pool, Row, Scenario
+from pagefuzz.scenario._geometry import cached_layers, context_limit, live_rows
+
+TOLERANCE = 0.03
+
+
+def check(factory: AdapterFactory, scenario: Scenario, device: torch.device) -> int:
+    """Returns the number of calls."""
+    dtype, layers = getattr(torch, scenario.dtype), cached_layers(scenario)
+    pools = tuple(replace(pool, layout="NHD", storage="separate") for pool in scenario.pools)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=dtype, device=device)
+
+    def kv(layer: Layer, *shape: int) -> KVCache:
+        dims = (layer.head_dim, layer.value_dim)
+        return KVCache(*(normal(*shape, layer.kv_heads, dim) for dim in dims))
+
+    caches = {e.id: kv(e, pools[e.pool].pages, pools[e.pool].page_size) for e in layers}
+    batches = [_batch(live_rows(step), pools, device) for step in scenario.steps]
+    model = Model(
+        dtype=dtype, device=device, layers=scenario.layers, pools=pools, knobs=scenario.knobs
+    )
+    limits = Limits(
+        max_rows=max(len(batch.rows) for batch in batches),
+        max_tokens=max(len(batch.slots[0]) for batch in batches),
+        max_kv_len=context_limit(scenario),
+        buckets=(),
+    )
+    adapter = factory(model, caches, limits)
+    for batch in batches:
+        adapter.plan(batch)
+        for layer in layers:
+            cache, slots = caches[layer.id], batch.slots[layer.pool]
+            q, new = normal(len(slots), layer.q_heads, layer.head_dim), kv(layer, len(slots))
+            if hasattr(adapter, "write"):
+                adapter.write(layer, *new)
+            else:
+                for half, values in zip(cache, new, strict=True):
+                    half.flatten(0, 1)[slots] = values
+            out = q.new_empty((len(q), layer.q_heads, layer.value_dim))
+            result = adapter.attend(layer, q, out)
+            actual = result[0] if isinstance(result, tuple) else out if result is None else result
+            queries = q.split([row.q_len for row in batch.rows])
+            requests = zip(queries, batch.rows, batch.page_tables[layer.pool], strict=True)
+            expected = torch.cat([_one_request(layer, cache, *each) for each in requests])
+            # Large scales make some weights so sharp that no fixed tolerance holds.
+            tolerance = TOLERANCE * max(1.0, layer.scale * layer.head_dim**0.5)
+            torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
+    return len(batches) * len(layers)
+
+
+def _batch(live: list[Row], pools: tuple[Pool, ...], device: torch.device) -> Batch:
+    def ints(values: object) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    rows = [replace(r, pages=tuple(tuple(max(0, p) for p in ps) for ps in r.pages)) for r in live]
+    tables, slots = [], []
+    for index, pool in enumerate(pools):
+        lists, size = [row.pages[index] for row in rows], pool.page_size
+        width = max(map(len, lists))
+        tables.append(ints([pages + (0,) * (width - len(pages)) for pages in lists]))
+        new = [(r.pages[index], at) for r in rows for at in range(r.kv_len - r.q_len, r.kv_len)]
+        slots.append(ints([pages[at // size] * size + at % size for pages, at in new]))
+    spans = [pool.pages_per_block for pool in pools]
+    return Batch(
+        rows=tuple(rows),
+        bucket=None,
+        max_q_len=max(row.q_len for row in rows),
+        max_kv_len=max(row.kv_len for row in rows),
+        q_indptr=ints(list(accumulate((row.q_len for row in rows), initial=0))),
+        kv_lens=ints([row.kv_len for row in rows]),
+        page_tables=tuple(tables),
+        block_tables=tuple(
+            t[:, ::n] // n if n > 1 else t for t, n in zip(tables, spans, strict=True)
+        ),
+        slots=tuple(slots),
+    )
+
+
+def _one_request(layer: Layer, cache: KVCache, q: Tensor, row: Row, table: Tensor) -> Tensor:
+    pages = table[: len(row.pages[layer.pool])]
+    k, v = (
+        half[pages].flatten(0, 1)[: row.kv_len].float().repeat_interleave(layer.group, 1)
+        for half in cache
+    )
+    logits = torch.einsum("qhd,khd->hqk", q.float(), k) * layer.scale
+    if layer.softcap:
+        logits = layer.softcap * torch.tanh(logits / layer.softcap)
+    keys = torch.arange(row.kv_len, device=q.device)
+    behind = keys[row.kv_len - row.q_len :, None] - keys
+    if layer.causal:
+        logits.masked_fill_(behind < 0, -torch.inf)
+    if layer.window:
+        logits.masked_fill_(behind >= layer.window, -torch.inf)
+    if layer.sinks:
+        sinks = logits.new_tensor(layer.sinks)[:, None, None].expand(-1, row.q_len, 1)
+        logits = torch.cat([logits, sinks], -1)
+    return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., : row.kv_len], v)

@@ -1,0 +1,125 @@
+"""Checked attention calls a second: pagefuzz, and a per-request baseline on the same scenarios.
+
+python benchmarks/speed.py --backend fa3 --processes 16
+"""
+
+import multiprocessing
+import tempfile
+import time
+from argparse import ArgumentParser, Namespace
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from threading import Barrier
+from typing import NamedTuple
+
+from pagefuzz._search.campaign import Campaign
+from pagefuzz._search.options import Options
+from pagefuzz._search.results import BackendReport
+from pagefuzz._store.ledger import load_ledger
+from pagefuzz._verdict import Verdict
+from pagefuzz._worker.messages import Target
+from pagefuzz._worker.seats import gpus, seats
+from pagefuzz._worker.worker import Worker
+from pagefuzz.scenario import Scenario
+
+_LEDGER = Path(__file__).parents[1] / "regressions"
+
+
+class Rate(NamedTuple):
+    calls: int
+    seconds: float
+
+
+class Recording(Campaign):
+    checked: list[Scenario]
+
+    def _tally(self, scenario: Scenario, verdict: Verdict) -> None:
+        super()._tally(scenario, verdict)
+        if verdict.checked and not verdict.failures:
+            self.checked.append(scenario)
+
+
+def measure(arguments: Namespace, number: int, barrier: Barrier) -> list[tuple[Rate, Rate]]:
+    """(pagefuzz, baseline) for this process: first alone, if it is process 0, then among all."""
+    try:
+        return _measure(arguments, number, barrier)
+    except BaseException:
+        barrier.abort()
+        raise
+
+
+def _measure(arguments: Namespace, number: int, barrier: Barrier) -> list[tuple[Rate, Rate]]:
+    import per_request
+    import torch
+
+    from pagefuzz._harness import device as devices
+    from pagefuzz.backends._registry import load
+
+    torch.set_num_threads(1)
+    with Worker(Target(arguments.backend)) as worker, tempfile.TemporaryDirectory() as folder:
+        factory, device = load(arguments.backend).factory, torch.device(worker.info.device)
+
+        def fuzz(seconds: float, stream: str) -> tuple[Rate, list[Scenario]]:
+            options = Options(
+                seed=arguments.seed,
+                seconds=seconds,
+                stream=stream,
+                regressions=Path(folder),
+                huge_pools=True,
+            )
+            report = BackendReport(backend=arguments.backend)
+            campaign = Recording(worker, options, load_ledger(_LEDGER), report)
+            campaign.checked = []
+            campaign.run()
+            return Rate(report.calls, report.seconds), campaign.checked
+
+        def baseline(scenarios: list[Scenario]) -> Rate:
+            started, calls = time.monotonic(), 0
+            for scenario in scenarios:
+                calls += per_request.check(factory, scenario, device)
+                devices.release_memory(device)
+            return Rate(calls, time.monotonic() - started)
+
+        baseline(fuzz(2, "warm-up")[1])
+        rates = []
+        for phase, takes_part in enumerate((number == 0, True)):
+            barrier.wait()
+            ours, scenarios = (
+                fuzz(arguments.time, f"{phase}.{number}") if takes_part else (None, [])
+            )
+            barrier.wait()
+            if ours:
+                rates.append((ours, baseline(scenarios)))
+        return rates
+
+
+def per_second(rates: list[Rate]) -> float:
+    """Over the mean time, so that the last process to finish does not set the pace."""
+    return sum(rate.calls for rate in rates) / sum(rate.seconds for rate in rates) * len(rates)
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="fa3")
+    parser.add_argument("--processes", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--time", type=float, default=20, help="seconds of each search")
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+
+    context, count = multiprocessing.get_context("spawn"), arguments.processes
+    if gpus() and count > len(seats(gpus())):
+        parser.error(f"--processes: the GPUs hold only {len(seats(gpus()))} workers")
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+        barrier = manager.Barrier(count)
+        running = [pool.submit(measure, arguments, number, barrier) for number in range(count)]
+        results = [each.result() for each in running]
+
+    print(f"{'processes':>9}  {'pagefuzz':>9}  {'baseline':>9}  {'ratio':>5}  calls")
+    for pairs in ([results[0][0]], [rates[-1] for rates in results]):
+        ours, theirs = (per_second(list(rates)) for rates in zip(*pairs, strict=True))
+        calls = sum(rate.calls for rate, _ in pairs)
+        print(f"{len(pairs):9}  {ours:7.0f}/s  {theirs:7.0f}/s  {ours / theirs:5.2f}  {calls}")
+
+
+if __name__ == "__main__":
+    main()
