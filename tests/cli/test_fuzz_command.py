@@ -11,9 +11,11 @@ from cli.users import (
     BUGGY,
     DOC,
     FIXED,
+    PAGEFUZZ,
     SPEC,
     command,
     ending,
+    run,
     saved,
     started,
     with_hook,
@@ -130,6 +132,16 @@ def test_a_full_disk_is_an_error_that_leaves_no_broken_file(pagefuzz, tmp_path, 
     assert "results.json: No space left on device" in output
     assert "Traceback" not in output
     assert (saved(tmp_path), results(), list(tmp_path.glob(".*.part"))) == ([], {}, [])
+
+
+def test_a_disk_that_is_full_from_the_start_is_named_as_the_cause(tmp_path):
+    no_room = ["sh", "-c", 'ulimit -f 0; exec "$@"', "sh"]
+    status, output = run([*no_room, *PAGEFUZZ, "fuzz", "--backend=tiled"], tmp_path)
+    assert status == 2
+    assert re.fullmatch(
+        "pagefuzz: No usable temporary directory.*make room or set TMPDIR\n", output
+    )
+    assert not list(tmp_path.iterdir())
 
 
 def test_two_runs_share_a_folder_and_children_run_none_of_its_other_code(pagefuzz, tmp_path):

@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
         with _interruptible():
+            _require_temporary_folder()
             status = importlib.import_module(f"pagefuzz._cli.{arguments.command}").run(arguments)
             sys.stdout.flush()
             return int(status)
@@ -48,6 +50,15 @@ def _prepare_output() -> None:
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _require_temporary_folder() -> None:
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError as error:
+        raise UsageError(
+            f"{error.strerror}. If the disk is full, make room or set TMPDIR"
+        ) from None
 
 
 @contextmanager
