@@ -57,7 +57,7 @@ class GuardedAllocations(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.device, self.layer = device, 0
         self._keys = torch.DispatchKeySet(getattr(torch.DispatchKey, device.type.upper()))
         self._guarded: dict[torch.UntypedStorage, _Guarded] = {}
@@ -117,7 +117,7 @@ class GuardedAllocations(TorchDispatchMode):
         if size and self._bytes + size + length <= _BYTES_A_STEP:
             self._bytes += size + length
             storage.resize_(size + length)
-            guard = self._no_bytes().set_(storage, size, (length,)).fill_(_CANARY)
+            guard = self._no_bytes().set_(storage)[size:].fill_(_CANARY)
             self._guarded[storage] = _Guarded(self.layer, tensor.dtype, tensor.shape, guard)
 
     def _release_if_grown(self, tensor: Any) -> None:
