@@ -47,6 +47,7 @@ class Campaign:
         if self.supports.graphs:
             report.graphs = "cuda" if worker.info.device == "cuda" else "recorder"
         worker.on_compile = lambda what: on_progress(f"compiling or loading: {what}")
+        worker.keep_warm_ups_off(self.steering.must_never_run)
         self._running: Scenario | None = None
         self._unchecked_in_a_row = 0
         self._slowest_pass = 0.0

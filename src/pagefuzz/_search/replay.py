@@ -1,5 +1,6 @@
 """Runs a fixture again, and says what the result means given the ledger."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -20,6 +21,8 @@ class Runner(Protocol):
     info: BackendInfo
 
     def refresh(self) -> None: ...
+
+    def keep_warm_ups_off(self, is_off_limits: Callable[[Scenario], bool]) -> None: ...
 
     def run(self, scenario: Scenario, explain: bool = False) -> Verdict: ...
 
@@ -51,6 +54,7 @@ def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger, folder:
                 return Replayed(Outcome.SKIPPED, f"the ledger says never to run {defect.id}")
 
     own = [d for d in defects if path.resolve() in ((folder / n).resolve() for n in d.fixtures)]
+    runner.keep_warm_ups_off(lambda case: any(d.never_run and d.steps_hit(case) for d in defects))
     verdict = _run(runner, fixture)
     if not verdict.checked:
         return Replayed(Outcome.SKIPPED, verdict.refusal or "out of memory")

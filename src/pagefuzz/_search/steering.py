@@ -14,6 +14,7 @@ from pagefuzz.scenario._facts import all_call_facts
 class Steering:
     def __init__(self, defects: list[Defect], tally: dict[str, int]) -> None:
         self._known = {defect.id: defect.when for defect in defects}
+        self._never = {defect.id: defect.when for defect in defects if defect.never_run}
         self._found: dict[str, tuple[str, ...]] = {}
         self._tally = tally
 
@@ -23,6 +24,9 @@ class Steering:
 
     def is_known_to_fail(self, scenario: Scenario) -> bool:
         return bool(_hits(scenario, self._known))
+
+    def must_never_run(self, scenario: Scenario) -> bool:
+        return bool(_hits(scenario, self._never))
 
     def steer(self, scenario: Scenario) -> Scenario | None:
         """Drops the steps that meet a defect's condition. None if no step is left."""

@@ -68,6 +68,9 @@ class Host:
     def refresh(self) -> None:
         """In one process there is no fresh start to give."""
 
+    def keep_warm_ups_off(self, is_off_limits: Callable[[Scenario], bool]) -> None:
+        """In one process the backend runs only what it is given."""
+
     def run(
         self,
         scenario: Scenario,

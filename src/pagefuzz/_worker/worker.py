@@ -35,6 +35,7 @@ class Worker:
         self.setup_seconds = 0.0
         self._history: list[bytes] = []
         self._compiled: set[str] = set()
+        self._is_off_limits: Callable[[Scenario], bool] = lambda scenario: False
         self._spares: list[Child] = []
         self._wanted_spares = 0
         self._child: Child | None = Child(target)
@@ -67,6 +68,10 @@ class Worker:
         if self._history:
             self._discard()
 
+    def keep_warm_ups_off(self, is_off_limits: Callable[[Scenario], bool]) -> None:
+        """Where a warm-up is ruled out, the scenario that needs it stands in for it."""
+        self._is_off_limits = is_off_limits
+
     def history(self) -> list[bytes]:
         """What this process ran, oldest first; decode with `decoded`."""
         return self._history
@@ -80,7 +85,7 @@ class Worker:
     def submit(self, scenario: Scenario, explain: bool = False) -> None:
         for what, warm_up in _warm_ups(self.info.supports, scenario):
             if what not in self._compiled:
-                self._compile(what, warm_up)
+                self._compile(what, scenario if self._is_off_limits(warm_up) else warm_up)
         self._send(scenario, explain)
 
     def collect(self, timeout: float | None = None) -> Verdict:

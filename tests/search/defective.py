@@ -1,0 +1,68 @@
+"""A right adapter with chosen defects, none of which a plain case meets, and a search of it."""
+
+from pathlib import Path
+
+from pagefuzz._search.fuzzing import fuzz_backend
+from pagefuzz._search.options import Options
+from pagefuzz._search.results import BackendReport
+from pagefuzz._store.ledger import Defect, Ledger
+from pagefuzz._worker.messages import Target
+
+SPEC = "defective_kernel.py:attention"
+_ADAPTER = """\
+import os
+
+import pagefuzz
+from pagefuzz.oracle import reference
+
+
+@pagefuzz.supports(
+    head_dims=[32],
+    groups=[1, 2],
+    max_kv_len=200,
+    max_q_len=8,
+    max_rows=4,
+    max_pool_tokens=2048,
+    compiles_on={compiles_on},
+)
+def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window):
+    rows = len(kv_lens)
+    with open("calls", "a") as calls:
+        print(rows, window or 0, file=calls)
+    {defects}
+    call = (q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale)
+    return reference(*call, window=window).out.to(q.dtype)
+"""
+
+SHORT_SIGHT = "window = min(window or 40, 40)"
+CROWDED_SCALE = "scale *= 1 + (rows > 2)"
+CROWDED_ERROR = "assert rows <= 2 or kv_lens.max() < 20, f'no room for {rows} rows'"
+WINDOW_ERROR = "assert not window or window < 8 or kv_lens.min() < 20, 'no tile for the window'"
+CROWDED_CRASH = "rows > 2 and os.abort()"
+
+
+def write_adapter(*defects, compiles_on=()):
+    source = _ADAPTER.format(defects="\n    ".join(defects), compiles_on=compiles_on)
+    Path(SPEC.partition(":")[0]).write_text(source)
+
+
+def known(id, *when, **fields):
+    defaults = {"backends": (SPEC,), "checks": ("output",), "fixtures": (f"{id}.json",)}
+    return Defect(id=id, summary="a known defect", when=when, **defaults | fields)
+
+
+def search(*defects, ledger=(), examples=40, compiles_on=(), **options):
+    write_adapter(*defects, compiles_on=compiles_on)
+    report = BackendReport(backend=SPEC)
+    options = Options(seed=1, examples=examples, **options)
+    fuzz_backend(Target(SPEC, "cpu"), options, Ledger(defects=tuple(ledger)), report, required=True)
+    return report
+
+
+def calls():
+    """(rows, window) of every call that the adapter was given."""
+    return [tuple(map(int, line.split())) for line in Path("calls").read_text().splitlines()]
+
+
+def saved():
+    return sorted(map(str, Path("regressions").glob("*")))

@@ -1,0 +1,59 @@
+"""One defect is one finding, and the search goes on to the next."""
+
+from pathlib import Path
+
+from defective import (
+    CROWDED_CRASH,
+    CROWDED_ERROR,
+    CROWDED_SCALE,
+    SHORT_SIGHT,
+    WINDOW_ERROR,
+    saved,
+    search,
+)
+
+
+def failures(report):
+    return [finding.fixture.failure for finding in report.findings]
+
+
+def test_two_wrong_answers_are_two_findings_however_often_each_is_met():
+    report = search(SHORT_SIGHT, CROWDED_SCALE, examples=16)
+    conditions = {f.fixture.failure.diagnosis.kind: f.condition[0] for f in report.findings}
+    assert conditions == {"missed_keys": "max_kv_len >= 41", "wrong_scale": "rows >= 3"}
+    assert len(report.findings) == 2
+    # So many that some were shrunk again, in case they were another defect.
+    assert max(finding.duplicates for finding in report.findings) > 3
+    assert saved() == sorted(finding.path for finding in report.findings)
+    assert report.scenarios == 16
+
+
+def test_two_errors_of_one_type_in_one_function_are_two_findings_and_no_limit():
+    report = search(CROWDED_ERROR, WINDOW_ERROR)
+    assert sorted(failure.message for failure in failures(report)) == [
+        "AssertionError: no room for 3 rows",
+        "AssertionError: no tile for the window",
+    ]
+    assert [finding.advice for finding in report.findings] == [None, None]
+    assert not report.notes
+
+
+def test_the_search_outlives_a_crash_and_finds_another_defect():
+    report = search(CROWDED_CRASH, WINDOW_ERROR)
+    assert sorted(failure.check for failure in failures(report)) == ["crash", "error"]
+    assert report.scenarios == 40
+
+
+def test_the_search_stops_at_the_most_findings_asked_for():
+    report = search(CROWDED_ERROR, WINDOW_ERROR, max_findings=1)
+    assert len(report.findings) == len(saved()) == 1
+    assert report.scenarios < 40
+
+
+def test_a_second_run_reports_the_same_file_and_leaves_it_as_it_is():
+    (first,) = search(CROWDED_CRASH, max_findings=1).findings
+    annotated = Path(first.path).read_text() + "\n"
+    Path(first.path).write_text(annotated)
+    (second,) = search(CROWDED_CRASH, max_findings=1).findings
+    assert saved() == [second.path] == [first.path]
+    assert Path(first.path).read_text() == annotated

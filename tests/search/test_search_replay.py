@@ -1,0 +1,69 @@
+"""What a replay means, given the ledger."""
+
+from pathlib import Path
+
+import pytest
+from building import eager, layer, row, scenario
+from defective import CROWDED_CRASH, CROWDED_SCALE, SPEC, calls, known, write_adapter
+
+from pagefuzz._search.replay import Outcome, replay
+from pagefuzz._store.fixture import Fixture
+from pagefuzz._store.ledger import Ledger
+from pagefuzz._worker.messages import Target
+from pagefuzz._worker.worker import Worker
+
+
+def batch(rows):
+    step = eager(*(row(index, 1, 3, [index + 1]) for index in range(rows)))
+    return scenario(step, layers=[layer(head_dim=32)])
+
+
+def replayed(defects, entry, name="crowded.json", case=(3,), **adapter):
+    """`case` has the rows of each scenario; all but the last are its history."""
+    write_adapter(*defects, **adapter)
+    *earlier, last = map(batch, case)
+    fixture = Fixture(format=1, backend=SPEC, scenario=last, preceded_by=tuple(earlier))
+    with Worker(Target(SPEC, "cpu")) as worker:
+        return replay(worker, fixture, Path(name), Ledger(defects=(entry,)), Path())
+
+
+@pytest.mark.parametrize(
+    ("defects", "fields", "outcome"),
+    [
+        ([CROWDED_SCALE], {}, Outcome.KNOWN),
+        ([], {}, Outcome.UNEXPECTEDLY_PASSED),
+        ([], {"intermittent": True}, Outcome.PASSED),
+        ([CROWDED_CRASH], {}, Outcome.FAILED),
+        ([CROWDED_SCALE], {"checks": ("lse",)}, Outcome.FAILED),
+        ([CROWDED_SCALE], {"architectures": ("sm90",)}, Outcome.FAILED),
+        ([], {"architectures": ("sm90",)}, Outcome.PASSED),
+    ],
+)
+def test_an_entrys_own_fixture_must_fail_as_the_entry_says(defects, fields, outcome):
+    assert replayed(defects, known("crowded", "rows > 2", **fields)).outcome is outcome
+
+
+@pytest.mark.parametrize(
+    ("defects", "when", "outcome"),
+    [
+        ([CROWDED_SCALE], "rows > 2", Outcome.KNOWN),
+        ([], "rows > 2", Outcome.PASSED),
+        ([CROWDED_SCALE], "rows > 3", Outcome.FAILED),
+    ],
+)
+def test_another_fixture_may_fail_only_if_it_meets_the_condition(defects, when, outcome):
+    assert replayed(defects, known("crowded", when), "other.json").outcome is outcome
+
+
+@pytest.mark.parametrize("case", [(3,), (3, 1)])
+def test_what_meets_a_never_run_entry_is_skipped_unrun(case):
+    result = replayed([], known("crowded", "rows > 2", never_run=True), case=case)
+    assert result.outcome is Outcome.SKIPPED
+    assert "never to run crowded" in result.detail
+    assert not Path("calls").exists()
+
+
+def test_a_never_run_entry_lets_the_rest_run_and_no_warm_up_meets_it():
+    result = replayed([], known("lonely", "rows = 1", never_run=True), compiles_on=["dtype"])
+    assert result.outcome is Outcome.PASSED
+    assert {rows for rows, _ in calls()} == {3}
