@@ -151,7 +151,9 @@ class Campaign:
             self._reject_adapter_that_never_runs(failure)
         self._follow_up(miss.scenario, miss.failures)
         for finding in findings:
-            if finding.path not in before:
+            # A convention is broken every time, whatever ran before.
+            is_steady = not (finding.fixture.preceded_by or finding.fixture.intermittent)
+            if finding.path not in before and is_steady:
                 finding.advice = finding.advice or miss.advice
         if self.supports is not supports and len(findings) < self.options.max_findings:
             # Those cases were of shapes that it does not take, so they told nothing.

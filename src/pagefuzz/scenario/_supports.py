@@ -90,7 +90,7 @@ class Supports:
         object.__setattr__(self, "head_dim_pairs", tuple((k, v) for k, v in self.head_dim_pairs))
 
 
-def _lists_integers(given: object) -> TypeGuard[Sequence[int]]:
+def _lists_integers(given: object) -> TypeGuard[Collection[int]]:
     return isinstance(given, Collection) and {type(value) for value in given} in ({int}, {bool})
 
 
