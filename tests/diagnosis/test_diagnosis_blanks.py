@@ -1,8 +1,13 @@
 """Answers that are NaN or zeros."""
 
+from functools import partial
+
 import pytest
-from faulty import always, batch, said
+import torch
+from faulty import always, batch, diagnosis_of, said
 from msgspec.structs import replace
+
+from pagefuzz.backends._function import FunctionAdapter
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -12,6 +17,15 @@ def test_an_unwritten_output_is_not_taken_for_a_leak(dtype):
         "unwritten",
         "row 0, head 0 left its output unwritten",
     )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_nan_that_was_computed_is_not_taken_for_an_unwritten_output(dtype):
+    def diagnosed(attention):
+        return diagnosis_of(partial(FunctionAdapter, attention, ["q"]), batch((1, 4), dtype=dtype))
+
+    assert diagnosed(lambda q: torch.empty_like(q)).kind == "unwritten"
+    assert diagnosed(lambda q: (q.float() * 0 / 0).abs().to(q.dtype)) is None
 
 
 def test_unwritten_channels():

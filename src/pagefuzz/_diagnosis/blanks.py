@@ -9,7 +9,6 @@ from pagefuzz._diagnosis.evidence import Evidence
 from pagefuzz._diagnosis.phrases import listed
 from pagefuzz._harness.frames import UNWRITTEN_BITS
 from pagefuzz._verdict import Diagnosis
-from pagefuzz.backends._function import FunctionAdapter
 from pagefuzz.scenario._types import EVICTED
 
 # What `torch.empty` returns while a backend runs.
@@ -49,15 +48,12 @@ def _nans(evidence: Evidence, wrong: Flags, failed: Flags) -> tuple[str, str] | 
     what = "its output" if wrong.all() else listed("channel", np.flatnonzero(wrong))
     if (bits == UNWRITTEN_BITS).all():
         return "unwritten", f"left {what} unwritten"
-    sources = _nan_sources(call, evidence.row)
-    if (bits == _FRESH_BITS[vector.dtype]).all():
-        # A GPU gives every NaN that it computes other bits. A CPU hands them on.
-        adapter, has_nans = call.driver.adapter, sources or call.scenario.nan_free_pages
-        allocates = isinstance(adapter, FunctionAdapter) and "out" not in adapter.names
-        if call.driver.device.type == "cuda" or (allocates and not has_nans):
-            return "unwritten", f"has in {what} the NaN that torch.empty fills new memory with"
+    # A GPU gives every NaN that it computes other bits.
+    if call.driver.device.type == "cuda" and (bits == _FRESH_BITS[vector.dtype]).all():
+        return "unwritten", f"has in {what} the NaN that torch.empty fills new memory with"
     if not wrong.all() or (bits == _INVALID_OPERATION_BITS).any():
         return None
+    sources = _nan_sources(call, evidence.row)
     # NaN cannot be traced, so every row that failed must have some in the same place.
     rows = np.unique(np.searchsorted(call.ends, np.flatnonzero(failed.any(1)), side="right"))
     for row in evenly(rows, _MOST_ROWS):

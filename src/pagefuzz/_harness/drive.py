@@ -1,7 +1,7 @@
 """Plays a scenario to an adapter as an engine would, and keeps what it left behind."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pagefuzz._harness import device as devices
 from pagefuzz._harness.caches import GuardedCache
+from pagefuzz._harness.empties import MarkedEmpties
 from pagefuzz._harness.frames import Frame
 from pagefuzz._harness.overruns import GuardedAllocations, Overruns
 from pagefuzz._harness.results import accept_result
@@ -35,8 +36,10 @@ class BackendRaised(Exception):
 
 
 class Driver:
-    def __init__(self, stage: Stage, factory: AdapterFactory, supports: Supports) -> None:
-        self.stage, self.factory, self.supports = stage, factory, supports
+    def __init__(
+        self, stage: Stage, factory: AdapterFactory, supports: Supports, explain: bool = False
+    ) -> None:
+        self.stage, self.factory, self.supports, self.explain = stage, factory, supports, explain
         self.scenario, self.device, self.layers = stage.scenario, stage.device, stage.inputs.layers
         self.caches = {
             layer.id: GuardedCache(
@@ -118,19 +121,23 @@ class Driver:
 
     def _forward(self, staged: Staged) -> Lses:
         lses = {}
-        watched = self.device.type in _WATCHED_DEVICES and not staged.batch.bucket
         for layer in self.layers:
             self.layer = self.allocations.layer = layer.id
             q, k, v, out = staged.frame.layers[layer.id]
             if hasattr(self.adapter, "write"):
                 self.adapter.write(layer, k, v)
-            with self.allocations if watched else nullcontext():
+            with nullcontext() if staged.batch.bucket else self._watch():
                 result = self.adapter.attend(layer, q, out)
             lse = accept_result(result, out)
             if lse is not None:
                 lses[layer.id] = lse
         self.layer = None
         return lses
+
+    def _watch(self) -> AbstractContextManager[object]:
+        if self.device.type in _WATCHED_DEVICES:
+            return self.allocations
+        return MarkedEmpties() if self.explain else nullcontext()
 
 
 @contextmanager

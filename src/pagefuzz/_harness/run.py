@@ -32,7 +32,7 @@ def run_scenario(
     try:
         with torch.no_grad():
             inputs = Inputs(scenario, torch.device("cpu") if explain else device)
-            driver = Driver(Stage(inputs, device), factory, supports)
+            driver = Driver(Stage(inputs, device), factory, supports, explain)
             on_backend(True)
             started = time.perf_counter()
             stopped = _drive(driver)
