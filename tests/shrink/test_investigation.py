@@ -110,3 +110,14 @@ def test_heads_are_added_only_if_one_tells_nothing():
     assert needs_heads.failure.diagnosis.kind == "wrong_scale"
     assert needs_heads.scenario.layers[0].q_heads == 4
     assert diagnosed(lambda s: "wrong_scale").scenario.layers[0].q_heads == 1
+
+
+def test_a_case_that_shrank_on_leftover_state_is_placed_anew():
+    def rule(earlier, candidate):
+        """Layer 7 always fails. Any other does once the process has seen another scale."""
+        last = candidate.layers[-1]
+        stale = any(each.layers[-1].scale != last.scale for each in earlier)
+        return replace(WRONG, step=0, layer=last.id) if last.id == 7 or stale else None
+
+    case, _ = investigated(rule, model(id=7, scale=0.3))
+    assert case.failure.layer == case.scenario.layers[-1].id

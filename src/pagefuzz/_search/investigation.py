@@ -240,4 +240,4 @@ class Investigation:
             of_history = Trial(scenario, unplaced, self.supports, prepares, deadline)
             shrunk = shrunk._replace(complete=shrink(of_history).complete and shrunk.complete)
             history[index] = of_history.best
-        return replace(case, scenario=trial.best, preceded_by=tuple(history), shrunk=shrunk)
+        return Case(trial.best, trial.failure, tuple(history), case.intermittent, shrunk)
