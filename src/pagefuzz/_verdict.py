@@ -30,7 +30,7 @@ class Failure(Record, frozen=True, kw_only=True):
     row: int | None = None
     head: int | None = None
     diagnosis: Diagnosis | None = None
-    # Tells one error from another: the exception's type and where it was raised.
+    # Tells one failure from another: an exception's type and place, or the tensor that was hit.
     origin: str | None = None
     log: str | None = None
     # The worst error of each row and head, as a share of the bound.

@@ -49,6 +49,12 @@ def test_each_check(check, kind, monkeypatch):
     assert_fails_until_fixed(writer, monkeypatch)
 
 
+def test_a_write_past_a_tensor_of_its_own(monkeypatch):
+    monkeypatch.setattr("pagefuzz._harness.drive._WATCHED_DEVICES", ("cpu",))
+    monkeypatch.setenv("DEFECT", "overrun")
+    assert_fails_until_fixed(writer_for(FUNCTION, STEPS), monkeypatch)
+
+
 @pytest.mark.parametrize("case", [ONE_CALL, STEPS])
 def test_an_exception(case, monkeypatch):
     monkeypatch.setenv("DEFECT", "error")

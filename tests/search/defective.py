@@ -26,18 +26,20 @@ from pagefuzz.oracle import reference
     compiles_on={compiles_on},
 )
 def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window):
-    rows = len(kv_lens)
+    rows, lse_error = len(kv_lens), 0
     with open("calls", "a") as calls:
         print(rows, window or 0, file=calls)
     {defects}
     call = (q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale)
-    return reference(*call, window=window).out.to(q.dtype)
+    exact = reference(*call, window=window)
+    return exact.out.to(q.dtype), exact.lse + lse_error
 """
 
 SHORT_SIGHT = "window = min(window or 40, 40)"
 CROWDED_SCALE = "scale *= 1 + (rows > 2)"
 CROWDED_ERROR = "assert rows <= 2 or kv_lens.max() < 20, f'no room for {rows} rows'"
 WINDOW_ERROR = "assert not window or window < 8 or kv_lens.min() < 20, 'no tile for the window'"
+CROWDED_LSE = "lse_error = rows > 2"
 CROWDED_CRASH = "rows > 2 and os.abort()"
 
 

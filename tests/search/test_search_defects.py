@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+from building import eager, row, scenario
 from defective import (
     CROWDED_CRASH,
     CROWDED_ERROR,
@@ -11,6 +13,11 @@ from defective import (
     saved,
     search,
 )
+
+from pagefuzz._search.casebook import Casebook
+from pagefuzz._search.results import Finding
+from pagefuzz._store.fixture import FORMAT, Fixture
+from pagefuzz._verdict import Failure
 
 
 def failures(report):
@@ -36,6 +43,21 @@ def test_two_errors_of_one_type_in_one_function_are_two_findings_and_no_limit():
     ]
     assert [finding.advice for finding in report.findings] == [None, None]
     assert not report.notes
+
+
+@pytest.mark.parametrize("order", [[1, 2, 3], [3, 2, 1]])
+def test_overruns_of_one_tensor_are_one_finding_whatever_each_needs(order):
+    def overrun(q_len):
+        origin = "its own 3-D float16 tensor" if q_len == 3 else "its own 2-D float32 tensor"
+        failure = Failure(check="guards", message="", origin=origin)
+        case = scenario(eager(row(0, q_len, q_len, [1])))
+        fixture = Fixture(format=FORMAT, backend="x", failure=failure, shrunk=True, scenario=case)
+        return Finding(path=f"{q_len}.json", fixture=fixture, condition=(f"tokens = {q_len}",))
+
+    casebook = Casebook(Path(), [])
+    for q_len in order:
+        casebook.add(overrun(q_len))
+    assert {f.path: f.duplicates for f in casebook.findings} == {"1.json": 1, "3.json": 0}
 
 
 def test_the_search_outlives_a_crash_and_finds_another_defect():

@@ -1,7 +1,16 @@
 """The search keeps off the ledger's defects, and says so."""
 
 from building import eager, row, scenario
-from defective import CROWDED_CRASH, CROWDED_ERROR, SHORT_SIGHT, calls, known, search
+from defective import (
+    CROWDED_CRASH,
+    CROWDED_ERROR,
+    CROWDED_LSE,
+    CROWDED_SCALE,
+    SHORT_SIGHT,
+    calls,
+    known,
+    search,
+)
 
 from pagefuzz._report.text import summary_text
 from pagefuzz._search.steering import Steering
@@ -32,6 +41,16 @@ def test_a_known_defect_is_never_met_and_does_not_hide_a_second():
     assert max(rows for rows, _ in calls()) == 2
     said = f"steered round known defects: crowded: {report.steered['crowded']}"
     assert said in summary_text([report])
+
+
+def test_a_known_wrong_lse_is_let_pass_and_the_output_beside_it_is_still_judged():
+    ledger = [known("crowded", "rows > 2", checks=("lse",))]
+    report = search(CROWDED_LSE, ledger=ledger, examples=10)
+    assert not report.findings
+    assert report.steered["crowded (LSE only)"]
+    assert 0 < report.lse_calls < report.calls
+    (finding,) = search(CROWDED_LSE, CROWDED_SCALE, ledger=ledger, max_findings=1).findings
+    assert (finding.fixture.failure.check, finding.fixture.shrunk) == ("output", True)
 
 
 def test_an_entry_for_another_backend_steers_nothing():

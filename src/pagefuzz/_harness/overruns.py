@@ -46,11 +46,13 @@ class Overruns(NamedTuple):
         index = next(index for index, where in enumerate(changed) if len(where))
         layer, dtype, shape, _ = self.owners[index]
         distance = int(changed[index][0]) // dtype.itemsize + 1
+        type_name = str(dtype).removeprefix("torch.")
         message = (
             f"the backend wrote {distance} element{'s' * (distance > 1)} past the end of a "
-            f"{str(dtype).removeprefix('torch.')} {list(shape)} tensor that it allocated itself"
+            f"{type_name} {list(shape)} tensor that it allocated itself"
         )
-        return Failure(check="guards", message=message, step=step, layer=layer)
+        origin = f"its own {len(shape)}-D {type_name} tensor"
+        return Failure(check="guards", message=message, step=step, layer=layer, origin=origin)
 
 
 class GuardedAllocations(TorchDispatchMode):

@@ -96,6 +96,39 @@ def check(case, number, damaged):
             sys.exit(f"FAILED guards: step {number} wrote {int(count)} elements next to {name[0]}")
 """
 
+OVERRUNS = '''
+class Canaries(TorchDispatchMode):
+    """Puts canaries behind each tensor that is allocated, also inside a library's operators."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace != "aten":
+            keys = torch.DispatchKeySet(getattr(torch.DispatchKey, DEVICE.type.upper()))
+            with self:
+                result = op.redispatch(keys, *args, **kwargs or {})
+            if isinstance(result, list):  # which may hold no undefined tensor
+                result = [torch.empty(0) if x is None else x for x in result]
+            return result
+        new = op(*args, **kwargs or {})
+        if any(word in op.name() for word in ("empty", "zeros", "full")) and new.numel():
+            storage, size = new.untyped_storage(), new.untyped_storage().nbytes()
+            storage.resize_(size + 2**20)
+            canaries = new.new_empty(0, dtype=torch.uint8).set_(storage)[size:]
+            self.guarded.append((new.dtype, list(new.shape), canaries.fill_(0xA5)))
+        return new
+
+
+def watched(function):
+    def call(*arguments):
+        with Canaries() as mode:
+            mode.guarded = []
+            function(*arguments)
+        for dtype, shape, canaries in mode.guarded:
+            if (canaries != 0xA5).any():
+                sys.exit(f"FAILED guards: it wrote past the end of its own {dtype} {shape} tensor")
+
+    return call
+'''
+
 JUDGES = {
     "output": _ANSWERS,
     "lse": _ANSWERS,

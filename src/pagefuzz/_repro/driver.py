@@ -11,10 +11,11 @@ IMPORTS = {
     "partial": Import("functools", "partial"),
     "accumulate": Import("itertools", "accumulate"),
     "product": Import("itertools", "product"),
+    "TorchDispatchMode": Import("torch.utils._python_dispatch", "TorchDispatchMode"),
 }
 GLOBALS = (
-    "CASE DEVICE EARLIER FOUND KVCache "
-    "batch_of capture case check declared ints prepare reference run struct struct_type"
+    "CASE Canaries DEVICE EARLIER FOUND KVCache "
+    "batch_of capture case check declared ints prepare reference run struct struct_type watched"
 )
 
 PRELUDE = """
@@ -149,9 +150,9 @@ def run(case):
                 tensor.fill_(777 if tensor.is_floating_point() else 1)
             %end
             continue
-        ${lses}graphs[step.bucket]() if step.bucket else forward(step, given)
+        ${lses}graphs[step.bucket]() if step.bucket else $eager(step, given)
         %else
-        ${lses}forward(step, given)
+        ${lses}$eager(step, given)
         %end
         $observe
         %if cuda

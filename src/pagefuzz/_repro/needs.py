@@ -51,6 +51,7 @@ def flags_for(
     holds = {
         check: True,
         order.device: True,
+        "overrun": check == "guards" and bool(fixture.failure.origin),
         "history": bool(fixture.preceded_by),
         "intermittent": bool(fixture.intermittent),
         "exact": attempt.exact,

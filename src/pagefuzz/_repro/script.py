@@ -129,6 +129,7 @@ class Writer:
             "case": "CASE",
             "call": literal(self._call(driver.ARGUMENTS, "case.knobs"), indent=12, used=9),
             "capture": self.capture,
+            "eager": "watched(forward)" if "overrun" in flags else "forward",
             "lses": "lses = " * ("lse" in flags),
             "observe": "\n        ".join(checks.OBSERVATIONS.get(self.failure.check, ())),
         }
@@ -136,6 +137,7 @@ class Writer:
             PREPARE,
             driver.BATCH * self.adapter.is_class,
             driver.CUDA_CAPTURE * ({"graphs", "cuda"} <= flags),
+            checks.OVERRUNS * ("overrun" in flags),
             driver.RUN,
             checks.REFERENCE * bool(flags & {"output", "lse"}),
             checks.JUDGES.get(self.failure.check, ""),

@@ -117,7 +117,7 @@ class Campaign:
     def _collect(self) -> None:
         scenario, self._running = self._running, None
         if scenario is not None:
-            verdict = self.worker.collect()
+            verdict = self.steering.without_excused(scenario, self.worker.collect())
             self._tally(scenario, verdict)
             self._read_clock()
             self._follow_up(scenario, verdict.failures)
@@ -199,8 +199,8 @@ class Campaign:
         assert known is not None
         known.duplicates += 1
         restart_is_slow = failures[0].check == "crash" and self.worker.info.device != "cpu"
-        if restart_is_slow and known.duplicates > 1:
-            self.steering.avoid(known)
+        if restart_is_slow and known.duplicates == 2:
+            self.steering.avoid(known, known.condition)
         cheap = known.shrink_seconds < 5 and known.fixture.shrunk and not known.fixture.intermittent
         if known.duplicates in _RECHECKED_DUPLICATES and cheap:
             known.duplicates -= 1
@@ -218,15 +218,20 @@ class Campaign:
 
         def save(case: Case) -> None:
             previous, finding.fixture = finding.path, case.as_fixture(info)
-            finding.path = self.casebook.write(finding.fixture)
+            try:
+                finding.path = self.casebook.write(finding.fixture)
+            except UsageError as error:
+                unsaved = f"`{case.failure.check}` failed: {case.failure.message}"
+                raise UsageError(f"{error}\nThis finding could not be saved. {unsaved}") from None
             finding.condition = condition_of(finding.fixture, self.supports)
             if previous != finding.path:
                 self.casebook.discard(previous)
 
         def is_known(scenario: Scenario, failure: Failure) -> bool:
-            return avoid_known and self._explanation(scenario, failure) is not None
+            is_found = avoid_known and self._explanation(scenario, failure)
+            return bool(is_found or self.steering.excuse(scenario, failure))
 
-        off_limits = self.steering.is_known_to_fail
+        off_limits = self.steering.is_off_limits
         investigation = Investigation(
             self.worker, self.supports, off_limits, is_known, self._slowest_pass
         )
@@ -237,11 +242,12 @@ class Campaign:
                 save(investigation.run(seen, save))
             finally:
                 finding.shrink_seconds = time.monotonic() - started
-                is_new = self.casebook.add(finding) is finding
+                standing = self.casebook.add(finding)
         # A race or a wild write hits anything, so it would come back as one finding after another.
         wild = seen.failure.check == "guards" and info.device != "cpu"
-        if is_new and (seen.failure.check == "hang" or finding.condition == RACE or wild):
-            self.steering.avoid(finding)
+        is_new = standing is finding
+        if wild or (is_new and (seen.failure.check == "hang" or finding.condition == RACE)):
+            self.steering.avoid(standing, finding.condition)
         if is_new and seen.failure.check == "error" and self.supports is self._probe.supports:
             self._narrow_to_what_runs(finding)
 

@@ -74,6 +74,20 @@ def explains(finding: Finding, other: Finding) -> bool:
     first, second = ours.failure.diagnosis, theirs.failure.diagnosis
     if finding.condition == RACE:
         return other.condition == RACE
+    if ours.failure.check == "guards" and ours.failure.origin == (theirs.failure.origin or ""):
+        # One bad offset leaves its tensor for many unlike batches, and none is a case of another.
+        return _size(ours) <= _size(theirs)
     if first and second and first.kind != second.kind and ours.needs != theirs.needs:
         return False
+    alike = (first and first.kind, ours.needs) == (second and second.kind, theirs.needs)
+    if alike and (ours.failure.check, theirs.failure.check) == ("output", "lse"):
+        # With one key, a wrong logit shows in the LSE alone. The wrong output says more.
+        facts = facts_at(ours.scenario, ours.failure)
+        if any(all_hold(other.condition, each) for each in facts):
+            return True
     return may_explain(finding, theirs.scenario, theirs.failure)
+
+
+def _size(fixture: Fixture) -> tuple[bool, int, int]:
+    rows = [row for step in fixture.scenario.steps for row in step.rows]
+    return not fixture.shrunk, len(rows), sum(row.q_len + row.kv_len for row in rows)

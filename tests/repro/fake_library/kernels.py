@@ -1,5 +1,6 @@
 """A library under test, with the defect that $DEFECT names. Scripts import it."""
 
+import ctypes
 import itertools
 import os
 import signal
@@ -41,6 +42,8 @@ def paged_attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, w
         logits = logits.masked_fill(hidden, -torch.inf)
         out[start:end] = torch.einsum("hqk,khd->qhd", logits.softmax(-1), v)
         lse[start:end] = logits.logsumexp(-1).T
+    if has("overrun"):
+        ctypes.c_float.from_address(lse.data_ptr() + lse.nbytes).value = 3
     if has("exact") and (q.float() * 64 % 1 == 0).all():
         out *= 2  # only on the fixture's own plain queries, which are multiples of 1/64
     return finish(q, k_cache, out, lse)
