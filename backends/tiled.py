@@ -9,10 +9,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
+from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
 
 MIN_TILE = 16
 MAX_TILES = 4
+# Padding makes a skewed batch cost rows * max_q_len * max_kv_len, and a graph keeps every temporary.
+MOST_ELEMENTS, MOST_IN_A_GRAPH = 2**29, 2**26
 
 
 class Tiled:
@@ -48,6 +50,10 @@ class Tiled:
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch, (k_cache, v_cache) = self.batch, self.cache[layer.id]
+        per_key = layer.q_heads * batch.max_q_len + layer.kv_heads * layer.head_dim
+        most = MOST_IN_A_GRAPH if batch.bucket else MOST_ELEMENTS
+        if len(batch.rows) * batch.max_kv_len * per_key > most:
+            raise Unsupported("the batch is too large once every row is padded to the longest")
         page_size, table = k_cache.shape[1], batch.page_tables[layer.pool]
         starts, kv_lens = batch.q_indptr[:-1, None], batch.kv_lens[:, None]
         q_lens = batch.q_indptr[1:, None] - starts
