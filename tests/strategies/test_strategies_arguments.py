@@ -29,7 +29,7 @@ def test_bad_arguments_are_rejected_before_any_draw(arguments, message):
         ({"tolerates": ["nan"]}, "tolerates has 'nan'"),
         ({"page_sizes": []}, "page_sizes must hold positive integers"),
         ({"page_sizes": [16, 0]}, "page_sizes must hold positive integers"),
-        ({"head_dims": lambda size: size % 8 == 0}, "head_dims must be a collection or a range"),
+        ({"head_dims": lambda size: size % 8 == 0}, "head_dims must be a list, .* a function"),
         ({"max_q_len": 0}, "max_q_len must be a positive integer"),
         ({"logit_error": 0.5}, "logit_error must be between"),
         ({"knobs": {"splits": []}}, r"knobs\['splits'\] must list integers"),
