@@ -13,7 +13,7 @@ from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
 
 MIN_TILE = 16
 MAX_TILES = 4
-# Padding makes a skewed batch cost rows * max_q_len * max_kv_len, and a graph keeps every temporary.
+# A skewed batch costs rows * max_q_len * max_kv_len here, and a graph keeps every temporary.
 MOST_ELEMENTS, MOST_IN_A_GRAPH = 2**29, 2**26
 
 

@@ -33,6 +33,8 @@ class Failure(Record, frozen=True, kw_only=True):
     # Tells one failure from another: an exception's type and place, or the tensor that was hit.
     origin: str | None = None
     log: str | None = None
+    # How many elements past the end of a tensor of its own the backend wrote.
+    overrun: int | None = None
     # The worst error of each row and head, as a share of the bound.
     errors: tuple[tuple[float, ...], ...] | None = None
 

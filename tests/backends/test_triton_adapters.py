@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 from building import eager, layer, pool, row, scenario
+from interpreting import needs_the_interpreter
 from sampling import sample
 
 from pagefuzz._worker.messages import Target, Unavailable
@@ -14,9 +15,8 @@ LIBRARIES = {"vllm-triton": "vllm", "sglang-decode": "sglang", "sglang-extend": 
 
 @pytest.fixture(scope="module", params=LIBRARIES)
 def worker(request):
-    for package in ("triton", LIBRARIES[request.param]):
-        if find_spec(package) is None:
-            pytest.skip(f"{package} is not installed")
+    if find_spec(LIBRARIES[request.param]) is None:
+        pytest.skip(f"{LIBRARIES[request.param]} is not installed")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
         with Worker(Target(request.param, "cpu")) as started:
@@ -38,11 +38,13 @@ def is_quick_and_ordinary(case):
     return heads <= 6 and 4 <= heads * rows <= 12 and not extreme and not odd_window
 
 
+@needs_the_interpreter
 def test_drawn_scenarios_agree_with_the_oracle(worker):
     for case in sample(worker.info.supports, 3, keep=is_quick_and_ordinary):
         assert_right(worker, case)
 
 
+@needs_the_interpreter
 def test_every_option_at_once_agrees_on_each_path(worker):
     supports = worker.info.supports
     q_len = min(3, supports.max_q_len)
@@ -65,3 +67,15 @@ def test_with_no_gpu_and_no_interpreter_it_is_a_skip_that_says_what_to_do(monkey
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(Unavailable, match=r"pip install sglang.*TRITON_INTERPRET=1"):
         Worker(Target("sglang-decode", "cpu"))
+
+
+def test_an_interpreter_that_numpy_breaks_is_no_finding(tmp_path, monkeypatch):
+    (tmp_path / "old.py").write_text(
+        "import sys, types, numpy\n"
+        "sys.modules['triton'] = types.SimpleNamespace(__version__='3.6.0')\n"
+        "numpy.__version__ = '2.4.0'\n"
+        "def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale): ...\n"
+    )
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(Unavailable, match=r"numpy<2\.4"):
+        Worker(Target(f"{tmp_path}/old.py:attention", "cpu"))

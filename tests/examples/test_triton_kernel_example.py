@@ -3,10 +3,10 @@
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from interpreting import needs_the_interpreter
 from sampling import sample
 
 from pagefuzz._cli.main import main
@@ -15,7 +15,7 @@ from pagefuzz._worker.worker import Worker
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "triton_kernel"
 
-pytestmark = pytest.mark.skipif(find_spec("triton") is None, reason="triton is not installed")
+pytestmark = needs_the_interpreter
 
 
 @pytest.fixture(autouse=True)

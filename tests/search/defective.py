@@ -10,6 +10,7 @@ from pagefuzz._worker.messages import Target
 
 SPEC = "defective_kernel.py:attention"
 _ADAPTER = """\
+import ctypes
 import os
 
 import pagefuzz
@@ -41,6 +42,12 @@ CROWDED_ERROR = "assert rows <= 2 or kv_lens.max() < 20, f'no room for {rows} ro
 WINDOW_ERROR = "assert not window or window < 8 or kv_lens.min() < 20, 'no tile for the window'"
 CROWDED_LSE = "lse_error = rows > 2"
 CROWDED_CRASH = "rows > 2 and os.abort()"
+# Canaries behind a backend's own tensors are for GPUs, so this switches them on for later calls.
+OVERRUN = """\
+from pagefuzz._harness import drive
+    was_watched, drive._WATCHED_DEVICES = "cpu" in drive._WATCHED_DEVICES, ("cpu",)
+    own = q.new_empty(1)
+    was_watched and ctypes.memset(own.data_ptr(), 0, own.itemsize * (1 + rows))"""
 
 
 def write_adapter(*defects, compiles_on=()):

@@ -6,6 +6,7 @@ from defective import (
     CROWDED_ERROR,
     CROWDED_LSE,
     CROWDED_SCALE,
+    OVERRUN,
     SHORT_SIGHT,
     calls,
     known,
@@ -47,10 +48,28 @@ def test_a_known_wrong_lse_is_let_pass_and_the_output_beside_it_is_still_judged(
     ledger = [known("crowded", "rows > 2", checks=("lse",))]
     report = search(CROWDED_LSE, ledger=ledger, examples=10)
     assert not report.findings
-    assert report.steered["crowded (LSE only)"]
+    assert report.steered["crowded (run, and let pass)"]
     assert 0 < report.lse_calls < report.calls
     (finding,) = search(CROWDED_LSE, CROWDED_SCALE, ledger=ledger, max_findings=1).findings
     assert (finding.fixture.failure.check, finding.fixture.shrunk) == ("output", True)
+
+
+def overrun_of(elements):
+    return [known("overrun", "rows > 0", checks=("guards",), max_overrun=elements)]
+
+
+def test_a_known_overrun_is_let_pass_up_to_its_reach():
+    report = search(OVERRUN, ledger=overrun_of(4), examples=10)
+    assert not report.findings
+    assert report.steered["overrun (run, and let pass)"] == report.scenarios == 10
+    (finding,) = search(OVERRUN, ledger=overrun_of(2), max_findings=1).findings
+    assert finding.fixture.failure.overrun == 3
+
+
+def test_the_output_beside_a_known_overrun_is_judged_and_shrunk():
+    (finding,) = search(OVERRUN, SHORT_SIGHT, ledger=overrun_of(4), max_findings=1).findings
+    (alone,) = search(SHORT_SIGHT, max_findings=1).findings
+    assert finding.fixture == alone.fixture
 
 
 def test_an_entry_for_another_backend_steers_nothing():

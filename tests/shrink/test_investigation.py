@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from pagefuzz import Supports
 from pagefuzz._search.investigation import Case, Investigation
+from pagefuzz._search.steering import Steering
 from pagefuzz._verdict import Diagnosis, Failure, Verdict
 
 WRONG = Failure(check="output", message="wrong")
@@ -37,7 +38,7 @@ def investigated(rule, *scenarios):
     worker = RuleWorker(rule)
     worker.ran = list(scenarios[:-1])
     seen = Case(scenarios[-1], worker.run(scenarios[-1]).failures[0])
-    investigation = Investigation(worker, Supports(), lambda s: False, lambda s, f: False, 0.0)
+    investigation = Investigation(worker, Supports(), Steering([], {}), lambda s, f: False, 0.0)
     return investigation.run(seen, lambda case: None), worker.runs
 
 

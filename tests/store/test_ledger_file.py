@@ -93,6 +93,7 @@ MISTAKES = [
     ('"stall"', '"window"', "defect[1].id: two defects have the id 'window'"),
     ("case.json", "gone.json", "defect[0].fixtures: gone.json does not exist"),
     ("never_run = true", "", "defect[1].fixtures: a defect needs a fixture"),
+    ("never_run = true", "never_run = true\nmax_overrun = 3", "defect[1].max_overrun: it needs"),
     ("window > 0", "widow > 0", "defect[0].when[0]: 'widow > 0': there is no fact 'widow'; did"),
     ("window > 0", "window > nan", "defect[0].when[0]: 'window > nan': 'nan' is neither"),
     ("window > 0", "rows % 2 = 0", "defect[0].when[0]: 'rows % 2 = 0' is not of the form"),

@@ -13,6 +13,7 @@ from pagefuzz._search.casebook import Casebook
 from pagefuzz._search.investigation import Case, Investigation
 from pagefuzz._search.replay import Outcome, replay
 from pagefuzz._search.results import Finding
+from pagefuzz._search.steering import Steering
 from pagefuzz._store.files import require_writable
 from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import Ledger, ledger_folder_of, load_ledger
@@ -20,7 +21,6 @@ from pagefuzz._verdict import PROTOCOL
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec
 from pagefuzz._worker.worker import Worker
-from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._simple import one_step
 
 
@@ -81,16 +81,16 @@ def _shrink(worker: Worker, seen: Case, ledger: Ledger, casebook: Casebook) -> N
         finding.path, finding.fixture = casebook.write(fixture), fixture
         casebook.discard(previous)
 
-    def is_off_limits(scenario: Scenario) -> bool:
-        """Keeps the case from turning into a known defect that it did not meet as given."""
-        return any(defect.steps_hit(scenario) for defect in defects if defect not in met)
-
+    # Keeps the case from turning into a known defect that it did not show as given.
+    shown = [each for each in met if each.covers(seen.failure) or not each.harms_nothing_else]
+    steering = Steering([defect for defect in defects if defect not in shown], {})
+    simplest = one_step(info.supports)
     usual_seconds = 0.0
-    if seen.failure.check == "hang" and not is_off_limits(simplest := one_step(info.supports)):
+    if seen.failure.check == "hang" and not steering.is_off_limits(simplest):
         verdict = worker.run(simplest)
         usual_seconds = 0.0 if verdict.failures else verdict.backend_seconds
     investigation = Investigation(
-        worker, info.supports, is_off_limits, lambda scenario, failure: False, usual_seconds
+        worker, info.supports, steering, lambda scenario, failure: False, usual_seconds
     )
     save(investigation.run(seen, save))
     if known := [defect.id for defect in met if defect.steps_hit(finding.fixture.scenario)]:

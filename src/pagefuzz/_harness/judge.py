@@ -51,7 +51,7 @@ def _answered(exact: Tensor) -> Tensor:
 
 
 def _verdict(driver: Driver, explain: bool) -> Verdict:
-    damage = _first_damage(driver)
+    overruns, damage = _stray_writes(driver)
     # Later answers come from a damaged cache, so they would only repeat that failure.
     steps = len(driver.observed) if damage is None else damage.step or 0
     comparisons = list(_comparisons(driver, steps, literal=explain))
@@ -66,7 +66,7 @@ def _verdict(driver: Driver, explain: bool) -> Verdict:
     wrong.sort(key=lambda comparison: comparison.check != "output")
     failures = [_wrong_answer(driver, comparison, explain) for comparison in wrong]
     return Verdict(
-        failures=(damage, *failures) if damage else tuple(failures),
+        failures=(*overruns, *filter(None, [damage]), *failures),
         calls=sum(comparison.check == "output" for comparison in comparisons),
         lse_calls=sum(comparison.check == "lse" for comparison in comparisons),
         worst_ratio=worst,
@@ -77,7 +77,8 @@ def _to_host(summaries: list[Tensor]) -> list[list[float]]:
     return torch.stack(summaries).tolist() if summaries else []
 
 
-def _first_damage(driver: Driver) -> Failure | None:
+def _stray_writes(driver: Driver) -> tuple[list[Failure], Failure | None]:
+    """Those that only hit the canaries behind the backend's own tensors, and the first other."""
     served = list(zip(driver.stage.steps, driver.observed, strict=False))
     flags = [
         torch.stack(
@@ -85,15 +86,16 @@ def _first_damage(driver: Driver) -> Failure | None:
         )
         for staged, seen in served
     ]
+    overruns = list[Failure]()
     for step, (overran, frame_changed, *wrong_caches) in enumerate(_to_host(flags)):
         if overran:
-            return served[step][1].overruns.failure(step)
+            overruns += served[step][1].overruns.failures(step)
         if frame_changed:
-            return frame_failure(served[step][0], served[step][1].frame, step)
+            return overruns, frame_failure(served[step][0], served[step][1].frame, step)
         for cache, wrong in zip(driver.caches.values(), wrong_caches, strict=True):
             if wrong:
-                return cache_failure(driver.stage.inputs, cache, step, len(served) - 1)
-    return None
+                return overruns, cache_failure(driver.stage.inputs, cache, step, len(served) - 1)
+    return overruns, None
 
 
 def _comparisons(driver: Driver, steps: int, literal: bool) -> Iterator[_Comparison]:

@@ -4,7 +4,7 @@ Without them such a write lands in whatever the allocator put next, which differ
 process, so it could be neither confirmed nor shrunk.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,19 +40,21 @@ class Overruns(NamedTuple):
     def found(self) -> Tensor:
         return (self.canaries != _CANARY).any()
 
-    def failure(self, step: int) -> Failure:
-        guards = self.canaries.split([length for *_, length in self.owners])
-        changed = [(guard != _CANARY).nonzero() for guard in guards]
-        index = next(index for index, where in enumerate(changed) if len(where))
-        layer, dtype, shape, _ = self.owners[index]
-        distance = int(changed[index][0]) // dtype.itemsize + 1
-        type_name = str(dtype).removeprefix("torch.")
-        message = (
-            f"the backend wrote {distance} element{'s' * (distance > 1)} past the end of a "
-            f"{type_name} {list(shape)} tensor that it allocated itself"
-        )
-        origin = f"its own {len(shape)}-D {type_name} tensor"
-        return Failure(check="guards", message=message, step=step, layer=layer, origin=origin)
+    def failures(self, step: int) -> Iterator[Failure]:
+        guards = (self.canaries != _CANARY).cpu().split([length for *_, length in self.owners])
+        for changed, (layer, dtype, shape, _) in zip(guards, self.owners, strict=True):
+            if changed.any():
+                reach = int(changed.nonzero()[-1]) // dtype.itemsize + 1
+                type_name = str(dtype).removeprefix("torch.")
+                yield Failure(
+                    check="guards",
+                    message=f"the backend wrote {reach} element{'s' * (reach > 1)} past the end "
+                    f"of a {type_name} {list(shape)} tensor that it allocated itself",
+                    step=step,
+                    layer=layer,
+                    origin=f"its own {len(shape)}-D {type_name} tensor",
+                    overrun=reach,
+                )
 
 
 class GuardedAllocations(TorchDispatchMode):

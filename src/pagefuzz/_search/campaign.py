@@ -52,7 +52,7 @@ class Campaign:
         self._unchecked_in_a_row = 0
         self._slowest_pass = 0.0
         self._has_run = False
-        self._probe = Probe(worker, self.supports, lambda s: not self.steering.is_known_to_fail(s))
+        self._probe = Probe(worker, self.supports, lambda s: not self.steering.is_off_limits(s))
         self._started, self._off_clock = time.monotonic(), worker.setup_seconds * -1
 
     def run(self) -> None:
@@ -117,7 +117,9 @@ class Campaign:
     def _collect(self) -> None:
         scenario, self._running = self._running, None
         if scenario is not None:
-            verdict = self.steering.without_excused(scenario, self.worker.collect())
+            verdict = self.worker.collect()
+            self.steering.count_excused(scenario, verdict)
+            verdict = self.steering.without_excused(scenario, verdict)
             self._tally(scenario, verdict)
             self._read_clock()
             self._follow_up(scenario, verdict.failures)
@@ -161,11 +163,11 @@ class Campaign:
         return not miss.spoils_all
 
     def _run_plain(self, scenario: Scenario) -> Verdict | None:
-        if refusal(self.supports, scenario) or self.steering.is_known_to_fail(scenario):
+        if refusal(self.supports, scenario) or self.steering.is_off_limits(scenario):
             return None
         # A library loads much of itself in its first call.
         with nullcontext() if self._has_run else self._clock_stopped():
-            verdict = self.worker.run(scenario, explain=True)
+            verdict = self.steering.without_excused(scenario, self.worker.run(scenario, True))
         self._has_run = True
         if not verdict.failures:
             self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
@@ -228,12 +230,10 @@ class Campaign:
                 self.casebook.discard(previous)
 
         def is_known(scenario: Scenario, failure: Failure) -> bool:
-            is_found = avoid_known and self._explanation(scenario, failure)
-            return bool(is_found or self.steering.excuse(scenario, failure))
+            return avoid_known and bool(self._explanation(scenario, failure))
 
-        off_limits = self.steering.is_off_limits
         investigation = Investigation(
-            self.worker, self.supports, off_limits, is_known, self._slowest_pass
+            self.worker, self.supports, self.steering, is_known, self._slowest_pass
         )
         with self._clock_stopped():
             # Saved at once, so that an interrupt or a lost machine loses nothing.

@@ -9,6 +9,7 @@ from msgspec.structs import replace as with_fields
 
 from pagefuzz._diagnosis.consensus import consensus
 from pagefuzz._search.identity import is_like
+from pagefuzz._search.steering import Steering
 from pagefuzz._shrink.edits import more_heads
 from pagefuzz._shrink.history import TWINS, Twin, likely_histories
 from pagefuzz._shrink.repair import repair
@@ -59,12 +60,13 @@ class Investigation:
         self,
         worker: Worker,
         supports: Supports,
-        is_off_limits: Callable[[Scenario], bool],
+        steering: Steering,
         is_known: Callable[[Scenario, Failure], bool],
         slowest_pass: float,
     ) -> None:
         self.worker, self.supports = worker, supports
-        self.is_off_limits, self.is_known = is_off_limits, is_known
+        self.is_off_limits, self.is_known = steering.is_off_limits, is_known
+        self.without_excused = steering.without_excused
         # Each hang costs its whole clock, so only the result is run on the real one.
         self.short_clock = min(worker.timeout, max(0.5, 4 * slowest_pass))
 
@@ -130,7 +132,7 @@ class Investigation:
     def _failure(
         self, scenario: Scenario, *, explain: bool = False, timeout: float | None = None
     ) -> Failure | None:
-        verdict = self.worker.run(scenario, explain, timeout)
+        verdict = self.without_excused(scenario, self.worker.run(scenario, explain, timeout))
         if not verdict.checked:
             raise Untestable
         alike = (failure for failure in verdict.failures if is_like(self.wanted, failure))
@@ -162,7 +164,8 @@ class Investigation:
 
     def _fails_after(self, earlier: Sequence[Scenario], scenario: Scenario) -> bool:
         self._start_after(earlier)
-        return any(is_like(self.wanted, each) for each in self.worker.run(scenario).failures)
+        verdict = self.without_excused(scenario, self.worker.run(scenario))
+        return any(is_like(self.wanted, each) for each in verdict.failures)
 
     def _twin_history(self, twin: Twin, scenario: Scenario) -> list[Scenario]:
         other = repair(twin(scenario), self.supports)

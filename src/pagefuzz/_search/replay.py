@@ -75,8 +75,7 @@ def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger, folder:
 
 
 def _excuse(defects: list[Defect], failure: Failure) -> Defect | None:
-    checks = {failure.check, "output"} if failure.check == "lse" else {failure.check}
-    return next((defect for defect in defects if checks & set(defect.checks)), None)
+    return next((defect for defect in defects if defect.covers(failure)), None)
 
 
 def _run(runner: Runner, fixture: Fixture) -> Verdict:

@@ -17,15 +17,9 @@ Conditions = list[tuple[str, tuple[str, ...]]]
 
 class Steering:
     def __init__(self, defects: list[Defect], tally: dict[str, int]) -> None:
-        self._known = [(defect.id, defect.when) for defect in defects]
         self._never = [(defect.id, defect.when) for defect in defects if defect.never_run]
-        # A wrong LSE harms nothing else, so those calls still run and their outputs are judged.
-        self._lse_only = [
-            (defect.id, defect.when)
-            for defect in defects
-            if defect.checks == ("lse",) and not defect.never_run
-        ]
-        self._dropped = [each for each in self._known if each not in self._lse_only]
+        self._let_pass = [defect for defect in defects if defect.harms_nothing_else]
+        self._dropped = [(each.id, each.when) for each in defects if not each.harms_nothing_else]
         self._found: Conditions = []
         self._tally = tally
 
@@ -33,26 +27,25 @@ class Steering:
         """For crashes and hangs, which are too slow to meet again and again."""
         self._found.append((Path(finding.path).name, condition))
 
-    def is_known_to_fail(self, scenario: Scenario) -> bool:
-        return bool(_hits(scenario, self._known))
-
     def is_off_limits(self, scenario: Scenario) -> bool:
         return bool(_hits(scenario, self._dropped))
 
-    def excuse(self, scenario: Scenario, failure: Failure) -> str | None:
-        """The id of the known defect that this wrong LSE is."""
-        if failure.check != "lse":
-            return None
-        (facts,) = facts_at(scenario, failure)
-        return next((name for name, when in self._lse_only if all_hold(when, facts)), None)
-
     def without_excused(self, scenario: Scenario, verdict: Verdict) -> Verdict:
-        excuses = [self.excuse(scenario, failure) for failure in verdict.failures]
-        for name in sorted(set(filter(None, excuses))):
-            count(self._tally, f"{name} (LSE only)")
-        kept = [each for each, name in zip(verdict.failures, excuses, strict=True) if not name]
-        lse_calls = verdict.lse_calls - (len(excuses) - len(kept))
-        return replace(verdict, failures=tuple(kept), lse_calls=lse_calls)
+        kept = tuple(each for each in verdict.failures if not self._excuse(scenario, each))
+        unjudged = sum(each.check == "lse" and each not in kept for each in verdict.failures)
+        return replace(verdict, failures=kept, lse_calls=verdict.lse_calls - unjudged)
+
+    def count_excused(self, scenario: Scenario, verdict: Verdict) -> None:
+        excuses = (self._excuse(scenario, failure) for failure in verdict.failures)
+        for name in sorted({defect.id for defect in excuses if defect}):
+            count(self._tally, f"{name} (run, and let pass)")
+
+    def _excuse(self, scenario: Scenario, failure: Failure) -> Defect | None:
+        for defect in self._let_pass:
+            calls = facts_at(scenario, failure) if defect.covers(failure) else ()
+            if any(all_hold(defect.when, facts) for facts in calls):
+                return defect
+        return None
 
     def must_never_run(self, scenario: Scenario) -> bool:
         return bool(_hits(scenario, self._never))

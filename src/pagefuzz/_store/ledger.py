@@ -1,7 +1,7 @@
 """The ledger of known defects: which backends, which versions, and under what condition."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -11,7 +11,7 @@ from pagefuzz._errors import UsageError
 from pagefuzz._store import conditions
 from pagefuzz._store.decoding import BadField, convert, require
 from pagefuzz._store.files import blaming, read_table, require_format
-from pagefuzz._verdict import Check
+from pagefuzz._verdict import Check, Failure
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._facts import all_call_facts
@@ -32,6 +32,7 @@ class Defect(Record, frozen=True, kw_only=True):
     architectures: tuple[str, ...] = ()
     intermittent: bool = False
     never_run: bool = False
+    max_overrun: Annotated[int, msgspec.Meta(ge=1)] | None = None
     # For readers only: why the input is valid, and where the defect is reported.
     contract: str = ""
     upstream: str = ""
@@ -51,6 +52,18 @@ class Defect(Record, frozen=True, kw_only=True):
                 raise BadField(f"when[{index}]: {error}") from None
         cause = "a defect needs a fixture, unless it is marked never_run"
         require(self.fixtures or self.never_run, "fixtures", cause)
+        cause = 'it needs checks = ["guards"]'
+        require(not self.max_overrun or self.checks == ("guards",), "max_overrun", cause)
+
+    @property
+    def harms_nothing_else(self) -> bool:
+        """Such calls still run, and all else that they do is judged."""
+        return not self.never_run and (self.checks == ("lse",) or bool(self.max_overrun))
+
+    def covers(self, failure: Failure) -> bool:
+        if self.max_overrun:
+            return failure.overrun is not None and failure.overrun <= self.max_overrun
+        return failure.check in self.checks or (failure.check == "lse" and "output" in self.checks)
 
     def applies_to(self, backend: BackendInfo) -> bool:
         if backend.name not in self.backends:

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import os
 import sys
 import traceback
 import warnings
@@ -9,7 +10,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
+from packaging.version import Version
 
 from pagefuzz._errors import UsageError
 from pagefuzz._harness import device as devices
@@ -40,6 +43,7 @@ class Host:
             raise Unavailable(f"it needs {' or '.join(entry.architectures)}, not {architecture}")
 
         self.backend = _load(target.spec, entry)
+        _require_working_interpreter()
         allowed = self.backend.supports.devices
         if self.device.type not in allowed:
             if target.device or "cpu" not in allowed:
@@ -87,6 +91,18 @@ class Host:
         if not verdict.poisoned:
             devices.release_memory(self.device)
         return verdict
+
+
+def _require_working_interpreter() -> None:
+    """Otherwise every loop in a Triton kernel would be a finding."""
+    triton = sys.modules.get("triton")
+    if not triton or os.environ.get("TRITON_INTERPRET") != "1":
+        return
+    if Version(triton.__version__) < Version("3.7") and Version(np.__version__) >= Version("2.4"):
+        raise Unavailable(
+            f"Triton {triton.__version__}'s interpreter does not work with NumPy {np.__version__} "
+            "(pip install 'numpy<2.4')"
+        )
 
 
 def _keep_freed_memory() -> None:
