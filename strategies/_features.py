@@ -22,6 +22,7 @@ class Feature(Enum):
     LARGE_POOL = auto()
     JUNK = auto()
     EXTREME_DATA = auto()
+    POPULAR_SIZES = auto()
 
 
 _ONE_IN = {
@@ -36,6 +37,7 @@ _ONE_IN = {
     Feature.LARGE_POOL: 6,
     Feature.JUNK: 3,
     Feature.EXTREME_DATA: 4,
+    Feature.POPULAR_SIZES: 4,
 }
 
 

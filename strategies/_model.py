@@ -17,6 +17,11 @@ GROUPS = (1, 2, 4, 8, 1, 2, 4, 1, 2, 3, 5, 6, 7, 12, 16, 32)
 KV_HEADS = (1, 2, 1, 2, 1, 2, 3, 4, 4, 5, 8)
 PAGE_SIZES = (16, 16, 16, 1, 1, 2, 4, 4, 8, 8, 32, 32, 64, 128, 256, 3, 5, 7, 24, 48, 512)
 MAX_Q_HEADS = 128
+# Kernels keep their fast paths for these, and drawn one by one they would seldom meet.
+POPULAR_HEAD_DIMS = (128, 128, 128, 64, 256)
+POPULAR_GROUPS = (1, 4, 4, 8)
+POPULAR_KV_HEADS = (1, 2, 4, 8, 8)
+POPULAR_PAGE_SIZES = (16, 16, 16, 1, 32, 64, 128, 256)
 
 
 def _size(rng: Random, allowed: Collection[int] | None, common: tuple[int, ...], top: int) -> int:
@@ -32,7 +37,8 @@ def draw_pool(rng: Random, supports: Supports, features: frozenset[Feature]) -> 
     layouts, storages = list(supports.layouts), list(supports.storages)
     # Page ids get large only where pages are small.
     draws = rng.choice((1, 3, 8)) if Feature.LARGE_POOL in features else 1
-    page_size = min(_size(rng, supports.page_sizes, PAGE_SIZES, 100) for _ in range(draws))
+    common = POPULAR_PAGE_SIZES if Feature.POPULAR_SIZES in features else PAGE_SIZES
+    page_size = min(_size(rng, supports.page_sizes, common, 100) for _ in range(draws))
     span = rng.choice((2, 2, 3, 4, 8)) if Feature.BLOCKS in features else 1
     if supports.max_pool_tokens and page_size * 8 * span > supports.max_pool_tokens:
         page_size, span = min(usual(supports.page_sizes, PAGE_SIZES)), 1
@@ -92,12 +98,14 @@ class _Heads(NamedTuple):
         return self.kv_heads * self.head_dim * (4 + self.group)
 
 
-def _draw_heads(rng: Random, supports: Supports, profile: Profile) -> _Heads:
-    head_dim, v_head_dim = _size(rng, supports.head_dims, HEAD_DIMS, 300), None
+def _draw_heads(rng: Random, supports: Supports, profile: Profile, popular: bool) -> _Heads:
+    common = POPULAR_HEAD_DIMS if popular else HEAD_DIMS
+    head_dim, v_head_dim = _size(rng, supports.head_dims, common, 300), None
     if supports.head_dim_pairs and rng.random() < 0.25:
         head_dim, v_head_dim = rng.choice(list(supports.head_dim_pairs))
-    group = _size(rng, supports.groups, GROUPS, 40)
-    kv_heads = rng.choice([count for count in KV_HEADS if count <= profile.kv_heads])
+    group = _size(rng, supports.groups, POPULAR_GROUPS if popular else GROUPS, 40)
+    counts = POPULAR_KV_HEADS if popular else KV_HEADS
+    kv_heads = rng.choice([count for count in counts if count <= profile.kv_heads])
     if profile.kv_heads >= 8 and rng.random() < 0.04:
         kv_heads = rng.choice((6, 7, 12, 16, 32, 40))
     return _Heads(max(1, min(kv_heads, MAX_Q_HEADS // group)), group, head_dim, v_head_dim)
@@ -109,9 +117,13 @@ def draw_layer(
     def enabled(feature: Feature, supported: bool) -> bool:
         return supported and feature in features and rng.random() < 0.75
 
-    draws = profile.thrift + 3 * (Feature.LARGE_POOL in features) if rng.random() < 0.7 else 1
-    candidates = [_draw_heads(rng, supports, profile) for _ in range(draws)]
+    draws = profile.thrift + 3 * (Feature.LARGE_POOL in features) if rng.random() < 0.8 else 1
+    popular = Feature.POPULAR_SIZES in features
+    candidates = [_draw_heads(rng, supports, profile, popular) for _ in range(draws)]
     kv_heads, group, head_dim, v_head_dim = min(candidates, key=_Heads.cost)
+    if rng.random() < 0.3:
+        # Tile sizes depend on the head size, so large heads must meet long rows too.
+        *_, head_dim, v_head_dim = candidates[0]
 
     scale, window, softcap, sinks = head_dim**-0.5, None, None, None
     if enabled(Feature.ODD_SCALES, True):

@@ -187,6 +187,7 @@ BATCHES = {
     "over 1,024 queries in a row": any_row(lambda row: row.q_len > 1024),
     "over 64 rows": any_step(lambda step: len(step.rows) > 64),
     "over 256 rows": any_step(lambda step: len(step.rows) > 256),
+    "over 1,024 rows": any_step(lambda step: len(step.rows) > 1024),
     "a second query tile": any_row(lambda row: row.q_len > 128),
     "a host that runs ahead": lambda s: s.overlap,
 }
@@ -218,6 +219,12 @@ MODELS = {
     "float16": lambda s: s.dtype == "float16",
     **{f"head size {n}": any_layer(lambda x, n=n: x.head_dim == n) for n in (72, 80, 96, 128, 256)},
     **{f"groups of {n}": any_layer(lambda x, n=n: x.group == n) for n in (1, 3, 5, 7, 8, 16)},
+    "the most popular sizes together": any_call(
+        lambda _, x, pool: (x.kv_heads, x.group, x.head_dim, pool.page_size) == (8, 4, 128, 16)
+    ),
+    "large heads with a second query tile": any_call(
+        lambda row, layer, _: layer.head_dim == 256 and row.q_len > 64
+    ),
     "QK unlike V": any_layer(lambda layer: layer.value_dim != layer.head_dim),
     "several KV heads, grouped": any_layer(lambda layer: layer.kv_heads > 1 and layer.group > 1),
     "an unusual scale": any_layer(lambda layer: layer.scale != layer.head_dim**-0.5),

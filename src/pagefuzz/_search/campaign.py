@@ -17,11 +17,13 @@ from pagefuzz._search.probe import Probe, as_advice
 from pagefuzz._search.results import BackendReport, Finding, count
 from pagefuzz._search.sources import next_round
 from pagefuzz._search.steering import Steering
+from pagefuzz._search.variety import Variety
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import refusal
+from pagefuzz.strategies._sizes import BUDGETS
 
 # Which lookalikes of a finding are shrunk too, in case one of them is another defect.
 _RECHECKED_DUPLICATES = (3, 12, 48)
@@ -48,6 +50,7 @@ class Campaign:
             report.graphs = "cuda" if worker.info.device == "cuda" else "recorder"
         worker.on_compile = lambda what: on_progress(f"compiling or loading: {what}")
         worker.keep_warm_ups_off(self.steering.must_never_run)
+        self._variety = Variety(BUDGETS[worker.info.device])
         self._running: Scenario | None = None
         self._unchecked_in_a_row = 0
         self._slowest_pass = 0.0
@@ -73,7 +76,7 @@ class Campaign:
         def offer(scenario: Scenario) -> bool:
             return self._offer(scenario) and self.supports is supports and bool(next(turns, 0))
 
-        feed(strategy, key, offer)
+        feed(strategy, key, offer if self.options.around else self._variety.choosing_for(offer))
 
     @contextmanager
     def _clock_stopped(self) -> Iterator[None]:

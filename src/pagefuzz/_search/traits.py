@@ -1,0 +1,96 @@
+"""Coarse descriptions of a scenario's calls. Like calls take like paths through a kernel."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+
+from pagefuzz.scenario import Layer, Scenario, Step
+from pagefuzz.scenario._facts import Fact, all_call_facts
+from pagefuzz.scenario._geometry import layer_by_id, live_rows
+
+Trait = tuple[str, Hashable]
+
+# Kernels are specialised on these, so what divides them matters as well as their size.
+_SHAPES = {"kv_heads", "group", "head_dim", "page_size", "pages_per_block"}
+# These repeat another fact, or tell calls apart without meaning anything to a kernel.
+_IGNORED = {
+    *("step", "steps", "layer", "layers", "scale", "qk_shift", "q_heads", "v_head_dim"),
+    *("live_rows", "pool_pages", "spare_context", "min_q_len"),
+}
+_ONLY_WHETHER = {
+    *("padding_rows", "rows_without_context", "rows_without_queries", "padding_tokens"),
+    *("cacheless_layers", "evicted_pages", "softcap"),
+}
+_REPEATABLE = ("kv_len", "pages")
+_SMALLEST_TILE = 16
+_ROWS_LOOKED_AT = 16
+
+
+def traits_by_call(scenario: Scenario) -> Iterator[list[Trait]]:
+    of_steps = [list(_of_history(scenario.steps[: i + 1])) for i in range(len(scenario.steps))]
+    common: list[Trait] = [
+        ("data", (scenario.data.queries, scenario.data.values)),
+        ("first_layer_has_a_cache", bool(scenario.layers[0].kv_heads)),
+    ]
+    for step, layer_id, facts in all_call_facts(scenario):
+        coarse = [(key, _coarse(key, fact)) for key, fact in facts.items() if key not in _IGNORED]
+        layer = layer_by_id(scenario, layer_id)
+        yield [*common, *coarse, *of_steps[step], *_of_rows(scenario, scenario.steps[step], layer)]
+
+
+def _doublings(size: int) -> int:
+    """Changes just past each power of two, where an index outgrows its bits."""
+    return (size - 1).bit_length() if size > 0 else -1
+
+
+def _coarse(name: str, fact: Fact) -> Hashable:
+    if name in _ONLY_WHETHER:
+        return bool(fact)
+    if isinstance(fact, bool) or not isinstance(fact, int) or name.startswith("knobs."):
+        return fact
+    if name in _SHAPES:
+        return fact if fact <= 8 else (_doublings(fact), fact & -fact)
+    return _doublings(fact) // (1 if name in ("rows", "max_q_len", "max_kv_len") else 2)
+
+
+def _edge(length: int) -> Hashable:
+    """Which side of a tile's end it is on, and the largest such tile."""
+    for offset in (-1, 0, 1):
+        end = length - offset
+        if end and not end % _SMALLEST_TILE:
+            return offset, end & -end
+    return None
+
+
+def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
+    live, page_size = live_rows(step), scenario.pools[layer.pool].page_size
+    longest, tables = max(live, key=lambda row: row.kv_len), [r.pages[layer.pool] for r in live]
+    yield "kv_edge", _edge(longest.kv_len)
+    yield "q_edge", _edge(max(row.q_len for row in live))
+    yield "last_page", {0: "full", 1: "one token"}.get(longest.kv_len % page_size)
+    yield "table_width", _doublings(max(map(len, tables)))
+    yield "page_id", _doublings(max(map(max, tables)) + 1)
+    yield "window_hides", layer.window and min(3, _doublings(longest.kv_len // layer.window + 1))
+    yield "mixed", len({row.q_len > 1 for row in live})
+    yield "unlike_value_size", layer.value_dim != layer.head_dim
+    users = Counter(page for table in tables[:_ROWS_LOOKED_AT] for page in table if page >= 0)
+    yield "levels_of_sharing", min(3, len(set(users.values()) - {1}))
+
+
+def _of_history(steps: tuple[Step, ...]) -> Iterator[Trait]:
+    """How the last step differs from the one before it that used the same buffers."""
+    *earlier, step = steps
+    before = next((each for each in reversed(earlier) if each.bucket == step.bucket), None)
+    if before is None:
+        return
+    old, new = live_rows(before), live_rows(step)
+    is_graph, is_decode = bool(step.bucket), all(row.q_len == 1 for row in new)
+    yield "rows_change", (is_graph, is_decode, _sign(len(new) - len(old)))
+    falls = [a.kv_len for a, b in zip(old, new, strict=False) if 2 * b.kv_len <= a.kv_len]
+    yield "length_falls_from", (is_graph, is_decode, _doublings(max(falls, default=0)) // 2)
+    same = [[getattr(r, n) for r in old] == [getattr(r, n) for r in new] for n in _REPEATABLE]
+    between = None if earlier[-1] is before else bool(earlier[-1].bucket)
+    yield "repeats", (is_graph, between, *same)
+
+
+def _sign(number: int) -> int:
+    return (number > 0) - (number < 0)

@@ -1,0 +1,44 @@
+"""Of the scenarios drawn, the unfamiliar ones run first."""
+
+from building import eager, layer, pool, row, scenario
+from sampling import EVERYTHING, sample
+
+from pagefuzz._search.traits import traits_by_call
+from pagefuzz._search.variety import Variety
+from pagefuzz.strategies._sizes import BUDGETS
+
+
+def chosen_from(drawn):
+    chosen = []
+    offer = Variety(BUDGETS["cpu"]).choosing_for(lambda each: chosen.append(each) or True)
+    assert all(map(offer, drawn))
+    return chosen
+
+
+def decode(kv_len, request=0, **fields):
+    step = eager(row(request, 1, kv_len, range(1, 1 + -(-kv_len // 16))))
+    return scenario(step, layers=[layer(**fields)], pools=[pool(16, 2 + kv_len // 16)])
+
+
+def test_a_rare_scenario_runs_wherever_it_is_drawn_and_whatever_it_costs():
+    usual = [decode(20, request) for request in range(30)]
+    for rare in (decode(20, head_dim=72), decode(70_000)):
+        for place in range(10, 20):
+            assert rare in chosen_from([*usual[:place], rare, *usual[place:]])
+
+
+def test_familiar_scenarios_still_get_turns():
+    drawn = [decode(20, n) if n % 2 == 0 else decode(n * 16 + 1, head_dim=n) for n in range(120)]
+    assert sum(each.steps[0].rows[0].kv_len == 20 for each in chosen_from(drawn)) >= 10
+
+
+def traits_of(scenarios):
+    return {trait for each in scenarios for call in traits_by_call(each) for trait in call}
+
+
+def test_the_chosen_cover_more_than_as_many_unchosen_and_none_runs_twice():
+    drawn = sample(EVERYTHING, 180)
+    chosen = chosen_from(drawn)
+    assert len(traits_of(chosen)) > max(len(traits_of(drawn[start::3])) for start in range(3))
+    assert len(set(map(id, chosen))) == len(chosen) == 60
+    assert chosen == chosen_from(drawn)
