@@ -55,7 +55,9 @@ def draw_model(
     rng: Random, supports: Supports, features: frozenset[Feature], profile: Profile
 ) -> tuple[tuple[Layer, ...], list[Pool]]:
     several = Feature.SEVERAL_POOLS in features
-    count = rng.randint(1, profile.layers) if several or Feature.UNLIKE_LAYERS in features else 1
+    count = 1
+    if several or Feature.UNLIKE_LAYERS in features:
+        count = rng.randint(min(1 + several, profile.layers), profile.layers)
     pools = [draw_pool(rng, supports, features)]
     for _ in range(rng.randint(2, 3) - 1 if several else 0):
         pools.append(draw_pool(rng, supports, features) if rng.random() < 0.6 else pools[0])

@@ -55,7 +55,9 @@ def scenarios_within(
     rng = Random(f"{dials[:_SEED_BYTES].hex()} {intentions}")
     size, *switches = dials[_SEED_BYTES:]
     profile = PROFILES[rng.randrange(len(PROFILES)) % (size + 1)]
-    features = draw_features(rng).intersection(compress(Feature, switches))
+    # Only graphs carry much from step to step, so long histories nearly always have them.
+    usual = {Feature.GRAPHS} if profile is HISTORY and rng.random() < 0.7 else set()
+    features = (draw_features(rng) | usual).intersection(compress(Feature, switches))
     count = min(len(intentions), rng.randint(1 + profile.steps // 4, profile.steps))
     intentions = rng.sample(intentions, count)
     if palette:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from pagefuzz.scenario import Layer, Scenario, Step
 from pagefuzz.scenario._facts import Fact, all_call_facts
-from pagefuzz.scenario._geometry import layer_by_id, live_rows
+from pagefuzz.scenario._geometry import layer_by_id, live_rows, query_tokens
 
 Trait = tuple[str, Hashable]
 
@@ -27,10 +27,7 @@ _ROWS_LOOKED_AT = 16
 
 def traits_by_call(scenario: Scenario) -> Iterator[list[Trait]]:
     of_steps = [list(_of_history(scenario.steps[: i + 1])) for i in range(len(scenario.steps))]
-    common: list[Trait] = [
-        ("data", (scenario.data.queries, scenario.data.values)),
-        ("first_layer_has_a_cache", bool(scenario.layers[0].kv_heads)),
-    ]
+    common = list(_of_model(scenario))
     for step, layer_id, facts in all_call_facts(scenario):
         coarse = [(key, _coarse(key, fact)) for key, fact in facts.items() if key not in _IGNORED]
         layer = layer_by_id(scenario, layer_id)
@@ -48,7 +45,7 @@ def _coarse(name: str, fact: Fact) -> Hashable:
     if isinstance(fact, bool) or not isinstance(fact, int) or name.startswith("knobs."):
         return fact
     if name in _SHAPES:
-        return fact if fact <= 8 else (_doublings(fact), fact & -fact)
+        return fact if fact <= 8 or (fact <= 256 and not fact % 8) else (_doublings(fact), fact % 2)
     return _doublings(fact) // (1 if name in ("rows", "max_q_len", "max_kv_len") else 2)
 
 
@@ -59,6 +56,13 @@ def _edge(length: int) -> Hashable:
         if end and not end % _SMALLEST_TILE:
             return offset, end & -end
     return None
+
+
+def _of_model(scenario: Scenario) -> Iterator[Trait]:
+    layers = scenario.layers
+    yield "data", (scenario.data.queries, scenario.data.values)
+    yield "first_layers", tuple(each.kv_heads > 0 and (each.pool,) for each in layers[:2])
+    yield "sparse_ids", layers[-1].id >= len(layers)
 
 
 def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
@@ -72,6 +76,7 @@ def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     yield "window_hides", layer.window and min(3, _doublings(longest.kv_len // layer.window + 1))
     yield "mixed", len({row.q_len > 1 for row in live})
     yield "unlike_value_size", layer.value_dim != layer.head_dim
+    yield "grouping", (_coarse("group", layer.group), layer.kv_heads > 1)
     users = Counter(page for table in tables[:_ROWS_LOOKED_AT] for page in table if page >= 0)
     yield "levels_of_sharing", min(3, len(set(users.values()) - {1}))
 
@@ -84,7 +89,8 @@ def _of_history(steps: tuple[Step, ...]) -> Iterator[Trait]:
         return
     old, new = live_rows(before), live_rows(step)
     is_graph, is_decode = bool(step.bucket), all(row.q_len == 1 for row in new)
-    yield "rows_change", (is_graph, is_decode, _sign(len(new) - len(old)))
+    changes = (_sign(size(new) - size(old)) for size in (len, query_tokens))
+    yield "batch_changes", (is_graph, is_decode, *changes)
     falls = [a.kv_len for a, b in zip(old, new, strict=False) if 2 * b.kv_len <= a.kv_len]
     yield "length_falls_from", (is_graph, is_decode, _doublings(max(falls, default=0)) // 2)
     same = [[getattr(r, n) for r in old] == [getattr(r, n) for r in new] for n in _REPEATABLE]
