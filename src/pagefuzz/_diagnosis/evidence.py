@@ -205,7 +205,12 @@ class Evidence:
         return found
 
     def confirms(self, reading: Reading) -> bool:
-        return bool(self.misfit(reading, 0, self.all_channels).max() <= 1)
+        if self.misfit(reading, 0, self.all_channels).max() > 1:
+            return False
+        # A reading of huge values has a bound so wide that it fits anything, however far off.
+        answers = (self.answer(reading, 0)[0], self._exact)
+        left, error = (np.linalg.norm(self.out[0, self.channels] - each[:-1]) for each in answers)
+        return not (self.channel_errors.max() > 1 and left > 2 * _LEFT_OVER * error)
 
     def bits(self, reading: Reading, fitted: int = 0) -> float:
         """How much a fit says about the logits, after so many numbers were chosen to make it fit.
