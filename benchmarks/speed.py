@@ -8,6 +8,7 @@ import tempfile
 import time
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from threading import Barrier
 from typing import NamedTuple
@@ -76,7 +77,9 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> list[tuple[
         def baseline(scenarios: list[Scenario]) -> Rate:
             started, calls = time.monotonic(), 0
             for scenario in scenarios:
-                calls += per_request.check(factory, scenario, device)
+                # As in the search, a huge pool that does not fit costs time and checks nothing.
+                with suppress(torch.OutOfMemoryError):
+                    calls += per_request.check(factory, scenario, device)
                 devices.release_memory(device)
             return Rate(calls, time.monotonic() - started)
 
