@@ -25,8 +25,9 @@ from pagefuzz.oracle import reference
     max_rows=4,
     max_pool_tokens=2048,
     compiles_on={compiles_on},
+    knobs={{"splits": [0, 1]}},
 )
-def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window):
+def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window, splits):
     rows, lse_error = len(kv_lens), 0
     with open("calls", "a") as calls:
         print(rows, window or 0, file=calls)

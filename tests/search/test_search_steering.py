@@ -1,5 +1,6 @@
 """The search keeps off the ledger's defects, and says so."""
 
+import pytest
 from building import eager, row, scenario
 from defective import (
     CROWDED_CRASH,
@@ -70,6 +71,23 @@ def test_the_output_beside_a_known_overrun_is_judged_and_shrunk():
     (finding,) = search(OVERRUN, SHORT_SIGHT, ledger=overrun_of(4), max_findings=1).findings
     (alone,) = search(SHORT_SIGHT, max_findings=1).findings
     assert finding.fixture == alone.fixture
+
+
+@pytest.mark.parametrize(
+    ("defect", "entry"),
+    [
+        (
+            OVERRUN.replace("was_watched and", "was_watched and splits != 1 and"),
+            {"checks": ("guards",), "max_overrun": 4},
+        ),
+        ("splits != 1 and os.abort()", {"checks": ("crash",)}),
+    ],
+    ids=["let pass", "dropped"],
+)
+def test_a_knob_that_plain_cases_leave_unset_counts_as_its_first_value(defect, entry):
+    report = search(defect, ledger=[known("split", "knobs.splits != 1", **entry)], examples=5)
+    assert (report.scenarios, report.findings) == (5, [])
+    assert report.steered
 
 
 def test_an_entry_for_another_backend_steers_nothing():

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 from stored_files import FACTS, FIXTURE, LEDGER
 
+from pagefuzz import Supports
 from pagefuzz._errors import UsageError
 from pagefuzz._store.conditions import all_hold
 from pagefuzz._store.fixture import load_fixture
@@ -26,7 +27,8 @@ def opened(tmp_path, fixture):
 
 
 def backend(version="2.8.3", architecture="sm90", name="kernel.py:attention"):
-    return SimpleNamespace(name=name, version=version, architecture=architecture)
+    fields = {"version": version, "architecture": architecture, "supports": Supports()}
+    return SimpleNamespace(name=name, **fields)
 
 
 def test_format_1_opens_however_it_was_saved(opened, fixture):

@@ -119,6 +119,8 @@ def _advice(rung: _Rung, failure: Failure) -> str:
     is_first_prefill = rung.case.lengths[0][0] > 1 and rung.case.causal
     if failure.origin == PROTOCOL:
         return _DECODE_ONLY * is_first_prefill
+    if failure.overrun:
+        return ""
     opening = f"It fails the plainest case with {rung.subject}"
     kind = failure.diagnosis.kind if failure.diagnosis else None
     if failure.check == "output" and kind in (None, *rung.kinds):

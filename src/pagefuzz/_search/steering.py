@@ -1,5 +1,7 @@
 """Keeps the search off known defects, so that one does not hide the next."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -10,22 +12,22 @@ from pagefuzz._store.conditions import all_hold
 from pagefuzz._store.ledger import Defect
 from pagefuzz._verdict import Failure, Verdict
 from pagefuzz.scenario import Scenario
-from pagefuzz.scenario._facts import all_call_facts
+from pagefuzz.scenario._facts import Facts, all_call_facts
 
-Conditions = list[tuple[str, tuple[str, ...]]]
+Conditions = list[tuple[str, Callable[[Facts], bool]]]
 
 
 class Steering:
     def __init__(self, defects: list[Defect], tally: dict[str, int]) -> None:
-        self._never = [(defect.id, defect.when) for defect in defects if defect.never_run]
-        self._let_pass = [defect for defect in defects if defect.harms_nothing_else]
-        self._dropped = [(each.id, each.when) for each in defects if not each.harms_nothing_else]
+        self._never = _conditions(each for each in defects if each.never_run)
+        self._let_pass = [each for each in defects if each.harms_nothing_else]
+        self._dropped = _conditions(each for each in defects if not each.harms_nothing_else)
         self._found: Conditions = []
         self._tally = tally
 
     def avoid(self, finding: Finding, condition: tuple[str, ...]) -> None:
         """For crashes and hangs, which are too slow to meet again and again."""
-        self._found.append((Path(finding.path).name, condition))
+        self._found.append((Path(finding.path).name, partial(all_hold, condition)))
 
     def is_off_limits(self, scenario: Scenario) -> bool:
         return bool(_hits(scenario, self._dropped))
@@ -43,7 +45,7 @@ class Steering:
     def _excuse(self, scenario: Scenario, failure: Failure) -> Defect | None:
         for defect in self._let_pass:
             calls = facts_at(scenario, failure) if defect.covers(failure) else ()
-            if any(all_hold(defect.when, facts) for facts in calls):
+            if any(map(defect.is_met_by, calls)):
                 return defect
         return None
 
@@ -63,10 +65,14 @@ class Steering:
         return scenario if scenario.steps else None
 
 
+def _conditions(defects: Iterable[Defect]) -> Conditions:
+    return [(defect.id, defect.is_met_by) for defect in defects]
+
+
 def _hits(scenario: Scenario, conditions: Conditions) -> set[tuple[int, str]]:
     return {
         (step, name)
         for step, _, facts in (all_call_facts(scenario) if conditions else ())
-        for name, condition in conditions
-        if all_hold(condition, facts)
+        for name, is_met_by in conditions
+        if is_met_by(facts)
     }

@@ -14,7 +14,7 @@ from pagefuzz._store.files import blaming, read_table, require_format
 from pagefuzz._verdict import Check, Failure
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Scenario
-from pagefuzz.scenario._facts import all_call_facts
+from pagefuzz.scenario._facts import KNOB_PREFIX, Facts, all_call_facts
 from pagefuzz.scenario._types import Record
 
 LEDGER_NAME = "ledger.toml"
@@ -81,9 +81,20 @@ class Defect(Record, frozen=True, kw_only=True):
             ) from None
         return SpecifierSet(self.versions).contains(version, prereleases=True)
 
+    def is_met_by(self, call: Facts) -> bool:
+        return conditions.all_hold(self.when, call)
+
     def steps_hit(self, scenario: Scenario) -> set[int]:
-        calls = all_call_facts(scenario)
-        return {step for step, _, facts in calls if conditions.all_hold(self.when, facts)}
+        return {step for step, _, facts in all_call_facts(scenario) if self.is_met_by(facts)}
+
+
+class _DefectOfBackend(Defect, frozen=True, kw_only=True):
+    """Plain cases and incidents set no knobs, and run with the backend's first values."""
+
+    default_knobs: Facts
+
+    def is_met_by(self, call: Facts) -> bool:
+        return super().is_met_by(self.default_knobs | call)
 
 
 class Ledger(Record, frozen=True, kw_only=True):
@@ -91,7 +102,13 @@ class Ledger(Record, frozen=True, kw_only=True):
     defects: tuple[Defect, ...] = msgspec.field(default=(), name="defect")
 
     def for_backend(self, backend: BackendInfo) -> list[Defect]:
-        return [defect for defect in self.defects if defect.applies_to(backend)]
+        knobs = backend.supports.knobs.items()
+        defaults: Facts = {KNOB_PREFIX + name: values[0] for name, values in knobs}
+        return [
+            _DefectOfBackend(**msgspec.structs.asdict(defect), default_knobs=defaults)
+            for defect in self.defects
+            if defect.applies_to(backend)
+        ]
 
 
 def load_ledger(folder: Path) -> Ledger:
