@@ -1,5 +1,7 @@
 """Faults between the logits and the weights."""
 
+import math
+
 import pytest
 from faulty import PLAIN, always, batch, said
 
@@ -44,6 +46,10 @@ CASES = {
     "option_ignored: ignored its sink, or used a lighter one": (
         batch((1, 40), sinks=(-30.0, 4.0, 5.0, 6.0)),
         {"sinks": first_sink},
+    ),
+    "counted_twice: counted its sink twice": (
+        batch((1, 40), sinks=(3.0, 4.0, 5.0, 6.0)),
+        {"sinks": lambda sinks, row: sinks + math.log(2)},
     ),
     "equal_weights: gave all its keys the same weight": (
         batch((1, 40), data=Data(logit_shift=200.0)),

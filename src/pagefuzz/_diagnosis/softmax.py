@@ -52,6 +52,9 @@ def wrong_sinks(evidence: Evidence) -> Iterator[Guess]:
     text = texts[0] if len(texts) == 1 else "ignored its sink, or used a lighter one"
     if len(texts) == 1 or "ignored its sink" in texts:
         yield Guess(readings[texts[-1]], "option_ignored", text)
+    # As when each split adds it. Without this rival, its weight would pass for keys of zeros.
+    doubled = replace(truth, sinks=truth.sinks + math.log(2))
+    yield Guess(doubled, "counted_twice", "counted its sink twice")
 
 
 def equal_weights(evidence: Evidence) -> Iterator[Guess]:
