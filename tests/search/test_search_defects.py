@@ -25,14 +25,14 @@ def failures(report):
 
 
 def test_two_wrong_answers_are_two_findings_however_often_each_is_met():
-    report = search(SHORT_SIGHT, CROWDED_SCALE, examples=16)
+    report = search(SHORT_SIGHT, CROWDED_SCALE, examples=26)
     conditions = {f.fixture.failure.diagnosis.kind: f.condition[0] for f in report.findings}
     assert conditions == {"missed_keys": "max_kv_len >= 41", "wrong_scale": "rows >= 3"}
     assert len(report.findings) == 2
     # So many that some were shrunk again, in case they were another defect.
     assert max(finding.duplicates for finding in report.findings) > 3
     assert saved() == sorted(finding.path for finding in report.findings)
-    assert report.scenarios == 16
+    assert report.scenarios == 26
 
 
 def test_two_errors_of_one_type_in_one_function_are_two_findings_and_no_limit():
