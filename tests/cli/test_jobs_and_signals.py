@@ -10,12 +10,8 @@ from cli.users import (
     PAGEFUZZ,
     SPEC,
     UNGROUPED,
-    all_end,
     command,
     ending,
-    eventually,
-    family_of,
-    parent_of,
     run,
     saved,
     stalled,
@@ -24,6 +20,7 @@ from cli.users import (
     with_hook,
     write,
 )
+from processes import all_end, eventually, family_of, parent_of
 
 from pagefuzz._search.jobs import plan_jobs
 from pagefuzz._search.options import Options

@@ -6,11 +6,11 @@ import signal
 import subprocess
 import sys
 import textwrap
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from processes import PATIENCE, eventually
 
 from pagefuzz._worker.seats import gpus
 
@@ -18,7 +18,6 @@ CHECKOUT = Path(__file__).parents[2]
 DOC = (CHECKOUT / "docs" / "ci.md").read_text(encoding="utf-8")
 SPEC = "my_kernel.py:attention"
 PAGEFUZZ = [sys.executable, "-m", "pagefuzz"]
-PATIENCE = 300
 # One decode row that the doc's adapter gets wrong, and one that it gets right.
 GROUPED = "q_heads = 4\nkv_heads = 2\nhead_dim = 64\npage_size = 4\nkv_lens = [6]\n"
 UNGROUPED = GROUPED.replace("q_heads = 4", "q_heads = 2")
@@ -100,43 +99,6 @@ def write(folder, files):
 def saved(folder):
     """Hidden files too, so that a half-written one would show."""
     return sorted((folder / "regressions").glob("*"))
-
-
-def eventually(condition, seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
-
-
-def _stat(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return ["X", "0"]
-
-
-def parent_of(pid):
-    return int(_stat(pid)[1])
-
-
-def family_of(pid):
-    """It and all its descendants."""
-    everyone = (int(each.name) for each in Path("/proc").glob("[0-9]*"))
-    children = [each for each in everyone if parent_of(each) == pid]
-    return [pid, *(member for child in children for member in family_of(child))]
-
-
-def all_end(pids):
-    """Survivors are killed, so that a failing test leaves none behind."""
-
-    def running():
-        return [pid for pid in pids if _stat(pid)[0] not in "ZX"]
-
-    ended = eventually(lambda: not running(), seconds=30)
-    for pid in running():
-        os.kill(pid, signal.SIGKILL)
-    return ended
 
 
 @contextmanager

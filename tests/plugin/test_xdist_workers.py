@@ -10,11 +10,9 @@ import pytest
 from cli.users import (
     BUGGY,
     FIXED,
-    all_end,
     command,
     ending,
     example,
-    family_of,
     run,
     saved,
     stalled,
@@ -23,6 +21,7 @@ from cli.users import (
     with_hook,
     write,
 )
+from processes import all_end, family_of
 
 TESTS = {"test_my_kernel.py": example("test_my_kernel.py")}
 PYTEST = [sys.executable, "-m", "pytest"]

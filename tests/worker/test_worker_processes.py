@@ -8,7 +8,8 @@ import sys
 import pytest
 import unruly
 from msgspec import json
-from unruly_runs import acting, all_end, assert_passes, is_running, started_processes, worker_for
+from processes import all_end, is_running
+from unruly_runs import acting, assert_passes, started_processes, worker_for
 
 PARENT = """
 import sys
@@ -34,14 +35,14 @@ def test_closing_a_worker_ends_what_its_backend_started(tmp_path):
         _, child, helper = started_processes(tmp_path)
         assert is_running(child)
         assert is_running(helper)
-    assert all_end(child, helper)
+    assert all_end([child, helper])
 
 
 def test_a_crash_is_a_crash_while_a_helper_holds_the_childs_pipe_open(tmp_path):
     with worker_for() as worker:
         (failure,) = worker.run(acting(unruly.start_helper_and_abort), timeout=10).failures
         assert (failure.check, failure.message) == ("crash", "the process died of SIGABRT")
-        assert all_end(*started_processes(tmp_path)[1:])
+        assert all_end(started_processes(tmp_path)[1:])
 
 
 def test_a_child_that_is_killed_between_scenarios_is_not_a_finding(tmp_path):
@@ -49,7 +50,7 @@ def test_a_child_that_is_killed_between_scenarios_is_not_a_finding(tmp_path):
         assert_passes(worker, unruly.start_helper)
         _, child, _ = started_processes(tmp_path)
         os.killpg(child, signal.SIGKILL)
-        assert all_end(child)
+        assert all_end([child])
         assert worker.run(acting(unruly.behave)).failures == ()
         assert_passes(worker)
 
@@ -65,5 +66,5 @@ def test_a_killed_parent_takes_a_hung_child_and_its_helper_along(tmp_path):
             assert all(map(is_running, processes))
         finally:
             parent.kill()
-    assert all_end(*processes)
+    assert all_end(processes)
     assert parent_has_torch == "False\n"
