@@ -120,9 +120,7 @@ class Campaign:
     def _collect(self) -> None:
         scenario, self._running = self._running, None
         if scenario is not None:
-            verdict = self.worker.collect()
-            self.steering.count_excused(scenario, verdict)
-            verdict = self.steering.without_excused(scenario, verdict)
+            verdict = self.steering.without_excused(scenario, self.worker.collect(), counted=True)
             self._tally(scenario, verdict)
             self._read_clock()
             self._follow_up(scenario, verdict.failures)

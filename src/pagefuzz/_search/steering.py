@@ -32,15 +32,16 @@ class Steering:
     def is_off_limits(self, scenario: Scenario) -> bool:
         return bool(_hits(scenario, self._dropped))
 
-    def without_excused(self, scenario: Scenario, verdict: Verdict) -> Verdict:
-        kept = tuple(each for each in verdict.failures if not self._excuse(scenario, each))
-        unjudged = sum(each.check == "lse" and each not in kept for each in verdict.failures)
+    def without_excused(
+        self, scenario: Scenario, verdict: Verdict, *, counted: bool = False
+    ) -> Verdict:
+        excuses = [(failure, self._excuse(scenario, failure)) for failure in verdict.failures]
+        if counted:
+            for name in sorted({defect.id for _, defect in excuses if defect}):
+                count(self._tally, f"{name} (run, and let pass)")
+        kept = tuple(failure for failure, defect in excuses if not defect)
+        unjudged = sum(failure.check == "lse" for failure, defect in excuses if defect)
         return replace(verdict, failures=kept, lse_calls=verdict.lse_calls - unjudged)
-
-    def count_excused(self, scenario: Scenario, verdict: Verdict) -> None:
-        excuses = (self._excuse(scenario, failure) for failure in verdict.failures)
-        for name in sorted({defect.id for defect in excuses if defect}):
-            count(self._tally, f"{name} (run, and let pass)")
 
     def _excuse(self, scenario: Scenario, failure: Failure) -> Defect | None:
         for defect in self._let_pass:

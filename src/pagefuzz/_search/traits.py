@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from pagefuzz.scenario import Layer, Scenario, Step
-from pagefuzz.scenario._facts import Fact, all_call_facts
+from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, all_call_facts
 from pagefuzz.scenario._geometry import layer_by_id, live_rows, query_tokens
 
 Trait = tuple[str, Hashable]
@@ -42,7 +42,7 @@ def _doublings(size: int) -> int:
 def _coarse(name: str, fact: Fact) -> Hashable:
     if name in _ONLY_WHETHER:
         return bool(fact)
-    if isinstance(fact, bool) or not isinstance(fact, int) or name.startswith("knobs."):
+    if isinstance(fact, bool) or not isinstance(fact, int) or name.startswith(KNOB_PREFIX):
         return fact
     if name in _SHAPES:
         return fact if fact <= 8 or (fact <= 256 and not fact % 8) else (_doublings(fact), fact % 2)

@@ -71,7 +71,7 @@ class Variety:
         return _Candidate(scenario, traits, pairs, _cost(scenario, self._budget))
 
 
-@lru_cache(maxsize=2**14, typed=True)
+@lru_cache(maxsize=2**14)
 def _cell(trait: Trait) -> int:
     return zlib.crc32(repr(trait).encode()) % _CELLS
 
