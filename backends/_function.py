@@ -6,10 +6,12 @@ import dataclasses
 import difflib
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Never, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Never, TypeVar, cast, get_args
 
 from pagefuzz.backends._protocol import AdapterMistake, Batch, KVCache, Limits, Model, Result
 from pagefuzz.scenario import Layer, Supports
+from pagefuzz.scenario._geometry import cache_scales
+from pagefuzz.scenario._types import CacheDType, MaskKind
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +25,13 @@ FEATURE_ARGUMENTS = {
     "causal": "non_causal",
     "softcap": "softcap",
     "sinks": "sinks",
+    "alibi": "alibi",
+    "mask": "masks",
+    "k_scale": "cache_dtypes",
+    "v_scale": "cache_dtypes",
 }
+# What naming an argument turns on, where that is a list and no switch.
+_ALL_KINDS = {"masks": get_args(MaskKind), "cache_dtypes": get_args(CacheDType)}
 # What libraries call the same arguments.
 _OTHER_NAMES = {
     "q": ("query",),
@@ -39,6 +47,10 @@ _OTHER_NAMES = {
     "causal": ("is_causal",),
     "softcap": ("logits_soft_cap", "logit_cap"),
     "sinks": ("s_aux",),
+    "alibi": ("alibi_slopes",),
+    "mask": ("custom_mask", "attn_mask"),
+    "k_scale": ("k_descale",),
+    "v_scale": ("v_descale",),
 }
 _DECLARATION = "_pagefuzz_supports"
 
@@ -113,11 +125,18 @@ def read_signature(function: Callable[..., Result]) -> tuple[Supports, list[str]
         raise AdapterMistake(f"the function must name its arguments: {', '.join(CORE_ARGUMENTS)}")
     for argument, feature in FEATURE_ARGUMENTS.items():
         if declared.get(feature) and argument not in names:
-            raise AdapterMistake(f"it declares {feature}=True but has no argument {argument!r}")
+            raise AdapterMistake(
+                f"it declares {feature}={declared[feature]!r} but has no argument {argument!r}"
+            )
     for knob in declared.get("knobs", ()):
         if knob not in names:
             raise AdapterMistake(f"it declares the knob {knob!r} but has no such argument")
-    named: dict[str, Any] = {feature: name in names for name, feature in FEATURE_ARGUMENTS.items()}
+    lacking = {feature for name, feature in FEATURE_ARGUMENTS.items() if name not in names}
+    named: dict[str, Any] = {
+        feature: _ALL_KINDS.get(feature, True)
+        for feature in FEATURE_ARGUMENTS.values()
+        if feature not in lacking
+    }
     return Supports(**named | declared), names
 
 
@@ -126,7 +145,8 @@ def _reject_lookalike(name: str, unnamed: list[str], declared: Mapping[str, Any]
     meant = _meant(name, [each for each in unnamed if each not in EXTRA_ARGUMENTS], 0.8)
     feature = FEATURE_ARGUMENTS.get(meant or "")
     if meant and feature not in declared:
-        way_out = f" To leave it untested, declare @pagefuzz.supports({feature}=False)."
+        off = "()" if feature in _ALL_KINDS else "False"
+        way_out = f" To leave it untested, declare @pagefuzz.supports({feature}={off})."
         raise AdapterMistake(
             f"pagefuzz passes no argument {name!r}, so it would keep its default; "
             f"did you mean {meant!r}?{way_out if feature else ''}"
@@ -145,16 +165,20 @@ class FunctionAdapter:
         limits: Limits,
     ) -> None:
         self.function, self.names, self.knobs, self.cache = function, names, model.knobs, cache
-        self.sinks = {
-            layer.id: cache[layer.id].k.new_zeros(()).float().new_tensor(layer.sinks)
+        import torch
+
+        self.by_head = {
+            (name, layer.id): torch.tensor(values, dtype=torch.float32, device=model.device)
             for layer in model.layers
-            if layer.kv_heads and layer.sinks
+            for name, values in (("sinks", layer.sinks), ("alibi", layer.alibi))
+            if layer.kv_heads and values
         }
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Result:
+        k_scale, v_scale = cache_scales(layer)
         arguments = {
             **self.knobs,
             "q": q,
@@ -170,7 +194,11 @@ class FunctionAdapter:
             "window": layer.window,
             "causal": layer.causal,
             "softcap": layer.softcap,
-            "sinks": self.sinks.get(layer.id),
+            "sinks": self.by_head.get(("sinks", layer.id)),
+            "alibi": self.by_head.get(("alibi", layer.id)),
+            "mask": self.batch.masks.get(layer.id),
+            "k_scale": k_scale,
+            "v_scale": v_scale,
         }
         result = self.function(**{name: arguments[name] for name in self.names})
         if result is None and "out" not in self.names:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from pagefuzz.scenario import Bucket, Layer, Pool, Row
@@ -61,6 +61,8 @@ class Batch:
     page_tables: tuple[Tensor, ...]
     block_tables: tuple[Tensor, ...]
     slots: tuple[Tensor, ...]
+    # Empty, or for each layer id a bool `[tokens, max_kv_len]`: all that each query sees.
+    masks: Mapping[int, Tensor] = field(default_factory=dict)
 
 
 class Adapter(Protocol):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz.oracle._arguments import check_arguments
-from pagefuzz.oracle._bound import Reference, bounded, logit_rounding
+from pagefuzz.oracle._bound import Reference, bias_rounding, bounded, logit_rounding
 
 # Elements in one float64 temporary. Queries are cut to fit, so memory is linear in the context.
 _GROUP_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
@@ -24,6 +24,7 @@ class _Piece(NamedTuple):
     first_key: int
     first_token: int
     first_position: int
+    kv_len: int
 
 
 def reference(
@@ -39,6 +40,10 @@ def reference(
     causal: bool = True,
     softcap: float | None = None,
     sinks: Tensor | Sequence[float] | None = None,
+    alibi: Tensor | Sequence[float] | None = None,
+    mask: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
     logit_error: float = 0.0,
     tanh_error: float = 0.0,
 ) -> Reference:
@@ -49,7 +54,7 @@ def reference(
     check_arguments(page_table, kv_lens, q_indptr, k_cache.shape[1], window)
     return unchecked_reference(
         *(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale),
-        *(window, causal, softcap, sinks, logit_error, tanh_error),
+        *(window, causal, softcap, sinks, alibi, mask, k_scale, v_scale, logit_error, tanh_error),
     )
 
 
@@ -65,6 +70,10 @@ def unchecked_reference(
     causal: bool,
     softcap: float | None,
     sinks: Tensor | Sequence[float] | None,
+    alibi: Tensor | Sequence[float] | None,
+    mask: Tensor | None,
+    k_scale: float,
+    v_scale: float,
     logit_error: float,
     tanh_error: float,
 ) -> Reference:
@@ -78,12 +87,14 @@ def unchecked_reference(
     max_logits = _GROUP_ELEMENTS[q.device.type] // q_heads
     # Each piece gathers its keys anew, so its logits may always take half as much room as they do.
     min_height = max(1, head_dim // group // 2)
-    pieces = _pieces(kv_lens.tolist(), q_indptr.tolist(), window, causal, max_logits, min_height)
+    causal = causal and mask is None
+    lengths = (kv_lens.tolist(), q_indptr.tolist())
+    pieces = _pieces(*lengths, window, causal, mask is not None, max_logits, min_height)
 
     for batch in _alike(sorted(pieces, reverse=True), q_heads, kv_heads * head_dim, q.device.type):
         width, height = batch[0].keys, max(piece.queries for piece in batch)
         columns = torch.tensor(batch).to(q.device, non_blocking=True).T[..., None]
-        keys, queries, row, first_key, first_token, first_position = columns
+        keys, queries, row, first_key, first_token, first_position, kv_len = columns
         # Short pieces repeat their last key and query, so memory they do not own is never read.
         key_index = torch.arange(width, device=q.device)
         key_position = first_key + key_index.minimum(keys - 1)
@@ -93,12 +104,16 @@ def unchecked_reference(
         pages, slots = page_table[row, key_position // page_size], key_position % page_size
         k, v = _by_head(k_cache[pages, slots]).mT, _by_head(v_cache[pages, slots])
         # Query heads of one KV head are stacked: [pieces, kv_heads, group * height, dim].
-        scaled_q = _by_head(q[token]).view(len(batch), kv_heads, -1, head_dim).mul(scale)
+        scaled_q = _by_head(q[token]).view(len(batch), kv_heads, -1, head_dim).mul(scale * k_scale)
+        if v_scale != 1:
+            v = v * v_scale
 
         hidden = (key_index >= keys)[:, None].expand(-1, height, -1)
         if causal:
             hidden = hidden | (key_position[:, None] > position)
-        if window:
+        if mask is not None:
+            hidden = hidden | ~mask[token[..., None], key_position[:, None]]
+        elif window:
             hidden = hidden | (key_position[:, None] <= position - window)
         hidden = hidden.repeat(1, group, 1)[:, None]
 
@@ -110,16 +125,27 @@ def unchecked_reference(
         if softcap:
             logits = logits.div_(softcap).tanh_().mul_(softcap)
             delta += tanh_error * logits.abs().masked_fill_(hidden, 0).amax(-1, keepdim=True)
+        if alibi is not None:
+            slopes = _by_query(alibi, kv_heads, height, q.device)
+            logits -= slopes * (key_position[:, None] - position).abs().repeat(1, group, 1)[:, None]
+            delta += bias_rounding(slopes * kv_len[..., None, None])
         lse = logits.masked_fill_(hidden, -torch.inf).logsumexp(-1, keepdim=True)
         if sinks is not None:
-            sink = torch.as_tensor(sinks, dtype=torch.float64).to(q.device, non_blocking=True)
-            lse = lse.logaddexp(sink.repeat_interleave(height).view(kv_heads, -1, 1))
+            lse = lse.logaddexp(_by_query(sinks, kv_heads, height, q.device))
         seen = (~hidden).sum(-1, keepdim=True, dtype=torch.float64)
-        answer = torch.cat(bounded(logits.sub_(lse).exp_(), v, lse, seen, delta, q.dtype), dim=-1)
+        weights = logits.sub_(lse).exp_()
+        answer = torch.cat(bounded(weights, v, lse, seen, delta, q.dtype, v_scale), dim=-1)
         answers[token] = answer.view(len(batch), q_heads, height, -1).transpose(1, 2)
 
     out, lse, out_bound, lse_bound = answers.split(widths, dim=-1)
     return Reference(out, lse[..., 0], out_bound, lse_bound[..., 0])
+
+
+def _by_query(
+    by_head: Tensor | Sequence[float], kv_heads: int, height: int, device: torch.device
+) -> Tensor:
+    values = torch.as_tensor(by_head, dtype=torch.float64).to(device, non_blocking=True)
+    return values.repeat_interleave(height).view(kv_heads, -1, 1)
 
 
 def _by_head(vectors: Tensor) -> Tensor:
@@ -136,6 +162,7 @@ def _pieces(
     q_indptr: list[int],
     window: int | None,
     causal: bool,
+    masked: bool,
     max_logits: int,
     min_height: int,
 ) -> Iterator[_Piece]:
@@ -146,9 +173,11 @@ def _pieces(
         height = max(min_height, max_logits // kv_len)
         for token in range(start, end, height):
             queries, position = min(height, end - token), kv_len - (end - token)
-            first_key = max(0, position + 1 - window) if window else 0
+            # In a tree, any query may lie as early as the row's first.
+            earliest = kv_len - (end - start) if masked else position
+            first_key = max(0, earliest + 1 - window) if window else 0
             keys = (position + queries if causal else kv_len) - first_key
-            yield _Piece(keys, queries, row, first_key, token, position)
+            yield _Piece(keys, queries, row, first_key, token, position, kv_len)
 
 
 def _alike(

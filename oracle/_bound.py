@@ -25,8 +25,19 @@ def logit_rounding(head_dim: int, largest_product: Tensor) -> Tensor:
     return largest_product * float((2 * head_dim**0.5 + head_dim / 2) * FLOAT32_ROUNDING)
 
 
+def bias_rounding(largest_bias: Tensor) -> Tensor:
+    """ALiBi's share of δ. Kernels may count positions from the row's start, not from the query."""
+    return largest_bias * (4 * FLOAT32_ROUNDING)
+
+
 def bounded(
-    weights: Tensor, v: Tensor, lse: Tensor, keys: Tensor, delta: Tensor, dtype: torch.dtype
+    weights: Tensor,
+    v: Tensor,
+    lse: Tensor,
+    keys: Tensor,
+    delta: Tensor,
+    dtype: torch.dtype,
+    v_scale: float = 1.0,
 ) -> Reference:
     """`weights` is `[..., queries, keys]`; `lse`, `keys` and `delta` are `[..., queries, 1]`."""
     unit = torch.finfo(dtype).eps / 2
@@ -36,7 +47,7 @@ def bounded(
     rounding = (4 * unit + keys * FLOAT32_ROUNDING) * weights
     out_bound = rounding.add_(weights.clamp(max=underflow), alpha=2) @ magnitude
     spread = (weights @ magnitude.square_()).addcmul_(out, out, value=-1).clamp_(min=0).sqrt_()
-    out_bound.addcmul_(delta, spread).add_(4 * underflow)
+    out_bound.addcmul_(delta, spread).add_(4 * underflow * max(1.0, v_scale))
     out_bound.addcmul_(lse.abs(), out.abs(), value=MERGE_ROUNDINGS * FLOAT32_ROUNDING)
     return Reference(out, lse, out_bound, LSE_SLACK + 2 * delta)
 

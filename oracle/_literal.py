@@ -23,6 +23,10 @@ def paged_attention(
     causal: bool = True,
     softcap: float | None = None,
     sinks: Tensor | Sequence[float] | None = None,
+    alibi: Tensor | Sequence[float] | None = None,
+    mask: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Returns (out, lse) in float64. Both are NaN for tokens that have no context."""
     tokens, q_heads, _ = q.shape
@@ -40,19 +44,23 @@ def paged_attention(
         first_key = max(0, kv_len - (end - start) + 1 - window) if window else 0
         key_positions = torch.arange(first_key, kv_len, device=q.device)
         pages, slots = page_table[row, key_positions // page_size], key_positions % page_size
-        k, v = k_cache[pages, slots].double(), v_cache[pages, slots].double()
+        k, v = k_cache[pages, slots].double() * k_scale, v_cache[pages, slots].double() * v_scale
 
         visible = key_positions <= (query_positions if causal else kv_len - 1)
         if window:
             visible = visible & (key_positions > query_positions - window)
+        if mask is not None:
+            visible = mask[start:end, first_key:kv_len]
+        distance = (query_positions - key_positions).abs().double()
         for head in range(q_heads):
             kv_head = head // (q_heads // kv_heads)
             sink = None if sinks is None else float(sinks[head])
+            slope = 0.0 if alibi is None else float(alibi[head])
             out[start:end, head], lse[start:end, head] = _one_head(
                 q[start:end, head].double(),
                 k[:, kv_head],
                 v[:, kv_head],
-                visible,
+                (-slope * distance).masked_fill(~visible, -torch.inf),
                 scale,
                 softcap,
                 sink,
@@ -64,15 +72,15 @@ def _one_head(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    visible: Tensor,
+    bias: Tensor,
     scale: float,
     softcap: float | None,
     sink: float | None,
 ) -> tuple[Tensor, Tensor]:
     logits = scale * q @ k.T
-    # SDPA has no soft cap, so the bias moves each logit to its capped value.
-    bias = softcap * torch.tanh(logits / softcap) - logits if softcap else torch.zeros_like(logits)
-    bias = bias.masked_fill(~visible, -torch.inf)
+    if softcap:
+        # SDPA has no soft cap, so the bias moves each logit to its capped value.
+        bias = bias + (softcap * torch.tanh(logits / softcap) - logits)
     if sink is not None:
         # A sink is one more key, with a fixed logit and a value of zero.
         k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))

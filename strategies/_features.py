@@ -23,6 +23,10 @@ class Feature(Enum):
     JUNK = auto()
     EXTREME_DATA = auto()
     POPULAR_SIZES = auto()
+    ALIBI = auto()
+    FP8 = auto()
+    MASKS = auto()
+    SHARED_CACHE = auto()
 
 
 _ONE_IN = {
@@ -38,6 +42,10 @@ _ONE_IN = {
     Feature.JUNK: 3,
     Feature.EXTREME_DATA: 4,
     Feature.POPULAR_SIZES: 4,
+    Feature.ALIBI: 5,
+    Feature.FP8: 3,
+    Feature.MASKS: 3,
+    Feature.SHARED_CACHE: 6,
 }
 
 

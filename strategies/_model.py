@@ -7,8 +7,9 @@ from typing import NamedTuple, cast
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Pool, Supports
+from pagefuzz.scenario._simple import HeadSizes, unequal_head_sizes
 from pagefuzz.scenario._supports import admits
-from pagefuzz.scenario._types import Layout, Storage
+from pagefuzz.scenario._types import CacheDType, Layout, Storage
 from pagefuzz.strategies._features import Feature
 from pagefuzz.strategies._sizes import Profile, near_edge, usual
 
@@ -22,6 +23,10 @@ POPULAR_HEAD_DIMS = (128, 128, 128, 64, 256)
 POPULAR_GROUPS = (1, 4, 4, 8)
 POPULAR_KV_HEADS = (1, 2, 4, 8, 8)
 POPULAR_PAGE_SIZES = (16, 16, 16, 1, 32, 64, 128, 256)
+LATENT_GROUPS = (16, 16, 32, 64, 128, 8, 1, 2, 4, 5, 10, 20, 24, 40, 96)
+# With four significant bits, a scale times an FP8 number is exact in 16 bits. So a kernel may
+# take new tokens from its arguments or from the cache, and scale early or late.
+CACHE_SCALES = (1.0, 0.5, 2.0, 0.75, 1.5, 3.25, 0.4375, 0.09375, 0.01171875)
 
 
 def _size(rng: Random, allowed: Collection[int] | None, common: tuple[int, ...], top: int) -> int:
@@ -71,21 +76,34 @@ def draw_model(
     rng.shuffle(layers)
     if Feature.CACHELESS_LAYERS in features:
         for place in rng.sample([0, 0, 1, count], rng.randint(1, 2)):
-            layers.insert(place, replace(layers[0], kv_heads=0, pool=0, sinks=None, window=None))
+            heads = {name: getattr(layers[0], name) for name in ("q_heads", "head_dim", "scale")}
+            layers.insert(place, Layer(id=0, kv_heads=0, **heads))
     sparse = Feature.UNLIKE_LAYERS in features and rng.random() < 0.5
     ids = sorted(rng.sample(range(3 * len(layers)), len(layers))) if sparse else range(len(layers))
-    return tuple(replace(layer, id=id) for layer, id in zip(layers, ids, strict=True)), pools
+    layers = [replace(layer, id=id) for layer, id in zip(layers, ids, strict=True)]
+    if supports.shared_cache and Feature.SHARED_CACHE in features:
+        owner = rng.choice([layer for layer in layers if layer.kv_heads])
+        other = draw_layer(rng, supports, features, profile, pools[owner.pool])
+        window = rng.choice((owner.window, other.window))
+        layers.append(replace(owner, id=layers[-1].id + 1, window=window, shares_cache=owner.id))
+    return tuple(layers), pools
 
 
 def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
     """Often alike in all but one respect, which is what a plan or cache keyed on shapes misses."""
     respects = [
-        ("q_heads", "kv_heads", "sinks"),
-        ("head_dim", "v_head_dim", "scale"),
+        ("q_heads", "kv_heads", "sinks", "alibi"),
+        ("head_dim", "v_head_dim", "scale", "latent"),
         ("window",),
         ("causal", "softcap"),
     ]
     changed = rng.sample(respects, rng.choice((0, 1, 1, 2, 4)))
+    fp8 = ("cache_dtype", "k_scale", "v_scale")
+    if first.latent or other.latent:
+        # A latent cache ties these together.
+        changed += [*respects[:2], fp8] if {*changed} & {*respects[:2]} else []
+    elif (first.cache_dtype or other.cache_dtype) and rng.random() < 0.7:
+        changed.append(fp8)
     layer = replace(first, **{name: getattr(other, name) for names in changed for name in names})
     return replace(layer, scale=layer.scale * 1.5) if rng.random() < 0.2 else layer
 
@@ -93,24 +111,27 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
 class _Heads(NamedTuple):
     kv_heads: int
     group: int
-    head_dim: int
-    v_head_dim: int | None
+    sizes: HeadSizes
 
     def cost(self) -> int:
-        return self.kv_heads * self.head_dim * (4 + self.group)
+        return self.kv_heads * self.sizes.head_dim * (4 + self.group)
 
 
 def _draw_heads(rng: Random, supports: Supports, profile: Profile, popular: bool) -> _Heads:
     common = POPULAR_HEAD_DIMS if popular else HEAD_DIMS
-    head_dim, v_head_dim = _size(rng, supports.head_dims, common, 300), None
-    if supports.head_dim_pairs and rng.random() < 0.25:
-        head_dim, v_head_dim = rng.choice(list(supports.head_dim_pairs))
+    unequal = unequal_head_sizes(supports)
+    if supports.head_dims == () or (unequal and rng.random() < 0.25):
+        sizes = rng.choice(unequal)
+    else:
+        sizes = HeadSizes(_size(rng, supports.head_dims, common, 300))
+    if sizes.latent:
+        return _Heads(1, _size(rng, supports.groups, LATENT_GROUPS, MAX_Q_HEADS), sizes)
     group = _size(rng, supports.groups, POPULAR_GROUPS if popular else GROUPS, 40)
     counts = POPULAR_KV_HEADS if popular else KV_HEADS
     kv_heads = rng.choice([count for count in counts if count <= profile.kv_heads])
     if profile.kv_heads >= 8 and rng.random() < 0.04:
         kv_heads = rng.choice((6, 7, 12, 16, 32, 40))
-    return _Heads(max(1, min(kv_heads, MAX_Q_HEADS // group)), group, head_dim, v_head_dim)
+    return _Heads(max(1, min(kv_heads, MAX_Q_HEADS // group)), group, sizes)
 
 
 def draw_layer(
@@ -122,10 +143,11 @@ def draw_layer(
     draws = profile.thrift + 3 * (Feature.LARGE_POOL in features) if rng.random() < 0.8 else 1
     popular = Feature.POPULAR_SIZES in features
     candidates = [_draw_heads(rng, supports, profile, popular) for _ in range(draws)]
-    kv_heads, group, head_dim, v_head_dim = min(candidates, key=_Heads.cost)
+    kv_heads, group, sizes = min(candidates, key=_Heads.cost)
     if rng.random() < 0.3:
         # Tile sizes depend on the head size, so large heads must meet long rows too.
-        *_, head_dim, v_head_dim = candidates[0]
+        sizes = candidates[0].sizes
+    head_dim, kv_heads = sizes.head_dim, 1 if sizes.latent else kv_heads
 
     scale, window, softcap, sinks = head_dim**-0.5, None, None, None
     if enabled(Feature.ODD_SCALES, True):
@@ -137,15 +159,39 @@ def draw_layer(
         softcap = rng.choice((1.0, 5.0, 30.0, 50.0))
     if enabled(Feature.SINKS, supports.sinks):
         sinks = tuple(rng.randint(-8, 40) / 4 for _ in range(kv_heads * group))
-    return Layer(
+    alibi = None
+    if not sinks and enabled(Feature.ALIBI, supports.alibi):
+        alibi = _slopes(kv_heads * group)
+        alibi = alibi if rng.random() < 0.75 else tuple(rng.sample(alibi, len(alibi)))
+    layer = Layer(
         id=0,
         q_heads=kv_heads * group,
         kv_heads=kv_heads,
-        head_dim=head_dim,
-        v_head_dim=v_head_dim,
+        **sizes._asdict(),
         scale=scale,
         window=window,
         causal=not enabled(Feature.NON_CAUSAL, supports.non_causal),
         softcap=softcap,
         sinks=sinks,
+        alibi=alibi,
     )
+    return (
+        _with_fp8(rng, supports, layer)
+        if supports.cache_dtypes and Feature.FP8 in features
+        else layer
+    )
+
+
+def _slopes(heads: int) -> tuple[float, ...]:
+    """ALiBi's own: a geometric series, with every other term of a finer one for the extra heads."""
+    base = 1 << heads.bit_length() - 1
+    steps = [*range(2, 2 * base + 1, 2), *range(1, 2 * (heads - base), 2)]
+    return tuple(2 ** (-4 * step / base) for step in steps)
+
+
+def _with_fp8(rng: Random, supports: Supports, layer: Layer) -> Layer:
+    """A checkpoint has its scales even where the engine keeps the cache in 16 bits."""
+    dtype = rng.choice(list(supports.cache_dtypes)) if rng.random() < 0.85 else None
+    k_scale = rng.choice(CACHE_SCALES)
+    v_scale = k_scale if layer.latent else rng.choice(CACHE_SCALES)
+    return replace(layer, cache_dtype=cast(CacheDType, dtype), k_scale=k_scale, v_scale=v_scale)

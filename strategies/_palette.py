@@ -12,7 +12,10 @@ from pagefuzz.strategies._model import draw_layer, draw_pool
 from pagefuzz.strategies._sizes import SMALL, Profile
 
 _TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
-_COMPILED_FEATURES = (Feature.NON_CAUSAL, Feature.SOFTCAP, Feature.SINKS, Feature.ODD_SCALES)
+_COMPILED_FEATURES = (
+    *(Feature.NON_CAUSAL, Feature.SOFTCAP, Feature.SINKS, Feature.ODD_SCALES),
+    *(Feature.ALIBI, Feature.FP8),
+)
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,8 @@ def of_model(layers: Sequence[Layer]) -> Palette:
     def on_one_rank(layer: Layer, ranks: int) -> Layer:
         q_heads = max(1, layer.q_heads // ranks)
         kv_heads = layer.kv_heads and max(1, layer.kv_heads // ranks)
-        sinks = layer.sinks and layer.sinks[:q_heads]
-        return replace(layer, q_heads=q_heads, kv_heads=kv_heads, sinks=sinks)
+        sinks, alibi = (each and each[:q_heads] for each in (layer.sinks, layer.alibi))
+        return replace(layer, q_heads=q_heads, kv_heads=kv_heads, sinks=sinks, alibi=alibi)
 
     sizes = [n for n in _TENSOR_PARALLEL_SIZES if all(splits(layer, n) for layer in cached)]
     return Palette(tuple(tuple(on_one_rank(layer, n) for layer in layers) for n in sizes))
@@ -69,7 +72,9 @@ def draw_from(
     groups = (rng.sample(cached, len(cached)) * count)[:count]
     if Feature.CACHELESS_LAYERS in features:
         groups += [group for group in kinds.values() if group not in cached]
-    layers = sorted({rng.choice(group) for group in groups}, key=lambda layer: layer.id)
+    chosen = [rng.choice(group) for group in groups]
+    wanted = {id for layer in chosen for id in (layer.id, layer.shares_cache)}
+    layers = [layer for layer in model if layer.id in wanted]
 
     used = sorted({layer.pool for layer in layers if layer.kv_heads})
     used = used if Feature.SEVERAL_POOLS in features else used[:1]

@@ -18,6 +18,7 @@ from pagefuzz.strategies._allocator import place
 from pagefuzz.strategies._batching import Batcher
 from pagefuzz.strategies._engine import Engine, Event, Intention, Mix, Settings
 from pagefuzz.strategies._features import Feature, draw_features
+from pagefuzz.strategies._masks import with_masks
 from pagefuzz.strategies._model import draw_model
 from pagefuzz.strategies._palette import Palette, draw_from
 from pagefuzz.strategies._sizes import BUDGETS, HISTORY, PROFILES, Budget, Profile, spread
@@ -31,6 +32,7 @@ _INTENTIONS = st.builds(
     st.sampled_from([*Mix, Mix.DECODE, Mix.MIXED]),
 )
 _HUGE_POOL_ELEMENTS = 2**31
+_DRAFTS = (2, 3, 4, 5, 8)
 
 
 def scenarios(
@@ -119,7 +121,10 @@ def _expand(
         data=_data(rng, features),
         knobs={name: rng.choice(values) for name, values in supports.knobs.items()},
     )
-    return replace(scenario, **_surroundings(rng, supports, features, scenario))
+    scenario = replace(scenario, **_surroundings(rng, supports, features, scenario))
+    if supports.masks and Feature.MASKS in features:
+        return with_masks(rng, scenario, supports.masks, budget)
+    return scenario
 
 
 def _with_returns(rng: Random, intentions: list[Intention]) -> list[Intention]:
@@ -156,6 +161,8 @@ def _settings(
         filter(None, (profile.rows[1], max(2, pool_tokens // block // 2), supports.max_rows))
     )
     q_len = min(profile.q_len, supports.max_q_len or kv_len, kv_len)
+    # Trees are wider than chains of drafts.
+    drafts = (3, 4, 7, 8, 16, 33, 64) if supports.masks and Feature.MASKS in features else _DRAFTS
     evicts = Feature.EVICTION in features
     return Settings(
         pools=tuple(pools),
@@ -164,7 +171,7 @@ def _settings(
         rows=(min(profile.rows[0], rows), rows),
         kv_len=(max(min(profile.kv_len[0], kv_len), block // 16), kv_len),
         q_len=q_len,
-        draft=min(q_len, rng.choice((2, 3, 4, 5, 8))),
+        draft=min(q_len, rng.choice(drafts)),
         uniform=supports.uniform_q_len,
         sharing=Feature.SHARING in features,
         work=min(budget.work * profile.work_share, pool_tokens * key_cost * 4),

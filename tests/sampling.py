@@ -17,6 +17,15 @@ EVERY_FEATURE = {
     "knobs": {"splits": [1, 2, 8]},
 }
 EVERYTHING = Supports(**EVERY_FEATURE)
+# Features that change the operands of a call, on top of the rest.
+WITH_OPERANDS = Supports(
+    **EVERY_FEATURE,
+    latent_dims=[(72, 64)],
+    cache_dtypes=["float8_e4m3fn", "float8_e5m2"],
+    alibi=True,
+    masks=["tree", "custom"],
+    shared_cache=True,
+)
 
 
 def sample(supports, count, device="cpu", key="tests", keep=lambda scenario: True):

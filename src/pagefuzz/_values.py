@@ -2,9 +2,11 @@
 
 import math
 from argparse import ArgumentTypeError
+from typing import Literal, get_args
 
 DTYPE_NAMES = {"float16": "float16", "fp16": "float16", "bfloat16": "bfloat16", "bf16": "bfloat16"}
-OPT_IN_COMPILES = ("softcap", "sinks")
+OptInCompile = Literal["softcap", "sinks", "alibi", "fp8", "masks", "page_size", "group"]
+OPT_IN_COMPILES = get_args(OptInCompile)
 DEFAULT_SECONDS = 60.0
 DEFAULT_TIMEOUT = 60.0
 

@@ -47,6 +47,7 @@ class Verdict(Record, frozen=True, kw_only=True):
     lse_calls: int = 0
     worst_ratio: float = 0.0
     backend_seconds: float = 0.0
+    compile_seconds: float = 0.0
     # The process can no longer be trusted with another scenario.
     poisoned: bool = False
 

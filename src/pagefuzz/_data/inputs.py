@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pagefuzz._data.masks import step_mask
 from pagefuzz._data.queries import queries
 from pagefuzz._data.timeline import Timeline
+from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
 from pagefuzz.scenario import Layer, Scenario
-from pagefuzz.scenario._geometry import cached_layers
+from pagefuzz.scenario._geometry import cache_owner, cached_layers, is_masked, longest_context
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class CallInputs:
     v: Tensor
     loaded_k: Tensor
     loaded_v: Tensor
+    mask: Tensor | None
 
 
 class Inputs:
@@ -30,8 +33,10 @@ class Inputs:
         self.dtype: torch.dtype = getattr(torch, scenario.dtype)
         self.layers = cached_layers(scenario)
         self.timelines = [Timeline(scenario, pool) for pool in range(len(scenario.pools))]
+        by_id = {layer.id: layer for layer in self.layers}
         self.vectors = {
-            layer.id: Vectors(scenario.data, layer, self.dtype, device) for layer in self.layers
+            layer.id: Vectors(scenario.data, layer, self.dtype, device, by_id[cache_owner(layer)])
+            for layer in self.layers
         }
         self.calls = [
             {layer.id: self._call(step, layer) for layer in self.layers}
@@ -45,5 +50,8 @@ class Inputs:
         counts = [len(state.written_tokens), len(state.loaded_tokens)]
         k, loaded_k = vectors.keys(tokens).split_with_sizes(counts)
         v, loaded_v = vectors.values(tokens).split_with_sizes(counts)
-        q = queries(vectors, self.scenario.steps[step], timeline.pool, state)
-        return CallInputs(q=q, k=k, v=v, loaded_k=loaded_k, loaded_v=loaded_v)
+        batch, mask = self.scenario.steps[step], None
+        q = queries(vectors, batch, timeline.pool, state)
+        if is_masked(self.scenario, batch):
+            mask = upload(step_mask(batch, layer, longest_context(self.scenario, batch)), q.device)
+        return CallInputs(q=q, k=k, v=v, loaded_k=loaded_k, loaded_v=loaded_v, mask=mask)

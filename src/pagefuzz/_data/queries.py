@@ -46,6 +46,11 @@ def _aimed(vectors: Vectors, plain: Tensor, step: Step, pool: Pool, state: PoolS
     first = np.maximum(0, position + 1 - layer.window) if layer.window else 0 * position
     last = position if layer.causal else kv_lens[rows] - 1
     targets = _targets(bits, first, last, kv_lens[rows], q_lens[rows], pool)
+    if any(row.mask for row in step.rows):
+        # A mask has its edges anywhere, so half the targets are spread over all that it covers.
+        covered = np.array([len(row.mask[0]) if row.mask else 0 for row in step.rows])[rows]
+        spread = kv_lens[rows] - 1 - (bits >> 24) % np.maximum(covered, 1)
+        targets = np.where((covered > 0) & (bits >> 15 & 1 > 0), spread, targets)
     manner = bits[..., :1] >> 56 & 7
     targets = np.where(manner == _SINGLE_TARGET, targets[..., :1], targets)
 

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from pagefuzz._data.tokens import NAN, Ints
 from pagefuzz._data.upload import upload
+from pagefuzz.oracle._cache import quantized
 from pagefuzz.scenario import Data, Layer
+from pagefuzz.scenario._geometry import cache_owner, cache_scales
 
 Hashes: TypeAlias = NDArray[np.uint64]
 
@@ -57,27 +59,59 @@ def warm_up() -> None:
 class Vectors:
     """The keys and values of one layer, for any token."""
 
-    def __init__(self, data: Data, layer: Layer, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        data: Data,
+        layer: Layer,
+        dtype: torch.dtype,
+        device: torch.device,
+        owner: Layer | None = None,
+    ) -> None:
+        """`owner` is the layer whose cache this one reads."""
         self.data, self.layer, self.dtype, self.device = data, layer, dtype, device
+        self.cache_dtype: torch.dtype = getattr(torch, layer.cache_dtype or "", dtype)
+        self.k_scale, self.v_scale = cache_scales(layer)
         # Channel 0 shifts every logit alike. The product is split so that fp16 holds both halves.
         self.anchor = 0.0
         if data.logit_shift:
-            exponent = math.frexp(abs(data.logit_shift) / layer.scale)[1] // 2
+            exponent = math.frexp(abs(data.logit_shift) / (owner or layer).scale)[1] // 2
             self.anchor = 2.0 ** min(14, max(0, exponent))
 
     def keys(self, tokens: Ints) -> Tensor:
         """`[tokens, kv_heads, head_dim]`"""
         heads = np.arange(self.layer.kv_heads)
-        return self._with_nans(self.keys_of_heads(tokens[:, None], heads), tokens)
+        keys = self.keys_of_heads(tokens[:, None], heads)
+        if self.layer.latent and self.data.queries == "flat":
+            # No query aims at these keys, so they can be the values that the data asks for.
+            values = self._as_cached(self._own_values(tokens), self.v_scale)
+            keys[..., 1 : self.layer.value_dim] = values[..., 1:]
+        return self._with_nans(keys, tokens)
 
     def keys_of_heads(self, tokens: Ints, kv_heads: Ints) -> Tensor:
         keys = self._lookup(self._hash(_KEYS, tokens, kv_heads), self.layer.head_dim)
         if self.anchor:
             keys[..., 0] = self.anchor
-        return keys
+        return self._as_cached(keys, self.k_scale)
 
     def values(self, tokens: Ints) -> Tensor:
-        """`[tokens, kv_heads, value_dim]`. Decoys are larger, so that a leak is loud."""
+        """`[tokens, kv_heads, value_dim]`"""
+        if self.layer.latent:
+            return self.keys(tokens)[..., : self.layer.value_dim]
+        return self._with_nans(self._as_cached(self._own_values(tokens), self.v_scale), tokens)
+
+    def stored(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values as the cache holds them."""
+        dtype = self.cache_dtype
+        return quantized(k, dtype, self.k_scale), quantized(v, dtype, self.v_scale)
+
+    def _as_cached(self, vectors: Tensor, scale: float) -> Tensor:
+        """Moves them to where FP8 holds them, so that no cache write meets a tie in rounding."""
+        if not self.layer.cache_dtype:
+            return vectors
+        return quantized(vectors, self.cache_dtype, scale).float().mul_(scale).to(self.dtype)
+
+    def _own_values(self, tokens: Ints) -> Tensor:
+        """Decoys are larger, so that a leak is loud."""
         channels = self.layer.value_dim
         hashes = self._hash(_VALUES, tokens[:, None], np.arange(self.layer.kv_heads))
         values = self._lookup(hashes, channels)
@@ -88,7 +122,7 @@ class Vectors:
         if self.data.value_scale != 1 or (tokens < 0).any():
             sizes = np.where(tokens < 0, _DECOY_VALUE_SIZE, 1.0) * self.data.value_scale
             values *= upload(sizes, self.device).to(self.dtype)[:, None, None]
-        return self._with_nans(values, tokens)
+        return values
 
     def plain_queries(self, tokens: Ints) -> Tensor:
         hashes = self._hash(_QUERIES, tokens[:, None], np.arange(self.layer.q_heads))
@@ -100,7 +134,8 @@ class Vectors:
         return self._hash(_AIM, identities[:, None, None], lanes)
 
     def _hash(self, stream: int, tokens: Ints, heads: Ints) -> Ints:
-        salt = mix(np.array([self.data.seed << 24 | self.layer.id << 2 | stream], dtype=np.uint64))
+        layer = cache_owner(self.layer) if stream in (_KEYS, _VALUES) else self.layer.id
+        salt = mix(np.array([self.data.seed << 24 | layer << 2 | stream], dtype=np.uint64))
         hashes = mix(mix(tokens.astype(np.uint64) ^ salt) + heads.astype(np.uint64))
         return (hashes >> np.uint64(1)).astype(np.int64)
 

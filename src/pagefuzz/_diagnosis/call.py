@@ -10,6 +10,7 @@ from pagefuzz._data.timeline import row_columns
 from pagefuzz._data.tokens import NAN, Ints, decoy_ids
 from pagefuzz._harness.drive import Driver
 from pagefuzz.scenario import Layer
+from pagefuzz.scenario._geometry import cache_owner
 
 Floats: TypeAlias = NDArray[np.float64]
 Flags: TypeAlias = NDArray[np.bool_]
@@ -35,11 +36,12 @@ class Call:
         self.q_lens, self.kv_lens, self.requests = row_columns(self.scenario.steps[step])
         self.ends: Ints = self.q_lens.cumsum()
         self.starts: Ints = self.ends - self.q_lens
+        self.cache = driver.caches[cache_owner(layer)]
         self.q = self.inputs.calls[step][layer.id].q
         self.out = driver.observed[step].frame.layers[layer.id].out.cpu()
         lse = driver.observed[step].lses.get(layer.id)
-        # With sinks the LSE is not judged, so it is no evidence either.
-        self.lse = None if lse is None or layer.sinks else as_floats(lse)
+        # With sinks or ALiBi the LSE is not judged, so it is no evidence either.
+        self.lse = None if lse is None or layer.sinks or layer.alibi else as_floats(lse)
         self.slot_elements = layer.kv_heads * (layer.head_dim + layer.value_dim)
 
     def row_of(self, token: int) -> int:

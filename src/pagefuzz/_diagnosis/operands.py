@@ -134,7 +134,7 @@ def wrong_layouts(evidence: Evidence) -> Iterator[Guess]:
 
 def _restrided(evidence: Evidence) -> Iterator[tuple[Tensor, Tensor, str]]:
     call, own = evidence.call, evidence.own
-    cache, size = call.driver.caches[call.layer.id], call.pool.page_size
+    cache, size = call.cache, call.pool.page_size
     if len(cache.memory) > _LARGEST_POOL:
         return
     memory = torch.full((len(cache.memory),), FLOAT_CANARY, dtype=call.inputs.dtype)

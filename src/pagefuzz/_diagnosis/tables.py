@@ -109,7 +109,7 @@ def _page_lists(evidence: Evidence) -> Iterator[tuple[str, Ints]]:
     for index, timeline in enumerate(call.inputs.timelines):
         if row < len(table := timeline.steps[call.step].table):
             yield f"pool {index}'s page table", table[row]
-    page_stride = call.driver.caches[call.layer.id].actual.k.stride(0)
+    page_stride = call.cache.actual.k.stride(0)
     for bits in _WRAPS:
         yield f"page ids cut to {bits} bits", pages % 2**bits
         signed = (pages + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)

@@ -16,6 +16,7 @@ from pagefuzz.oracle import Reference, paged_attention
 from pagefuzz.oracle._batched import unchecked_reference
 from pagefuzz.oracle._cache import store
 from pagefuzz.scenario import Layer, Supports
+from pagefuzz.scenario._geometry import cache_scales
 
 
 class Unanswered(ToolError):
@@ -28,14 +29,19 @@ class OracleCall:
     layer: Layer
     arguments: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float]
     live_tokens: int
+    mask: Tensor | None
 
     def answer(self, supports: Supports, literal: bool) -> Reference:
-        layer = self.layer
+        layer, (k_scale, v_scale) = self.layer, cache_scales(self.layer)
         options: dict[str, Any] = {
             "window": layer.window,
             "causal": layer.causal,
             "softcap": layer.softcap,
             "sinks": layer.sinks,
+            "alibi": layer.alibi,
+            "mask": self.mask,
+            "k_scale": k_scale,
+            "v_scale": v_scale,
         }
         answer = unchecked_reference(
             *self.arguments,
@@ -64,8 +70,9 @@ def oracle_calls(inputs: Inputs, steps: int) -> Iterator[OracleCall]:
     for layer in inputs.layers:
         timeline = inputs.timelines[layer.pool]
         shape = (len(timeline.pages), timeline.pool.page_size, layer.kv_heads)
+        dtype = inputs.vectors[layer.id].cache_dtype
         caches[layer.id] = [
-            torch.full((*shape, dim), torch.nan, dtype=inputs.dtype, device=device)
+            torch.full((*shape, dim), torch.nan, dtype=dtype, device=device)
             for dim in (layer.head_dim, layer.value_dim)
         ]
     for step in range(steps):
@@ -78,9 +85,13 @@ def oracle_calls(inputs: Inputs, steps: int) -> Iterator[OracleCall]:
             arrays = (live, state.written_cells[live], state.loaded_cells, state.cell_pages)
             tokens, written, loaded, table = (upload(array, device) for array in arrays)
             k_cache, v_cache = caches[layer.id]
-            store(k_cache, loaded, call.loaded_k)
-            store(v_cache, loaded, call.loaded_v)
-            store(k_cache, written, call.k[tokens])
-            store(v_cache, written, call.v[tokens])
+            writes = (
+                (loaded, call.loaded_k, call.loaded_v),
+                (written, call.k[tokens], call.v[tokens]),
+            )
+            for cells, *halves in writes:
+                k, v = inputs.vectors[layer.id].stored(*halves)
+                store(k_cache, cells, k)
+                store(v_cache, cells, v)
             arguments = (call.q, k_cache, v_cache, table, judged_lens, q_indptr, layer.scale)
-            yield OracleCall(step, layer, arguments, len(live))
+            yield OracleCall(step, layer, arguments, len(live), call.mask)

@@ -17,27 +17,30 @@ _FILL_ELEMENTS = 2**26
 
 
 class GuardedCache:
-    def __init__(self, layer: Layer, pool: Pool, dtype: torch.dtype, device: torch.device) -> None:
-        self.layer, self.pool = layer, pool
-        self._placements, size = _placements(layer, pool)
-        self.memory = torch.zeros(size, dtype=dtype, device=device)
-        self.expected_memory = torch.full_like(self.memory, FLOAT_CANARY)
+    def __init__(self, vectors: Vectors, pool: Pool, device: torch.device) -> None:
+        self.vectors, self.layer, self.pool = vectors, vectors.layer, pool
+        self._placements, size = _placements(self.layer, pool)
+        self.memory = torch.zeros(size, dtype=vectors.cache_dtype, device=device)
+        canary = min(FLOAT_CANARY, torch.finfo(vectors.cache_dtype).max)
+        self.expected_memory = torch.full_like(self.memory, canary)
         self.actual, self.expected = self.views(self.memory), self.views(self.expected_memory)
 
     def views(self, memory: Tensor) -> KVCache:
         return KVCache(*(memory.as_strided(*placement) for placement in self._placements))
 
-    def fill(self, vectors: Vectors, with_nan: bool) -> None:
+    def fill(self, with_nan: bool) -> None:
         """Puts junk in every slot, which also erases what graph captures wrote."""
         size = self.pool.page_size
         period = decoy_ids(np.arange(min(DECOY_PERIOD, self.pool.pages * size)))
-        for cache, make in zip(self.expected, (vectors.keys, vectors.values), strict=True):
+        vectors = self.vectors
+        halves = () if with_nan else vectors.stored(vectors.keys(period), vectors.values(period))
+        for half, cache in enumerate(self.expected):
             if with_nan:
                 cache.fill_(torch.nan)
                 continue
-            decoys = make(period).to(cache.device)
+            decoys = halves[half].to(cache.device)
             if len(period) < DECOY_PERIOD:
-                cache.copy_(decoys.view(cache.shape))
+                cache.copy_(decoys.reshape(cache.shape))
                 continue
             stride = max(1, _FILL_ELEMENTS // cache[0].numel())
             for start in range(0, self.pool.pages, stride):
@@ -47,13 +50,16 @@ class GuardedCache:
         self.memory.copy_(self.expected_memory)
 
     def expect(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        store(self.expected.k, slots, k)
-        store(self.expected.v, slots, v)
+        self._store([self.expected], slots, k, v)
 
     def write(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        store(self.actual.k, slots, k)
-        store(self.actual.v, slots, v)
-        self.expect(slots, k, v)
+        self._store([self.actual, self.expected], slots, k, v)
+
+    def _store(self, caches: list[KVCache], slots: Tensor, k: Tensor, v: Tensor) -> None:
+        k, v = self.vectors.stored(k, v)
+        for cache in caches:
+            store(cache.k, slots, k)
+            store(cache.v, slots, v)
 
     def forgive_scratch_page(self) -> None:
         for expected, actual in zip(self.expected, self.actual, strict=True):
@@ -68,7 +74,7 @@ Placement = tuple[tuple[int, ...], tuple[int, ...], int]
 
 def _placements(layer: Layer, pool: Pool) -> tuple[list[Placement], int]:
     """(shape, strides, offset) of K and of V, and the size of the buffer that holds them."""
-    dims = (layer.head_dim, layer.value_dim)
+    dims = (layer.head_dim, 0 if layer.latent else layer.value_dim)
     vectors = pool.page_size * layer.kv_heads
     # A guard of one page catches page -1 and the page past the last.
     guard = aligned(min(vectors * sum(dims), _LARGEST_GUARD))
@@ -87,4 +93,7 @@ def _placements(layer: Layer, pool: Pool) -> tuple[list[Placement], int]:
         inner = (layer.kv_heads * pitch, pitch) if nhd else (pitch, pool.page_size * pitch)
         shape = (pool.pages, pool.page_size, layer.kv_heads, dim)
         placements.append((shape, (page_stride, *inner, 1), offset))
+    if layer.latent:
+        shape, strides, offset = placements[0]
+        placements[1] = ((*shape[:3], layer.value_dim), strides, offset)
     return placements, aligned(end) + guard

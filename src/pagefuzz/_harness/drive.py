@@ -17,6 +17,7 @@ from pagefuzz._harness.results import accept_result
 from pagefuzz._harness.staging import Stage, Staged
 from pagefuzz.backends._protocol import AdapterFactory, Limits, Model
 from pagefuzz.scenario import Bucket, Supports
+from pagefuzz.scenario._geometry import cache_owner
 
 Lses = dict[int, Tensor]
 # On a CPU most backends are plain PyTorch, which cannot overrun and which the watch would slow.
@@ -41,11 +42,11 @@ class Driver:
     ) -> None:
         self.stage, self.factory, self.supports, self.explain = stage, factory, supports, explain
         self.scenario, self.device, self.layers = stage.scenario, stage.device, stage.inputs.layers
+        pools, vectors = self.scenario.pools, stage.inputs.vectors
         self.caches = {
-            layer.id: GuardedCache(
-                layer, self.scenario.pools[layer.pool], stage.inputs.dtype, self.device
-            )
+            layer.id: GuardedCache(vectors[layer.id], pools[layer.pool], self.device)
             for layer in self.layers
+            if layer.shares_cache is None
         }
         self.observed: list[Observed] = []
         self.allocations = GuardedAllocations(self.device)
@@ -56,11 +57,11 @@ class Driver:
 
     def run(self) -> None:
         with _backend_code():
-            cache = {layer: guarded.actual for layer, guarded in self.caches.items()}
+            cache = {layer.id: self.caches[cache_owner(layer)].actual for layer in self.layers}
             self.adapter = self.factory(self._model(), cache, self._limits())
         graphs = {bucket: self._capture(bucket) for bucket in self.stage.captures}
-        for layer, guarded in self.caches.items():
-            guarded.fill(self.stage.inputs.vectors[layer], self.scenario.nan_free_pages)
+        for guarded in self.caches.values():
+            guarded.fill(self.scenario.nan_free_pages)
 
         self.activity = ""
         for step, staged in enumerate(self.stage.steps):
@@ -124,7 +125,7 @@ class Driver:
         for layer in self.layers:
             self.layer = self.allocations.layer = layer.id
             q, k, v, out = staged.frame.layers[layer.id]
-            if hasattr(self.adapter, "write"):
+            if hasattr(self.adapter, "write") and layer.shares_cache is None:
                 self.adapter.write(layer, k, v)
             with nullcontext() if staged.batch.bucket else self._watch():
                 result = self.adapter.attend(layer, q, out)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz.scenario import Scenario
-from pagefuzz.scenario._geometry import cached_layers
+from pagefuzz.scenario._geometry import cached_layers, ceil_div
 
 # Finite, since memory that a row does not own is; and a valid page id, length and offset.
 FLOAT_CANARY = 777.0
@@ -30,11 +30,13 @@ class Shape(NamedTuple):
     rows: int
     tokens: int
     table_widths: tuple[int, ...]
+    mask_width: int = 0
 
     @staticmethod
     def covering(shapes: Sequence["Shape"]) -> "Shape":
-        rows, tokens, widths = zip(*shapes, strict=True)
-        return Shape(max(rows), max(tokens), tuple(map(max, zip(*widths, strict=True))))
+        rows, tokens, widths, mask_widths = zip(*shapes, strict=True)
+        widest = tuple(map(max, zip(*widths, strict=True)))
+        return Shape(max(rows), max(tokens), widest, max(mask_widths))
 
 
 class LayerTensors(NamedTuple):
@@ -87,7 +89,11 @@ class FrameLayout:
         return Frame(ints, floats, self.metadata(ints, shape), layers)
 
     def metadata(self, ints: Tensor, shape: Shape) -> dict[str, Tensor]:
-        return _views(ints, self._int_shapes(shape), self._int_offsets)
+        views = _views(ints, self._int_shapes(shape), self._int_offsets)
+        for name in [name for name in views if name.startswith("masks")]:
+            flags = views[name].view(torch.bool)[: shape.tokens * shape.mask_width]
+            views[name] = flags.view(shape.tokens, shape.mask_width)
+        return views
 
     def _int_shapes(self, shape: Shape) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {
@@ -99,6 +105,8 @@ class FrameLayout:
             shapes[f"page_tables[{index}]"] = (shape.rows, width)
             shapes[f"block_tables[{index}]"] = (shape.rows, width // span)
             shapes[f"slots[{index}]"] = (shape.tokens,)
+        for layer in cached_layers(self.scenario) if shape.mask_width else ():
+            shapes[f"masks[{layer.id}]"] = (ceil_div(shape.tokens * shape.mask_width, 4),)
         return shapes
 
     def _float_shapes(self, shape: Shape) -> dict[str, tuple[int, ...]]:

@@ -105,8 +105,8 @@ def _comparisons(driver: Driver, steps: int, literal: bool) -> Iterator[_Compari
         answer = call.answer(driver.supports, literal)
         out = seen.frame.layers[layer.id].out.to(inputs.device)
         yield _Comparison("output", call, out, answer.out, answer.out_bound)
-        # Libraries disagree on whether the LSE includes the sink.
-        if layer.id in seen.lses and layer.sinks is None:
+        # Libraries disagree on whether the LSE includes the sink, and on where ALiBi's zero is.
+        if layer.id in seen.lses and layer.sinks is None and layer.alibi is None:
             lse = seen.lses[layer.id].to(inputs.device)
             yield _Comparison(
                 "lse", call, lse[..., None], answer.lse[..., None], answer.lse_bound[..., None]

@@ -15,7 +15,7 @@ from pagefuzz.oracle._cache import differs
 
 
 def _changed(actual: Tensor, expected: Tensor) -> Tensor:
-    bits = torch.int32 if actual.dtype == torch.int32 else torch.int16
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[actual.element_size()]
     return actual.view(bits) != expected.view(bits)
 
 
@@ -46,7 +46,7 @@ def frame_failure(staged: Staged, after: Frame, step: int) -> Failure:
     offset = int(_changed(*buffers).nonzero()[0])
     gaps = []
     for name, owner, actual, _ in named:
-        if actual.dtype == buffers[0].dtype:
+        if actual.dtype == buffers[0].dtype and actual.numel():
             first = int(actual.storage_offset())
             last = first + sum(
                 (n - 1) * s for n, s in zip(actual.shape, actual.stride(), strict=True)
@@ -94,7 +94,8 @@ def cache_failure(inputs: Inputs, cache: GuardedCache, step: int, last_step: int
 def _source(inputs: Inputs, cache: GuardedCache, step: int, half: str, page: int, slot: int) -> str:
     """Which of the step's tokens is in the slot, if exactly one matches."""
     call = inputs.calls[step][cache.layer.id]
-    given, found = (call.k, cache.actual.k) if half == "K" else (call.v, cache.actual.v)
+    k, v = cache.vectors.stored(call.k, call.v)
+    given, found = (k, cache.actual.k) if half == "K" else (v, cache.actual.v)
     same = ~_changed(given.cpu(), found[page, slot].cpu()).flatten(1).any(-1)
     if int(same.sum()) != 1:
         return ""

@@ -9,13 +9,21 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from pagefuzz._data.inputs import Inputs
+from pagefuzz._data.masks import step_mask
 from pagefuzz._data.timeline import row_columns
 from pagefuzz._data.tokens import Ints
 from pagefuzz._data.upload import upload
 from pagefuzz._harness.frames import INT_CANARY, UNWRITTEN_BITS, Frame, FrameLayout, Shape
 from pagefuzz.backends._protocol import Batch
 from pagefuzz.scenario import Bucket, Row, Step
-from pagefuzz.scenario._geometry import buckets, buffer_tokens, context_limit, padding_row
+from pagefuzz.scenario._geometry import (
+    buckets,
+    buffer_tokens,
+    context_limit,
+    is_masked,
+    longest_context,
+    padding_row,
+)
 from pagefuzz.scenario._types import EVICTED
 
 _CPU = torch.device("cpu")
@@ -58,7 +66,8 @@ class Stage:
 
     def _shape(self, step: Step) -> Shape:
         widths = tuple(timeline.table_width(step) for timeline in self.inputs.timelines)
-        return Shape(len(step.rows), buffer_tokens(step), widths)
+        mask_width = is_masked(self.scenario, step) and longest_context(self.scenario, step)
+        return Shape(len(step.rows), buffer_tokens(step), widths, mask_width)
 
     def _step(self, index: int) -> Staged:
         step, timelines = self.scenario.steps[index], self.inputs.timelines
@@ -116,6 +125,8 @@ class Stage:
             values[f"page_tables[{index}]"] = tables[index]
             values[f"block_tables[{index}]"] = tables[index][:, ::span] // span
             values[f"slots[{index}]"] = slots[index]
+        for layer in self.inputs.layers if shape.mask_width else ():
+            values[f"masks[{layer.id}]"] = step_mask(step, layer, shape.mask_width)
         host_ints = torch.full_like(ints, INT_CANARY, device=_CPU)
         for name, view in layout.metadata(host_ints, shape).items():
             view.copy_(torch.from_numpy(values[name]))
@@ -131,6 +142,7 @@ class Stage:
             return tuple(frame.metadata[f"{name}[{pool}]"] for pool in range(len(tables)))
 
         bucket = step.bucket
+        masks = {each.id: frame.metadata.get(f"masks[{each.id}]") for each in self.inputs.layers}
         return Batch(
             rows=tuple(_as_shown(row, index, tables) for index, row in enumerate(step.rows)),
             bucket=bucket,
@@ -141,6 +153,7 @@ class Stage:
             page_tables=by_pool("page_tables"),
             block_tables=by_pool("block_tables"),
             slots=by_pool("slots"),
+            masks={layer: mask for layer, mask in masks.items() if mask is not None},
         )
 
     def _upload(self, array: np.ndarray) -> Tensor:

@@ -15,7 +15,7 @@ from pagefuzz._search.options import Options
 from pagefuzz._store.decoding import BadField, convert, require
 from pagefuzz._store.files import blaming, read_table
 from pagefuzz._store.model_config import ModelLayout
-from pagefuzz._values import DEFAULT_SECONDS, DEFAULT_TIMEOUT
+from pagefuzz._values import DEFAULT_SECONDS, DEFAULT_TIMEOUT, OptInCompile
 from pagefuzz.scenario._types import DType, Record
 from pagefuzz.scenario._validate import MAX_HEAD_DIM
 
@@ -28,7 +28,7 @@ class Shapes(Record, frozen=True, kw_only=True, rename="kebab"):
 
     dtypes: tuple[DType, ...] = ()
     head_dims: tuple[_HeadDim, ...] = ()
-    compile: tuple[Literal["softcap", "sinks"], ...] = ()
+    compile: tuple[OptInCompile, ...] = ()
 
 
 class Settings(Shapes, frozen=True, kw_only=True):

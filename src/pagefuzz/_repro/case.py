@@ -76,7 +76,7 @@ class Case:
             described.fields["anchor"] = Call("struct", {"q": q, "k": k}) if k else None
         if "strided" in flags and layer.kv_heads:
             pool = self.scenario.pools[layer.pool]
-            cache = GuardedCache(layer, pool, self.inputs.dtype, torch.device("meta"))
+            cache = GuardedCache(self.inputs.vectors[layer.id], pool, torch.device("meta"))
             described.fields["memory"] = cache.memory.numel()
             for name, half in zip("kv", cache.actual, strict=True):
                 described.fields[f"{name}_strides"] = half.stride()

@@ -28,6 +28,7 @@ from pagefuzz.strategies._sizes import BUDGETS
 # Which lookalikes of a finding are shrunk too, in case one of them is another defect.
 _RECHECKED_DUPLICATES = (3, 12, 48)
 _GIVE_UP_AFTER_UNCHECKED = 3000
+_COMPILING_WORTH_A_NOTE = 5.0
 
 
 class Campaign:
@@ -53,7 +54,7 @@ class Campaign:
         self._variety = Variety(BUDGETS[worker.info.device])
         self._running: Scenario | None = None
         self._unchecked_in_a_row = 0
-        self._slowest_pass = 0.0
+        self._slowest_pass = self._compiling = 0.0
         self._has_run = False
         self._probe = Probe(worker, self.supports, lambda s: not self.steering.is_off_limits(s))
         self._started, self._off_clock = time.monotonic(), worker.setup_seconds * -1
@@ -68,6 +69,11 @@ class Campaign:
             number += 1
             self._run_round(number)
         self._collect()
+        if self._compiling > _COMPILING_WORTH_A_NOTE:
+            self.report.notes.append(
+                f"kernels were compiled for {self._compiling:.0f} s during the search; "
+                "with those cached, a run checks more"
+            )
 
     def _run_round(self, number: int) -> None:
         supports = self.supports
@@ -85,7 +91,9 @@ class Campaign:
         self._off_clock += time.monotonic() - started - (self.worker.setup_seconds - setup)
 
     def _read_clock(self) -> None:
-        off_clock = self._off_clock + self.worker.setup_seconds
+        # A kernel that compiles for every shape must not keep the search from ending.
+        compiling = min(self._compiling, self.options.seconds or self._compiling)
+        off_clock = self._off_clock + self.worker.setup_seconds + compiling
         self.report.seconds = time.monotonic() - self._started - off_clock
 
     def _wants_more(self) -> bool:
@@ -128,6 +136,7 @@ class Campaign:
     def _tally(self, scenario: Scenario, verdict: Verdict) -> None:
         report = self.report
         self._unchecked_in_a_row = 0 if verdict.checked else self._unchecked_in_a_row + 1
+        self._compiling += verdict.compile_seconds
         report.out_of_memory += verdict.out_of_memory
         if verdict.refusal:
             count(report.refused, verdict.refusal)
@@ -169,6 +178,7 @@ class Campaign:
         # A library loads much of itself in its first call.
         with nullcontext() if self._has_run else self._clock_stopped():
             verdict = self.steering.without_excused(scenario, self.worker.run(scenario, True))
+        self._compiling += verdict.compile_seconds * self._has_run
         self._has_run = True
         if not verdict.failures:
             self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)

@@ -1,13 +1,14 @@
 """Plain cases that each add one convention of the contract, so the first to fail points at it."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from pagefuzz._search.plain import Plain
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits
+from pagefuzz.scenario._types import CacheDType
 from pagefuzz.scenario._validate import MAX_HEADS
 
 # Runs a scenario with a diagnosis, or returns None if it may not be run.
@@ -112,6 +113,24 @@ def _rungs(supports: Supports) -> Iterator[_Rung]:
         plain._replace(sink=2.0),
         "A sink is the logit of one more key, whose value is zero. It is not scaled.",
         ("option_ignored",),
+    )
+    yield _Rung(
+        "ALiBi",
+        prefill._replace(slope=0.5),
+        "A head's slope times the distance from query to key is taken off the scaled logit.",
+        ("option_ignored",),
+    )
+    for dtype in supports.cache_dtypes:
+        yield _Rung(
+            "an FP8 cache",
+            plain._replace(cache_dtype=cast(CacheDType, dtype), cache_scale=0.5),
+            "A key is the stored number times `k_scale`, and a value likewise with `v_scale`.",
+            ("option_ignored", "wrong_scale", "wrong_merge"),
+        )
+    yield _Rung(
+        "a mask",
+        plain._replace(lengths=((3, 7),), mask=("100", "010", "101")),
+        "`mask[token, position]` is True where the query sees the key, and is the whole rule.",
     )
 
 

@@ -26,6 +26,11 @@ def classes_of(scenario: Scenario) -> Iterator[str]:
         "non-causal": any(not layer.causal for layer in layers),
         "soft caps": any(layer.softcap for layer in layers),
         "sinks": any(layer.sinks for layer in layers),
+        "ALiBi": any(layer.alibi for layer in layers),
+        "FP8 caches": any(layer.cache_dtype for layer in layers),
+        "latent caches": any(layer.latent for layer in layers),
+        "shared caches": any(layer.shares_cache is not None for layer in layers),
+        "masks": any(row.mask for row in rows),
         "extreme logits": abs(scenario.data.logit_shift) > 1000 or scenario.data.gain > 10,
         "pools past 2³¹ elements": any(
             pool.pages * pool.page_size * layer.kv_heads * layer.head_dim > 2**31

@@ -5,11 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pagefuzz._values import DEFAULT_TIMEOUT, OPT_IN_COMPILES
+from pagefuzz._values import DEFAULT_TIMEOUT
 from pagefuzz._worker.messages import Unavailable
 from pagefuzz.scenario import Layer, Scenario, Supports
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits
+
+# What a run keeps to on each axis of compiles that the user did not ask for.
+_FEATURES_OFF: dict[str, tuple[str, Any]] = {
+    **{name: (name, False) for name in ("softcap", "sinks", "alibi")},
+    "fp8": ("cache_dtypes", ()),
+    "masks": ("masks", ()),
+}
+_USUAL_SIZES = {"page_size": (16, 64), "group": (4, 8)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,19 +53,26 @@ def narrowed(supports: Supports, options: Options) -> tuple[Supports, list[str]]
 
     if options.head_dims:
         changes["head_dims"] = [dim for dim in options.head_dims if admits(supports.head_dims, dim)]
-        changes["head_dim_pairs"] = [
-            p for p in supports.head_dim_pairs if p[0] in options.head_dims
-        ]
-        if not changes["head_dims"]:
+        for name in ("head_dim_pairs", "latent_dims"):
+            changes[name] = [p for p in getattr(supports, name) if p[0] in options.head_dims]
+        if not any(changes[name] for name in ("head_dims", "head_dim_pairs", "latent_dims")):
             raise Unavailable("it takes none of the head sizes that were asked for")
-    elif "head_dim" in costly:
-        changes |= {"head_dims": [preferred(supports.head_dims, 128, 64)], "head_dim_pairs": ()}
+    elif "head_dim" in costly and supports.head_dims != ():
+        changes["head_dims"] = [preferred(supports.head_dims, 128, 64)]
+        changes |= {"head_dim_pairs": (), "latent_dims": ()}
         if supports.head_dims is None or len(supports.head_dims) > 1:
             held.append(f"head sizes other than {changes['head_dims'][0]} (--head-dim)")
 
-    for feature in OPT_IN_COMPILES:
-        if feature in costly and getattr(supports, feature) and feature not in options.compiles:
-            changes[feature] = False
-            held.append(f"{feature} (--compile {feature})")
+    for axis in (each for each in costly if each not in options.compiles):
+        if axis in _FEATURES_OFF and getattr(supports, _FEATURES_OFF[axis][0]):
+            changes.update([_FEATURES_OFF[axis]])
+            held.append(f"{axis} (--compile {axis})")
+        elif axis in _USUAL_SIZES:
+            declared = getattr(supports, f"{axis}s")
+            sizes = [size for size in _USUAL_SIZES[axis] if admits(declared, size)]
+            changes[f"{axis}s"] = sizes = sizes or [preferred(declared)]
+            if declared is None or len(declared) > len(sizes):
+                kept = " and ".join(map(str, sizes))
+                held.append(f"{axis.replace('_', ' ')}s other than {kept} (--compile {axis})")
     notes = [f"not tried, since each needs another compile: {', '.join(held)}"] if held else []
     return replace(supports, **changes), notes

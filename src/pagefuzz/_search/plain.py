@@ -3,10 +3,12 @@
 from itertools import islice
 from typing import NamedTuple, Self
 
+from msgspec.structs import replace
+
 from pagefuzz.scenario import Data, Layer, Pool, Row, Scenario, Step, Supports
 from pagefuzz.scenario._geometry import ceil_div, padding_row
 from pagefuzz.scenario._simple import one_step
-from pagefuzz.scenario._types import DType, Layout, Storage
+from pagefuzz.scenario._types import CacheDType, DType, Layout, Storage
 
 # (q_len, kv_len) of each row
 Lengths = tuple[tuple[int, int], ...]
@@ -29,13 +31,20 @@ class Plain(NamedTuple):
     causal: bool = True
     softcap: float | None = None
     sink: float | None = None
+    v_head_dim: int | None = None
+    latent: bool = False
+    slope: float | None = None
+    cache_dtype: CacheDType | None = None
+    cache_scale: float = 1.0
+    mask: tuple[str, ...] | None = None  # of row 0
 
     @classmethod
     def within(cls, supports: Supports) -> Self:
         simplest = one_step(supports)
         layer, pool = simplest.layers[0], simplest.pools[0]
         sizes = (layer.head_dim, layer.group, pool.page_size)
-        return cls(simplest.dtype, *sizes, pool.layout, pool.storage)
+        plain = cls(simplest.dtype, *sizes, pool.layout, pool.storage)
+        return plain._replace(v_head_dim=layer.v_head_dim, latent=layer.latent)
 
     def scenario(self) -> Scenario:
         counts = [ceil_div(kv_len, self.page_size) for _, kv_len in self.lengths]
@@ -52,17 +61,25 @@ class Plain(NamedTuple):
             for index, ((q_len, kv_len), count) in enumerate(zip(self.lengths, counts, strict=True))
         ]
         rows += [padding_row(q_len, kv_len, [pool]) for q_len, kv_len in self.padding]
-        q_heads = self.kv_heads * self.group
+        rows[0] = replace(rows[0], mask=self.mask)
+        kv_heads = 1 if self.latent else self.kv_heads
+        q_heads = kv_heads * self.group
         layer = Layer(
             id=0,
             q_heads=q_heads,
-            kv_heads=self.kv_heads,
+            kv_heads=kv_heads,
             head_dim=self.head_dim,
             scale=self.head_dim**-0.5 * self.scale_factor,
             window=self.window,
             causal=self.causal,
             softcap=self.softcap,
             sinks=None if self.sink is None else (self.sink,) * q_heads,
+            v_head_dim=self.v_head_dim,
+            latent=self.latent,
+            alibi=None if self.slope is None else (self.slope,) * q_heads,
+            cache_dtype=self.cache_dtype,
+            k_scale=self.cache_scale,
+            v_scale=self.cache_scale,
         )
         return Scenario(
             dtype=self.dtype,

@@ -46,6 +46,7 @@ _SWITCHES: dict[str, tuple[bool, list[dict[str, Any]]]] = {
     "non_causal": (False, [{"causal": False}]),
     "softcap": (False, [{"softcap": 30.0}]),
     "sinks": (False, [{"sink": 1.0}]),
+    "alibi": (False, [{"slope": 0.5}]),
 }
 _TRIAL_SCENARIOS = 40
 

@@ -57,23 +57,24 @@ def with_pages(row: Row, pool: int, pages: Iterable[int]) -> Row:
 
 def with_heads(layer: Layer, kv_heads: int, group: int) -> Layer:
     q_heads = kv_heads * group
-    sinks = layer.sinks and layer.sinks[:q_heads]
-    return replace(layer, kv_heads=kv_heads, q_heads=q_heads, sinks=sinks)
+    sinks, alibi = (each and (each * q_heads)[:q_heads] for each in (layer.sinks, layer.alibi))
+    return replace(layer, kv_heads=kv_heads, q_heads=q_heads, sinks=sinks, alibi=alibi)
 
 
 def more_heads(scenario: Scenario) -> Scenario:
     def widened(layer: Layer) -> Layer:
         if not layer.kv_heads or layer.q_heads >= _ENOUGH_HEADS:
             return layer
-        sinks = layer.sinks and layer.sinks * _ENOUGH_HEADS
-        return with_heads(replace(layer, sinks=sinks), layer.kv_heads * _ENOUGH_HEADS, layer.group)
+        if layer.latent:
+            return with_heads(layer, 1, layer.group * _ENOUGH_HEADS)
+        return with_heads(layer, layer.kv_heads * _ENOUGH_HEADS, layer.group)
 
     return map_layers(scenario, widened)
 
 
 def with_head_dim(layer: Layer, head_dim: int) -> Layer:
     scale = head_dim**-0.5 if layer.scale == layer.head_dim**-0.5 else layer.scale
-    return replace(layer, head_dim=head_dim, v_head_dim=None, scale=scale)
+    return replace(layer, head_dim=head_dim, v_head_dim=None, latent=False, scale=scale)
 
 
 def all_rows(scenario: Scenario) -> Iterable[Row]:

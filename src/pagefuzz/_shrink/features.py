@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pagefuzz._shrink import edits
 from pagefuzz.scenario import Row, Scenario, Step, Supports
 from pagefuzz.scenario._geometry import cached_layers, query_tokens
-from pagefuzz.scenario._simple import preferred
+from pagefuzz.scenario._simple import preferred, usual_head_sizes
 from pagefuzz.scenario._types import EVICTED
 
 
@@ -25,6 +25,7 @@ def features(supports: Supports) -> Iterator[Feature]:
     yield Feature("a graph replay", _eager, "graph = true")
     yield _option("a host that runs ahead of the device", overlap=False)
     yield Feature("several layers", _first_layer, "layers > 1")
+    yield Feature("a shared cache", _layers(shares_cache=None), "shared_cache = true")
     yield Feature("a layer with no cache", _cached_only, "cacheless_layers > 0")
     yield Feature("several pools", lambda s: edits.set_layers(s, pool=0), "pools > 1")
     yield Feature("padding rows", _without_padding, "padding_rows > 0")
@@ -50,12 +51,15 @@ def features(supports: Supports) -> Iterator[Feature]:
         yield _knob(name, values[0])
 
     yield Feature("evicted pages", _without_holes, "evicted_pages > 0")
-    yield Feature("a window", lambda s: edits.set_layers(s, window=None), "window > 0")
-    yield Feature(
-        "non-causal attention", lambda s: edits.set_layers(s, causal=True), "causal = false"
-    )
-    yield Feature("a soft cap", lambda s: edits.set_layers(s, softcap=None), "softcap > 0")
-    yield Feature("sinks", lambda s: edits.set_layers(s, sinks=None), "sinks = true")
+    yield Feature("a mask", _without_masks, "masked = true")
+    yield Feature("a window", _layers(window=None), "window > 0")
+    yield Feature("non-causal attention", _layers(causal=True), "causal = false")
+    yield Feature("a soft cap", _layers(softcap=None), "softcap > 0")
+    yield Feature("sinks", _layers(sinks=None), "sinks = true")
+    yield Feature("ALiBi", _layers(alibi=None), "alibi = true")
+    yield Feature("an FP8 cache", _layers(cache_dtype=None), "fp8 = true")
+    yield Feature("cache scales", _layers(k_scale=1.0, v_scale=1.0), "cache_scales = true")
+    yield Feature("a latent cache", _layers(latent=False), "latent = true")
     yield Feature("a scale other than 1/√d", _default_scale, "default_scale = false")
 
     layout, storage = next(iter(supports.layouts)), next(iter(supports.storages))
@@ -77,7 +81,7 @@ def features(supports: Supports) -> Iterator[Feature]:
 
 def shape_features(supports: Supports) -> Iterator[Feature]:
     """Removed after lengths are short, since fewer heads aim at fewer keys."""
-    group, head_dim = preferred(supports.groups, 1), preferred(supports.head_dims, 64, 128)
+    group, head_dim = preferred(supports.groups, 1), usual_head_sizes(supports).head_dim
     dtype = next(iter(supports.dtypes))
     yield Feature("several KV heads", _heads(kv_heads=1), "kv_heads > 1")
     yield Feature("grouped heads", _heads(group=group), f"group > {group}")
@@ -92,6 +96,14 @@ def shape_features(supports: Supports) -> Iterator[Feature]:
 def _option(name: str, **default: Any) -> Feature:
     ((field, value),) = default.items()
     return Feature(name, lambda s: replace(s, **default), f"{field} != {str(value).lower()}")
+
+
+def _layers(**fields: Any) -> Callable[[Scenario], Scenario]:
+    return lambda s: edits.set_layers(s, **fields)
+
+
+def _without_masks(scenario: Scenario) -> Scenario:
+    return edits.map_rows(scenario, lambda row: replace(row, mask=None))
 
 
 def _data(**default: float) -> Callable[[Scenario], Scenario]:
@@ -141,8 +153,11 @@ def _cached_only(scenario: Scenario) -> Scenario:
 
 
 def _dense_layer_ids(scenario: Scenario) -> Scenario:
-    layers = (replace(layer, id=index) for index, layer in enumerate(scenario.layers))
-    return replace(scenario, layers=tuple(layers))
+    ids: dict[int | None, int] = {layer.id: index for index, layer in enumerate(scenario.layers)}
+    return edits.map_layers(
+        scenario,
+        lambda each: replace(each, id=ids[each.id], shares_cache=ids.get(each.shares_cache)),
+    )
 
 
 def _exact_bucket(step: Step, rows: tuple[Row, ...]) -> Step:

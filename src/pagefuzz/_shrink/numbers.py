@@ -9,12 +9,16 @@ from pagefuzz._shrink import edits
 from pagefuzz._shrink.trial import CROWD, Trial
 from pagefuzz.scenario import Layer, Row, Scenario
 from pagefuzz.scenario._geometry import ceil_div
-from pagefuzz.scenario._simple import preferred
+from pagefuzz.scenario._simple import preferred, usual_head_sizes
 from pagefuzz.scenario._supports import admits
 
 _USUAL_PAGE_SIZE = 16
 _SHORTENED_IN_A_CROWD = 4
 _SMALL_SIZES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
+_PLAIN_OPTIONS: tuple[dict[str, Any], ...] = (
+    *({name: None} for name in ("window", "softcap", "sinks", "alibi", "cache_dtype")),
+    *({"causal": True}, {"k_scale": 1.0}, {"v_scale": 1.0}),
+)
 _HEAD_DIMS = (8, 16, 24, 32, 40, 48, 72, 80, 96, 128, 160, 192, 256)
 
 
@@ -152,7 +156,7 @@ def shrink_layers(trial: Trial) -> None:
 
         if not trial.best.layers[index].kv_heads:
             continue
-        for plain in ({"window": None}, {"softcap": None}, {"sinks": None}, {"causal": True}):
+        for plain in _PLAIN_OPTIONS:
             attempt([replace(trial.best.layers[index], **plain)])
         layer = trial.best.layers[index]
         attempt(replace(layer, window=w) for w in _smaller(_SMALL_SIZES, None, layer.window or 0))
@@ -161,7 +165,7 @@ def shrink_layers(trial: Trial) -> None:
         layer = trial.best.layers[index]
         groups = _smaller(range(1, layer.group), supports.groups, layer.group)
         attempt(edits.with_heads(layer, layer.kv_heads, group) for group in groups)
-        layer, usual = trial.best.layers[index], preferred(supports.head_dims, 64, 128)
+        layer, usual = trial.best.layers[index], usual_head_sizes(supports).head_dim
         if layer.head_dim != usual:
             sizes = _smaller(_HEAD_DIMS, supports.head_dims, layer.head_dim)
             attempt(edits.with_head_dim(layer, size) for size in (usual, *sizes))

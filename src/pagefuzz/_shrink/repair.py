@@ -5,7 +5,14 @@ from itertools import chain, count
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink.edits import map_rows, map_steps, named_blocks, with_pages, with_pool
+from pagefuzz._shrink.edits import (
+    map_layers,
+    map_rows,
+    map_steps,
+    named_blocks,
+    with_pages,
+    with_pool,
+)
 from pagefuzz.scenario import Bucket, Row, Scenario, Step, Supports
 from pagefuzz.scenario._geometry import (
     buckets,
@@ -26,7 +33,7 @@ def repair(scenario: Scenario, supports: Supports) -> Scenario:
     scenario = replace(scenario, steps=tuple(step for step in scenario.steps if live_rows(step)))
     if not scenario.steps or not cached_layers(scenario):
         return scenario
-    scenario = _drop_unused_pools(scenario)
+    scenario = _drop_unused_pools(_without_orphans(scenario))
     scenario = map_rows(scenario, lambda row: _fit_lengths(row, scenario))
     for pool in range(len(scenario.pools)):
         scenario = _Pager(scenario, pool).fitted()
@@ -37,6 +44,14 @@ def repair(scenario: Scenario, supports: Supports) -> Scenario:
         for index, step in zip(members, fitted, strict=True):
             steps[index] = step
     return replace(scenario, steps=tuple(steps))
+
+
+def _without_orphans(scenario: Scenario) -> Scenario:
+    """A layer gets a cache of its own when the layer whose cache it read is gone."""
+    owners = {None, *(layer.id for layer in cached_layers(scenario))}
+    return map_layers(
+        scenario, lambda e: e if e.shares_cache in owners else replace(e, shares_cache=None)
+    )
 
 
 def _drop_unused_pools(scenario: Scenario) -> Scenario:
@@ -54,7 +69,16 @@ def _drop_unused_pools(scenario: Scenario) -> Scenario:
 def _fit_lengths(row: Row, scenario: Scenario) -> Row:
     if row.is_padding:
         return padding_row(row.q_len, row.kv_len and max(row.kv_len, row.q_len), scenario.pools)
-    return replace(row, q_len=min(row.q_len, row.kv_len))
+    row = replace(row, q_len=min(row.q_len, row.kv_len))
+    return replace(row, mask=_fit_mask(row.mask, row)) if row.mask and row.q_len else row
+
+
+def _fit_mask(mask: tuple[str, ...], row: Row) -> tuple[str, ...] | None:
+    """Keeps the corner of the last queries and keys, so that a tree stays a tree."""
+    if row.q_len > len(mask):
+        return None
+    width = row.q_len if len(mask[0]) == len(mask) else row.kv_len
+    return tuple(line[-width:] for line in mask[-row.q_len :])
 
 
 class _Pager:

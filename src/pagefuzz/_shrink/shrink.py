@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink import crowds, numbers, structure
+from pagefuzz._shrink import crowds, masks, numbers, structure
 from pagefuzz._shrink.features import Feature, features, shape_features
 from pagefuzz._shrink.repair import repair
 from pagefuzz._shrink.trial import OutOfTime, Trial
@@ -51,6 +51,7 @@ def _one_round(trial: Trial) -> None:
     numbers.choose_page_size(trial)
     structure.tighten_buckets(trial)
     numbers.shorten_each_row(trial)
+    masks.simplify_masks(trial)
     crowds.merge_rows(trial)
     structure.drop_widening_rows(trial)
     numbers.lower_spare_context(trial)

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 from pagefuzz.scenario import Supports
 from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, Facts, call_facts
 from pagefuzz.scenario._simple import one_step
-from pagefuzz.scenario._types import DType, Filler, Layout, Storage
+from pagefuzz.scenario._types import CacheDType, DType, Filler, Layout, Storage
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
@@ -25,7 +25,13 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     ">=": operator.ge,
 }
 _FORM = re.compile(r"\s*([\w.]+)\s*(==|!=|<=|>=|=|<|>)\s*(['\"]?)([\w.+-]+)\3\s*")
-_WORDS: dict[str, Any] = {"dtype": DType, "layout": Layout, "storage": Storage, "filler": Filler}
+_WORDS = {
+    "dtype": get_args(DType),
+    "cache_dtype": ("same", *get_args(CacheDType)),
+    "layout": get_args(Layout),
+    "storage": get_args(Storage),
+    "filler": get_args(Filler),
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ def parse(text: str) -> Comparison:
         raise ValueError(f"{text!r}: there is no fact {fact!r}; {hint}")
     compare, example = _OPERATORS[symbol], known.get(fact, 0)
     if isinstance(example, str | bool):
-        choices = _WORDS[fact].__args__ if isinstance(example, str) else ("true", "false")
+        choices = _WORDS[fact] if isinstance(example, str) else ("true", "false")
         if right not in choices or compare not in (operator.eq, operator.ne):
             raise ValueError(f"{text!r}: {fact} can only be = or != one of {', '.join(choices)}")
         return Comparison(fact, compare, right if isinstance(example, str) else right == "true")

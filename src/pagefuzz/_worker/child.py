@@ -9,9 +9,11 @@ from multiprocessing.connection import Connection
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from pagefuzz._data import vectors
 from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._worker.compiles import CompileWatch
 from pagefuzz._worker.context import die_with_parent
 from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import Phase, Target, Unavailable
@@ -39,11 +41,14 @@ def serve(connection: Connection, target: Target, log_path: str) -> None:
         host = Host(target)
         connection.send(host.info)
         host.warm_up()
+        compiles = CompileWatch(lambda on: connection.send(Phase.COMPILER if on else Phase.BACKEND))
         while True:
             encoded, explain = connection.recv()
             os.ftruncate(log, 0)
             scenario = msgspec.msgpack.decode(encoded, type=Scenario)
-            connection.send(host.run(scenario, explain, announce))
+            verdict, compiling = host.run(scenario, explain, announce), compiles.take_seconds()
+            running = max(0.0, verdict.backend_seconds - compiling)
+            connection.send(replace(verdict, backend_seconds=running, compile_seconds=compiling))
     except (Unavailable, UsageError, ToolError) as error:
         connection.send(error)
     except Exception:

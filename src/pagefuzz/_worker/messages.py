@@ -42,4 +42,5 @@ class Phase(Enum):
     """Only the backend's share of a scenario is on the hang clock."""
 
     BACKEND = auto()
+    COMPILER = auto()
     ORACLE = auto()

@@ -14,7 +14,7 @@ from pagefuzz._verdict import Failure, Verdict
 from pagefuzz._worker.context import start
 from pagefuzz._worker.messages import BackendInfo, Phase, Target
 
-# For imports and the oracle. Running past it is the tool's fault or the machine's.
+# For imports, compilers and the oracle. Running past it is the tool's fault or the machine's.
 _OWN_WORK_SECONDS = 900
 _LOG_LINES = 25
 _LOG_NOISE = ("<frozen importlib", "Extension modules:")
@@ -73,7 +73,9 @@ class Child:
             failure = Failure(check="crash", message=death, origin=death, log=self._log_tail())
         except TimeoutError:
             if phase is not Phase.BACKEND:
-                raise ToolError(f"the oracle took over {_OWN_WORK_SECONDS} s") from None
+                raise ToolError(
+                    f"the {phase.name.lower()} took over {_OWN_WORK_SECONDS} s"
+                ) from None
             message = f"no answer within {timeout:.3g} s"
             failure = Failure(check="hang", message=message, log=self._stack())
         return Verdict(failures=(failure,), poisoned=True)

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pagefuzz.scenario._geometry import (
     buffer_tokens,
     cached_layers,
+    is_masked,
     layer_by_id,
     live_rows,
+    mask_kind,
     query_tokens,
 )
 from pagefuzz.scenario._types import EVICTED, Layer, Scenario, Step
@@ -87,6 +89,8 @@ def _step_facts(scenario: Scenario, index: int) -> Facts:
         "max_q_len": max(row.q_len for row in step.rows),
         "min_kv_len": min(row.kv_len for row in live),
         "max_kv_len": max(row.kv_len for row in live),
+        "masked": is_masked(scenario, step),
+        "custom_masks": any(row.mask and mask_kind(row.mask) == "custom" for row in live),
     }
 
 
@@ -106,6 +110,12 @@ def _facts_of(scenario: Scenario, index: int, layer: Layer) -> Facts:
         "causal": layer.causal,
         "softcap": layer.softcap or 0.0,
         "sinks": layer.sinks is not None,
+        "alibi": layer.alibi is not None,
+        "cache_dtype": layer.cache_dtype or "same",
+        "fp8": layer.cache_dtype is not None,
+        "cache_scales": (layer.k_scale, layer.v_scale) != (1, 1),
+        "latent": layer.latent,
+        "shared_cache": layer.shares_cache is not None,
         "page_size": pool.page_size,
         "pool_pages": pool.pages,
         "pool_elements": pool.pages * pool.page_size * layer.kv_heads * layer.head_dim,

@@ -2,7 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 
-from pagefuzz.scenario._types import Bucket, Layer, PaddingKind, Pool, Row, Scenario, Step
+from pagefuzz.scenario._types import (
+    Bucket,
+    Layer,
+    MaskKind,
+    PaddingKind,
+    Pool,
+    Row,
+    Scenario,
+    Step,
+)
+
+# What layers that share a cache must agree on.
+CACHE_FIELDS = (
+    *("pool", "kv_heads", "head_dim", "v_head_dim"),
+    *("latent", "cache_dtype", "k_scale", "v_scale"),
+)
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -11,6 +26,15 @@ def ceil_div(count: int, unit: int) -> int:
 
 def cached_layers(scenario: Scenario) -> list[Layer]:
     return [layer for layer in scenario.layers if layer.kv_heads]
+
+
+def cache_owner(layer: Layer) -> int:
+    return layer.id if layer.shares_cache is None else layer.shares_cache
+
+
+def cache_scales(layer: Layer) -> tuple[float, float]:
+    """What the stored K and V are multiplied by."""
+    return (layer.k_scale, layer.v_scale) if layer.cache_dtype else (1.0, 1.0)
 
 
 def layer_by_id(scenario: Scenario, layer_id: int) -> Layer:
@@ -34,11 +58,34 @@ def buckets(scenario: Scenario) -> list[Bucket]:
     return list(dict.fromkeys(step.bucket for step in scenario.steps if step.bucket))
 
 
+def is_masked(scenario: Scenario, step: Step) -> bool:
+    """A graph is captured with masks or without, so one masked row decides for its bucket."""
+    peers = (
+        [each for each in scenario.steps if each.bucket == step.bucket] if step.bucket else [step]
+    )
+    return any(row.mask for peer in peers for row in peer.rows)
+
+
+def mask_kind(mask: tuple[str, ...]) -> MaskKind:
+    """In a tree, each query sees itself and just what its parent sees."""
+    for index, line in enumerate(mask):
+        parent = line.rfind("1", 0, index)
+        inherited = mask[parent][:index] if parent >= 0 else "0" * index
+        if line != inherited + "1".ljust(len(mask) - index, "0"):
+            return "custom"
+    return "tree"
+
+
 def context_limit(scenario: Scenario) -> int:
     """The engine's longest allowed context, which sizes page tables in graphs."""
     longest = max(row.kv_len for step in scenario.steps for row in step.rows)
     longest_query = max((bucket.max_q_len for bucket in buckets(scenario)), default=0)
     return max(longest, longest_query) + scenario.spare_context
+
+
+def longest_context(scenario: Scenario, step: Step) -> int:
+    """The `max_kv_len` that a backend is given."""
+    return context_limit(scenario) if step.bucket else max(row.kv_len for row in step.rows)
 
 
 def pool_window(layers: Iterable[Layer], pool: int) -> int | None:
@@ -68,4 +115,5 @@ def padding_row(q_len: int, kv_len: int, pools: Sequence[Pool]) -> Row:
 
 
 def pool_elements(layer: Layer, pool: Pool) -> int:
-    return pool.pages * pool.page_size * layer.kv_heads * (layer.head_dim + layer.value_dim)
+    channels = layer.head_dim + (0 if layer.latent else layer.value_dim)
+    return pool.pages * pool.page_size * layer.kv_heads * channels

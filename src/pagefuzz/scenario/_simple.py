@@ -1,7 +1,9 @@
 """The plainest scenario that a backend takes: for warm-ups, probes and first checks."""
 
 from collections.abc import Collection, Sequence
-from typing import cast
+from typing import NamedTuple, cast
+
+from msgspec.structs import replace
 
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._supports import Supports, admits
@@ -11,6 +13,23 @@ from pagefuzz.scenario._types import DType, Layer, Layout, Pool, Row, Scenario, 
 def preferred(sizes: Collection[int] | None, *favourites: int) -> int:
     """`Supports` keeps sizes in rising order, so the fallback is the smallest."""
     return next((size for size in favourites if admits(sizes, size)), 0) or next(iter(sizes or ()))
+
+
+class HeadSizes(NamedTuple):
+    head_dim: int
+    v_head_dim: int | None = None
+    latent: bool = False
+
+
+def unequal_head_sizes(supports: Supports) -> list[HeadSizes]:
+    pairs = [HeadSizes(*pair) for pair in supports.head_dim_pairs]
+    return pairs + [HeadSizes(*pair, latent=True) for pair in supports.latent_dims]
+
+
+def usual_head_sizes(supports: Supports) -> HeadSizes:
+    if supports.head_dims == ():
+        return unequal_head_sizes(supports)[0]
+    return HeadSizes(preferred(supports.head_dims, 64, 128))
 
 
 def plain_layer(head_dim: int, group: int = 1, kv_heads: int = 1) -> Layer:
@@ -40,10 +59,11 @@ def one_step(
         layout=cast(Layout, next(iter(supports.layouts))),
         storage=cast(Storage, next(iter(supports.storages))),
     )
-    head_dim, group = preferred(supports.head_dims, 64, 128), preferred(supports.groups, 1)
+    sizes = usual_head_sizes(supports)
+    usual = replace(plain_layer(sizes.head_dim, preferred(supports.groups, 1)), **sizes._asdict())
     return Scenario(
         dtype=dtype or cast(DType, next(iter(supports.dtypes))),
-        layers=(layer or plain_layer(head_dim, group),),
+        layers=(layer or usual,),
         pools=(pool,),
         steps=(Step(rows=tuple(rows)),),
     )

@@ -8,25 +8,41 @@ from pagefuzz.scenario._geometry import (
     buffer_tokens,
     cached_layers,
     context_limit,
+    mask_kind,
     padding_kinds,
     query_tokens,
 )
-from pagefuzz.scenario._types import DType, Layer, Layout, PaddingKind, Scenario, Step, Storage
+from pagefuzz.scenario._types import (
+    CacheDType,
+    DType,
+    Layer,
+    Layout,
+    MaskKind,
+    PaddingKind,
+    Scenario,
+    Step,
+    Storage,
+)
 from pagefuzz.scenario._validate import MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS
 
 JUNK_LEVELS = ("nan_free_pages", "nan_tails", "negative_entries")
-COMPILE_AXES = ("dtype", "head_dim", "window", "softcap", "sinks", "shapes")
+COMPILE_AXES = (
+    *("dtype", "head_dim", "page_size", "group", "window", "softcap", "sinks"),
+    *("alibi", "fp8", "masks", "shapes"),
+)
 _LARGEST = {"head_dims": MAX_HEAD_DIM, "groups": MAX_HEADS, "page_sizes": MAX_CONTEXT}
 _CHOICES = {
     "devices": ("cpu", "cuda"),
     "dtypes": get_args(DType),
+    "cache_dtypes": get_args(CacheDType),
+    "masks": get_args(MaskKind),
     "layouts": get_args(Layout),
     "storages": get_args(Storage),
     "padding": get_args(PaddingKind),
     "tolerates": JUNK_LEVELS,
     "compiles_on": COMPILE_AXES,
 }
-_MAY_BE_EMPTY = ("padding", "tolerates", "compiles_on")
+_MAY_BE_EMPTY = ("cache_dtypes", "masks", "padding", "tolerates", "compiles_on")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +53,8 @@ class Supports:
     dtypes: Collection[object] = _CHOICES["dtypes"]
     head_dims: Collection[int] | None = None
     head_dim_pairs: Collection[tuple[int, int]] = ()
+    latent_dims: Collection[tuple[int, int]] = ()
+    cache_dtypes: Collection[object] = ()
     groups: Collection[int] | None = None
     page_sizes: Collection[int] | None = None
     layouts: Collection[str] = _CHOICES["layouts"]
@@ -55,6 +73,9 @@ class Supports:
     non_causal: bool = False
     softcap: bool = False
     sinks: bool = False
+    alibi: bool = False
+    masks: Collection[str] = ()
+    shared_cache: bool = False
     tolerates: Collection[str] = ()
     knobs: Mapping[str, Sequence[int]] = field(default_factory=dict)
     compiles_on: Collection[str] = ()
@@ -64,8 +85,19 @@ class Supports:
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             object.__setattr__(self, name, _names(name, getattr(self, name), choices))
+        for name in ("head_dim_pairs", "latent_dims"):
+            object.__setattr__(self, name, _pairs(name, getattr(self, name)))
+        if any(v >= k for k, v in self.latent_dims):
+            raise ValueError("latent_dims must list (QK, V) sizes with V the smaller")
         for name, largest in _LARGEST.items():
-            if (sizes := getattr(self, name)) is not None:
+            sizes = getattr(self, name)
+            if (
+                name == "head_dims"
+                and sizes in ((), [])
+                and (self.head_dim_pairs or self.latent_dims)
+            ):
+                object.__setattr__(self, name, ())
+            elif sizes is not None:
                 object.__setattr__(self, name, _sizes(name, sizes, largest))
         for name in ("max_q_len", "max_kv_len", "max_rows", "max_pool_tokens"):
             limit = getattr(self, name)
@@ -84,10 +116,15 @@ class Supports:
             if not _lists_integers(values):
                 raise ValueError(f"knobs[{name!r}] must list integers, not {values!r}")
         object.__setattr__(self, "knobs", {name: tuple(v) for name, v in self.knobs.items()})
-        for pair in _as_collection("head_dim_pairs", self.head_dim_pairs):
-            if not (_lists_integers(pair) and [0 < d <= MAX_HEAD_DIM for d in pair] == [True] * 2):
-                raise ValueError(f"head_dim_pairs must list (QK, V) sizes, and has {pair!r}")
-        object.__setattr__(self, "head_dim_pairs", tuple((k, v) for k, v in self.head_dim_pairs))
+
+
+def _pairs(name: str, given: object) -> tuple[tuple[int, ...], ...]:
+    pairs = []
+    for pair in _as_collection(name, given):
+        if not (_lists_integers(pair) and [0 < d <= MAX_HEAD_DIM for d in pair] == [True] * 2):
+            raise ValueError(f"{name} must list (QK, V) sizes, and has {pair!r}")
+        pairs.append(tuple(pair))
+    return tuple(pairs)
 
 
 def _lists_integers(given: object) -> TypeGuard[Collection[int]]:
@@ -170,16 +207,21 @@ def _demands(supports: Supports, scenario: Scenario) -> Iterator[tuple[str, bool
 
 
 def _layer_demands(supports: Supports, layer: Layer) -> Iterator[tuple[str, bool]]:
-    if layer.value_dim == layer.head_dim:
+    pair = (layer.head_dim, layer.value_dim)
+    if layer.latent:
+        yield f"a latent cache of {pair[0]}/{pair[1]}", pair in supports.latent_dims
+    elif layer.value_dim == layer.head_dim:
         yield f"head size {layer.head_dim}", admits(supports.head_dims, layer.head_dim)
     else:
-        pair = (layer.head_dim, layer.value_dim)
         yield f"head sizes {pair[0]}/{pair[1]}", pair in supports.head_dim_pairs
     yield f"a group of {layer.group}", admits(supports.groups, layer.group)
     yield "a window", supports.window or layer.window is None
     yield "non-causal attention", supports.non_causal or layer.causal
     yield "a soft cap", supports.softcap or layer.softcap is None
     yield "sinks", supports.sinks or layer.sinks is None
+    yield "ALiBi", supports.alibi or layer.alibi is None
+    yield f"a {layer.cache_dtype} cache", layer.cache_dtype in (None, *supports.cache_dtypes)
+    yield "a shared cache", supports.shared_cache or layer.shares_cache is None
 
 
 def _step_demands(supports: Supports, step: Step) -> Iterator[tuple[str, bool]]:
@@ -194,3 +236,6 @@ def _step_demands(supports: Supports, step: Step) -> Iterator[tuple[str, bool]]:
     yield "padding tokens", supports.padding_tokens or not padded
     for kind in sorted({kind for row in step.rows for kind in padding_kinds(row)}):
         yield f"{kind} padding", kind in supports.padding
+    if "custom" not in supports.masks:
+        for kind_of_mask in sorted({mask_kind(row.mask) for row in step.rows if row.mask}):
+            yield f"{kind_of_mask} masks", kind_of_mask in supports.masks

@@ -5,10 +5,12 @@ from typing import Literal
 import msgspec
 
 DType = Literal["float16", "bfloat16"]
+CacheDType = Literal["float8_e4m3fn", "float8_e5m2"]
 Layout = Literal["NHD", "HND"]
 Storage = Literal["separate", "interleaved", "padded", "fused"]
 Filler = Literal["free", "scratch", "negative"]
 PaddingKind = Literal["no_context", "no_queries", "dummy_page"]
+MaskKind = Literal["tree", "custom"]
 
 EVICTED = -1
 
@@ -31,6 +33,15 @@ class Layer(Record, frozen=True, kw_only=True):
     causal: bool = True
     softcap: float | None = None
     sinks: tuple[float, ...] | None = None
+    alibi: tuple[float, ...] | None = None
+    # An FP8 cache holds K / k_scale and V / v_scale. Any other ignores the scales.
+    cache_dtype: CacheDType | None = None
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    # V is the first channels of K, as in absorbed MLA.
+    latent: bool = False
+    # The id of the earlier layer whose cache it reads. It then writes nothing.
+    shares_cache: int | None = None
 
     @property
     def value_dim(self) -> int:
@@ -59,6 +70,8 @@ class Row(Record, frozen=True, kw_only=True):
     q_len: int
     kv_len: int
     pages: tuple[tuple[int, ...], ...]
+    # A line of 0 and 1 a query, over the row's last keys, in place of the causal rule.
+    mask: tuple[str, ...] | None = None
 
     @property
     def is_padding(self) -> bool:

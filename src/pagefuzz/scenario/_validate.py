@@ -1,11 +1,13 @@
 """What makes a scenario one that an engine could produce. A backend is given no other."""
 
 from pagefuzz.scenario._geometry import (
+    CACHE_FIELDS,
     buffer_tokens,
     cached_layers,
     ceil_div,
     context_limit,
     evictable_pages,
+    is_masked,
     live_rows,
     pool_elements,
     pool_window,
@@ -26,6 +28,7 @@ MAX_QUERY_ELEMENTS = 2**32
 # Summed over a scenario's steps.
 MAX_CONTEXT_TOKENS = 2**25
 MAX_TABLE_ENTRIES = 2**26
+MAX_MASK_ENTRIES = 2**29
 
 
 class InvalidScenario(ValueError):
@@ -62,7 +65,7 @@ def _validate_totals(scenario: Scenario) -> None:
     """Sizes that are products of fields, so that a short file cannot ask for a huge array."""
     context = sum(row.kv_len for step in scenario.steps for row in step.rows)
     in_range("steps", context, 1, MAX_CONTEXT_TOKENS, "context tokens")
-    limit, entries = context_limit(scenario), 0
+    limit, entries, mask_entries = context_limit(scenario), 0, 0
     width = sum(each.q_heads * (each.head_dim + each.value_dim) for each in cached_layers(scenario))
     for index, step in enumerate(scenario.steps):
         elements = buffer_tokens(step) * width
@@ -70,7 +73,10 @@ def _validate_totals(scenario: Scenario) -> None:
         fixed = step.bucket or scenario.spare_context
         longest = limit if fixed else max(row.kv_len for row in step.rows)
         entries += len(step.rows) * sum(ceil_div(longest, p.page_size) for p in scenario.pools)
+        mask_entries += is_masked(scenario, step) * buffer_tokens(step) * longest
     in_range("steps", entries, 1, MAX_TABLE_ENTRIES, "page table entries")
+    mask_entries *= len(cached_layers(scenario))
+    in_range("steps", mask_entries, 0, MAX_MASK_ENTRIES, "mask entries")
 
 
 def _validate_data(data: Data) -> None:
@@ -101,11 +107,23 @@ def _validate_layers(scenario: Scenario) -> None:
     _require(cached_layers(scenario), "layers", "no layer has KV heads")
     for index, layer in enumerate(scenario.layers):
         validate_layer(layer, len(scenario.pools), f"layers[{index}]")
+        if layer.shares_cache is not None:
+            _validate_reader(layer, scenario.layers[:index], f"layers[{index}]")
     used = {layer.pool for layer in cached_layers(scenario)}
     for index in range(len(scenario.pools)):
         _require(index in used, f"pools[{index}]", "no layer with KV heads uses this pool")
     elements = sum(pool_elements(layer, scenario.pools[layer.pool]) for layer in scenario.layers)
     in_range("pools", elements, 1, MAX_CACHE_ELEMENTS, "cache elements")
+
+
+def _validate_reader(layer: Layer, earlier: tuple[Layer, ...], field: str) -> None:
+    owners = {each.id: each for each in earlier if each.kv_heads and each.shares_cache is None}
+    cause = f"no earlier layer {layer.shares_cache} has a cache of its own"
+    _require(layer.shares_cache in owners, f"{field}.shares_cache", cause)
+    owner = owners[layer.shares_cache or 0]
+    for name in CACHE_FIELDS:
+        cause = f"it must be {getattr(owner, name)}, as in layer {owner.id}, whose cache it reads"
+        _require(getattr(layer, name) == getattr(owner, name), f"{field}.{name}", cause)
 
 
 def validate_layer(layer: Layer, pools: int, field: str) -> None:
@@ -132,6 +150,22 @@ def validate_layer(layer: Layer, pools: int, field: str) -> None:
             f"{field}.sinks",
             f"expected {layer.q_heads} logits within ±1e6, one a query head",
         )
+    if layer.alibi is not None:
+        _require(
+            len(layer.alibi) == layer.q_heads and all(0 <= slope <= 16 for slope in layer.alibi),
+            f"{field}.alibi",
+            f"expected {layer.q_heads} slopes from 0 to 16, one a query head",
+        )
+        # Kernels shift the bias as suits them, which changes only a sink's weight.
+        _require(layer.sinks is None, f"{field}.alibi", "ALiBi with sinks has no one meaning")
+    in_range(f"{field}.k_scale", layer.k_scale, 2**-12, 2**6)
+    in_range(f"{field}.v_scale", layer.v_scale, 2**-12, 2**6)
+    if layer.latent:
+        holds_v = layer.kv_heads <= 1 and layer.value_dim < layer.head_dim
+        cause = "a latent cache has one KV head, and a v_head_dim below its head_dim"
+        _require(holds_v, f"{field}.latent", cause)
+        cause = "a latent cache has one scale, so it must equal k_scale"
+        _require(layer.v_scale == layer.k_scale, f"{field}.v_scale", cause)
 
 
 def _validate_step(scenario: Scenario, step: Step, field: str) -> None:
@@ -168,6 +202,10 @@ def _validate_row(scenario: Scenario, row: Row, field: str) -> None:
         f"{field}.q_len",
         f"{row.q_len} queries do not fit in kv_len {row.kv_len}, which includes them",
     )
+    if row.mask is not None:
+        _validate_mask(row, row.mask, f"{field}.mask")
+        cause = "a mask gives no positions for the ALiBi of a layer"
+        _require(not any(layer.alibi for layer in scenario.layers), f"{field}.mask", cause)
     _require(
         len(row.pages) == len(scenario.pools),
         f"{field}.pages",
@@ -189,6 +227,18 @@ def _validate_row(scenario: Scenario, row: Row, field: str) -> None:
             _validate_pages(
                 pages, pool, evictable_pages(row.q_len, row.kv_len, pool, window), where
             )
+
+
+def _validate_mask(row: Row, mask: tuple[str, ...], field: str) -> None:
+    _require(not row.is_padding, field, "a padding row has no mask")
+    _require(len(mask) == row.q_len, field, f"expected {row.q_len} lines, one a query")
+    width = len(mask[0])
+    cause = f"a line covers the row's last keys, so it has {row.q_len} to {row.kv_len} digits"
+    _require(row.q_len <= width <= row.kv_len, f"{field}[0]", cause)
+    for index, line in enumerate(mask):
+        where = f"{field}[{index}]"
+        _require(len(line) == width and not line.strip("01"), where, f"expected {width} of 0 and 1")
+        _require(line[index - row.q_len] == "1", where, "a query must see its own key")
 
 
 def _validate_pages(pages: tuple[int, ...], pool: Pool, evictable: int, field: str) -> None:

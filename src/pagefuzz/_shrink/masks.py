@@ -1,0 +1,41 @@
+"""Brings masks as near to the causal one as the failure allows."""
+
+from pagefuzz._shrink import edits
+from pagefuzz._shrink.numbers import lower
+from pagefuzz._shrink.structure import drop_chunks
+from pagefuzz._shrink.trial import CROWD, Trial
+from pagefuzz.scenario import Scenario
+
+Mask = tuple[str, ...]
+
+
+def simplify_masks(trial: Trial) -> None:
+    steps = enumerate(trial.best.steps)
+    places = [(s, r) for s, step in steps for r, row in enumerate(step.rows) if row.mask]
+    for step, index in places[:CROWD]:
+        if not trial.attempt(edits.with_row(trial.best, step, index, mask=None)):
+            _simplify(trial, step, index)
+
+
+def _simplify(trial: Trial, step: int, index: int) -> None:
+    def current() -> Mask:
+        return trial.best.steps[step].rows[index].mask or ()
+
+    def with_mask(mask: Mask) -> Scenario:
+        return edits.with_row(trial.best, step, index, mask=mask)
+
+    def odd_lines() -> list[int]:
+        pairs = zip(current(), _causal(current()), strict=True)
+        return [number for number, (line, causal) in enumerate(pairs) if line != causal]
+
+    def with_odd_lines(kept: list[int]) -> bool:
+        pairs = enumerate(zip(current(), _causal(current()), strict=True))
+        return trial.attempt(with_mask(tuple(pair[n not in kept] for n, pair in pairs)))
+
+    start = current()
+    lower(trial, len(start[0]), len(start), lambda n: with_mask(tuple(e[-n:] for e in start)))
+    drop_chunks(odd_lines, with_odd_lines)
+
+
+def _causal(like: Mask) -> Mask:
+    return tuple(("0" * later).rjust(len(like[0]), "1") for later in reversed(range(len(like))))

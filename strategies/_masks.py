@@ -1,0 +1,75 @@
+"""Draft trees and other masks, laid over the rows of finished steps."""
+
+from collections.abc import Collection
+from random import Random
+
+from msgspec.structs import replace
+
+from pagefuzz.scenario import Row, Scenario, Step
+from pagefuzz.scenario._geometry import buffer_tokens, cached_layers, longest_context
+from pagefuzz.strategies._sizes import Budget, near_edge, spread
+
+_MOST_QUERIES = 300
+_MOST_DIGITS = 2**17
+
+
+def with_masks(rng: Random, scenario: Scenario, kinds: Collection[str], budget: Budget) -> Scenario:
+    if any(layer.alibi for layer in scenario.layers):
+        return scenario
+    kind = rng.choice(list(kinds))
+    room = budget.work // len(scenario.steps) // len(cached_layers(scenario))
+
+    def masked_row(row: Row) -> Row:
+        if row.is_padding or row.q_len > _MOST_QUERIES or rng.random() < 0.15:
+            return row
+        return replace(row, mask=_tree(rng, row.q_len) if kind == "tree" else _custom(rng, row))
+
+    def masked(step: Step) -> Step:
+        affordable = buffer_tokens(step) * longest_context(scenario, step) <= room
+        if not affordable or rng.random() < 0.15:
+            return step
+        return replace(step, rows=tuple(map(masked_row, step.rows)))
+
+    return replace(scenario, steps=tuple(map(masked, scenario.steps)))
+
+
+def _tree(rng: Random, size: int) -> tuple[str, ...]:
+    """Parents come before their children. Parent -1 is the last token of the context."""
+    shape, fan_out = rng.randrange(4), rng.randint(2, 4)
+    lines: list[str] = []
+    for node in range(size):
+        parent = (
+            rng.randint(-1, node - 1),
+            (node - 1) // fan_out,
+            max(-1, node - fan_out),
+            node - 1 if rng.random() < 0.7 else rng.randint(-1, node - 1),
+        )[shape]
+        inherited = lines[parent][:node] if parent >= 0 else "0" * node
+        lines.append(inherited + "1".ljust(size - node, "0"))
+    return tuple(lines)
+
+
+def _custom(rng: Random, row: Row) -> tuple[str, ...]:
+    """Lines are built as integers, whose lowest bit is the row's last key."""
+    q_len, most = row.q_len, min(row.kv_len, _MOST_DIGITS // row.q_len)
+    width = rng.choice((q_len, most, max(q_len, near_edge(rng, q_len, most))))
+    everything, block = (1 << width) - 1, spread(rng, 2, q_len + 1)
+    start, end = sorted(rng.randint(0, width) for _ in range(2))
+    hole, style = (1 << end) - (1 << start), rng.randrange(5)
+    lines = []
+    for later in reversed(range(q_len)):
+        causal = everything >> later << later
+        match style:
+            case 0:  # blocks that see all of themselves, as image tokens do
+                seen = everything >> later // block * block << later // block * block
+            case 1:  # a run that no query sees, as when only the first and last keys are kept
+                seen = causal & ~hole
+            case 2:  # items packed into one row, which see the context and not each other
+                item_start = min(q_len, (later // block + 1) * block)
+                seen = causal & ~((1 << q_len) - (1 << item_start))
+            case 3:
+                seen = causal & rng.getrandbits(width)
+            case _:
+                seen = rng.getrandbits(width) if rng.random() < 0.8 else 0
+        lines.append(format(seen | 1 << later, f"0{width}b"))
+    return tuple(lines)
