@@ -43,9 +43,11 @@ def _shipped(target: str, distribution: str, *architectures: str) -> Entry:
 _SHIPPED = {
     "tiled": _shipped("tiled:Tiled", "pagefuzz"),
     "flex": _shipped("flex:Flex", "torch"),
+    "flex-compiled": replace(_shipped("flex_compiled:CompiledFlex", "torch"), gpu_only=True),
     "fa2-varlen": _shipped("flash_attn2:Varlen", "flash-attn"),
     "fa2-kvcache": _shipped("flash_attn2:WithKVCache", "flash-attn"),
     "fa3": _shipped("flash_attn3:FlashAttention3", "vllm", "sm90"),
+    "fa3-chunked": _shipped("flash_attn3_chunked:ChunkedPrefill", "vllm", "sm90"),
     "flashinfer-decode": _shipped("flashinfer:Decode", "flashinfer-python"),
     "flashinfer-decode-tc": _shipped("flashinfer:TensorCoreDecode", "flashinfer-python"),
     "flashinfer-prefill-fa2": _shipped("flashinfer:PrefillFA2", "flashinfer-python"),

@@ -18,6 +18,8 @@ COMMON = Supports(
     window=True,
     non_causal=True,
     softcap=True,
+    alibi=True,
+    shared_cache=True,
     tanh_error=2**-11,  # the hardware's tanh.approx
 )
 
@@ -26,11 +28,19 @@ def window_size(layer: Layer) -> tuple[int, int]:
     return (layer.window - 1 if layer.window else -1, -1)
 
 
+def slopes(model: Model) -> dict[int, Tensor]:
+    return {
+        layer.id: torch.tensor(layer.alibi, dtype=torch.float32, device=model.device)
+        for layer in model.layers
+        if layer.alibi
+    }
+
+
 class Varlen:
     supports = COMMON
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.cache = cache
+        self.cache, self.slopes = cache, slopes(model)
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
@@ -48,6 +58,7 @@ class Varlen:
             causal=layer.causal,
             window_size=window_size(layer),
             softcap=layer.softcap or 0.0,
+            alibi_slopes=self.slopes.get(layer.id),
             return_attn_probs=True,
             block_table=batch.page_tables[layer.pool],
         )
@@ -67,6 +78,7 @@ class WithKVCache:
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.cache, self.num_splits = cache, model.knobs["num_splits"]
+        self.slopes = slopes(model)
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
@@ -77,17 +89,19 @@ class WithKVCache:
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch = self.batch
         by_row = (len(batch.rows), batch.max_q_len)
+        appends = layer.shares_cache is None
         result, lse = flash_attn_with_kvcache(
             q.unflatten(0, by_row),
             *self.cache[layer.id],
-            k=self.new_k.unflatten(0, by_row),
-            v=self.new_v.unflatten(0, by_row),
-            cache_seqlens=batch.kv_lens - batch.max_q_len,
+            k=self.new_k.unflatten(0, by_row) if appends else None,
+            v=self.new_v.unflatten(0, by_row) if appends else None,
+            cache_seqlens=batch.kv_lens - batch.max_q_len if appends else batch.kv_lens,
             block_table=batch.page_tables[layer.pool],
             softmax_scale=layer.scale,
             causal=layer.causal,
             window_size=window_size(layer),
             softcap=layer.softcap or 0.0,
+            alibi_slopes=self.slopes.get(layer.id),
             num_splits=self.num_splits,
             return_softmax_lse=True,
         )

@@ -1,30 +1,61 @@
 """FlashAttention 3, as vLLM builds it. That build has no cache append of its own."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from vllm.vllm_flash_attn import flash_attn_varlen_func
+from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+
+# The knob `schedule`: who divides the work among thread blocks, and for which longest context.
+# vLLM captures for the longest that is allowed, then schedules each replay for its own batch.
+BY_EACH_CALL, AHEAD, AHEAD_FOR_LIVE_ROWS = range(3)
+# What vLLM passes in graphs, where a count that follows the batch would outgrow the buffers.
+SPLITS_IN_GRAPHS = 32
+
+
+class Shape(NamedTuple):
+    """What a schedule depends on, under the library's names. Layers that agree share one."""
+
+    num_heads_q: int
+    num_heads_kv: int
+    headdim: int
+    headdim_v: int
+    page_size: int
+    causal: bool
+    window_size: tuple[int, int]
+    has_softcap: bool
+
+
+def window_size(layer: Layer) -> tuple[int, int]:
+    return (layer.window - 1 if layer.window else -1, -1)
 
 
 class FlashAttention3:
     supports = Supports(
         devices=["cuda"],
         head_dims=range(8, 257, 8),
-        head_dim_pairs=[(192, 128)],
+        # It takes QK 136-192 with V 104-128, and QK up to 64 with V up to 512.
+        head_dim_pairs=[(192, 128), (160, 112), (64, 32), (64, 128), (64, 256), (64, 512)],
+        latent_dims=[(576, 512), (320, 256)],
         graphs=True,
         window=True,
         non_causal=True,
         softcap=True,
         sinks=True,
-        knobs={"num_splits": (0, 1, 2, 3, 7, 32)},
+        shared_cache=True,
+        knobs={
+            "num_splits": (0, 1, 2, 3, 7, 32),
+            "schedule": (BY_EACH_CALL, AHEAD, AHEAD_FOR_LIVE_ROWS),
+            "allocates_out": (0, 1),
+        },
         tanh_error=2**-11,  # the hardware's tanh.approx
     )
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.cache, self.num_splits = cache, model.knobs["num_splits"]
+        self.cache, self.knobs, self.dtype = cache, model.knobs, model.dtype
         for layer in model.layers:
             plain = layer.q_heads <= 64 and layer.value_dim == layer.head_dim
             if layer.sinks and not (plain and model.dtype == torch.bfloat16):
@@ -36,26 +67,71 @@ class FlashAttention3:
             for layer in model.layers
             if layer.sinks
         }
+        self.shapes = {
+            layer.id: Shape(
+                num_heads_q=layer.q_heads,
+                num_heads_kv=layer.kv_heads,
+                headdim=layer.head_dim - layer.value_dim if layer.latent else layer.head_dim,
+                headdim_v=layer.value_dim,
+                page_size=model.pools[layer.pool].page_size,
+                causal=layer.causal,
+                window_size=window_size(layer),
+                has_softcap=layer.softcap is not None,
+            )
+            for layer in model.layers
+            if layer.kv_heads
+        }
+        # Up to four vectors of rows, each padded to a multiple of 4, and a semaphore.
+        size = 4 * (limits.max_rows + 3) + 1
+        self.schedule_buffers = {
+            shape: torch.zeros(size, dtype=torch.int32, device=model.device)
+            for shape in self.shapes.values()
+            if self.knobs["schedule"] != BY_EACH_CALL
+        }
 
     def plan(self, batch: Batch) -> None:
-        self.batch = batch
+        self.batch, self.num_splits = batch, self.knobs["num_splits"]
+        max_kv_len = batch.max_kv_len
+        if self.knobs["schedule"] == AHEAD_FOR_LIVE_ROWS and batch.bucket:
+            self.num_splits = self.num_splits or SPLITS_IN_GRAPHS
+            if not all(row.is_padding for row in batch.rows):
+                max_kv_len = max(row.kv_len for row in batch.rows)
+        self.schedules = {}
+        for shape, buffer in self.schedule_buffers.items():
+            schedule = get_scheduler_metadata(
+                batch_size=len(batch.rows),
+                max_seqlen_q=batch.max_q_len,
+                max_seqlen_k=max_kv_len,
+                cache_seqlens=batch.kv_lens,
+                qkv_dtype=self.dtype,
+                cu_seqlens_q=batch.q_indptr,
+                num_splits=self.num_splits,
+                **shape._asdict(),
+            )
+            self.schedules[shape] = buffer.zero_()[: len(schedule)].copy_(schedule)
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        batch = self.batch
+        batch, (k, v), q_v = self.batch, self.cache[layer.id], None
+        if layer.latent:
+            # It adds q_v·v to q·k, so q and k keep only the channels that V lacks.
+            q_v, q, k = q[..., : layer.value_dim], *(x[..., layer.value_dim :] for x in (q, k))
         result, lse = flash_attn_varlen_func(
             q,
-            *self.cache[layer.id],
+            k,
+            v,
+            q_v=q_v,
             max_seqlen_q=batch.max_q_len,
             cu_seqlens_q=batch.q_indptr,
             max_seqlen_k=batch.max_kv_len,
             seqused_k=batch.kv_lens,
             softmax_scale=layer.scale,
             causal=layer.causal,
-            window_size=[layer.window - 1 if layer.window else -1, -1],
+            window_size=window_size(layer),
             softcap=layer.softcap or 0.0,
             block_table=batch.page_tables[layer.pool],
             return_softmax_lse=True,
-            out=out,
+            out=None if self.knobs["allocates_out"] else out,
+            scheduler_metadata=self.schedules.get(self.shapes[layer.id]),
             num_splits=self.num_splits,
             s_aux=self.sinks.get(layer.id),
             fa_version=3,
