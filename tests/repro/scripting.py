@@ -9,8 +9,9 @@ import torch
 from building import eager, layer, pool, replay, row, scenario
 
 from pagefuzz._harness.run import run_scenario
+from pagefuzz._repro.needs import ATTEMPTS
 from pagefuzz._repro.order import Order
-from pagefuzz._repro.proof import Ending
+from pagefuzz._repro.proof import Ending, shown_by
 from pagefuzz._repro.script import Writer
 from pagefuzz._store.fixture import Fixture
 from pagefuzz.backends._registry import load
@@ -37,6 +38,15 @@ GRAPHS = scenario(
     fused_qkv=True,
     overlap=True,
 )
+
+
+def assert_fails_until_fixed(writer, monkeypatch, attempt=ATTEMPTS[0]):
+    script = writer.script(attempt)
+    ending = execute(script)
+    assert shown_by(ending, writer.failure), ending.output
+    monkeypatch.delenv("DEFECT")
+    assert execute(script).output == ""
+    return script
 
 
 def failure_of(spec, case):

@@ -11,6 +11,7 @@ from scripting import (
     LONG,
     ONE_CALL,
     STEPS,
+    assert_fails_until_fixed,
     execute,
     failure_of,
     writer_for,
@@ -29,15 +30,6 @@ KINDS = {
     "class, one call": (CLASS, ONE_CALL),
     "class, graphs": (CLASS, GRAPHS),
 }
-
-
-def assert_fails_until_fixed(writer, monkeypatch, attempt=SHORTEST):
-    script = writer.script(attempt)
-    ending = execute(script)
-    assert shown_by(ending, writer.failure), ending.output
-    monkeypatch.delenv("DEFECT")
-    assert execute(script).output == ""
-    return script
 
 
 @pytest.mark.parametrize("kind", KINDS)

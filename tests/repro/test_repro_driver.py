@@ -42,9 +42,9 @@ def test_a_correct_backend_passes_drawn_cases():
 )
 def test_the_answer_and_the_bound_are_the_oracles(check, dtype, options):
     flags = {check, "windows", "non_causal", "softcaps"}
-    values = {"sink": "", "logit_error": " + 0.001", "tanh_error": 0.002, "lse_slack": LSE_SLACK}
+    values = {"logit_error": " + 0.001", "tanh_error": 0.002, "lse_slack": LSE_SLACK}
     scope = {"torch": torch}
-    exec(rendered(checks.REFERENCE, flags, values), scope)
+    exec(rendered(checks.REFERENCE, flags, values | {"options": ""}), scope)
     generator = torch.Generator().manual_seed(0)
     q, k, v = (3 * torch.randn(n, 16, generator=generator).to(dtype) for n in (4, 9, 9))
     ours = scope["reference"](layer(**options), q, k, v)

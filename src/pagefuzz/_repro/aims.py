@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from pagefuzz._data.inputs import Inputs
+from pagefuzz._data.masks import row_mask
 from pagefuzz._data.tokens import NAN
 from pagefuzz._verdict import Diagnosis, Failure
 from pagefuzz.scenario import Layer
@@ -42,7 +43,7 @@ def aims_for(inputs: Inputs, failure: Failure, most: int) -> Aims:
     if suspect is None and most > 1 and not is_flat:
         suspect = keys.slot_at(rows[row].kv_len - end + worst)
     if suspect is not None:
-        aims[worst, head] = keys.shared_with(suspect, rows[row].kv_len - end + worst)
+        aims[worst, head] = keys.shared_with(suspect, rows[row].kv_len - end + worst, head)
     return {step: {layer.id: aims}} if aims else {}
 
 
@@ -53,7 +54,7 @@ class _Keys:
         self.inputs, self.step, self.layer = inputs, step, layer
         self.timeline = inputs.timelines[layer.pool]
         self.state, self.size = self.timeline.steps[step], self.timeline.pool.page_size
-        self.pages = self.state.table[row]
+        self.row, self.pages = inputs.scenario.steps[step].rows[row], self.state.table[row]
         held = np.unique(self.state.cell_pages[row])
         self.cells = (held[:, None] * self.size + np.arange(self.size)).ravel()
 
@@ -69,13 +70,29 @@ class _Keys:
         slots = self.timeline.slots[self.cells[places.numpy()]]
         return {int(s): round(value, 1) for s, value in zip(slots, values.tolist(), strict=True)}
 
-    def shared_with(self, suspect: int, position: int) -> dict[int, float]:
+    def shared_with(self, suspect: int, position: int, head: int) -> dict[int, float]:
         """Nearly all the weight, split between the suspect and a key that the query sees."""
         first = max(0, position + 1 - (self.layer.window or position + 1))
-        partners = (self.slot_at(each) for each in ((first + position) // 2, first, position))
-        partner = next((slot for slot in partners if slot != suspect), suspect)
-        logit = min(math.log(position + 1 - first) + 4, self.layer.scale * _LARGEST_PRODUCT)
-        return dict.fromkeys((suspect, partner), round(logit, 1))
+        places = [(first + position) // 2, first, position]
+        if self.row.mask:
+            seen = np.flatnonzero(row_mask(self.row, self.layer)[position - self.row.kv_len])
+            places = seen[[len(seen) // 2, 0, -1]].tolist()
+        elif self.layer.alibi:
+            places = [position, max(first, position - 1)]
+        partner = next((slot for slot in map(self.slot_at, places) if slot != suspect), suspect)
+        logit, most = math.log(position + 1 - first) + 4, self.layer.scale * _LARGEST_PRODUCT
+        return {
+            slot: round(min(logit + self._penalty(slot, position, head), most), 1)
+            for slot in (suspect, partner)
+        }
+
+    def _penalty(self, slot: int, position: int, head: int) -> float:
+        """What ALiBi takes from the logit of a slot in the row's table."""
+        entries = np.flatnonzero(self.pages == slot // self.size)
+        if not (self.layer.alibi and len(entries)):
+            return 0.0
+        distance = abs(int(entries[0]) * self.size + slot % self.size - position)
+        return self.layer.alibi[head] * distance
 
     def slot_at(self, position: int) -> int:
         return int(self.pages[position // self.size]) * self.size + position % self.size

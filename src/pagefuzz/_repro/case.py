@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from pagefuzz._data.inputs import Inputs
@@ -15,10 +16,14 @@ from pagefuzz._harness.staging import Stage, Staged
 from pagefuzz._repro.aims import Aims
 from pagefuzz._repro.literals import Call, Code
 from pagefuzz.scenario import Bucket, Layer, Scenario, Supports
+from pagefuzz.scenario._geometry import cache_scales
 
 _CPU = torch.device("cpu")
 _LAYER_FIELDS = ("id", "pool", "q_heads", "kv_heads", "group", "head_dim", "value_dim", "scale")
-_LAYER_OPTIONS = ("v_head_dim", "window", "causal", "softcap", "sinks")
+_LAYER_OPTIONS = (
+    *("v_head_dim", "window", "causal", "softcap", "sinks", "alibi"),
+    *("cache_dtype", "k_scale", "v_scale", "latent", "shares_cache"),
+)
 _POOL_OPTIONS = ("scratch_page", "layout", "storage", "pages_per_block")
 
 
@@ -68,6 +73,10 @@ class Case:
         return Call("struct", fields)
 
     def _layer(self, layer: Layer, flags: Collection[str], wanted: Collection[str]) -> Call:
+        if "class" not in flags:
+            # A function is not shown the scales that a 16-bit cache ignores.
+            k_scale, v_scale = cache_scales(layer)
+            layer = replace(layer, k_scale=k_scale, v_scale=v_scale)
         named = [name for name in _LAYER_FIELDS if layer.kv_heads or name != "group"]
         described = _struct(layer, named, _LAYER_OPTIONS, wanted)
         if "shifted" in flags and layer.kv_heads:
@@ -94,12 +103,14 @@ class Case:
         if batch.bucket:
             owner = f"graph {list(self.stage.captures).index(batch.bucket)}"
         loads = [self.loaded_slots(number, pool, flags)[1].tolist() for pool in pools]
+        masks = {index: row.mask for index, row in enumerate(batch.rows) if row.mask}
         optional = {
             "bucket": ("graphs", batch.bucket and _bucket(batch.bucket)),
             "buffers": ("buffers", "shared" if self.scenario.shared_buffers else owner),
             "requests": ("requests", [row.request for row in batch.rows]),
             "max_q_len": ("max_q_len", batch.max_q_len),
             "max_kv_len": ("max_kv_len", batch.max_kv_len),
+            "masks": ("masks", masks if batch.masks else None),
             "new_slots": ("appends", by_pool("slots")),
             "loaded_slots": ("loads", loads),
             "nan_slots": ("nans", [self._nan_spans(number, pool) for pool in pools]),

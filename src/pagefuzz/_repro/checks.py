@@ -4,14 +4,19 @@ An error, a crash and a hang need neither: they end the script by themselves.
 """
 
 REFERENCE = '''
-def reference(layer, q, k, v$sink):
+def reference(layer, q, k, v$options):
     """One head in float64, and the error that rounding allows. `q` is the last of the tokens."""
     unit, tiny = torch.finfo(q.dtype).eps / 2, torch.finfo(q.dtype).tiny  %if output
+    k, v = rounded(layer, "k", k), rounded(layer, "v", v)  %if fp8
     q, k, v = (x.cpu().double() for x in (q, k, v))
+    %if not one_mask
     distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
     hidden = (distance < 0) & layer.causal  %if non_causal
     hidden = distance < 0  %if not non_causal
     hidden |= distance >= (layer.window or len(k))  %if windows
+    %end
+    hidden = ~visible[:, -len(k) :].cpu()  %if one_mask
+    hidden = hidden if visible is None else ~visible[:, -len(k) :].cpu()  %if step_masks
     logits = layer.scale * q @ k.T
     largest = (layer.scale * q.abs() @ k.abs().T).masked_fill(hidden, 0).amax(1, keepdim=True)
     roundings = 2 * layer.head_dim**0.5 + layer.head_dim / 2
@@ -20,6 +25,10 @@ def reference(layer, q, k, v$sink):
     if layer.softcap:
         logits = layer.softcap * torch.tanh(logits / layer.softcap)
         delta += $tanh_error * logits.abs().masked_fill(hidden, 0).amax(1, keepdim=True)
+    %end
+    %if slopes
+    logits -= slope * distance.abs().double()
+    delta += 4 * 2**-24 * slope * kv_len
     %end
     logits = logits.masked_fill(hidden, -torch.inf)
     %if lse
@@ -31,6 +40,7 @@ def reference(layer, q, k, v$sink):
     out = p @ v
     bound = (4 * unit + (~hidden).sum(1, keepdim=True) * 2**-24) * (p @ v.abs())
     bound += 2 * p.clamp(max=unit * tiny) @ v.abs() + 4 * unit * tiny + 2**-20 * (lse * out).abs()
+    bound += 4 * unit * tiny * max(0, layer.v_scale - 1) * bool(layer.cache_dtype)  %if large_scales
     return out, bound + delta * (p @ v**2 - out**2).clamp(min=0).sqrt()
     %end
 '''
@@ -49,15 +59,25 @@ def check(case, number, step, inputs, kv, got):
         if layer.sinks:  # libraries disagree on whether the LSE includes the sink
             continue
         %end
+        %if alibi
+        if layer.alibi:  # libraries disagree on where the bias is zero
+            continue
+        %end
         %end
         size, (start, end) = case.pools[layer.pool].page_size, inputs["q_indptr"][row : row + 2]
         keys = torch.arange(step.kv_lens[row], device=DEVICE)
         keys = keys[-(step.q_lens[row] - 1 + (layer.window or len(keys))) :]  %if windows
         slots = inputs["page_table", layer.pool][row, keys // size] * size + keys % size
+        %if masks
+        visible = None
+        if step.masks is not None:
+            visible = inputs["mask", layer.id][start:end, : step.kv_lens[row]]
+        %end
         for head in range(layer.q_heads):
             k, v = (half[slots, head // layer.group] for half in kv[layer.id])
             sink = layer.sinks[head] if layer.sinks else -torch.inf  %if sink_logits
-            right, bound = reference(layer, inputs["q", layer.id][start:end, head], k, v$sink)
+            slope, kv_len = layer.alibi[head] if layer.alibi else 0, step.kv_lens[row]  %if slopes
+            right, bound = reference(layer, inputs["q", layer.id][start:end, head], k, v$options)
             found = got[layer.id][start:end, head].cpu()  %if output
             found = got[layer.id][start:end, head, None].cpu()  %if lse
             excess = ((found - right).abs() / bound).nan_to_num(nan=torch.inf)
@@ -73,7 +93,8 @@ def check(case, number, kv, got):
     for layer in case.layers:
         pool = case.pools[layer.pool]  %if scratch_page
         for name, found, right in zip("KV", got[layer.id], kv[layer.id]):
-            wrong = found.view(torch.int16) != right.view(found.shape).view(torch.int16)
+            right = quantized(layer, name.lower(), right)  %if fp8
+            wrong = found.view($bits) != right.view(found.shape).view($bits)
             wrong[pool.scratch_page] = False  # padding may be written there  %if scratch_page
             for page, slot in wrong.flatten(2).any(2).nonzero().tolist():
                 where = f"step {number}, layer {layer.id}, slot {slot} of page {page}"
@@ -155,9 +176,9 @@ OBSERVATIONS = {
     ],
     "guards": [
         "# With the tensors erased, each buffer must hold nothing but its canary.",
-        "canary = lambda tensor: 777 if tensor.is_floating_point() else 1",
+        "canary = lambda tensor: $canary if tensor.is_floating_point() else 1",
         "for tensor in [*given.values(), *(half for halves in cache.values() for half in halves)]:",
         "    tensor.fill_(canary(tensor))",
-        "results.append([{name: (x != canary(x)).sum() for name, x in buffers.items()}])",
+        "results.append([{name: (x$widened != canary(x)).sum() for name, x in buffers.items()}])",
     ],
 }

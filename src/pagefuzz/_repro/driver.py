@@ -15,7 +15,8 @@ IMPORTS = {
 }
 GLOBALS = (
     "CASE Canaries DEVICE EARLIER FOUND KVCache "
-    "batch_of capture case check declared ints prepare reference run struct struct_type watched"
+    "batch_of capture case check declared ints mask_of prepare quantized reference rounded run "
+    "struct struct_type watched"
 )
 
 PRELUDE = """
@@ -63,16 +64,23 @@ def run(case):
     buffers = {}  %if buffers
     graphs = {}  %if graphs
     for layer in case.layers:
+        %if readers
+        if layer.shares_cache is not None:
+            cache[layer.id] = cache[layer.shares_cache]
+            continue
+        %end
         pool = case.pools[layer.pool]
         shape = (pool.pages, pool.page_size, layer.kv_heads)
+        dtype = getattr(torch, layer.cache_dtype) if layer.cache_dtype else case.dtype  %if fp8
         %if strided
-        memory = torch.full([layer.memory], 777, dtype=case.dtype, device=DEVICE)
+        memory = torch.full([layer.memory], $canary, dtype=$cache_dtype, device=DEVICE)
         buffers["the cache", layer.id] = memory  %if guards
         k = memory.as_strided((*shape, layer.head_dim), layer.k_strides, layer.k_offset)
         v = memory.as_strided((*shape, layer.value_dim), layer.v_strides, layer.v_offset)
         %else
-        k = torch.zeros(*shape, layer.head_dim, dtype=case.dtype, device=DEVICE)
-        v = torch.zeros(*shape, layer.value_dim, dtype=case.dtype, device=DEVICE)
+        k = torch.zeros(*shape, layer.head_dim, dtype=$cache_dtype, device=DEVICE)
+        v = torch.zeros(*shape, layer.value_dim, dtype=$cache_dtype, device=DEVICE)
+        v = k[..., : layer.value_dim] if layer.latent else v  %if latent
         %end
         cache[layer.id] = KVCache(k, v)  %if class
         cache[layer.id] = k, v  %if not class
@@ -88,6 +96,9 @@ def run(case):
     %if sinks_argument
     sinks = {x.id: x.sinks and torch.tensor(x.sinks, device=DEVICE) for x in case.layers}
     %end
+    %if alibi_argument
+    slopes = {x.id: x.alibi and torch.tensor(x.alibi, device=DEVICE) for x in case.layers}
+    %end
     %if buffers
 
     def place(step, name, tensor):
@@ -96,7 +107,7 @@ def run(case):
             size = case.capacity or tensor.numel()  %if shared
             size = tensor.numel()  %if not shared
             buffers[name, step.buffers] = tensor.new_empty(512 + size + 512)
-        memory = buffers[name, step.buffers].fill_(777 if tensor.is_floating_point() else 1)
+        memory = buffers[name, step.buffers].fill_($canary if tensor.is_floating_point() else 1)
         return memory[512 : 512 + tensor.numel()].view(tensor.shape).copy_(tensor)
     %end
 
@@ -105,7 +116,11 @@ def run(case):
         for layer in case.layers:
             q, out = given["q", layer.id], given["out", layer.id]
             %if class
-            adapter.write(layer, given["k", layer.id], given["v", layer.id])  %if writes
+            %if writes
+            if layer.shares_cache is None:  %if readers
+                adapter.write(layer, given["k", layer.id], given["v", layer.id])  %if readers
+            adapter.write(layer, given["k", layer.id], given["v", layer.id])  %if not readers
+            %end
             result = adapter.attend(layer, q, out)
             %else
             result = $call
@@ -121,9 +136,13 @@ def run(case):
     for step, inputs, before, kv in steps:  %if writes
     for step, inputs, kv in steps:  %if not writes
         for layer in case.layers:
-            for half, right in zip(cache[layer.id], before[layer.id]):  %if writes
-            for half, right in zip(cache[layer.id], kv[layer.id]):  %if not writes
+            %if fp8
+            for kind, half, right in zip("kv", cache[layer.id], $contents[layer.id]):
+                half.copy_(quantized(layer, kind, right).view(half.shape))
+            %else
+            for half, right in zip(cache[layer.id], $contents[layer.id]):
                 half.copy_(right.view(half.shape))
+            %end
         %if lag
         if case.overlap:
             torch.cuda._sleep(100_000_000)  # the device is busy, so the host runs ahead of it
@@ -137,7 +156,7 @@ def run(case):
             fused = given["qkv", layer.id] = place(step, ("qkv", layer.id), fused)  %if buffers
             views = fused.split([part[0].numel() for part in parts], dim=1)
             for kind, view, part in zip("qkv", views, parts):
-                given[kind, layer.id].fill_(777)  %if guards
+                given[kind, layer.id].fill_($canary)  %if guards
                 given[kind, layer.id] = view.view(part.shape)
         %end
         adapter.plan(batch_of(case, step, given))  %if class
@@ -147,7 +166,7 @@ def run(case):
             graphs[step.bucket] = $capture(lambda: forward(step, given))
             %if guards
             for tensor in given.values():
-                tensor.fill_(777 if tensor.is_floating_point() else 1)
+                tensor.fill_($canary if tensor.is_floating_point() else 1)
             %end
             continue
         ${lses}graphs[step.bucket]() if step.bucket else $eager(step, given)
@@ -176,8 +195,12 @@ def batch_of(case, step, given):
     for row, (request, q_len, kv_len) in enumerate(zip(step.requests, step.q_lens, step.kv_lens)):
         counts = [-(-kv_len // pool.page_size) for pool in case.pools]
         pages = tuple(tuple(table[row][:count]) for table, count in zip(step.page_tables, counts))
-        lengths = {"q_len": q_len, "kv_len": kv_len}
-        rows.append(struct(request=request, is_padding=request is None, pages=pages, **lengths))
+        fields = {"q_len": q_len, "kv_len": kv_len}
+        %if row_masks
+        fields["mask"] = (step.masks or {}).get(row)  %if masks
+        fields["mask"] = None  %if not masks
+        %end
+        rows.append(struct(request=request, is_padding=request is None, pages=pages, **fields))
     %end
     return struct(
         rows=tuple(rows),  %if host_rows
@@ -190,6 +213,13 @@ def batch_of(case, step, given):
         page_tables=tuple(given["page_table", pool] for pool in pools),
         block_tables=tuple(given["block_table", pool] for pool in pools),  %if block_tables
         slots=tuple(given["slots", pool] for pool in pools),  %if appends
+        %if batch_masks
+        %if masks
+        masks={x.id: given["mask", x.id] for x in case.layers if step.masks is not None},
+        %else
+        masks={},
+        %end
+        %end
     )
 """
 
@@ -225,4 +255,8 @@ ARGUMENTS = {
     "causal": "layer.causal",
     "softcap": "layer.softcap",
     "sinks": "sinks[layer.id]",
+    "alibi": "slopes[layer.id]",
+    "mask": 'given.get(("mask", layer.id))',
+    "k_scale": "layer.k_scale",
+    "v_scale": "layer.v_scale",
 }

@@ -48,6 +48,9 @@ def flags_for(
     scaled = (
         data.queries == "flat" or (data.gain, data.value_scale) != (1, 1)
     ) and not attempt.exact
+    masks = any(row.mask for row in rows)
+    alibi, latent = any(layer.alibi for layer in layers), any(layer.latent for layer in layers)
+    fp8 = [layer for layer in layers if layer.cache_dtype]
     holds = {
         check: True,
         order.device: True,
@@ -78,13 +81,25 @@ def flags_for(
         "scratch_page": check == "cache" and cases[0].supports.scratch_page,
         "block_tables": is_class and "block_tables" in read,
         "max_q_len": "max_q_len" in read,
-        "max_kv_len": "max_kv_len" in read,
+        "max_kv_len": masks or "max_kv_len" in read,
         "windows": any(layer.window for layer in layers),
         "non_causal": any(not layer.causal for layer in layers),
         "softcaps": any(layer.softcap for layer in layers),
         "sinks": sinks,
         "sink_logits": sinks and check == "output",
         "sinks_argument": not is_class and "sinks" in read,
+        "alibi": alibi,
+        "slopes": alibi and check == "output",
+        "alibi_argument": not is_class and "alibi" in read,
+        "fp8": bool(fp8),
+        "mixed_caches": 0 < len(fp8) < len(layers),
+        "large_scales": any(layer.v_scale > 1 for layer in fp8),
+        "latent": latent,
+        "latent_values": latent and data.queries == "flat" and not attempt.exact,
+        "readers": any(layer.shares_cache is not None for layer in layers),
+        "masks": masks,
+        "batch_masks": "masks" in read,
+        "row_masks": "mask" in read,
     }
     flags = traits | {flag for flag, is_needed in holds.items() if is_needed}
     loads = (
@@ -103,7 +118,11 @@ def fields_for(flags: Collection[str], read: Collection[str]) -> set[str]:
         "non_causal": "causal",
         "softcaps": "softcap",
         "sinks": "sinks",
+        "alibi": "alibi",
+        "fp8": "cache_dtype k_scale v_scale",
+        "latent": "latent",
+        "readers": "shares_cache",
         "scratch_page": "scratch_page",
         "block_tables": "pages_per_block",
     }
-    return {*read, *(field for flag, field in of_driver.items() if flag in flags)}
+    return {*read, *" ".join(of_driver[flag] for flag in flags if flag in of_driver).split()}

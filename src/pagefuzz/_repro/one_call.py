@@ -21,6 +21,7 @@ def run($fields):
     v = (v == v.amax(-1, keepdim=True)) + v / 1024  # so that the output counts the tokens seen
     %end
     q, v = q * $q_gain, v * $v_gain  %if scaled
+    k[..., : layer.value_dim] = v  %if latent_values
     q[..., 0], k[..., 0] = layer.anchor.q, layer.anchor.k  # shifts every logit  %if shifted
     %if nans
     for start, stop in nan_slots:
@@ -33,21 +34,30 @@ def run($fields):
         wanted = torch.tensor(list(logits.values())).double() / layer.scale
         q[token, head$channels] = k[aimed].cpu().double().pinverse() @ wanted
     %end
+    v = k[..., : layer.value_dim]  # a latent cache holds V as the first channels of K  %if latent
+    %if fp8
+    k, v = rounded(layer, "k", k).to(dtype), rounded(layer, "v", v).to(dtype)
+    stored_k, stored_v = quantized(layer, "k", k), quantized(layer, "v", v)
+    %end
     %if strided
-    memory = torch.zeros(layer.memory, dtype=dtype, device=DEVICE)
-    paged_k, paged_v = k.unflatten(0, (-1, size)), v.unflatten(0, (-1, size))
+    memory = torch.zeros(layer.memory, dtype=dtype, device=DEVICE)  %if not fp8
+    memory = stored_k.new_zeros(layer.memory)  %if fp8
+    paged_k, paged_v = ${stored}k.unflatten(0, (-1, size)), ${stored}v.unflatten(0, (-1, size))
     k_cache = memory.as_strided(paged_k.shape, layer.k_strides, layer.k_offset).copy_(paged_k)
     v_cache = memory.as_strided(paged_v.shape, layer.v_strides, layer.v_offset).copy_(paged_v)
     %else
-    k_cache, v_cache = (half.unflatten(0, (-1, size)).clone() for half in (k, v))
+    k_cache, v_cache = (half.unflatten(0, (-1, size)).clone() for half in (${stored}k, ${stored}v))
+    v_cache = k_cache[..., : layer.value_dim]  %if latent
     %end
     %if writes
     slots = ints(new_slots)  # -1 for padding
     new_k, new_v = k[slots].nan_to_num(), v[slots].nan_to_num()  %if nans
     new_k, new_v = k[slots], v[slots]  %if not nans
-    for half in (k_cache, v_cache):  # the adapter must put the new tokens there itself
-        half[slots[slots >= 0] // size, slots[slots >= 0] % size] *= -1
+    for half in $halves:  # the adapter must put the new tokens there itself
+        half[slots[slots >= 0] // size, slots[slots >= 0] % size] *= -1  %if not fp8
+        half.view(torch.uint8)[slots[slots >= 0] // size, slots[slots >= 0] % size] ^= 128  %if fp8
     %end
+    mask = mask_of(layer, q_lens, kv_lens, masks, (len(q), max(kv_lens)))  %if masks
     out = q.new_full((len(q), layer.q_heads, layer.value_dim), torch.nan)
     faulthandler.dump_traceback_later($timeout, exit=True)  %if hang
     %if class
@@ -55,6 +65,10 @@ def run($fields):
     rows = []
     for request, q_len, kv_len, entries in zip(requests, q_lens, kv_lens, page_table):
         row = {"q_len": q_len, "kv_len": kv_len, "pages": (tuple(entries[: -(-kv_len // size)]),)}
+        %if row_masks
+        row["mask"] = masks.get(len(rows))  %if masks
+        row["mask"] = None  %if not masks
+        %end
         rows.append(struct(request=request, is_padding=request is None, **row))
     %end
     model = struct(dtype=dtype, device=DEVICE, layers=(layer,), pools=(pool,), knobs=knobs)
@@ -79,7 +93,9 @@ def run($fields):
         seen = seen[-(q_lens[row] - 1 + layer.window) :]  %if windows
         tokens, keys = slice(*q_indptr[row : row + 2]), (seen, head // layer.group)
         sink = layer.sinks[head]  %if sink_logits
-        right, bound = reference(layer, q[tokens, head], k[keys], v[keys]$sink)
+        slope, kv_len = layer.alibi[head], kv_lens[row]  %if slopes
+        visible = mask[tokens, : kv_lens[row]]  %if masks
+        right, bound = reference(layer, q[tokens, head], k[keys], v[keys]$options)
         excess = ((got[tokens, head] - right).abs() / bound).nan_to_num(nan=torch.inf)
         at = divmod(int(excess.argmax()), excess.shape[1])
         if excess[at] > 1:
@@ -90,8 +106,8 @@ def run($fields):
     %end
     faulthandler.cancel_dump_traceback_later()  %if hang
     %if cache
-    for name, found, right in (("K", k_cache, k), ("V", v_cache, v)):
-        wrong = found.view(torch.int16) != right.view(found.shape).view(torch.int16)
+    for name, found, right in (("K", k_cache, ${stored}k), ("V", v_cache, ${stored}v)):
+        wrong = found.view($bits) != right.view(found.shape).view($bits)
         wrong[pool.scratch_page] = False  # padding may be written there  %if scratch_page
         for page, slot in wrong.flatten(2).any(2).nonzero().tolist():
             sys.exit(f"FAILED cache: {name} is wrong in slot {slot} of page {page}")
@@ -114,6 +130,10 @@ ARGUMENTS = {
     "causal": "layer.causal",
     "softcap": "layer.softcap",
     "sinks": "layer.sinks and torch.tensor(layer.sinks, device=DEVICE)",
+    "alibi": "layer.alibi and torch.tensor(layer.alibi, device=DEVICE)",
+    "mask": "None",
+    "k_scale": "layer.k_scale",
+    "v_scale": "layer.v_scale",
 }
 BATCH_FIELDS = {
     "rows": "tuple(rows)",
@@ -121,7 +141,10 @@ BATCH_FIELDS = {
     "page_tables": "(ints(page_table),)",
     "slots": "(ints(new_slots),)",
     **{name: ARGUMENTS[name] for name in ("max_q_len", "max_kv_len", "q_indptr", "kv_lens")},
+    "masks": "{}",
 }
+# What takes their place in a case with masks.
+MASKED = {"mask": "mask.clone()", "masks": "{layer.id: mask.clone()}"}
 
 
 def suffices(flags: Collection[str]) -> bool:

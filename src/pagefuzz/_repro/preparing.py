@@ -15,7 +15,7 @@ def prepare(case):
     def draw(kind, layer, count):
         heads = layer.q_heads if kind == "q" else layer.kv_heads
         shape = (count, heads, layer.value_dim if kind == "v" else layer.head_dim)
-        %if shaped
+        %if shaped or fp8
         x = torch.randn(shape, generator=generator, dtype=case.dtype, device=DEVICE)
         %if spiky
         if kind == "v":  # one large channel a token, so that the output counts the tokens seen
@@ -29,7 +29,12 @@ def prepare(case):
         x[..., kind != "v" and bool(layer.anchor) :] *= $gains[kind]  %if shifted
         x *= $gains[kind]  %if not shifted
         %end
-        return x
+        %if latent_values
+        if kind == "k" and layer.latent:
+            x[..., 1 : layer.value_dim] = draw("v", layer, count)[..., 1:]
+        %end
+        return x if kind == "q" else rounded(layer, kind, x).to(x.dtype)  %if fp8
+        return x  %if not fp8
         %else
         return torch.randn(shape, generator=generator, dtype=case.dtype, device=DEVICE)
         %end
@@ -81,17 +86,34 @@ def prepare(case):
                 %end
                 half[slots[slots >= 0]] = new[slots >= 0]
             %end
+            %if latent
+            if layer.latent:  # V is the first channels of K
+                kv[layer.id][1] = kv[layer.id][0][..., : layer.value_dim]
+                before[layer.id][1] = before[layer.id][0][..., : layer.value_dim]  %if writes
+                inputs["v", layer.id] = inputs["k", layer.id][..., : layer.value_dim]  %if appends
+            %end
+            %if readers
+            owner = layer.id if layer.shares_cache is None else layer.shares_cache
+            kv[layer.id] = kv[owner]
+            before[layer.id] = before[owner]  %if writes
+            %end
+            %if masks
+            if step.masks is not None:
+                lengths, shape = (step.q_lens, step.kv_lens), (tokens, step.max_kv_len)
+                inputs["mask", layer.id] = mask_of(layer, *lengths, step.masks, shape)
+            %end
             q = inputs["q", layer.id] = $source("q", layer, tokens)
             %if aims
             for (token, head), logits in step.aims.get(layer.id, {}).items():
                 # Random queries average a wrong key away. This one gives each slot its logit.
                 k, aimed = kv[layer.id][0], (list(logits), head // layer.group$channels)
                 k[aimed] = 4 * k[aimed].sign()  # larger than other keys, which then weigh little
+                k[aimed] = rounded(layer, "k", k[aimed]).to(k.dtype)  %if fp8
                 %if writes
                 before[layer.id][0][aimed] = k[aimed]
                 before[layer.id][0][slots[slots >= 0]] = -k[slots[slots >= 0]]
                 %end
-                inputs["k", layer.id][slots >= 0] = k[slots[slots >= 0]]  %if appends
+                inputs["k", $owner][slots >= 0] = k[slots[slots >= 0]]  %if appends
                 wanted = torch.tensor(list(logits.values())).double() / layer.scale
                 q[token, head$channels] = k[aimed].cpu().double().pinverse() @ wanted
             %end

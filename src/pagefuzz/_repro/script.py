@@ -10,7 +10,7 @@ import msgspec
 
 from pagefuzz._harness import recorder
 from pagefuzz._report.text import evidence, title
-from pagefuzz._repro import checks, driver, one_call
+from pagefuzz._repro import checks, driver, one_call, operands
 from pagefuzz._repro.adapter import Adapter
 from pagefuzz._repro.aims import Aims, aims_for
 from pagefuzz._repro.case import Case, bucket_name
@@ -36,6 +36,8 @@ _EVERY_FIELD = {
 }
 _RUNS_OF_A_RACE = 3
 _LIMITS = {"max_rows", "max_tokens", "max_kv_len", "buckets"}
+# The reference's further arguments, by the flag that calls for them.
+_OPTIONS = {"sink_logits": "sink", "slopes": "slope, kv_len", "masks": "visible"}
 
 
 class Writer:
@@ -67,8 +69,13 @@ class Writer:
         traits = adapter.extract.stand_ins | {kind for kind, holds in kinds.items() if holds}
         flags = flags_for(self.order, attempt, self.cases, traits, reads)
         values = self._values(attempt, flags)
-        write = self._one_call if one_call.suffices(flags) else self._any_case
+        is_one_call = one_call.suffices(flags)
+        if "masks" in flags:
+            flags.add("one_mask" if is_one_call else "step_masks")
+        write = self._one_call if is_one_call else self._any_case
         facts, templates = write(flags, fields_for(flags, reads), aims, values)
+        helpers = {"fp8": operands.FP8, "masks": operands.MASKS}
+        templates[:0] = [helper for flag, helper in helpers.items() if flag in flags]
 
         prelude = rendered(driver.PRELUDE, flags, values)
         gap = "\n\n\n" if "dataclasses" in flags else "\n"
@@ -103,13 +110,16 @@ class Writer:
         """The literals and the templates. It adds to `values` what only these templates take."""
         reads_limits = bool(wanted & _LIMITS)
         case = one_call.flattened(self.cases[0].literal(flags, wanted, aims), reads_limits)
-        batch = {k: Code(source) for k, source in one_call.BATCH_FIELDS.items() if k in wanted}
+        masked = one_call.MASKED if "masks" in flags else {}
+        batch = {k: Code(masked.get(k, v)) for k, v in one_call.BATCH_FIELDS.items() if k in wanted}
         values |= {
             "case": "**CASE",
             "fields": ", ".join(case.fields),
             "limits": "limits" if reads_limits else "None",
             "batch": literal(Call("struct", dict(batch)), indent=4, used=8),
-            "call": literal(self._call(one_call.ARGUMENTS, "knobs"), indent=4, used=9),
+            "call": literal(self._call(one_call.ARGUMENTS | masked, "knobs"), indent=4, used=9),
+            "stored": "stored_" * ("fp8" in flags),
+            "halves": "[k_cache]" if "latent" in flags else "(k_cache, v_cache)",
         }
         reference = checks.REFERENCE * bool(flags & {"output", "lse"})
         return [f"CASE = {literal(case, used=7)}"], [reference, one_call.RUN, driver.MAIN]
@@ -131,8 +141,15 @@ class Writer:
             "capture": self.capture,
             "eager": "watched(forward)" if "overrun" in flags else "forward",
             "lses": "lses = " * ("lse" in flags),
-            "observe": "\n        ".join(checks.OBSERVATIONS.get(self.failure.check, ())),
+            "contents": "before" if "writes" in flags else "kv",
+            "owner": "owner" if "readers" in flags else "layer.id",
+            "cache_dtype": "dtype" if "fp8" in flags else "case.dtype",
+            # FP8 holds no 777, and cannot be compared as it is.
+            "canary": 448 if "fp8" in flags else 777,
+            "widened": ".float()" * ("fp8" in flags),
         }
+        observe = "\n        ".join(checks.OBSERVATIONS.get(self.failure.check, ()))
+        values["observe"] = rendered(observe, flags, values)
         return facts, [
             PREPARE,
             driver.BATCH * self.adapter.is_class,
@@ -171,7 +188,8 @@ class Writer:
             "channels": ", slice(1, None)" * ("shifted" in flags),
             "adapter": self.adapter.expression,
             "check": self.failure.check,
-            "sink": ", sink" * ("sink_logits" in flags),
+            "options": "".join(f", {names}" for flag, names in _OPTIONS.items() if flag in flags),
+            "bits": "torch.uint8" if "fp8" in flags else "torch.int16",
             "logit_error": f" + {supports.logit_error!r}" * bool(supports.logit_error),
             "tanh_error": supports.tanh_error,
             "lse_slack": LSE_SLACK,

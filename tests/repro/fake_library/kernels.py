@@ -49,6 +49,24 @@ def paged_attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, w
     return finish(q, k_cache, out, lse)
 
 
+def dense_attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, alibi, mask):
+    """It reads nothing on the host, so that a graph can hold it."""
+    tokens = torch.arange(len(q), dtype=torch.int32)
+    rows = torch.searchsorted(q_indptr[1:], tokens, right=True).clamp(max=len(kv_lens) - 1)
+    k, v = (half[page_table[rows]].flatten(1, 2) for half in (k_cache, v_cache))
+    k, v = (half.repeat_interleave(q.shape[1] // half.shape[2], 2) for half in (k, v))
+    distance = (kv_lens[rows] - q_indptr[rows + 1] + tokens)[:, None] - torch.arange(k.shape[1])
+    visible = distance >= 0
+    if mask is not None and not has("no mask"):
+        visible = torch.nn.functional.pad(mask, (0, k.shape[1] - mask.shape[1]))
+    logits = scale * torch.einsum("thd,tkhd->thk", q.float(), k)
+    if alibi is not None and not has("no slopes"):
+        logits = logits - alibi[:, None] * distance[:, None]
+    logits = logits.masked_fill(~visible[:, None], -torch.inf)
+    out = torch.einsum("thk,tkhd->thd", logits.softmax(-1), v).to(q.dtype)
+    return finish(q, k_cache, out, logits.logsumexp(-1))
+
+
 def finish(q, k_cache, out, lse):
     """Defects that need no host read, so that a graph can hold them."""
     if has("output"):

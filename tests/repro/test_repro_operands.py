@@ -1,0 +1,91 @@
+"""Scripts for FP8, latent and shared caches, ALiBi and masks."""
+
+import numpy as np
+import pytest
+import torch
+from building import eager, layer, replay, row, scenario
+from msgspec.structs import replace
+from sampling import WITH_OPERANDS, is_small, sample
+from scripting import ADAPTERS, CLASS, ONE_CALL, assert_fails_until_fixed, execute, writer_for
+
+from pagefuzz._data.masks import step_mask
+from pagefuzz._repro import operands
+from pagefuzz._repro.needs import ATTEMPTS
+from pagefuzz._repro.template import rendered
+from pagefuzz._verdict import Failure
+
+DENSE = f"{ADAPTERS}:dense"
+FP8 = {"cache_dtype": "float8_e4m3fn", "k_scale": 0.3, "v_scale": 2.0}
+LATENT = {"head_dim": 72, "v_head_dim": 64, "latent": True}
+TREE, HOLES = ("100", "110", "101"), ("0110", "1001")
+
+
+def case_with(layers, graphs, masks=(None, None)):
+    rows = [row(0, 3, 7, [5, 2]), row(1, 2, 4, [9])]
+    rows = [replace(each, mask=mask) for each, mask in zip(rows, masks, strict=True)]
+    later = replay(row(0, 3, 10, [5, 2, 7]), row(None, 2, 2, [0]))
+    return scenario(*([replay(*rows), later] if graphs else [eager(*rows)]), layers=layers)
+
+
+FEATURES = {
+    "fp8": ("output", [layer(**FP8)]),
+    "latent": ("output", [layer(**LATENT)]),
+    "latent fp8": ("output", [layer(**LATENT, cache_dtype="float8_e5m2")]),
+    "shared": ("output", [layer(**FP8), layer(1), layer(2, q_heads=3, shares_cache=0, **FP8)]),
+    "alibi": ("no slopes", [layer(alibi=(0.5, 0.25))]),
+    "masks": ("no mask", [layer()]),
+}
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("spec", [DENSE, CLASS], ids=["function", "class"])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_script_fails_until_the_defect_is_fixed(feature, spec, graphs, monkeypatch):
+    defect, layers = FEATURES[feature]
+    monkeypatch.setenv("DEFECT", defect)
+    case = case_with(layers, graphs, (TREE, HOLES) if feature == "masks" else (None, None))
+    assert_fails_until_fixed(writer_for(spec, case), monkeypatch)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_write_to_an_fp8_cache_is_checked(graphs, monkeypatch):
+    monkeypatch.setenv("DEFECT", "unscaled write")
+    writer = writer_for(CLASS, case_with([layer(**FP8)], graphs))
+    assert writer.failure.check == "cache"
+    assert_fails_until_fixed(writer, monkeypatch)
+
+
+def test_a_function_is_not_given_the_scales_of_a_16_bit_cache(monkeypatch):
+    monkeypatch.setenv("DEFECT", "output")
+    case = replace(ONE_CALL, layers=(layer(k_scale=0.5, v_scale=4.0),))
+    script = assert_fails_until_fixed(writer_for(DENSE, case), monkeypatch)
+    assert "quantized" not in script.text
+    assert "mask_of" not in script.text
+
+
+def test_a_correct_backend_passes_drawn_cases():
+    def is_tiny_and_new(case):
+        rows = [row for step in case.steps for row in step.rows]
+        is_new = any(row.mask for row in rows) or any(
+            each.cache_dtype or each.latent or each.alibi or each.shares_cache is not None
+            for each in case.layers
+        )
+        return is_new and is_small(case) and sum(row.kv_len for row in rows) < 200
+
+    for number, case in enumerate(sample(WITH_OPERANDS, 15, keep=is_tiny_and_new)):
+        check = ("output", "lse", "cache", "inputs", "guards")[number % 5]
+        writer = writer_for("tiled", case, Failure(check=check, message="wrong"))
+        attempt = ATTEMPTS[number % len(ATTEMPTS)]
+        assert execute(writer.script(attempt)).output == "", (check, attempt, case)
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 2}, {"causal": False, "window": 3}])
+def test_masks_are_the_harnesses(options):
+    scope = {"torch": torch, "DEVICE": "cpu", "accumulate": np.cumsum}
+    exec(rendered(operands.MASKS, {"windows", "non_causal", "padding"}, {}), scope)
+    rows = case_with([layer()], False, (TREE, HOLES)).steps[0].rows
+    step = replay(*rows, row(2, 3, 4, [1]), row(None, 1, 0, []), tokens=11)
+    ours = scope["mask_of"](
+        layer(**options), [3, 2, 3, 1], [7, 4, 4, 0], {0: TREE, 1: HOLES}, (11, 9)
+    )
+    assert ours.tolist() == step_mask(step, layer(**options), 9).tolist()
