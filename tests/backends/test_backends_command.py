@@ -45,11 +45,12 @@ def wide_terminal(monkeypatch):
 
 
 def tables(text):
-    """Each table as {backend: the rest of its row}, with wrapped lines joined."""
-    parsed = []
+    """{first heading: {backend: the rest of its row}}, with wrapped lines joined."""
+    parsed = {}
     for table in text.strip().split("\n\n"):
-        rows = [row.split() for row in table.replace("\n ", " ").splitlines()[1:]]
-        parsed.append({name: " ".join(words) for name, *words in rows})
+        lines = table.partition("backend ")[2].replace("\n ", " ").splitlines()
+        header, *rows = map(str.split, lines)
+        parsed[header[0]] = {name: " ".join(words) for name, *words in rows}
     return parsed
 
 
@@ -77,7 +78,8 @@ def test_an_entry_point_cannot_replace_a_shipped_backend(acme):
 
 def test_every_backend_is_listed_and_broken_ones_spoil_nothing(acme, capsys):
     assert main(["backends", "--device", "cpu"]) == 0
-    status, features, sizes, *_ = tables(capsys.readouterr().out)
+    printed = tables(capsys.readouterr().out)
+    status, features, sizes = printed["runs"], printed["graphs"], printed["dtypes"]
 
     assert list(status) == list(registered())
     assert status["acme"].startswith("yes: version 1.2.3")
@@ -88,8 +90,10 @@ def test_every_backend_is_listed_and_broken_ones_spoil_nothing(acme, capsys):
     assert "TRITON_INTERPRET=1" in status["vllm-triton"]
 
     assert list(features) == [name for name in status if status[name].startswith("yes")]
-    assert features["acme"] == "- yes - - - -"
-    assert features["tiled"].startswith("yes yes yes yes yes 192/128")
+    assert features["acme"] == "- yes - - - - - - -"
+    assert features["tiled"].startswith("yes yes yes yes yes")
+    assert "192/128" in printed["unequal"]["tiled"]
+    assert "acme" not in printed["unequal"]
     assert sizes["acme"] == "fp16, bf16 48 16-128 by 16 any 1"
 
 
@@ -109,7 +113,7 @@ def test_narrow_declarations_are_all_shown_within_100_columns():
     )
     name = "flashinfer-prefill-fa2"
     text = backends_text({name: loaded(supports), "absent": Unavailable("why " * 60)})
-    _, _, sizes, surroundings, others = tables(text)
+    sizes, surroundings, others = map(tables(text).get, ["dtypes", "padding", "slack,"])
 
     assert max(map(len, text.splitlines())) <= 100
     assert sizes[name] == "fp16, bf16 8-256 by 8 256-65280 by 256 1,2,3,4,6,8,16 any, alike"
@@ -121,6 +125,29 @@ def test_narrow_declarations_are_all_shown_within_100_columns():
         "logit_error=2^-8",
         "tanh_error=0.001",
     }
+
+
+def test_every_feature_fits_on_one_line_a_backend():
+    switches = ("graphs", "window", "non_causal", "softcap", "sinks", "alibi", "shared_cache")
+    everything = Supports(
+        **dict.fromkeys(switches, True),
+        masks=["tree", "custom"],
+        cache_dtypes=["float8_e4m3fn", "float8_e5m2"],
+    )
+    latent = Supports(head_dims=(), latent_dims=[(576, 512)], masks=["tree"])
+    name = "a-backend-with-a-name-this-long"
+    text = backends_text({name: loaded(everything), "mla": loaded(latent)})
+    printed = tables(text)
+
+    assert printed["graphs"] == {name: "yes " * 7 + "any both", "mla": "- " * 7 + "tree -"}
+    assert len(text.split("\n\n")[1].splitlines()) == 4
+    assert printed["unequal"] == {"mla": "- 576/512"}
+    assert printed["dtypes"]["mla"] == "fp16, bf16 - any any any"
+
+
+def test_backends_can_be_named(acme, capsys):
+    assert main(["backends", "--device", "cpu", "--backend", "acme_kernels:attention"]) == 0
+    assert list(tables(capsys.readouterr().out)["graphs"]) == ["acme_kernels:attention"]
 
 
 def test_the_tables_name_only_fields_that_exist():

@@ -32,7 +32,7 @@ def build_parser() -> ArgumentParser:
     _replay(command("replay", "run saved fixtures again"))
     _shrink(command("shrink", "shrink a failing incident or fixture, and save the result"))
     _repro(command("repro", "write a standalone script that shows a fixture's failure"))
-    _device(command("backends", "show which backends run here, and what each takes"))
+    _backends(command("backends", "show which backends run here, and what each takes"))
     _selftest(command("selftest", "measure the search on planted faults, beside a fixed grid"))
     new = command("new", "write a working adapter and its test, to start from")
     new.add_argument("name", metavar="NAME", help="a module name, such as my_kernel")
@@ -163,6 +163,25 @@ def _repro(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help="default: ./repro_<the fixture's name>.py"
     )
+
+
+def _backends(parser: ArgumentParser) -> None:
+    _repeated(parser, "--backend", "SPEC", f"{_SPEC} (default: all)")
+    _device(parser)
+    parser.add_argument(
+        "--edges",
+        action="store_true",
+        help="run small cases just outside what each declares: is it refused, right or wrong?",
+    )
+    _repeated(
+        parser,
+        "--compile",
+        "AXIS",
+        "with --edges, try this even where it costs another compile: %(choices)s",
+        choices=("dtype", "head_dim", "window", *_values.OPT_IN_COMPILES),
+    )
+    _timeout(parser)
+    _regressions(parser)
 
 
 def _selftest(parser: ArgumentParser) -> None:

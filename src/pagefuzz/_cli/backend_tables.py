@@ -21,6 +21,8 @@ _WIDTH = 100
 _SHORT_NAMES = {
     "float16": "fp16",
     "bfloat16": "bf16",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
     "nan_free_pages": "NaN in free pages",
     "nan_tails": "NaN in tails",
     "negative_entries": "-1 entries",
@@ -38,7 +40,20 @@ def _listed(values: Iterable[object]) -> str:
 def _sizes(sizes: Collection[int] | None) -> str:
     if isinstance(sizes, range) and len(sizes) > 3:
         return f"{sizes[0]}-{sizes[-1]}" + f" by {sizes.step}" * (sizes.step > 1)
-    return "any" if sizes is None else ",".join(map(str, sizes))
+    return "any" if sizes is None else ",".join(map(str, sizes)) or "-"
+
+
+def _pairs(pairs: Iterable[tuple[int, int]]) -> str:
+    return _listed(f"{k}/{v}" for k, v in pairs)
+
+
+def _masks(supports: Supports) -> str:
+    """A tree is one kind of custom mask."""
+    return "any" if "custom" in supports.masks else _listed(supports.masks)
+
+
+def _fp8(supports: Supports) -> str:
+    return "both" if len(supports.cache_dtypes) > 1 else _listed(supports.cache_dtypes)
 
 
 def _queries(supports: Supports) -> str:
@@ -58,10 +73,17 @@ _TABLES: list[dict[str, Callable[[Supports], str]]] = [
     {
         "graphs": lambda supports: _yes(supports.graphs),
         "window": lambda supports: _yes(supports.window),
-        "non-causal": lambda supports: _yes(supports.non_causal),
-        "soft cap": lambda supports: _yes(supports.softcap),
+        "non-\ncausal": lambda supports: _yes(supports.non_causal),
+        "soft\ncap": lambda supports: _yes(supports.softcap),
         "sinks": lambda supports: _yes(supports.sinks),
-        "QK/V sizes": lambda supports: _listed(f"{k}/{v}" for k, v in supports.head_dim_pairs),
+        "ALiBi": lambda supports: _yes(supports.alibi),
+        "shared\ncache": lambda supports: _yes(supports.shared_cache),
+        "masks": _masks,
+        "FP8\ncache": _fp8,
+    },
+    {
+        "unequal QK/V sizes": lambda supports: _pairs(supports.head_dim_pairs),
+        "latent caches": lambda supports: _pairs(supports.latent_dims),
     },
     {
         "dtypes": lambda supports: _listed(supports.dtypes),
@@ -75,6 +97,7 @@ _TABLES: list[dict[str, Callable[[Supports], str]]] = [
 # Every other field of `Supports` is listed where it differs from its default.
 _FIELDS_IN_TABLES = {
     *("devices", "graphs", "window", "non_causal", "softcap", "sinks", "head_dim_pairs"),
+    *("alibi", "shared_cache", "masks", "cache_dtypes", "latent_dims"),
     *("dtypes", "head_dims", "page_sizes", "groups", "max_q_len", "uniform_q_len"),
     *("padding", "padding_tokens", "tolerates"),
 }
@@ -83,11 +106,14 @@ _FIELDS_IN_TABLES = {
 def backends_text(loadings: Mapping[str, Loading]) -> str:
     taken = {name: it.supports for name, it in loadings.items() if isinstance(it, BackendInfo)}
     parts = [_table(["runs here"], {name: [_status(name, it)] for name, it in loadings.items()})]
-    for columns in _TABLES:
+    others = {"slack, knobs and other limits": lambda it: "; ".join(_other_fields(it)) or "-"}
+    for columns in [*_TABLES, others]:
         rows = {name: [cell(it) for cell in columns.values()] for name, it in taken.items()}
-        parts.append(_table(columns, rows))
-    others = {name: ["; ".join(_other_fields(it)) or "-"] for name, it in taken.items()}
-    parts.append(_table(["slack, knobs and other limits"], others))
+        # The table of features has every backend. The others are shorter without blank rows.
+        if columns is not _TABLES[0]:
+            rows = {name: cells for name, cells in rows.items() if set(cells) != {"-"}}
+        if rows:
+            parts.append(_table(columns, rows))
     return "\n\n".join(parts)
 
 
@@ -118,10 +144,16 @@ def _other_fields(supports: Supports) -> Iterator[str]:
 
 
 def _table(headers: Iterable[str], rows: Mapping[str, Sequence[str]]) -> str:
-    columns = [Column(header, overflow="fold") for header in headers]
-    table = Table(Column("backend", no_wrap=True, max_width=40), *columns, box=None, pad_edge=False)
-    for name, cells in rows.items():
-        table.add_row(*(Text(printable(cell)) for cell in (name, *cells)))
+    return table_text(["backend", *headers], [(name, *cells) for name, cells in rows.items()])
+
+
+def table_text(headers: Sequence[str], rows: Iterable[Sequence[str]], unbroken: int = 1) -> str:
+    """The first `unbroken` columns are never wrapped."""
+    columns = [Column(header, no_wrap=True, max_width=40) for header in headers[:unbroken]]
+    columns += [Column(header, overflow="fold") for header in headers[unbroken:]]
+    table = Table(*columns, box=None, pad_edge=False)
+    for cells in rows:
+        table.add_row(*(Text(printable(cell)) for cell in cells))
     text, width = StringIO(), shutil.get_terminal_size((_WIDTH, 0)).columns
     Console(file=text, width=min(width, _WIDTH), color_system=None).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

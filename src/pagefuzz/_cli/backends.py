@@ -4,12 +4,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
+from pagefuzz._cli import edges
 from pagefuzz._cli.backend_tables import Loading, backends_text
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.process import Child
+from pagefuzz._worker.specs import checked_spec
 from pagefuzz.backends._registry import registered
 
 # Each child on a GPU holds about 1 GiB of its memory.
@@ -17,7 +19,11 @@ _AT_ONCE = 4
 
 
 def run(arguments: Namespace) -> Exit:
-    names = list(registered())
+    names = list(dict.fromkeys(map(checked_spec, arguments.backend)) or registered())
+    if arguments.edges:
+        return edges.run(names, arguments)
+    if arguments.compile:
+        raise UsageError("--compile needs --edges")
     loadings: dict[str, Loading] = {}
     with Progress() as progress:
         for start in range(0, len(names), _AT_ONCE):
@@ -25,8 +31,9 @@ def run(arguments: Namespace) -> Exit:
             progress.show(f"loading {', '.join(group)}")
             loadings.update(_load_together(group, arguments.device))
     # If not even the plain PyTorch backend loads, the fault is the machine's or the flag's.
-    if isinstance(error := loadings["tiled"], Exception):
-        raise error
+    for name in names if arguments.backend else ["tiled"]:
+        if isinstance(error := loadings[name], UsageError | ToolError):
+            raise error
     print(backends_text(loadings))
     return Exit.CLEAN
 

@@ -1,0 +1,117 @@
+"""What a backend does with input just outside its declaration. None of that is a finding."""
+
+from collections.abc import Collection, Iterator
+from enum import Enum
+from typing import NamedTuple
+
+from pagefuzz._search.edge_cases import Edge, cases_inside, cases_outside, edges, plain_case
+from pagefuzz._search.options import Options, narrowed
+from pagefuzz._search.steering import Steering
+from pagefuzz._store.ledger import Ledger
+from pagefuzz._verdict import PROTOCOL, Failure
+from pagefuzz._worker.worker import Worker
+from pagefuzz.scenario import Scenario, Supports
+
+
+class Result(Enum):
+    """From the worst. An edge gets the worst result of its cases."""
+
+    WRONG = "silently wrong"
+    CRASHES = "crashes"
+    HANGS = "hangs"
+    RAISES = "raises"
+    REFUSED = "adapter refuses"
+    WORKS = "works"
+    NOT_PASSED_ON = "not passed on"
+    NOT_TRIED = "not tried"
+
+
+_ORDER = list(Result)
+# These may leave the process damaged, or cost a new one.
+_DAMAGING = (Result.WRONG, Result.CRASHES, Result.HANGS)
+_FEATURE_AXES = {"window", "softcap", "sinks", "alibi", "fp8", "masks"}
+_COMPILE_SECONDS = 600.0
+
+
+class Outcome(NamedTuple):
+    result: Result
+    detail: str = ""
+
+    @property
+    def rank(self) -> int:
+        return _ORDER.index(self.result)
+
+
+class EdgeProbe:
+    def __init__(self, worker: Worker, ledger: Ledger, compiles: Collection[str]) -> None:
+        self.worker, self.supports = worker, worker.info.supports
+        self._compiling, self._may_compile = _compiling_axes(self.supports), compiles
+        self._plain = plain_case(narrowed(self.supports, Options(seed=0))[0])
+        self._defects = ledger.for_backend(worker.info)
+        self._steering = Steering(self._defects, {})
+        worker.keep_warm_ups_off(self._steering.must_never_run)
+
+    def inside(self) -> Outcome:
+        """Unless these cases work, a failure outside says nothing about an edge."""
+        return self._worst_of(cases_inside(self.supports, self._plain))
+
+    def edges(self, names_read: Collection[str]) -> Iterator[Edge]:
+        return edges(self.supports, self._plain, scales_caches="k_scale" in names_read)
+
+    def outside(self, edge: Edge, names_read: Collection[str]) -> Outcome:
+        if edge.options and not any(option in names_read for option in edge.options):
+            return Outcome(Result.NOT_PASSED_ON)
+        cases = cases_outside(self.supports, self._plain, edge)
+        compiles = edge.compile_axis in self._compiling
+        if cases and compiles and edge.compile_axis not in self._may_compile:
+            return Outcome(Result.NOT_TRIED, f"it may compile (--compile {edge.compile_axis})")
+        return self._worst_of(cases, first_compiles=compiles)
+
+    def _worst_of(self, cases: list[Scenario], first_compiles: bool = False) -> Outcome:
+        outcomes: list[Outcome] = []
+        for case in cases:
+            # The worker warms up only what is declared.
+            patience = _COMPILE_SECONDS if first_compiles and not outcomes else 0.0
+            outcomes.append(self._outcome(case, max(patience, self.worker.timeout)))
+            if outcomes[-1].result in _DAMAGING:
+                break
+        none = Outcome(Result.NOT_TRIED, "each case would be outside in another way too")
+        worst = min(outcomes, key=lambda outcome: outcome.rank, default=none)
+        right = sum(outcome.result is Result.WORKS for outcome in outcomes)
+        counted = f"{right} case{'s' * (right != 1)}"
+        if worst.result is Result.WORKS:
+            return Outcome(Result.WORKS, counted)
+        return worst._replace(detail=worst.detail + f" ({counted} passed)" * bool(right))
+
+    def _outcome(self, case: Scenario, timeout: float) -> Outcome:
+        for defect in self._defects:
+            if not defect.harms_nothing_else and defect.steps_hit(case):
+                return Outcome(Result.NOT_TRIED, f"it meets the ledger's {defect.id}")
+        verdict = self.worker.run(case, explain=True, timeout=timeout)
+        verdict = self._steering.without_excused(case, verdict)
+        if verdict.failures:
+            return _failed(verdict.failures[0])
+        if verdict.out_of_memory:
+            return Outcome(Result.NOT_TRIED, "it ran out of memory")
+        return (
+            Outcome(Result.REFUSED, verdict.refusal) if verdict.refusal else Outcome(Result.WORKS)
+        )
+
+
+def _compiling_axes(supports: Supports) -> set[str]:
+    """`compiles_on` is silent on features that are not taken, so any of those may need a build."""
+    declared = set(supports.compiles_on) - {"shapes"}
+    return declared and declared | _FEATURE_AXES
+
+
+def _failed(failure: Failure) -> Outcome:
+    if failure.check in ("crash", "hang"):
+        return Outcome(
+            Result.CRASHES if failure.check == "crash" else Result.HANGS, failure.message
+        )
+    if failure.check == "error" and failure.origin != PROTOCOL:
+        # The place tells the library's refusal from a slip in the adapter.
+        place = (failure.origin or "").partition(" in ")[2]
+        return Outcome(Result.RAISES, f"{failure.message} (in {place})")
+    cause = failure.diagnosis.text if failure.diagnosis else failure.message
+    return Outcome(Result.WRONG, f"{failure.check}: {cause}")
