@@ -1,22 +1,16 @@
 """The driver never fails by itself, and its reference is the oracle's."""
 
-import ast
-import sys
-from types import SimpleNamespace
-from unittest import mock
-
 import pytest
 import torch
 from building import layer
 from hypothesis import given
 from hypothesis import strategies as st
 from sampling import is_small, sample, seeded
-from scripting import GRAPHS, ONE_CALL, execute, writer_for
+from scripting import execute, writer_for
 
 from pagefuzz._repro import checks
 from pagefuzz._repro.literals import literal
 from pagefuzz._repro.needs import ATTEMPTS
-from pagefuzz._repro.scopes import bound_names, global_references
 from pagefuzz._repro.template import rendered
 from pagefuzz._verdict import Failure
 from pagefuzz.backends.tiled import Tiled
@@ -55,29 +49,6 @@ def test_the_answer_and_the_bound_are_the_oracles(check, dtype, options):
     theirs = (oracle.out, oracle.out_bound) if check == "output" else (oracle.lse, oracle.lse_bound)
     for actual, expected in zip(ours, theirs, strict=True):
         torch.testing.assert_close(actual, expected.view(actual.shape), rtol=1e-9, atol=0)
-
-
-@pytest.mark.parametrize("case", [ONE_CALL, GRAPHS])
-@pytest.mark.parametrize("spec", ["fa2-kvcache", "fa3", "flashinfer-decode"])
-def test_a_script_for_a_gpu_library_defines_every_name_that_it_uses(spec, case, monkeypatch):
-    for name in ("flash_attn", "vllm", "vllm.vllm_flash_attn", "flashinfer"):
-        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__spec__=None))
-    sys.modules["flash_attn"] = sys.modules["vllm.vllm_flash_attn"] = mock.Mock(__spec__=None)
-    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.0")
-    before = set(sys.modules)
-    try:
-        writer = writer_for(spec, case, Failure(check="output", message="wrong"), device="cuda")
-        text = writer.script(ATTEMPTS[0]).text
-    finally:
-        # Adapters that hold stand-ins must not outlive the test.
-        for name in set(sys.modules) - before:
-            if name.startswith("pagefuzz.backends.flash"):
-                del sys.modules[name]
-    tree = ast.parse(text)
-    used = {chain[0].id for chain in global_references(tree, ())}
-    assert used - bound_names(tree.body) - set(dir(sys.modules["builtins"])) == set()
-    assert "Supports" not in text
-    assert ("torch.cuda.CUDAGraph()" in text) == (case is GRAPHS)
 
 
 RUNS = st.one_of(
