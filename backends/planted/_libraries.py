@@ -51,6 +51,11 @@ _PLAIN: dict[str, Any] = {
     "non_causal": False,
     "softcap": False,
     "sinks": False,
+    "alibi": False,
+    "masks": (),
+    "cache_dtypes": (),
+    "latent_dims": (),
+    "shared_cache": False,
 }
 
 
