@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import building
 import torch
+from msgspec.structs import replace
 
 from pagefuzz import Supports
 from pagefuzz._harness.run import run_scenario
@@ -13,7 +14,10 @@ from pagefuzz.scenario import Data
 
 PLAIN = Data(queries="plain")
 SUPPORTS = Supports(graphs=True, window=True, softcap=True, sinks=True, scratch_page=True)
-_ARGUMENTS = "q k_cache v_cache page_table kv_lens q_indptr scale out window causal softcap sinks"
+_ARGUMENTS = (
+    "q k_cache v_cache page_table kv_lens q_indptr scale out window causal softcap sinks "
+    "alibi mask k_scale v_scale"
+)
 
 
 def unchanged(value, row):
@@ -40,6 +44,7 @@ def kernel(call, **hooks):
             hook(name, cache)[slots // size, slots % size][:, heads].float()
             for name, cache in (("k_cache", call.k_cache), ("v_cache", call.v_cache))
         )
+        k, v = k * hook("k_scale", call.k_scale), v * hook("v_scale", call.v_scale)
         q = hook("q", call.q[start:end].float())
         logits = torch.einsum("qhd,khd->hqk", q, k) * hook("scale", call.scale)
         if cap := hook("softcap", call.softcap):
@@ -48,6 +53,11 @@ def kernel(call, **hooks):
         hidden = (keys > positions) & (keys < kv_len) & hook("causal", call.causal)
         if window := hook("window", call.window):
             hidden |= keys <= positions - window
+        if call.mask is not None:
+            hidden = ~hook("mask", call.mask[start:end])[:, keys]
+        if call.alibi is not None:
+            distances = (keys - hook("origins", positions)).abs()
+            logits = logits - hook("alibi", call.alibi)[:, None, None] * distances
         logits = hook("logits", logits.masked_fill(hidden, -torch.inf))
         total = logits.logsumexp(-1)
         if (sinks := hook("sinks", call.sinks)) is not None:
@@ -102,6 +112,13 @@ def batch(*lengths, page_size=16, data=None, dtype="float16", pool_fields=(), **
         data=data or Data(),
         dtype=dtype,
     )
+
+
+def masked(scenario, *masks):
+    """Gives each row of the one step a mask, written as lines with spaces between them."""
+    rows = zip(scenario.steps[0].rows, masks, strict=True)
+    step = building.eager(*(replace(row, mask=tuple(mask.split())) for row, mask in rows))
+    return replace(scenario, steps=(step,))
 
 
 def without(*spans):

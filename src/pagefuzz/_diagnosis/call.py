@@ -38,6 +38,8 @@ class Call:
         self.starts: Ints = self.ends - self.q_lens
         self.cache = driver.caches[cache_owner(layer)]
         self.q = self.inputs.calls[step][layer.id].q
+        mask = self.inputs.calls[step][layer.id].mask
+        self.mask: Flags | None = None if mask is None else mask.cpu().numpy()
         self.out = driver.observed[step].frame.layers[layer.id].out.cpu()
         lse = driver.observed[step].lses.get(layer.id)
         # With sinks or ALiBi the LSE is not judged, so it is no evidence either.

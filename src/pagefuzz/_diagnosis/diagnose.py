@@ -7,9 +7,12 @@ import numpy as np
 from torch import Tensor
 
 from pagefuzz._diagnosis import masks, operands, softmax, tables
+from pagefuzz._diagnosis.alibi import wrong_biases
 from pagefuzz._diagnosis.blanks import blank
 from pagefuzz._diagnosis.call import Call, Flags
 from pagefuzz._diagnosis.evidence import LARGEST_ROW, Evidence, Fit
+from pagefuzz._diagnosis.fp8 import wrong_cache_scales, wrong_cache_types
+from pagefuzz._diagnosis.given_masks import wrong_masks
 from pagefuzz._diagnosis.keysets import MASKED, MISSED, agreed, may_be_any_weight
 from pagefuzz._diagnosis.merges import wrong_merge
 from pagefuzz._diagnosis.misplaced import misplaced_output, wrong_lse
@@ -114,6 +117,7 @@ def _by_readings(evidence: Evidence) -> tuple[Diagnosis | None, bool]:
 
 
 def _key_guesses(evidence: Evidence) -> Iterator[Guess]:
+    yield from wrong_masks(evidence)
     yield from masks.named_masks(evidence)
     yield from masks.rounded_edges(evidence)
     yield from masks.unmasked_logits(evidence)
@@ -127,9 +131,14 @@ def _key_guesses(evidence: Evidence) -> Iterator[Guess]:
 def _operand_guesses(evidence: Evidence) -> Iterator[Guess]:
     yield from softmax.wrong_caps(evidence)
     yield from softmax.wrong_sinks(evidence)
+    yield from wrong_biases(evidence)
     yield from softmax.equal_weights(evidence)
     yield from softmax.zero_filled_keys(evidence)
-    yield from wrong_scales(evidence)
+    # A wrong K scale is a wrong scale too, and the more exact account of it.
+    of_cache = wrong_cache_scales(evidence)
+    yield from wrong_scales(evidence, named_only=of_cache is not None)
+    yield from filter(None, [of_cache])
+    yield from wrong_cache_types(evidence)
     yield from operands.wrong_kv_heads(evidence)
     yield from operands.wrong_layouts(evidence)
     yield from operands.wrong_queries(evidence)

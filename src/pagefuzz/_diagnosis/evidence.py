@@ -1,16 +1,22 @@
 """A sample of one row's heads and tokens, and the test that a reading must pass on them."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
 
+import msgspec
 import numpy as np
 import torch
+from torch import Tensor
 
+from pagefuzz._data.masks import row_mask
 from pagefuzz._data.tokens import Ints
 from pagefuzz._diagnosis.call import Call, Flags, Floats, as_floats, evenly
 from pagefuzz._diagnosis.reading import Block, Guess, Part, Reading
-from pagefuzz.oracle._bound import bounded, logit_rounding
+from pagefuzz.oracle._bound import bias_rounding, bounded, logit_rounding
+from pagefuzz.scenario import Layer
+from pagefuzz.scenario._geometry import cache_scales
 
 # Costs are counted in tensor elements, so the same case always gets the same answer.
 LARGEST_ROW = 5 * 2**23
@@ -47,7 +53,7 @@ class Evidence:
         span = min(len(self.pages) * call.pool.page_size, self.kv_len + _KEYS_PAST_THE_END)
         self.span: Ints = np.arange(span)
         slots = call.slots_of(self.pages, self.span)
-        self.own = Block(slots, *call.vectors_in(slots))
+        self.own = Block(slots, *call.vectors_in(slots), self.span)
         self.renew_budget()
 
         start = int(call.starts[self.row])
@@ -61,8 +67,16 @@ class Evidence:
         self.out = as_floats(call.out[self.tokens, self.heads])
         self.lse = None if call.lse is None else call.lse[self.tokens, self.heads]
 
-        self.first, self.last = self.edges(self.positions, self.kv_len, layer.window, layer.causal)
-        self.visible = self.between(self.first, self.last)
+        self._request = call.scenario.steps[call.step].rows[self.row]
+        self.has_mask = self._request.mask is not None
+        self.visible = self.seen_by(layer)
+        self.first: Ints = self.visible.argmax(1)
+        self.last: Ints = span - 1 - self.visible[:, ::-1].argmax(1)
+        # What a row's own mask hides, and so would stay hidden if an edge moved.
+        self.holes: Flags = self.between(self.first, self.last) > self.visible
+        if self.has_mask:
+            unwindowed = self.seen_by(msgspec.structs.replace(layer, window=None))
+            self.holes |= self.between(0, self.last) > unwindowed
         sinks = np.array(layer.sinks or [-np.inf] * layer.q_heads)
         self.truth = Reading(
             parts=(Part(self.own, self.visible),),
@@ -72,6 +86,8 @@ class Evidence:
             scale=layer.scale,
             softcap=layer.softcap,
             sinks=sinks[self.heads],
+            slopes=np.array(layer.alibi or [0.0] * layer.q_heads)[self.heads],
+            origins=self.positions,
         )
         # Long rows are screened on their worst channels. The reading that wins is checked on all.
         self.all_channels = self.channels = np.arange(layer.value_dim)
@@ -97,6 +113,24 @@ class Evidence:
             counts[probe, max(0, low) : max(0, high + 1)] = 1
         return counts  # type: ignore[return-value]
 
+    def seen_by(self, layer: Layer) -> Ints:
+        """What each probe must see under this layer's window and causal flag."""
+        if not self.has_mask:
+            edges = self.edges(self.positions, self.kv_len, layer.window, layer.causal)
+            return self.between(*edges)
+        return self.as_counts(row_mask(self._request, layer)[self.positions - self.kv_len])
+
+    def as_counts(self, lines: Flags) -> Ints:
+        """Lines of a mask, one a probe, as far as the row's end."""
+        counts, width = self.between(0, -1), min(self.kv_len, lines.shape[1])
+        counts[:, :width] = lines[:, :width]
+        return counts
+
+    def holding(self, k: Tensor, v: Tensor) -> Reading:
+        """As if the row's own slots held these vectors."""
+        block = Block(self.own.slots, k, v, self.span)
+        return replace(self.truth, parts=(Part(block, self.visible),))
+
     def renew_budget(self) -> None:
         self._budget = _BUDGET
 
@@ -107,10 +141,10 @@ class Evidence:
         self._budget -= elements
         return True
 
-    def fetch(self, slots: Ints) -> Block | None:
+    def fetch(self, slots: Ints, positions: Ints) -> Block | None:
         if not self.affords(len(slots) * self.call.slot_elements):
             return None
-        return Block(slots, *self.call.vectors_in(slots))
+        return Block(slots, *self.call.vectors_in(slots), positions)
 
     def answer(
         self, reading: Reading, probe: int, channels: Ints | None = None
@@ -124,13 +158,16 @@ class Evidence:
         delta = logit_rounding(self.layer.head_dim, torch.tensor([sizes.max()]))
         delta += float(supports.logit_error * sizes.max())
         if reading.softcap:
-            delta += float(supports.tanh_error * np.abs(logits).max())
+            delta += float(supports.tanh_error * min(np.abs(logits).max(), reading.softcap))
+        if slope := reading.slopes[probe]:
+            delta += bias_rounding(torch.tensor(abs(slope) * self.kv_len))
         peak = np.maximum(logits.max(), reading.sinks[probe])
         weights = counts * np.exp(logits - peak)
         total = weights.sum() + np.exp(reading.sinks[probe] - peak)
         arrays = (weights / total, values, np.array([peak + np.log(total)]), counts.sum()[None])
         weights_, values_, lse, keys = map(torch.from_numpy, arrays)
-        exact = bounded(weights_, values_, lse, keys, delta, self.call.inputs.dtype)
+        dtype, v_scale = self.call.inputs.dtype, cache_scales(self.layer)[1]
+        exact = bounded(weights_, values_, lse, keys, delta, dtype, v_scale)
         return torch.cat(exact[:2]).numpy(), torch.cat(exact[2:]).numpy()
 
     def misfit(self, reading: Reading, probe: int, channels: Ints | None = None) -> Floats:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from pagefuzz._data.tokens import DECOY_PERIOD, Ints
@@ -214,7 +215,11 @@ def _clause(evidence: Evidence, reading: Reading, claim: Claim) -> str:
     what = least + listed("position", items)
     if kind == TWICE:
         return f"counted {what} {'twice' if _most_times(reading) == 2 else 'more than once'}"
-    hiders = {"the window": items < evidence.first[0], "the causal mask": items > evidence.last[0]}
+    allowed = evidence.seen_by(msgspec.structs.replace(evidence.layer, window=None))[0, items] > 0
+    hiders = {
+        "the window": allowed,
+        "its mask" if evidence.has_mask else "the causal mask": ~allowed,
+    }
     names = [name for name, hides in hiders.items() if hides.any()]
     return f"saw {what}, which {' and '.join(names)} hide{'s' * (len(names) == 1)}"
 

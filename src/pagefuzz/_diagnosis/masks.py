@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import replace
 
 from pagefuzz._data.tokens import Ints
 from pagefuzz._diagnosis.call import evenly
@@ -23,10 +24,12 @@ def units(evidence: Evidence) -> list[int]:
 
 
 def seeing(evidence: Evidence, first: Ints | int, last: Ints | int) -> Reading:
-    return evidence.truth.counting(evidence.between(first, last))
+    return evidence.truth.counting(evidence.between(first, last) * ~evidence.holes)
 
 
 def mask_for_length(evidence: Evidence, kv_len: int) -> Ints:
+    if evidence.has_mask:
+        return evidence.visible * (evidence.span < kv_len)
     layer, positions = evidence.layer, evidence.positions + kv_len - evidence.kv_len
     return evidence.between(*evidence.edges(positions, kv_len, layer.window, layer.causal))
 
@@ -36,8 +39,7 @@ def named_masks(evidence: Evidence) -> Iterator[Guess]:
     call, layer, truth = evidence.call, evidence.layer, evidence.truth
 
     def with_options(window: int | None, causal: bool) -> Reading:
-        edges = evidence.edges(evidence.positions, evidence.kv_len, window, causal)
-        return seeing(evidence, *edges)
+        return truth.counting(evidence.seen_by(replace(layer, window=window, causal=causal)))
 
     if layer.window:
         yield Guess(with_options(None, layer.causal), "option_ignored", "no window")
@@ -46,7 +48,7 @@ def named_masks(evidence: Evidence) -> Iterator[Guess]:
     for other in call.inputs.layers:
         if other.window and other.window != layer.window:
             yield Guess(with_options(other.window, layer.causal), "", f"layer {other.id}'s window")
-    if evidence.q_len > 1:
+    if evidence.q_len > 1 and not evidence.has_mask:
         offsets = evidence.positions - (evidence.kv_len - evidence.q_len)
         edges = evidence.edges(offsets, evidence.kv_len, layer.window, layer.causal)
         yield Guess(seeing(evidence, *edges), "", "a mask that is aligned top-left")
@@ -75,7 +77,9 @@ def slipped_edges(evidence: Evidence) -> Iterator[Guess]:
 
 def shifted(evidence: Evidence, start: int, end: int) -> Reading:
     window = evidence.layer.window
-    first = evidence.positions + 1 - window + start if window else evidence.first
+    first = evidence.first
+    if window:
+        first = start + (first if evidence.has_mask else evidence.positions + 1 - window)
     return seeing(evidence, first, evidence.last + end)
 
 

@@ -82,7 +82,8 @@ class _Blend:
     """One probe's output as a weighted sum of the answers for runs of its keys."""
 
     def __init__(self, evidence: Evidence, probe: int) -> None:
-        self.evidence, self.probe, self.first = evidence, probe, int(evidence.first[probe])
+        self.evidence, self.probe = evidence, probe
+        self.keys = np.flatnonzero(evidence.visible[probe])
         self.logits, _, _, self.values = evidence.truth.terms(probe, evidence.channels)
         self.out = evidence.out[probe, evidence.channels]
         answer, bound = evidence.answer(evidence.truth, probe)
@@ -94,8 +95,8 @@ class _Blend:
         self.floor = bound[:-1].min() / 64
 
     def _starts(self, cuts: Ints) -> Ints:
-        inside = cuts[(cuts > self.first) & (cuts < self.first + len(self.logits))]
-        return np.append(0, inside - self.first)
+        starts = np.searchsorted(self.keys, cuts)
+        return np.union1d([0], starts[starts < len(self.keys)])
 
     def shares(self, cuts: Ints) -> tuple[Floats, Floats, Floats]:
         """(each part's weight over its right weight, the bound, the misfit)."""
@@ -129,4 +130,4 @@ class _Blend:
         a, b, cosine = left @ self.out, right @ self.out, (left * right).sum(1)
         explained = (a * a + b * b - 2 * a * b * cosine) / (1 - cosine * cosine)
         left_over = np.nan_to_num(self.out @ self.out - explained, nan=np.inf).clip(0)
-        return [self.first + 1 + index for index in best(left_over)]
+        return [int(self.keys[index + 1]) for index in best(left_over)]

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from pagefuzz._diagnosis.call import as_floats, evenly
 from pagefuzz._diagnosis.evidence import MANY_BITS, Evidence
-from pagefuzz._diagnosis.reading import Block, Guess, Part, Reading
+from pagefuzz._diagnosis.reading import Guess, Reading
 from pagefuzz._harness.frames import FLOAT_CANARY
+from pagefuzz.scenario._geometry import cache_owner, cache_scales
 
 _LARGEST_POOL = 2**23
 _MOST_QUERIES = 256
@@ -107,23 +108,33 @@ def wrong_layouts(evidence: Evidence) -> Iterator[Guess]:
         return
 
     def guess(k: Tensor, v: Tensor, text: str) -> Guess:
-        reading = replace(evidence.truth, parts=(Part(Block(own.slots, k, v), evidence.visible),))
-        return Guess(reading, "wrong_layout", text)
+        return Guess(evidence.holding(k, v), "wrong_layout", text)
 
     if layer.head_dim == layer.value_dim:
         yield guess(own.v, own.k, "swapped K and V")
         yield guess(own.k, own.k, "read K in place of V")
         yield guess(own.v, own.v, "read V in place of K")._replace(bits=MANY_BITS)
+    if layer.latent:
+        text = f"took V from the last {layer.value_dim} channels of K, not the first"
+        yield guess(own.k, own.k[..., -layer.value_dim :], text)
     for other in call.inputs.layers:
         alike = (other.head_dim, other.value_dim) == (layer.head_dim, layer.value_dim)
         if (
-            other != layer
+            other.id == cache_owner(other) != cache_owner(layer)
             and other.pool == layer.pool
             and alike
             and other.kv_heads >= layer.kv_heads
         ):
-            yield guess(*call.vectors_in(own.slots, other), f"read layer {other.id}'s cache")
-    for kept in sorted({layer.head_dim // unit * unit for unit in (8, 16, 32, 64)} | {64, 128}):
+            scales = zip(cache_scales(layer), cache_scales(other), strict=True)
+            k, v = (
+                half if ours == theirs else half.float() * (ours / theirs)
+                for half, (ours, theirs) in zip(
+                    call.vectors_in(own.slots, other), scales, strict=True
+                )
+            )
+            yield guess(k, v, f"read layer {other.id}'s cache")
+    whole = {layer.head_dim // unit * unit for unit in (8, 16, 32, 64)}
+    for kept in sorted(whole | {64, 128, layer.value_dim}):
         if 0 < kept < layer.head_dim:
             q = evidence.truth.q * (np.arange(layer.head_dim) < kept)
             text = f"summed q·k over the first {kept} of {layer.head_dim} channels"

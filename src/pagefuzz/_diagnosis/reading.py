@@ -14,10 +14,13 @@ _CHUNK = 4096
 
 
 class Block:
-    """Keys and values, `[slots, kv_heads, dim]`, with their products kept for the next reading."""
+    """Keys and values, `[slots, kv_heads, dim]`, with their products kept for the next reading.
 
-    def __init__(self, slots: Ints, k: Tensor, v: Tensor) -> None:
-        self.slots, self.k, self.v = slots, k, v
+    `positions` are those that they were taken for. Keys that have none get no ALiBi bias.
+    """
+
+    def __init__(self, slots: Ints, k: Tensor, v: Tensor, positions: Ints | None = None) -> None:
+        self.slots, self.k, self.v, self.positions = slots, k, v, positions
         self._dots: dict[tuple[bytes, int], tuple[Floats, Floats]] = {}
         self._values: dict[tuple[bytes, int], Floats] = {}
 
@@ -68,6 +71,9 @@ class Reading:
     scale: float
     softcap: float | None
     sinks: Floats
+    slopes: Floats
+    origins: Ints  # the positions from which ALiBi measures
+    gain: float = 1.0  # multiplies every value
 
     def counting(self, counts: Ints, *extra: Part) -> "Reading":
         return replace(self, parts=(Part(self.parts[0].block, counts), *extra))
@@ -75,8 +81,8 @@ class Reading:
     def fingerprint(self) -> object:
         """Equal for readings that are the same, as most guesses at a short row are."""
         parts = [(block, hash(counts.tobytes()), logit) for block, counts, logit in self.parts]
-        arrays = (self.q, self.k_heads, self.v_heads, self.sinks)
-        return (*parts, *(each.tobytes() for each in arrays), self.scale, self.softcap)
+        arrays = (self.q, self.k_heads, self.v_heads, self.sinks, self.slopes, self.origins)
+        return (*parts, *(each.tobytes() for each in arrays), self.scale, self.softcap, self.gain)
 
     def shares_logits_with(self, other: "Reading") -> bool:
         """Whether it was made from `other` by `counting` alone."""
@@ -85,7 +91,11 @@ class Reading:
 
     def logits(self, block: Block, probe: int) -> Floats:
         logits = block.dots(self.q[probe], int(self.k_heads[probe]))[0] * self.scale
-        return self.softcap * np.tanh(logits / self.softcap) if self.softcap else logits
+        if self.softcap:
+            logits = self.softcap * np.tanh(logits / self.softcap)
+        if self.slopes[probe] and block.positions is not None:
+            logits = logits - self.slopes[probe] * np.abs(block.positions - self.origins[probe])
+        return logits
 
     def terms(self, probe: int, channels: Ints) -> tuple[Floats, Floats, Floats, Floats]:
         """(logits, counts, |scale|·|q|·|k|, values) of the keys that one probe took."""
@@ -94,12 +104,13 @@ class Reading:
             taken = _nonzero(counts[probe])
             logits = self.logits(block, probe)[taken]
             sizes = block.dots(self.q[probe], int(self.k_heads[probe]))[1][taken]
+            values = block.values(int(self.v_heads[probe]), channels)[taken]
             terms.append(
                 (
                     logits if constant is None else np.full_like(logits, constant),
                     counts[probe, taken].astype(np.float64),
                     sizes * abs(self.scale),
-                    block.values(int(self.v_heads[probe]), channels)[taken],
+                    values if self.gain == 1 else values * self.gain,
                 )
             )
         if len(terms) == 1:

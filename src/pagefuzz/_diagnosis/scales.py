@@ -1,7 +1,7 @@
 """Fits the scale that the logits were given."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +13,10 @@ _SCALE_OCTAVES = 9
 _ZOOMS = 10
 _SAME_SCALE = 0.004
 # A scale counts as measured if one that is this much off does not fit.
-_SCALE_MARGIN = 1.1
+MARGIN = 1.1
 
 
-def wrong_scales(evidence: Evidence) -> Iterator[Guess]:
+def wrong_scales(evidence: Evidence, named_only: bool) -> Iterator[Guess]:
     """A guess with no text is a rival to others, but too vague to be reported itself."""
     truth = evidence.truth
     if not np.isfinite(evidence.out[0]).all():
@@ -25,8 +25,10 @@ def wrong_scales(evidence: Evidence) -> Iterator[Guess]:
     reading = replace(truth, scale=scale)
     if not evidence.reproduces(reading, 0):
         return
-    margins = (replace(truth, scale=scale * _SCALE_MARGIN**side) for side in (-1, 1))
+    margins = (replace(truth, scale=scale * MARGIN**side) for side in (-1, 1))
     named = [(s, name) for s, name in _named_scales(evidence) if abs(s / scale - 1) < _SAME_SCALE]
+    if named_only and not named:
+        return
     if any(evidence.fit(each) for each in margins):
         yield Guess(reading, "wrong_scale")
     elif named:
@@ -52,17 +54,19 @@ def _named_scales(evidence: Evidence) -> Iterator[tuple[float, str]]:
 
 
 def fitted_scale(evidence: Evidence) -> float:
-    truth, octaves = evidence.truth, np.linspace(-_SCALE_OCTAVES, _SCALE_OCTAVES, 37)
+    truth = evidence.truth
     probes = evidence.wrong[: 3 if len(evidence.span) < 2**12 else 1]
-    plain = replace(truth, scale=1.0, softcap=None)
+    plain = replace(truth, scale=1.0, softcap=None, slopes=0 * truth.slopes)
     terms = [plain.terms(probe, evidence.channels) for probe in probes]
+    biases = [replace(truth, scale=0.0).terms(probe, evidence.channels)[0] for probe in probes]
 
     def distance(octave: float) -> float:
         total = 0.0
-        for probe, (dots, _, _, values) in zip(probes, terms, strict=True):
+        for probe, (dots, _, _, values), bias in zip(probes, terms, biases, strict=True):
             logits = dots * truth.scale * 2**octave
             if truth.softcap:
                 logits = truth.softcap * np.tanh(logits / truth.softcap)
+            logits = logits + bias
             weights = np.exp(logits - logits.max())
             mass = weights.sum() + np.exp(truth.sinks[probe] - logits.max())
             out = evidence.out[probe, evidence.channels]
@@ -72,7 +76,13 @@ def fitted_scale(evidence: Evidence) -> float:
                 total += (lse - evidence.lse[probe]) ** 2
         return float(np.nan_to_num(total, nan=np.inf))
 
+    return float(truth.scale * 2 ** zoomed(distance, _SCALE_OCTAVES))
+
+
+def zoomed(distance: Callable[[float], float], reach: float) -> float:
+    """The point from `-reach` to `reach` with the least distance, found on ever finer grids."""
+    points = np.linspace(-reach, reach, 37)
     for _ in range(_ZOOMS):
-        nearest, gap = min(octaves, key=distance), octaves[1] - octaves[0]
-        octaves = np.linspace(nearest - gap, nearest + gap, 9)
-    return float(truth.scale * 2**nearest)
+        nearest, gap = min(points, key=distance), points[1] - points[0]
+        points = np.linspace(nearest - gap, nearest + gap, 9)
+    return float(nearest)

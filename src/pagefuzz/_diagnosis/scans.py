@@ -115,7 +115,8 @@ class Scans:
 
     def _edges(self) -> Iterator[Guess]:
         """One edge anywhere, or a window that slid. Other queries follow in several ways."""
-        evidence, table, sink = self.evidence, self.table[0], self.sinks[0]
+        evidence, sink = self.evidence, self.sinks[0]
+        table = self.table[0] * ~evidence.holes[0, :, None]
         first, last = evidence.first, evidence.last
         low, high = int(first[0]), int(last[0])
         for index in best(distance(table[low:].cumsum(0) + sink)):

@@ -60,7 +60,7 @@ def wrong_sinks(evidence: Evidence) -> Iterator[Guess]:
 def equal_weights(evidence: Evidence) -> Iterator[Guess]:
     """As when every logit is clamped to one value, or the query is lost."""
     if evidence.visible[0].sum() > 1:
-        reading = replace(evidence.truth, scale=0.0)
+        reading = replace(evidence.truth, scale=0.0, slopes=0 * evidence.truth.slopes)
         yield Guess(reading, "equal_weights", "gave all its keys the same weight")
 
 

@@ -23,7 +23,7 @@ def through(evidence: Evidence, slots: Ints, counts: Ints | None = None) -> Read
     moved = (slots != evidence.own.slots) & counts.any(0)
     if not moved.any():
         return evidence.truth.counting(counts)
-    block = evidence.fetch(slots[moved])
+    block = evidence.fetch(slots[moved], evidence.span[moved])
     if block is None:
         return None
     return evidence.truth.counting(counts * ~moved, Part(block, counts[:, moved]))
@@ -31,7 +31,7 @@ def through(evidence: Evidence, slots: Ints, counts: Ints | None = None) -> Read
 
 def stale_metadata(evidence: Evidence) -> Iterator[Guess]:
     call, row = evidence.call, evidence.row
-    for when, staged, table, kv_lens in _earlier_batches(evidence):
+    for when, staged, table, kv_lens in earlier_batches(evidence):
         if row >= len(kv_lens):
             continue
         counts = mask_for_length(evidence, int(kv_lens[row]))
@@ -55,7 +55,7 @@ def stale_metadata(evidence: Evidence) -> Iterator[Guess]:
                 yield Guess(reading, "stale_metadata", f"the {what} {when}")
 
 
-def _earlier_batches(evidence: Evidence) -> Iterator[tuple[str, Staged, Ints, Ints]]:
+def earlier_batches(evidence: Evidence) -> Iterator[tuple[str, Staged, Ints, Ints]]:
     call = evidence.call
     stage, pool = call.driver.stage, call.layer.pool
     if bucket := call.scenario.steps[call.step].bucket:
@@ -161,7 +161,8 @@ def one_half(evidence: Evidence, guess: Guess) -> Iterator[Guess]:
         due = own.block.slots[evidence.visible[0] > 0]
         if name == "values" and len(taken) <= 2 and np.isin(taken, due).all():
             continue
-        reading = evidence.truth.counting(own.counts, Part(Block(block.slots, k, v), counts))
+        half = Part(Block(block.slots, k, v, block.positions), counts)
+        reading = evidence.truth.counting(own.counts, half)
         yield Guess(
             reading,
             "read_foreign_slots",
