@@ -30,6 +30,7 @@ class Call:
     in_graph: bool
     out: Tensor
     lse: Tensor
+    mask: Tensor | None = None
 
 
 class Work(NamedTuple):

@@ -29,6 +29,12 @@ _MODULES = (
     "strides",
     "state",
     "layers",
+    "latent",
+    "trees",
+    "alibi",
+    "fp8",
+    "shared_caches",
+    "cascade",
     "races",
     "libraries",
     "correct",
@@ -60,6 +66,12 @@ class Family(StrEnum):
     STRIDES = "strides"
     STATE = "state from an earlier call"
     LAYERS = "per-layer layouts"
+    LATENT = "MLA"
+    TREES = "trees and custom masks"
+    ALIBI = "ALiBi"
+    FP8 = "FP8"
+    SHARED_CACHES = "shared caches"
+    CASCADE = "cascade"
     RACES = "hangs and races"
 
 

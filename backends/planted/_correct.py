@@ -9,8 +9,10 @@ from torch import Tensor
 from pagefuzz.backends.planted._base import Base, Part, Work, by_group
 from pagefuzz.backends.planted._catalog import correct
 from pagefuzz.backends.planted._chunked import CHUNK_KNOB, ChunkedContext
+from pagefuzz.backends.planted._extended import Extended, PackedMasks
 
 correct("base")(Base)
+correct("extended")(Extended)
 
 
 @correct("split-kv")
@@ -67,3 +69,27 @@ class ChunkedMerge(ChunkedContext, Base):
     """Attends to context in chunks, rounds each output to the cache's type, and merges by LSE."""
 
     supports = replace(Base.supports, knobs=CHUNK_KNOB)
+
+
+@correct("late-scales")
+class LateScales(PackedMasks, LowPrecisionWeights):
+    """Scales logits and output in place of an FP8 cache, and counts ALiBi from the row's start."""
+
+    split = 256
+
+    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        return Base.load(self, row, pages, slots)
+
+    def logits(self, row: Work, q: Tensor, k: Tensor) -> Tensor:
+        return super().logits(row, q, k).mul_(self.cache_scales(row)[0])
+
+    def distances(self, row: Work, keys: Tensor) -> Tensor:
+        # Under a causal mask, the query's position shifts all its logits alike.
+        return -keys if row.layer.causal else super().distances(row, keys)
+
+    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+        # A split may be hidden from a query altogether, and then weighs nothing.
+        out, lse = super().softmax(row, logits, v)
+        is_hidden = logits.amax(-1) == -torch.inf
+        out = out.masked_fill_(is_hidden[..., None], 0) * self.cache_scales(row)[1]
+        return Part(out, lse.masked_fill_(is_hidden, -torch.inf))

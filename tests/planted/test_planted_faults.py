@@ -20,6 +20,11 @@ FAULTS = {
     for name, entry in catalog().items()
     if entry.family and not entry.cuda_only
 }
+CORRECT = {
+    load(name).factory: name.removeprefix("planted/")
+    for name, entry in catalog().items()
+    if not entry.family and not entry.cuda_only
+}
 FATAL = {"prefetch-past-table": "crash", "keyless-tile-hangs": "hang"}
 
 
@@ -80,8 +85,10 @@ def test_a_fatal_fault_ends_its_worker(name, check):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_the_base_passes_each_witness(name):
-    assert not failures("correct-base", in_order(name)[-1])
+def test_the_backend_without_the_fault_passes_each_witness(name):
+    ancestors = load(f"planted/{name}").factory.__mro__
+    nearest = next(CORRECT[each] for each in ancestors if each in CORRECT)
+    assert not failures(nearest, in_order(name)[-1])
 
 
 def capped(scenario, field, most):
@@ -89,7 +96,9 @@ def capped(scenario, field, most):
         kv_len = min(row.kv_len, most) if field == "kv_len" else row.kv_len
         held = zip(row.pages, scenario.pools, strict=True)
         pages = tuple(own[: ceil_div(kv_len, pool.page_size)] for own, pool in held)
-        return replace(row, q_len=min(row.q_len, most), kv_len=kv_len, pages=pages)
+        q_len = min(row.q_len, most)
+        mask = row.mask and tuple(line[:q_len] for line in row.mask[:q_len])
+        return replace(row, q_len=q_len, kv_len=kv_len, pages=pages, mask=mask)
 
     steps = (replace(step, rows=tuple(map(shorter, step.rows))) for step in scenario.steps)
     return replace(scenario, steps=tuple(steps))
@@ -101,6 +110,8 @@ NOT_SHORTENED = (
     "values-behind-window",
     "prefix-of-first-two-rows",
     "shared-page-counted-twice",
+    "cascade-prefix-has-no-window",
+    "cascade-sink-at-both-levels",
 )
 LENGTHS = [
     (name, field, limit)

@@ -45,7 +45,7 @@ def test_it_finds_a_fault_that_moves_many_keys(answers):
 
 
 def test_it_runs_every_case_of_a_backend_that_rounds_differently(answers):
-    run = run_baseline("planted/correct-low-precision-weights", "cpu", answers, 60)
+    run = run_baseline("planted/correct-late-scales", "cpu", answers, 60)
     assert (run.cases, run.failure) == (len(grid()), None)
 
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from building import eager, layer, pool, replay, row, scenario
+from msgspec.structs import replace
 
 from pagefuzz.scenario import Data
 from pagefuzz.scenario._geometry import ceil_div, padding_row
@@ -15,6 +16,7 @@ class Live(NamedTuple):
     kv_len: int
     pages: list | None = None
     request: int | None = None
+    mask: str = ""  # lines with spaces between them
 
 
 class Padding(NamedTuple):
@@ -39,10 +41,11 @@ def history(*steps, page=4, model=None, memory=None, data=None, layers=None, **f
     def built(number, spec):
         if isinstance(spec, Padding):
             return padding_row(*spec, pools)
-        q_len, kv_len, pages, request = Live(*spec)
+        q_len, kv_len, pages, request, mask = Live(*spec)
         first = 2 * span + number * room
         pages = pages or range(first, first + ceil_div(kv_len, page))
-        return row(number if request is None else request, q_len, kv_len, pages)
+        live = row(number if request is None else request, q_len, kv_len, pages)
+        return replace(live, mask=tuple(mask.split()) or None)
 
     def step_of(step):
         rows = [built(*each) for each in enumerate(getattr(step, "rows", step))]
@@ -56,6 +59,15 @@ def history(*steps, page=4, model=None, memory=None, data=None, layers=None, **f
 
 def one_row(q_len, kv_len, **fields):
     return history([(q_len, kv_len)], **fields)
+
+
+def masked(kv_len, mask):
+    return Live(len(mask.split()), kv_len, mask=mask)
+
+
+def siblings(count):
+    """A tree whose nodes all follow the context."""
+    return " ".join("0" * node + "1".ljust(count - node, "0") for node in range(count))
 
 
 def padded_token(**fields):
@@ -72,6 +84,12 @@ TWO_POOLS = scenario(
     pools=[pool(), pool()],
 )
 EVICTED_PAGE = {"page": 1, "filler": "negative"}
+ABSORBED = {"head_dim": 576, "v_head_dim": 512, "latent": True}
+SLOPES = {"alibi": (0.5, 0.0625)}
+SCALES = {"k_scale": 0.5, "v_scale": 1.5}
+FP8 = {"cache_dtype": "float8_e4m3fn", **SCALES}
+READS_PAST_A_LAYER = one_row(1, 1, layers=[layer(), layer(1), layer(2, shares_cache=0)])
+SHARED_PAGE = [(1, 2, [1, 2]), (1, 2, [1, 3])]
 
 # A tuple is several scenarios in one process.
 WITNESSES = {
@@ -193,6 +211,35 @@ WITNESSES = {
     "window-of-first-layer": one_row(1, 2, layers=[layer(window=1), layer(1)]),
     "group-of-first-layer": one_row(1, 1, layers=[layer(), layer(1, **TWO_HEADS)]),
     "layer-id-as-index": one_row(1, 1, layers=[layer(1), layer(2)]),
+    # MLA
+    "latent-scale-of-cache-width": one_row(1, 2, model=ABSORBED | {"scale": 192**-0.5}),
+    "latent-rope-lost-past-64-heads": one_row(1, 2, model=ABSORBED | {"q_heads": 65}),
+    "latent-values-from-the-end": one_row(2, 2, model=ABSORBED),
+    "qk-192-rope-lost-in-context": one_row(2, 3, model=LATENT),
+    # trees and custom masks
+    "tree-window-by-index": history([masked(3, siblings(2))], model={"window": 2}),
+    "tree-in-32-bits": history([masked(33, siblings(33))]),
+    "tree-cached-by-shape": history([masked(2, siblings(2))], [masked(3, "10 11")]),
+    "tree-rejects-still-seen": history([masked(2, siblings(2))], [(1, 1)]),
+    "packed-mask-offset-in-bits": history([masked(1, "1"), (1, 2)]),
+    "custom-mask-skips-later-tiles": history([masked(17, " ".join(["1" * 17] * 17))]),
+    # ALiBi
+    "alibi-slope-by-kv-head": one_row(1, 2, model=SLOPES),
+    "alibi-from-chunk-start": one_row(17, 18, model=SLOPES),
+    # FP8
+    "fp8-v-scale-lost-in-splits": one_row(1, 513, model=FP8),
+    "fp8-k-scale-twice-with-softcap": one_row(1, 2, model=FP8 | {"softcap": 30.0}),
+    "fp8-scales-swapped-in-hnd-write": one_row(1, 1, model=FP8, memory={"layout": "HND"}),
+    "fp8-e5m2-as-e4m3-in-graphs": history(Graph((1, 1)), model={"cache_dtype": "float8_e5m2"}),
+    "fp8-scales-on-16-bit-cache": one_row(1, 1, model=SCALES),
+    # shared caches
+    "shared-cache-of-nearest-layer": READS_PAST_A_LAYER,
+    "shared-cache-written-twice": READS_PAST_A_LAYER,
+    # cascade
+    "cascade-prefix-has-no-window": history(
+        SHARED_PAGE, page=1, layers=[layer(), layer(1, window=1)]
+    ),
+    "cascade-sink-at-both-levels": history(SHARED_PAGE, page=1, model=SINKS),
     # hangs
     "keyless-tile-hangs": history([(1, 1), Padding(2, 0)]),
 }

@@ -1,6 +1,6 @@
 """Runs the fixed grid as a library's tests would: normal data, the output alone, one tolerance.
 
-It shares nothing with the harness but the oracle, and runs in a child, since it imports torch.
+It shares nothing with the harness but the oracle and masks. It runs in a child, which has torch.
 """
 
 import signal
@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Limits, Model
+from pagefuzz._data.masks import step_mask
 from pagefuzz._selftest.grid import grid
 from pagefuzz.backends._protocol import AdapterFactory
 from pagefuzz.backends._registry import load
 from pagefuzz.oracle import paged_attention
+from pagefuzz.oracle._cache import quantized
 from pagefuzz.scenario import Scenario
+from pagefuzz.scenario._geometry import cache_scales
 from pagefuzz.scenario._supports import refusal
 
 TOLERANCE = 0.01
@@ -63,6 +66,10 @@ class _Case:
         table = torch.tensor([row.pages[0] for row in rows], dtype=torch.int32, device=device)
         new = torch.arange(kv_len - q_len, kv_len, device=device)
         self.pages, self.slots = table[:, new // size].flatten(), (new % size).repeat(len(rows))
+        masks = {}
+        if rows[0].mask:
+            mask = step_mask(scenario.steps[0], self.layer, kv_len)
+            masks[self.layer.id] = torch.from_numpy(mask).to(device)
         self.batch = Batch(
             rows=rows,
             bucket=None,
@@ -73,11 +80,16 @@ class _Case:
             page_tables=(table,),
             block_tables=(table,),
             slots=((self.pages * size + self.slots).int(),),
+            masks=masks,
         )
         layer, dims = self.layer, (self.layer.head_dim, self.layer.value_dim)
         self.q = self._normal(len(self.pages), layer.q_heads, layer.head_dim)
         self.new = [self._normal(len(self.pages), layer.kv_heads, dim) for dim in dims]
-        self.cache = KVCache(*map(self._half, dims))
+        stored_as = getattr(torch, layer.cache_dtype or scenario.dtype)
+        self.cache = KVCache(*(self._half(dim).to(stored_as) for dim in dims))
+        if layer.latent:
+            self.new[1] = self.new[0][..., : layer.value_dim]
+            self.cache = KVCache(self.cache.k, self.cache.k[..., : layer.value_dim])
 
     def _normal(self, *shape: int) -> Tensor:
         """A stretch of one long sample, since drawing would take longer than the backend does."""
@@ -92,8 +104,8 @@ class _Case:
         return self._normal(pool.pages, pool.page_size, heads, dim)
 
     def _append(self, cache: KVCache) -> KVCache:
-        for half, new in zip(cache, self.new, strict=True):
-            half[self.pages, self.slots] = new
+        for half, new, scale in zip(cache, self.new, cache_scales(self.layer), strict=True):
+            half[self.pages, self.slots] = quantized(new, half.dtype, scale)
         return cache
 
     def exact(self) -> Tensor:
@@ -101,6 +113,7 @@ class _Case:
         k, v = self._append(KVCache(*map(torch.clone, self.cache)))
         tensors = (self.q, k, v, batch.page_tables[0], batch.kv_lens, batch.q_indptr)
         q, k, v, table, kv_lens, q_indptr = (tensor.cpu() for tensor in tensors)
+        mask, (k_scale, v_scale) = batch.masks.get(layer.id), cache_scales(layer)
         out, _ = paged_attention(
             q,
             k,
@@ -113,6 +126,10 @@ class _Case:
             causal=layer.causal,
             softcap=layer.softcap,
             sinks=layer.sinks,
+            alibi=layer.alibi,
+            mask=None if mask is None else mask.cpu(),
+            k_scale=k_scale,
+            v_scale=v_scale,
         )
         return out.float()
 

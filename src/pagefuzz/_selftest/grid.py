@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario import Scenario, Step, Supports
 from pagefuzz.scenario._simple import one_step, plain_layer
 from pagefuzz.scenario._types import DType
 
@@ -29,10 +29,17 @@ _OPTIONS: tuple[dict[str, Any], ...] = (
     {"scale": 0.05},
     {"head_dim": 192, "v_head_dim": 128, "scale": 192**-0.5},
 )
+_OPERANDS: tuple[dict[str, Any], ...] = (
+    {"alibi": (0.25, 0.0625, 0.015625, 0.00390625)},
+    {"cache_dtype": "float8_e4m3fn", "k_scale": 0.5, "v_scale": 0.5},
+    {"cache_dtype": "float8_e5m2", "k_scale": 0.5, "v_scale": 0.5},
+    {"q_heads": 16, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True}
+    | {"scale": 192**-0.5},
+)
 
 
 def grid() -> list[Scenario]:
-    return [*_shapes(), *_options()]
+    return [*_shapes(), *_options(), *_operands()]
 
 
 def _shapes() -> Iterator[Scenario]:
@@ -49,3 +56,22 @@ def _options() -> Iterator[Scenario]:
         layer = replace(plain_layer(128, 2, _KV_HEADS), **options)
         supports = Supports(layouts=["NHD" if options else "HND"])
         yield one_step(supports, [lengths] * _ROWS, layer=layer, dtype="bfloat16", page_size=size)
+
+
+def _operands() -> Iterator[Scenario]:
+    """ALiBi, FP8 and latent caches, then a binary tree of drafts."""
+    for lengths, options in product(_LENGTHS, (*_OPERANDS, {})):
+        layer = replace(plain_layer(128, 2, _KV_HEADS), **options)
+        scenario = one_step(Supports(), [lengths] * _ROWS, layer=layer, dtype="bfloat16")
+        if options:
+            yield scenario
+        elif lengths[0] > 1:
+            rows = (replace(row, mask=_binary_tree(row.q_len)) for row in scenario.steps[0].rows)
+            yield replace(scenario, steps=(Step(rows=tuple(rows)),))
+
+
+def _binary_tree(size: int) -> tuple[str, ...]:
+    lines = ["1".ljust(size, "0")]
+    for node in range(1, size):
+        lines.append(lines[(node - 1) // 2][:node] + "1".ljust(size - node, "0"))
+    return tuple(lines)
