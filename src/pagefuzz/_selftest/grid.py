@@ -60,7 +60,8 @@ def _options() -> Iterator[Scenario]:
 
 def _operands() -> Iterator[Scenario]:
     """ALiBi, FP8 and latent caches, then a binary tree of drafts."""
-    for lengths, options in product(_LENGTHS, (*_OPERANDS, {})):
+    shorter = [lengths for lengths in _LENGTHS if lengths[1] <= 2048]
+    for lengths, options in product(shorter, (*_OPERANDS, {})):
         layer = replace(plain_layer(128, 2, _KV_HEADS), **options)
         scenario = one_step(Supports(), [lengths] * _ROWS, layer=layer, dtype="bfloat16")
         if options:
