@@ -5,10 +5,12 @@ from itertools import groupby
 
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Data, Layer, Pool, Row, Scenario, Step
+from pagefuzz.scenario._geometry import mask_kind
 from pagefuzz.scenario._types import EVICTED
 
 _MOST_RUNS = 8
 _MOST_ROWS = 12
+_MOST_MASK_CHARACTERS = 30
 _FLAGS = ("nan_free_pages", "nan_tails", "fused_qkv", "shared_buffers", "long_capture", "overlap")
 
 
@@ -43,9 +45,23 @@ def describe_layer(layer: Layer, pools: int) -> str:
         not layer.causal and "non-causal",
         layer.softcap and f"soft cap {layer.softcap:g}",
         layer.sinks and "sinks",
+        layer.alibi and "ALiBi",
+        layer.latent and "latent cache",
+        layer.cache_dtype and f"{layer.cache_dtype} cache",
+        (layer.k_scale, layer.v_scale) != (1, 1)
+        and f"K scale {layer.k_scale:g}, V scale {layer.v_scale:g}"
+        + " (both unused)" * (not layer.cache_dtype),
+        layer.shares_cache is not None and f"reads the cache of layer {layer.shares_cache}",
         pools > 1 and f"pool {layer.pool}",
     ]
     return f"layer {layer.id}: {', '.join(str(part) for part in parts if part)}"
+
+
+def describe_mask(mask: tuple[str, ...]) -> str:
+    """Its lines, if they fit in a table."""
+    if len(lines := " ".join(mask)) <= _MOST_MASK_CHARACTERS:
+        return lines
+    return f"{mask_kind(mask)}, {len(mask)} by {len(mask[0])}"
 
 
 def describe_pool(index: int, pool: Pool) -> str:
@@ -81,12 +97,14 @@ def describe_mode(step: Step) -> str:
 
 def describe_history(scenario: Scenario, failure: Failure | None = None) -> list[str]:
     rows: list[Sequence[object]] = [
-        ("step", "run as", "row", "request", "q_len", "kv_len", "pages", "")
+        ("step", "run as", "row", "request", "q_len", "kv_len", "pages", "mask", "")
     ]
     for number, step in enumerate(scenario.steps):
         marked = failure.row if failure and failure.step == number else None
         for place, cells in enumerate(_row_cells(step, marked)):
             rows.append((*((number, describe_mode(step)) if place == 0 else ("", "")), *cells))
+    if not any(row.mask for step in scenario.steps for row in step.rows):
+        rows = [(*cells[:-2], cells[-1]) for cells in rows]
     return [*describe_setting(scenario), *table(rows)]
 
 
@@ -94,10 +112,11 @@ def _row_cells(step: Step, marked: int | None) -> Iterator[Sequence[object]]:
     def cells(index: int, row: Row) -> Sequence[object]:
         request = "padding" if row.is_padding else row.request
         pages = " | ".join(map(page_list, row.pages))
-        return index, request, row.q_len, row.kv_len, pages, "<- wrong" * (index == marked)
+        mask = describe_mask(row.mask) if row.mask else "-"
+        return index, request, row.q_len, row.kv_len, pages, mask, "<- wrong" * (index == marked)
 
     def is_shown(entry: tuple[int, Row]) -> bool:
         return len(step.rows) <= _MOST_ROWS or entry[0] in (0, 1, 2, marked, len(step.rows) - 1)
 
     for shown, group in groupby(enumerate(step.rows), is_shown):
-        yield from (cells(*entry) for entry in group) if shown else [("...", "", "", "", "", "")]
+        yield from (cells(*entry) for entry in group) if shown else [("...", *[""] * 6)]

@@ -3,6 +3,7 @@
 from pagefuzz._report.history import describe_setting
 from pagefuzz._report.html.errors import error_grid
 from pagefuzz._report.html.markup import Content, Html, sampled, tag
+from pagefuzz._report.html.mask import mask_grid
 from pagefuzz._report.html.steps import Picture
 from pagefuzz._report.text import command, evidence, plural, title
 from pagefuzz._search.results import Finding
@@ -38,6 +39,7 @@ def finding_section(finding: Finding, number: int) -> Html:
             ),
         ),
         _part("Steps and page tables", picture.steps()),
+        _part("The mask", mask_grid(fixture.scenario, failure)),
         _part("The slot at fault", picture.slots()),
         _part("Errors by row and head", error_grid(fixture.scenario, failure)),
         (_part(why, tag("pre.command", how)) for why, how in zip(purposes, commands, strict=True)),

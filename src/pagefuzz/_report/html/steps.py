@@ -9,7 +9,13 @@ from pagefuzz._report.html.markup import Html, sampled, tag
 from pagefuzz._report.text import plural
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Row, Scenario, Step
-from pagefuzz.scenario._geometry import buffer_tokens, layer_by_id, live_rows, query_tokens
+from pagefuzz.scenario._geometry import (
+    buffer_tokens,
+    layer_by_id,
+    live_rows,
+    mask_kind,
+    query_tokens,
+)
 from pagefuzz.scenario._types import EVICTED
 
 _MOST_STEPS, _MOST_ROWS, _MOST_POOLS, _MOST_PAGES, _MOST_SLOTS = 6, 6, 2, 10, 16
@@ -100,12 +106,13 @@ class Picture:
     def _row(self, step: int, index: int, uses: Counter[tuple[int, int]], is_wrong: bool) -> Html:
         row, pools = self.scenario.steps[step].rows[index], len(self.scenario.pools)
         owner = "padding" if row.is_padding else f"request {row.request}"
+        mask = f" · {mask_kind(row.mask)} mask" if row.mask else None
         label = tag(
             "div.row-name",
             tag("b", f"row {index}"),
             f" {owner} ",
             tag("span.badge.bad", "wrong") if is_wrong else None,
-            tag("small", f" q_len {row.q_len:,} · kv_len {row.kv_len:,}"),
+            tag("small", f" q_len {row.q_len:,} · kv_len {row.kv_len:,}", mask),
         )
         layer = self.failure.layer
         failing = None if layer is None else layer_by_id(self.scenario, layer).pool

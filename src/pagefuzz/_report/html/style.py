@@ -77,6 +77,10 @@ pre { padding: .5rem .7rem; background: var(--code); border-radius: 5px; font-si
 .wrong { background: var(--bad-fill); font-weight: 700; }
 .far { color: var(--card); background: var(--bad); font-weight: 700; }
 .folded { font-style: italic; }
+.mask { border-spacing: 2px; font-size: .72rem; line-height: 1; white-space: nowrap; }
+.mask th { padding-right: .3rem; color: var(--soft); font-weight: normal; text-align: right; }
+.mask td { min-width: .9rem; height: .9rem; border: 1px solid var(--line); }
+.seen { background: var(--link); }
 
 .tallies { display: grid; gap: 0 2.5rem;
   grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)); }
