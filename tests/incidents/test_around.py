@@ -2,13 +2,14 @@ from dataclasses import replace
 
 import pytest
 from building import eager, layer, pool, replay, row, scenario
+from incident_files import opened
 
 from pagefuzz._errors import UsageError
 from pagefuzz._search.around import around
 from pagefuzz._search.drawing import feed
 from pagefuzz.scenario import Supports
 from pagefuzz.scenario._facts import shared_pages
-from pagefuzz.scenario._geometry import live_rows
+from pagefuzz.scenario._geometry import live_rows, mask_kind
 from pagefuzz.scenario._supports import JUNK_LEVELS, refusal
 from pagefuzz.scenario._validate import validate
 
@@ -76,6 +77,24 @@ KINDS = {
 def test_every_kind_of_neighbour_turns_up():
     found = neighbours(DECODE, EVERYTHING, 600)
     assert [name for name, holds in KINDS.items() if not any(map(holds, found))] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "mask"), [("tree", ["100", "110", "101"]), ("custom", ["01100", "10010", "00011"])]
+)
+def test_masks_and_special_caches_survive_and_masks_vary(tmp_path, kind, mask):
+    caches = {"latent": True, "kv_heads": 1, "v_head_dim": 8, "shared_cache": True}
+    fp8 = {"cache_dtype": "fp8", "k_scale": 0.5}
+    case = opened(tmp_path, kv_lens=[9, 6], q_lens=[3, 1], masks=[mask, []], **caches, **fp8)
+    operands = {"latent_dims": [(16, 8)], "cache_dtypes": "float8_e4m3fn", "shared_cache": True}
+    supports = replace(EVERYTHING, masks=kind, **operands)
+    found = neighbours(case, supports, 100)
+    for each in found:
+        validate(each)
+        assert (refusal(supports, each), each.layers) == (None, case.layers)
+    masks = [{r.mask for step in each.steps for r in step.rows if r.mask} for each in found]
+    assert sum(map(bool, masks)) > 70
+    assert len({m for each in masks for m in each if len(m) == 3 and mask_kind(m) == kind}) > 2
 
 
 def test_what_lies_round_the_batch_gives_way_to_the_backend():

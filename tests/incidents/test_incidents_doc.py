@@ -32,7 +32,7 @@ def test_a_correct_backend_passes_each_example(tmp_path, index):
 def test_the_examples_are_what_the_page_says(tmp_path):
     prefill, decode, later = opened(tmp_path, 2).steps
     assert (prefill.bucket, decode.bucket.rows, later.bucket) == (None, 4, decode.bucket)
-    assert [(each.id, each.window) for each in opened(tmp_path, 3).layers] == [(0, 1024), (5, None)]
+    assert [(each.id, each.window) for each in opened(tmp_path, 4).layers] == [(0, 1024), (5, None)]
 
 
 @pytest.mark.parametrize("command", re.findall(r"`pagefuzz ([^`]+)`", PAGE))

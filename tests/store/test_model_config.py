@@ -53,6 +53,23 @@ DEEPSEEK = config("deepseek_v3", 61, 128, 128, hidden_size=7168, kv_lora_rank=51
     "v_head_dim": 128,
     "rope_scaling": {"factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0, "type": "yarn"},
 }
+# google/gemma-3n-E4B-it
+GEMMA_3N = config("gemma3n_text", 35, 8, 2, head_dim=256, sliding_window=512) | {
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "num_kv_shared_layers": 15,
+}
+# bigscience/bloom
+BLOOM = {"model_type": "bloom", "n_layer": 70, "num_attention_heads": 112, "n_embed": 14336}
+# mosaicml/mpt-7b
+MPT = {"model_type": "mpt", "n_layers": 32, "n_heads": 32, "d_model": 4096} | {
+    "attn_config": {"alibi": True, "alibi_bias_max": 8, "softmax_scale": None}
+}
+# tiiuae/falcon-rw-1b
+FALCON = {"model_type": "falcon", "num_hidden_layers": 24, "num_attention_heads": 32} | {
+    "hidden_size": 2048,
+    "alibi": True,
+    "multi_query": False,
+}
 
 
 @pytest.fixture
@@ -120,6 +137,52 @@ def test_deepseek(read):
     assert shapes(model) == {(128, 128, 192, 128)}
     assert model.layers[60].scale == pytest.approx(0.1352337788608801)
     assert "absorbed decode" in model.notes[0]
+    assert model.forms == (model.layers, model.absorbed)
+    decode = model.absorbed[60]
+    assert (decode.q_heads, decode.kv_heads, decode.head_dim, decode.value_dim) == (
+        128,
+        1,
+        576,
+        512,
+    )
+    assert (decode.latent, decode.scale) == (True, model.layers[60].scale)
+
+
+def test_a_latent_cache_past_the_limit_is_left_out_and_said_to_be(read):
+    model = read(DEEPSEEK | {"kv_lora_rank": 1024})
+    assert model.forms == (model.layers,)
+    assert "cannot represent" in model.notes[-1]
+
+
+def test_gemma_3n(read):
+    model = read({"model_type": "gemma3n", "text_config": GEMMA_3N})
+    assert shapes(model) == {(8, 2, 256, 256)}
+    assert [each.shares_cache for each in model.layers] == [None] * 20 + [18, 18, 18, 18, 19] * 3
+    assert ({each.scale for each in model.layers}, model.notes) == ({1.0}, ())
+    assert {each.shares_cache for each in model.forms[1]} == {None}
+    assert read({"model_type": "gemma3n_text", "num_hidden_layers": 35}) == model
+
+
+@pytest.mark.parametrize(
+    ("table", "shape", "slopes"),
+    [
+        (BLOOM, (112, 112, 128, 128), {0: 2**-0.125, 63: 2**-8, 64: 2**-0.0625, 65: 2**-0.1875}),
+        (MPT, (32, 32, 128, 128), {0: 2**-0.25, 31: 2**-8}),
+        (MPT | {"attn_config": {"alibi_bias_max": 16}}, (32, 32, 128, 128), {31: 2**-16}),
+        (FALCON, (32, 32, 64, 64), {31: 2**-8 / 8}),
+    ],
+)
+def test_alibi_models(read, table, shape, slopes):
+    model = read(table)
+    assert (shapes(model), model.notes) == ({shape}, ())
+    assert {head: model.layers[-1].alibi[head] for head in slopes} == pytest.approx(slopes)
+
+
+@pytest.mark.parametrize(("new", "kv_heads"), [(False, 1), (True, 8)])
+def test_falcon_counts_its_kv_heads_in_two_ways(read, new, kv_heads):
+    keys = {"alibi": False, "multi_query": True, "num_kv_heads": 8, "new_decoder_architecture": new}
+    layer = read(FALCON | keys).layers[0]
+    assert (layer.kv_heads, layer.alibi) == (kv_heads, None)
 
 
 def test_a_window_that_is_switched_off_is_no_window(read):
@@ -149,6 +212,8 @@ def test_an_unknown_family_is_told_what_was_not_read(read):
         (LLAMA | {"layer_types": ["mamba"] * 32}, "layer_types: no layer has a KV cache"),
         (GEMMA_2 | {"query_pre_attn_scalar": float("nan")}, "query_pre_attn_scalar: expected"),
         (DEEPSEEK | {"rope_scaling": {"mscale_all_dim": 1e308}}, "rope_scaling.mscale_all_dim: "),
+        (GEMMA_3N | {"num_kv_shared_layers": 35}, "num_kv_shared_layers: it must be less than"),
+        (GEMMA_3N | {"num_kv_shared_layers": 32}, "num_kv_shared_layers: no layer of the kind"),
         ({"text_config": LLAMA | {"head_dim": "128"}}, "text_config.head_dim: expected `int"),
     ],
 )

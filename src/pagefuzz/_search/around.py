@@ -11,9 +11,11 @@ from pagefuzz._errors import UsageError
 from pagefuzz._shrink import edits
 from pagefuzz._shrink.repair import repair
 from pagefuzz.scenario import Bucket, Data, Row, Scenario, Step, Supports
-from pagefuzz.scenario._geometry import live_rows, padding_kinds, padding_row
+from pagefuzz.scenario._geometry import live_rows, mask_kind, padding_kinds, padding_row
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import InvalidScenario, validate
+from pagefuzz.strategies._masks import with_masks
+from pagefuzz.strategies._sizes import BUDGETS
 
 Move = Callable[[Random, Scenario, Supports], Scenario]
 
@@ -40,18 +42,20 @@ def around(scenario: Scenario, supports: Supports) -> st.SearchStrategy[Scenario
     start = _conformed(scenario, supports)
     if refused := refusal(supports, start):
         raise UsageError(f"the case to search around has {refused}, which the search may not use")
+    has_masks = any(row.mask for row in edits.all_rows(start))
+    all_moves = (*_MOVES, *[_other_masks] * 2 * has_masks)
     affordable = _MOST_GROWTH * _cost(start) + _ALWAYS_AFFORDABLE
 
     def neighbour(moves: list[int], seed: int) -> Scenario:
         # Hypothesis favours a few integers, so the seed is mixed with the moves.
         rng, current = Random(f"{seed} {moves}"), start
         for index in moves:
-            moved = repair(_MOVES[index](rng, current, supports), supports)
+            moved = repair(all_moves[index](rng, current, supports), supports)
             if _cost(moved) <= affordable and _is_valid(moved) and not refusal(supports, moved):
                 current = moved
         return replace(current, data=replace(current.data, seed=rng.getrandbits(32)))
 
-    choices = st.lists(st.sampled_from(range(len(_MOVES))), max_size=5)
+    choices = st.lists(st.sampled_from(range(len(all_moves))), max_size=5)
     return st.builds(neighbour, choices, st.integers(0, 2**32 - 1))
 
 
@@ -137,6 +141,12 @@ def _other_queries(rng: Random, scenario: Scenario, supports: Supports) -> Scena
         ]
 
     return _edit_rows(rng, scenario, edit)
+
+
+def _other_masks(rng: Random, scenario: Scenario, supports: Supports) -> Scenario:
+    """Of the kinds that the case has."""
+    kinds = sorted({mask_kind(row.mask) for row in edits.all_rows(scenario) if row.mask})
+    return with_masks(rng, scenario, kinds, BUDGETS["cpu"]) if kinds else scenario
 
 
 def _reordered(rng: Random, scenario: Scenario, supports: Supports) -> Scenario:

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pagefuzz._store.decoding import convert, require
 from pagefuzz._values import DTYPE_NAMES
-from pagefuzz.scenario._types import DType, Filler, Layout, PaddingKind, Record
+from pagefuzz.scenario._types import CacheDType, DType, Filler, Layout, PaddingKind, Record
 from pagefuzz.scenario._validate import MAX_CONTEXT, MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS, in_range
 
 PADDING_REQUEST = -1
@@ -24,12 +24,25 @@ _SYNONYMS = {
         "window": "sliding_window",
         "scale": "sm_scale softmax_scale",
         "softcap": "logits_soft_cap",
+        "alibi": "alibi_slopes",
+        "cache_dtype": "kv_cache_dtype kv_data_type",
+        "k_scale": "k_descale",
+        "v_scale": "v_descale",
+        "latent": "mla absorbed",
+        "masks": "mask custom_mask tree_mask attn_mask",
         "layout": "kv_layout",
         "graph_rows": "graph cuda_graph",
         "note": "comment description",
     }.items()
     for name in names.split()
 }
+_CACHE_DTYPE_NAMES = {
+    **dict.fromkeys(("fp8", "fp8_e4m3", "e4m3"), "float8_e4m3fn"),
+    **dict.fromkeys(("fp8_e5m2", "e5m2"), "float8_e5m2"),
+    "auto": None,
+}
+
+Masks = tuple[tuple[str, ...], ...]
 
 
 class Batch(Record, frozen=True, kw_only=True):
@@ -37,6 +50,7 @@ class Batch(Record, frozen=True, kw_only=True):
     q_lens: tuple[int, ...] | int | None = None
     page_table: tuple[tuple[int, ...], ...] | None = None
     requests: tuple[int, ...] | None = None
+    masks: Masks | None = None
     graph_rows: int | None = None
     graph_tokens: int | None = None
 
@@ -58,6 +72,12 @@ class Incident(Batch, frozen=True, kw_only=True):
     causal: bool = True
     softcap: float | None = None
     sinks: tuple[float, ...] | bool | None = None
+    alibi: tuple[float, ...] | bool | None = None
+    cache_dtype: CacheDType | None = None
+    k_scale: float | None = None
+    v_scale: float | None = None
+    latent: bool = False
+    shared_cache: bool = False
     layout: Layout = "NHD"
     pool_pages: int | None = None
     filler: Filler | None = None
@@ -75,21 +95,23 @@ class Lengths(Record, frozen=True, kw_only=True):
     q_lens: tuple[int, ...]
     requests: tuple[int | None, ...]
     page_table: tuple[tuple[int, ...], ...] | None
+    masks: Masks
     graph_rows: int
     graph_tokens: int | None
 
 
 def parse_incident(table: dict[str, Any]) -> Incident:
-    if isinstance(dtype := table.get("dtype"), str):
-        name = dtype.lower().removeprefix("torch.")
-        table = table | {"dtype": DTYPE_NAMES.get(name, dtype)}
+    for key, names in (("dtype", DTYPE_NAMES), ("cache_dtype", _CACHE_DTYPE_NAMES)):
+        if isinstance(given := table.get(key), str):
+            name = given.lower().removeprefix("torch.")
+            table = table | {key: names.get(name, name)}
     return convert(table, Incident, _SYNONYMS)
 
 
 def batches_of(incident: Incident) -> list[Lengths]:
     if incident.steps is None:
         return [_lengths(incident, incident, "")]
-    for key in ("kv_lens", "page_table", "requests"):
+    for key in ("kv_lens", "page_table", "requests", "masks"):
         require(getattr(incident, key) is None, key, "with steps, it belongs in each step")
     in_range("steps", len(incident.steps), 1, MAX_STEPS, "steps")
     batches = [_lengths(step, incident, f"steps[{i}].") for i, step in enumerate(incident.steps)]
@@ -110,7 +132,13 @@ def _lengths(batch: Batch, incident: Incident, prefix: str) -> Lengths:
     in_range(f"{prefix}kv_lens", rows, 1, MAX_ROWS, "rows")
     q_lens = (q_lens,) * rows if isinstance(q_lens, int) else q_lens
     requests = tuple(range(rows)) if batch.requests is None else batch.requests
-    columns = {"q_lens": q_lens, "requests": requests, "page_table": batch.page_table}
+    masks = ((),) * rows if batch.masks is None else batch.masks
+    columns = {
+        "q_lens": q_lens,
+        "requests": requests,
+        "page_table": batch.page_table,
+        "masks": masks,
+    }
     for key, column in columns.items():
         if column is not None:
             cause = f"it has {len(column)} rows, but kv_lens has {rows}"
@@ -123,6 +151,9 @@ def _lengths(batch: Batch, incident: Incident, prefix: str) -> Lengths:
         for request, q_len, kv_len in zip(requests, q_lens, kv_lens, strict=True)
     ]
     require(set(live) != {None}, f"{prefix}kv_lens", "every row is padding")
+    for row, request in enumerate(live):
+        is_allowed = request is not None or not masks[row]
+        require(is_allowed, f"{prefix}masks[{row}]", "a padding row has no mask; give it []")
 
     graph_rows, graph_tokens = inherited("graph_rows", None), inherited("graph_tokens", None)
     if graph_rows is None:
@@ -137,6 +168,7 @@ def _lengths(batch: Batch, incident: Incident, prefix: str) -> Lengths:
         q_lens=q_lens,
         requests=tuple(live),
         page_table=batch.page_table,
+        masks=masks,
         graph_rows=graph_rows,
         graph_tokens=graph_tokens,
     )

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pagefuzz._errors import UsageError
 from pagefuzz._store.decoding import BadField, require
 from pagefuzz._store.incident import Incident
-from pagefuzz._store.model_config import ModelLayout, read_model, stand_in_sinks
+from pagefuzz._store.model_config import ModelLayout, alibi_slopes, read_model, stand_in_sinks
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._types import DType
 from pagefuzz.scenario._validate import MAX_HEAD_DIM, MAX_HEADS, in_range, validate_layer
@@ -19,10 +19,10 @@ def layers_of(incident: Incident, folder: Path) -> tuple[tuple[Layer, ...], DTyp
         if (size := getattr(incident, key)) is not None:
             in_range(key, size, 1, MAX_HEAD_DIM if key == "head_dim" else MAX_HEADS)
     if incident.model is None:
-        chosen, dtype = [_own_layer(incident)], None
+        chosen, dtype = _own_layers(incident), None
     else:
         model = _model(folder / incident.model)
-        chosen, dtype = _chosen(model, incident.layers), model.dtype
+        chosen, dtype = _chosen(model, incident), model.dtype
     pools = list(dict.fromkeys(layer.pool for layer in chosen if layer.kv_heads))
     layers = tuple(
         replace(_overridden(layer, incident), pool=pools.index(layer.pool))
@@ -35,13 +35,18 @@ def layers_of(incident: Incident, folder: Path) -> tuple[tuple[Layer, ...], DTyp
     return layers, incident.dtype or dtype or "bfloat16"
 
 
-def _own_layer(incident: Incident) -> Layer:
+def _own_layers(incident: Incident) -> list[Layer]:
     require(incident.layers is None, "layers", "it picks layers of a model, but none is named")
     if incident.q_heads is None or incident.head_dim is None:
         key = "q_heads" if incident.q_heads is None else "head_dim"
         raise BadField(f"{key}: this key is missing; give it, or name a model's config")
     heads, dim = incident.q_heads, incident.head_dim
-    return Layer(id=0, q_heads=heads, kv_heads=heads, head_dim=dim, scale=dim**-0.5)
+    layer = Layer(id=0, q_heads=heads, kv_heads=heads, head_dim=dim, scale=dim**-0.5)
+    if incident.latent:
+        cause = "this key is missing; a latent cache needs it"
+        require(incident.v_head_dim is not None, "v_head_dim", cause)
+        layer = replace(layer, kv_heads=1, latent=True)
+    return [layer, replace(layer, id=1, shares_cache=0)] if incident.shared_cache else [layer]
 
 
 def _model(path: Path) -> ModelLayout:
@@ -53,29 +58,57 @@ def _model(path: Path) -> ModelLayout:
         raise BadField(f"model: {error}") from None
 
 
-def _chosen(model: ModelLayout, ids: tuple[int, ...] | None) -> list[Layer]:
+def _chosen(model: ModelLayout, incident: Incident) -> list[Layer]:
     """Unless the incident picks them, the first layer of each kind."""
+    require(model.absorbed or not incident.latent, "latent", "the model has no latent cache")
+    layers, ids = model.absorbed if incident.latent else model.layers, incident.layers
+    readers = [layer for layer in layers if layer.shares_cache is not None]
+    cause = "no layer of the model reads another's cache"
+    require(readers or not incident.shared_cache, "shared_cache", cause)
     if ids is None:
-        first = {(layer.kv_heads, layer.window): layer.id for layer in reversed(model.layers)}
-        ids = tuple(first.values())
+        among = readers if incident.shared_cache else layers
+        ids = tuple({(each.kv_heads, each.window): each.id for each in reversed(among)}.values())
     for index, layer_id in enumerate(ids):
-        in_range(f"layers[{index}]", layer_id, 0, len(model.layers) - 1)
-    chosen = [model.layers[layer_id] for layer_id in sorted(set(ids))]
+        in_range(f"layers[{index}]", layer_id, 0, len(layers) - 1)
+    wanted = {*ids, *(layers[layer_id].shares_cache for layer_id in ids)}
+    chosen = [layer for layer in layers if layer.id in wanted]
     require(any(layer.kv_heads for layer in chosen), "layers", "none of them has a KV cache")
     return chosen
 
 
 def _overridden(layer: Layer, incident: Incident) -> Layer:
-    keys = ("q_heads", "kv_heads", "head_dim", "v_head_dim", "scale", "window", "softcap")
+    keys: tuple[str, ...] = (
+        "q_heads",
+        "kv_heads",
+        "head_dim",
+        "v_head_dim",
+        "scale",
+        "window",
+        "softcap",
+    )
+    keys += ("cache_dtype", "k_scale", "v_scale")
     given: dict[str, Any] = {key: getattr(incident, key) for key in keys}
     given = {key: value for key, value in given.items() if value is not None}
     # The libraries' own ways to say "off".
     given |= {key: None for key, off in (("window", -1), ("softcap", 0)) if given.get(key) == off}
     if incident.head_dim and layer.scale == layer.head_dim**-0.5:
         given.setdefault("scale", incident.head_dim**-0.5)
+    if layer.latent and incident.k_scale is not None:
+        given.setdefault("v_scale", incident.k_scale)
     layer = replace(layer, causal=incident.causal, **given)
+    layer = replace(layer, alibi=_slopes(layer, incident.alibi))
 
     sinks = layer.sinks is not None if incident.sinks is None else incident.sinks
     if isinstance(sinks, tuple):
         return replace(layer, sinks=sinks)
     return replace(layer, sinks=stand_in_sinks(layer.q_heads, layer.id) if sinks else None)
+
+
+def _slopes(layer: Layer, given: tuple[float, ...] | bool | None) -> tuple[float, ...] | None:
+    if isinstance(given, tuple):
+        return given
+    if not (layer.alibi if given is None else given):
+        return None
+    # With fewer heads than the model has, those of the first tensor-parallel rank.
+    own = (layer.alibi or ())[: layer.q_heads]
+    return own if len(own) == layer.q_heads else alibi_slopes(layer.q_heads)

@@ -32,6 +32,7 @@ from pagefuzz.scenario._validate import (
 _OWN_NAMES = {
     r"(steps\[\d+]\.)rows(\[\d+])\.(kv_len|q_len|request)": r"\1\3s\2",
     r"(steps\[\d+]\.)rows(\[\d+])\.pages\[\d+]": r"\1page_table\2",
+    r"(steps\[\d+]\.)rows(\[\d+])\.mask(.*)": r"\1masks\2\3",
     r"(steps\[\d+]\.)rows": r"\1requests",
     r"(steps\[\d+]\.)bucket\.\w+": r"\1graph_tokens",
     r"(steps\[\d+])": r"\1.q_lens",
@@ -109,14 +110,13 @@ def _pool(incident: Incident, batches: list[Lengths], layers: Sequence[Layer]) -
 def _rows(
     batch: Lengths, tables: list[list[tuple[int, ...]]], pools: list[Pool], incident: Incident
 ) -> tuple[Row, ...]:
-    columns = zip(
-        batch.requests, batch.q_lens, batch.kv_lens, zip(*tables, strict=True), strict=True
-    )
+    by_row = zip(*tables, strict=True)
+    columns = zip(batch.requests, batch.q_lens, batch.kv_lens, by_row, batch.masks, strict=True)
     rows = tuple(
         padding_row(q_len, kv_len, pools)
         if request is None
-        else Row(request=request, q_len=q_len, kv_len=kv_len, pages=pages)
-        for request, q_len, kv_len, pages in columns
+        else Row(request=request, q_len=q_len, kv_len=kv_len, pages=pages, mask=mask or None)
+        for request, q_len, kv_len, pages, mask in columns
     )
     # A graph of equal query lengths, as for decode or verify, pads with rows of that length.
     q_len = batch.q_lens[0] if len(set(batch.q_lens)) == 1 else 1

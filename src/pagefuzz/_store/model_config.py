@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from pagefuzz._store.decoding import BadField, convert, require
 from pagefuzz._store.files import blaming, read_table
+from pagefuzz._store.model_families import FAMILY_DEFAULTS, in_usual_keys
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._types import DType
 from pagefuzz.scenario._validate import (
@@ -30,27 +31,6 @@ _LAYER_TYPES = {
     **dict.fromkeys((_SLIDING, "hybrid_sliding"), _SLIDING),
     **dict.fromkeys((_LINEAR, "mamba", "conv", "moe"), _LINEAR),
     _CHUNKED: _CHUNKED,
-}
-
-
-def _heads(q_heads: int, kv_heads: int, head_dim: int) -> dict[str, Any]:
-    return {"num_attention_heads": q_heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
-
-
-# A config may leave out what equals its class's default, as Gemma 3's do with their head counts.
-_GEMMA = _heads(8, 4, 256) | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
-_QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
-_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    **{name: {} for name in ("llama", "deepseek_v2", "deepseek_v3")},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
-    "mixtral": {"num_key_value_heads": 8},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-    "qwen3_moe": _QWEN | {"num_key_value_heads": 4},
-    "gemma2": _GEMMA | {"sliding_window_pattern": 2, "attn_logit_softcapping": 50.0},
-    "gemma3_text": _GEMMA | {"sliding_window_pattern": 6},
-    "gpt_oss": _heads(64, 8, 64) | {"sliding_window": 128, "sliding_window_pattern": 2},
-    "qwen3_next": _heads(16, 2, 256) | {"full_attention_interval": 4},
 }
 _ABOUT_ATTENTION = re.compile(
     "att(n|ention)|window|head|kv|query|sink|alibi|block_type|hybrid|^index"
@@ -87,7 +67,10 @@ class _Config(msgspec.Struct):
     attention_multiplier: _Factor | None = None
     attn_logit_softcapping: _Factor | None = None
     use_bidirectional_attention: bool | str | None = None
-    kv_lora_rank: int | None = None
+    alibi: bool | None = None
+    alibi_bias_max: Annotated[float, msgspec.Meta(gt=0, le=64)] = 8.0
+    num_kv_shared_layers: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    kv_lora_rank: Annotated[int, msgspec.Meta(ge=0)] | None = None
     qk_nope_head_dim: _Dim | None = None
     qk_rope_head_dim: Annotated[int, msgspec.Meta(ge=0, le=MAX_HEAD_DIM)] = 0
     rope_scaling: _Rope | None = None
@@ -100,6 +83,14 @@ class ModelLayout:
     layers: tuple[Layer, ...]
     dtype: DType | None
     notes: tuple[str, ...]
+    # MLA's layers as decode runs them, on the latent cache.
+    absorbed: tuple[Layer, ...] = ()
+
+    @property
+    def forms(self) -> tuple[tuple[Layer, ...], ...]:
+        """The ways in which engines run it. A kernel may take just one."""
+        unshared = tuple(replace(layer, shares_cache=None) for layer in self.layers)
+        return tuple(dict.fromkeys(filter(None, (self.layers, unshared, self.absorbed))))
 
 
 def read_model(path: Path) -> ModelLayout:
@@ -111,25 +102,34 @@ def read_model(path: Path) -> ModelLayout:
     table, prefix = (inner, "text_config.") if isinstance(inner, dict) else (outer, "")
     with blaming(path):
         try:
-            defaults = _FAMILY_DEFAULTS.get(str(table.get("model_type")), {})
-            config = convert(defaults | table, _Config)
+            config = convert(in_usual_keys(table), _Config)
             kinds = _layer_kinds(config)
-            layers = _layers(config, kinds)
+            layers = _with_readers(config, _layers(config, kinds))
         except BadField as error:
             raise BadField(f"{prefix}{error}") from None
 
+    absorbed = _absorbed(config, layers)
     notes = [*_notes(config, kinds), *_unread(config, table)]
+    if config.kv_lora_rank and not absorbed:
+        notes.append("its latent cache is of a size that pagefuzz cannot represent")
     named = (each.get(key) for each in (table, outer) for key in ("dtype", "torch_dtype"))
     dtype = next(filter(None, named), None)
     if dtype and dtype not in get_args(DType):
         notes.append(f"the model's dtype, {dtype}, is not one that pagefuzz runs")
         dtype = None
-    return ModelLayout(layers, cast(DType | None, dtype), tuple(notes))
+    return ModelLayout(layers, cast(DType | None, dtype), tuple(notes), absorbed)
 
 
 def stand_in_sinks(q_heads: int, layer_id: int = 0) -> tuple[float, ...]:
     """From -2 to 9, so that some heads' sinks outweigh their keys and no neighbours are alike."""
     return tuple((7 * head + 3 * layer_id) % 23 / 2 - 2 for head in range(q_heads))
+
+
+def alibi_slopes(q_heads: int, bias_max: float = 8.0) -> tuple[float, ...]:
+    """A geometric series for a power of two of heads. Other heads get the slopes in between."""
+    whole = 2 ** (q_heads.bit_length() - 1)
+    steps = [*range(1, whole + 1), *(head + 0.5 for head in range(q_heads - whole))]
+    return tuple(2 ** (-bias_max * step / whole) for step in steps)
 
 
 def _layer_kinds(config: _Config) -> list[str]:
@@ -178,6 +178,36 @@ def _layers(config: _Config, kinds: list[str]) -> tuple[Layer, ...]:
     )
 
 
+def _with_readers(config: _Config, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+    """Each of the last layers reads the cache of the last earlier one of its kind."""
+    first = len(layers) - (config.num_kv_shared_layers or 0)
+    cause = f"it must be less than num_hidden_layers, {len(layers)}"
+    require(first > 0, "num_kv_shared_layers", cause)
+    owners = {layer.pool: layer.id for layer in layers[:first] if layer.kv_heads}
+    readers = [layer for layer in layers[first:] if layer.kv_heads]
+    for layer in readers:
+        cause = f"no layer of the kind of layer {layer.id} has a cache of its own"
+        require(layer.pool in owners, "num_kv_shared_layers", cause)
+    return tuple(
+        replace(layer, shares_cache=owners[layer.pool]) if layer in readers else layer
+        for layer in layers
+    )
+
+
+def _absorbed(config: _Config, layers: tuple[Layer, ...]) -> tuple[Layer, ...]:
+    """With the up-projections folded into Q and the output. The softmax scale stays."""
+    rank = config.kv_lora_rank or 0
+    width = rank + config.qk_rope_head_dim
+    if not 0 < rank < width <= MAX_HEAD_DIM:
+        return ()
+    return tuple(
+        replace(layer, kv_heads=1, head_dim=width, v_head_dim=rank, latent=True)
+        if layer.kv_heads
+        else layer
+        for layer in layers
+    )
+
+
 def _full_layer(config: _Config) -> Layer:
     q_heads = config.num_attention_heads
     kv_heads = config.num_key_value_heads or (1 if config.multi_query else q_heads)
@@ -196,6 +226,10 @@ def _full_layer(config: _Config) -> Layer:
     if config.kv_lora_rank and rope and rope.mscale_all_dim and rope.factor:
         # YaRN's temperature, which DeepSeek folds into the softmax scale.
         scale *= (1 + 0.1 * rope.mscale_all_dim * math.log(max(1, rope.factor))) ** 2
+    slopes = alibi_slopes(q_heads, config.alibi_bias_max) if config.alibi else None
+    if slopes and config.model_type == "falcon":
+        # Falcon adds the bias before it scales.
+        slopes = tuple(slope * scale for slope in slopes)
     layer = Layer(
         id=0,
         q_heads=q_heads,
@@ -204,6 +238,7 @@ def _full_layer(config: _Config) -> Layer:
         v_head_dim=None if config.v_head_dim == head_dim else config.v_head_dim,
         scale=scale,
         softcap=config.attn_logit_softcapping,
+        alibi=slopes,
     )
     try:
         validate_layer(layer, 1, "the attention layers")
@@ -216,7 +251,7 @@ def _notes(config: _Config, kinds: list[str]) -> Iterator[str]:
     if config.kv_lora_rank:
         yield (
             "MLA is run in its prefill shape, with K and V expanded for each head; "
-            "absorbed decode on the latent cache is not covered"
+            "for absorbed decode, write an incident with latent = true"
         )
     if config.model_type == "gpt_oss":
         yield "sink logits are weights, which a config does not hold, so stand-ins are used"
@@ -228,7 +263,7 @@ def _notes(config: _Config, kinds: list[str]) -> Iterator[str]:
 
 def _unread(config: _Config, table: dict[str, Any]) -> Iterator[str]:
     """Another family may keep part of its layout in its code, or under keys of its own."""
-    if config.model_type in _FAMILY_DEFAULTS:
+    if config.model_type in FAMILY_DEFAULTS:
         return
     unread = [
         key
