@@ -32,6 +32,7 @@ class Entry:
     install: str | None = None
     gpu_only: bool = False
     architectures: tuple[str, ...] = ()
+    least_version: str | None = None
 
 
 def _shipped(target: str, distribution: str, *architectures: str) -> Entry:
@@ -40,6 +41,12 @@ def _shipped(target: str, distribution: str, *architectures: str) -> Entry:
     return Entry(f"pagefuzz.backends.{target}", distribution, install, on_gpu, architectures)
 
 
+def _flashinfer(target: str, *architectures: str, since: str | None = None) -> Entry:
+    entry = _shipped(f"flashinfer_{target}", "flashinfer-python", *architectures)
+    return replace(entry, least_version=since)
+
+
+_XQA = ("sm90", "sm100", "sm103", "sm107", "sm120", "sm121")
 _SHIPPED = {
     "tiled": _shipped("tiled:Tiled", "pagefuzz"),
     "flex": _shipped("flex:Flex", "torch"),
@@ -48,14 +55,25 @@ _SHIPPED = {
     "fa2-kvcache": _shipped("flash_attn2:WithKVCache", "flash-attn"),
     "fa3": _shipped("flash_attn3:FlashAttention3", "vllm", "sm90"),
     "fa3-chunked": _shipped("flash_attn3_chunked:ChunkedPrefill", "vllm", "sm90"),
-    "flashinfer-decode": _shipped("flashinfer:Decode", "flashinfer-python"),
-    "flashinfer-decode-tc": _shipped("flashinfer:TensorCoreDecode", "flashinfer-python"),
-    "flashinfer-prefill-fa2": _shipped("flashinfer:PrefillFA2", "flashinfer-python"),
-    "flashinfer-prefill-fa3": _shipped("flashinfer:PrefillFA3", "flashinfer-python", "sm90"),
+    "flashinfer-decode": _flashinfer("decode:Decode"),
+    "flashinfer-decode-tc": _flashinfer("decode:TensorCoreDecode"),
+    "flashinfer-verify": _flashinfer("decode:Verify", since="0.7"),
+    "flashinfer-batch-attention": _flashinfer("batch:BatchAttention"),
+    "flashinfer-cascade": _flashinfer("cascade:Cascade"),
+    "flashinfer-chunked": _flashinfer("chunked:Chunked"),
+    "flashinfer-prefill-fa2": _flashinfer("prefill:PrefillFA2"),
+    "flashinfer-prefill-fa3": _flashinfer("prefill:PrefillFA3", "sm90"),
+    "flashinfer-mla-fa2": _flashinfer("mla:LatentFA2"),
+    "flashinfer-mla-fa3": _flashinfer("mla:LatentFA3", "sm90"),
+    "flashinfer-xqa": _flashinfer("xqa:Decode", *_XQA),
+    "flashinfer-xqa-spec": _flashinfer("xqa:Speculative", *_XQA, since="0.7"),
+    "flashinfer-cudnn-decode": _flashinfer("cudnn:Decode"),
+    "flashinfer-cudnn-prefill": _flashinfer("cudnn:Prefill", since="0.7"),
 }
 
 _TRITON = {
     "vllm-triton": _shipped("vllm_triton:UnifiedAttention", "vllm"),
+    "vllm-engine": _shipped("vllm_engine:Engine", "vllm"),
     "sglang-decode": _shipped("sglang_triton:Decode", "sglang"),
     "sglang-extend": _shipped("sglang_triton:Extend", "sglang"),
 }

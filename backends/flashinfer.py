@@ -1,11 +1,12 @@
-"""FlashInfer's paged decode and prefill wrappers, with its own cache append."""
+"""What the FlashInfer adapters share: page lists, planning, and the library's cache append."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import flashinfer
 import torch
@@ -25,6 +26,35 @@ COMMON = Supports(
     compiles_on=["dtype", "head_dim", "window", "softcap"],
     tanh_error=2**-11,  # the hardware's tanh.approx
 )
+FP8 = ("float8_e4m3fn", "float8_e5m2")
+
+INTO_OUT, ALLOCATED, WITHOUT_LSE = range(3)
+OUTPUTS = {"outputs": (INTO_OUT, ALLOCATED, WITHOUT_LSE)}
+CHOSEN_SPLITS, NO_SPLITS = 0, -1
+
+FA2_KERNELS = replace(
+    COMMON,
+    sinks=True,
+    alibi=True,
+    shared_cache=True,
+    cache_dtypes=FP8,
+    compiles_on=[*COMMON.compiles_on, "sinks", "alibi", "fp8"],
+    knobs={**OUTPUTS, "split_tokens": (CHOSEN_SPLITS, NO_SPLITS, 100, 1024)},
+)
+
+_OVERFLOWS = ("workspace buffer", "exceeds max_total_num_works", "exceeds max buffer size")
+
+
+class Span(NamedTuple):
+    """Some queries and the keys that they attend to: what FlashInfer calls a request."""
+
+    q_len: int
+    kv_len: int
+    pages: tuple[int, ...]
+
+    def context_pages(self, page_size: int) -> tuple[int, ...]:
+        """The full pages before the first query."""
+        return self.pages[: max(0, self.kv_len - self.q_len) // page_size]
 
 
 @cache
@@ -37,13 +67,69 @@ def host_ints(values: Any) -> Tensor:
     return torch.tensor(list(values), dtype=torch.int32)
 
 
+def offsets(lengths: Iterable[int]) -> Tensor:
+    return host_ints(accumulate(lengths, initial=0))
+
+
+def row_spans(batch: Batch, pool: int) -> list[Span]:
+    return [Span(row.q_len, row.kv_len, row.pages[pool]) for row in batch.rows]
+
+
+def span_lists(spans: Sequence[Span], page_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """(qo_indptr, indptr, indices, last_page_len), on the host."""
+    return (
+        offsets(span.q_len for span in spans),
+        offsets(len(span.pages) for span in spans),
+        host_ints(chain.from_iterable(span.pages for span in spans)),
+        host_ints(span.kv_len and (span.kv_len - 1) % page_size + 1 for span in spans),
+    )
+
+
 def page_lists(batch: Batch, pool: int, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
     """(indptr, indices, last_page_len): the page table as a sparse matrix, on the host."""
-    return (
-        host_ints(accumulate((len(row.pages[pool]) for row in batch.rows), initial=0)),
-        host_ints(chain.from_iterable(row.pages[pool] for row in batch.rows)),
-        host_ints(row.kv_len and (row.kv_len - 1) % page_size + 1 for row in batch.rows),
-    )
+    return span_lists(row_spans(batch, pool), page_size)[1:]
+
+
+def in_memory_order(model: Model, cache: Mapping[int, KVCache]) -> dict[int, tuple[Tensor, ...]]:
+    """FlashInfer's layouts name the order of a cache's axes."""
+    return {
+        layer.id: tuple(
+            half.transpose(1, 2) if model.pools[layer.pool].layout == "HND" else half
+            for half in cache[layer.id]
+        )
+        for layer in model.layers
+        if layer.kv_heads
+    }
+
+
+def window_left(layer: Layer) -> int:
+    return layer.window - 1 if layer.window else -1
+
+
+def cache_dtype(model: Model, layer: Layer) -> torch.dtype:
+    return getattr(torch, layer.cache_dtype) if layer.cache_dtype else model.dtype
+
+
+def cache_scales(layer: Layer) -> dict[str, float]:
+    return {"k_scale": layer.k_scale, "v_scale": layer.v_scale} if layer.cache_dtype else {}
+
+
+def check_alibi(layer: Layer) -> None:
+    if not layer.causal:
+        raise Unsupported("its ALiBi is linear in the key's position, so it must be causal")
+    own = flashinfer.utils.get_alibi_slopes(layer.q_heads)
+    if not torch.allclose(torch.tensor(layer.alibi), own, rtol=1e-5, atol=0):
+        raise Unsupported("its ALiBi has fixed slopes")
+
+
+@contextmanager
+def refusing_overflows() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(words in str(error) for words in _OVERFLOWS):
+            raise
+        raise Unsupported("the plan does not fit the workspace") from error
 
 
 class Paged:
@@ -52,18 +138,23 @@ class Paged:
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.model, self.limits = model, limits
         self.layers = [layer for layer in model.layers if layer.kv_heads]
-        self.cache = {
-            layer.id: tuple(
-                half.transpose(1, 2) if model.pools[layer.pool].layout == "HND" else half
-                for half in cache[layer.id]
-            )
+        for layer in self.layers:
+            if layer.alibi:
+                check_alibi(layer)
+        self.views, self.cache = cache, in_memory_order(model, cache)
+        self.sinks = {
+            layer.id: torch.tensor(layer.sinks, device=model.device)
             for layer in self.layers
+            if layer.sinks
         }
         self.wrappers: dict[object, Any] = {}
         self.buffers: dict[object, Tensor] = {}
 
     def new_wrapper(self, layout: str, **graph_buffers: Tensor) -> Any:
         raise NotImplementedError
+
+    def wrapper_for(self, layer: Layer, graph_buffers: dict[str, Tensor]) -> Any:
+        return self.new_wrapper(self.model.pools[layer.pool].layout, **graph_buffers)
 
     def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
         raise NotImplementedError
@@ -89,8 +180,8 @@ class Paged:
                     "paged_kv_last_page_len": rows,
                 }
                 buffers = {name: self.ints(size) for name, size in sizes.items() if batch.bucket}
-                self.wrappers[layer.id, batch.bucket] = self.new_wrapper(pool.layout, **buffers)
-            try:
+                self.wrappers[layer.id, batch.bucket] = self.wrapper_for(layer, buffers)
+            with refusing_overflows():
                 self.plan_wrapper(
                     self.wrappers[layer.id, batch.bucket],
                     layer,
@@ -99,16 +190,33 @@ class Paged:
                     layer.kv_heads,
                     layer.head_dim,
                     pool.page_size,
-                    window_left=layer.window - 1 if layer.window else -1,
+                    window_left=window_left(layer),
                     logits_soft_cap=layer.softcap,
                     sm_scale=layer.scale,
                     q_data_type=self.model.dtype,
-                    kv_data_type=self.model.dtype,
+                    kv_data_type=cache_dtype(self.model, layer),
+                    **({"pos_encoding_mode": "ALIBI"} if layer.alibi else {}),
+                    **self.split_options(pool.page_size),
                 )
-            except RuntimeError as error:
-                if "workspace buffer" not in str(error):
-                    raise
-                raise Unsupported("the plan needs a workspace of over 512 MiB") from error
+
+    def split_options(self, page_size: int) -> dict[str, int]:
+        tokens = self.model.knobs.get("split_tokens", CHOSEN_SPLITS)
+        if tokens == NO_SPLITS:
+            return {"disable_split_kv": True}
+        # The docs do not promise that a fixed size works in a graph.
+        if tokens == CHOSEN_SPLITS or self.batch.bucket:
+            return {}
+        return {"fixed_split_size": math.ceil(tokens / page_size)}
+
+    def sink_variant(self, layer: Layer) -> dict[str, object]:
+        """A wrapper for sinks compiles its kernel when it is made, not when it plans."""
+        return {
+            "q_data_type": self.model.dtype,
+            "kv_data_type": cache_dtype(self.model, layer),
+            "head_dim_qk": layer.head_dim,
+            "head_dim_vo": layer.value_dim,
+            "window_left": window_left(layer),
+        }
 
     def plan_append(
         self, index: int, indptr: Tensor, indices: Tensor, last: Tensor
@@ -141,61 +249,32 @@ class Paged:
         return static
 
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
-        rows, positions, *table = self.appends[layer.pool]
-        layout = self.model.pools[layer.pool].layout
-        flashinfer.append_paged_kv_cache(
-            k, v, rows, positions, self.cache[layer.id], *table, layout
+        pool = self.model.pools[layer.pool]
+        if layer.cache_dtype:
+            dtype = cache_dtype(self.model, layer)
+            k, v = (k.float() / layer.k_scale).to(dtype), (v.float() / layer.v_scale).to(dtype)
+        if layer.value_dim == layer.head_dim:
+            rows, positions, *table = self.appends[layer.pool]
+            flashinfer.append_paged_kv_cache(
+                k, v, rows, positions, self.cache[layer.id], *table, pool.layout
+            )
+            return
+        # The append takes one head size.
+        slots = self.batch.slots[layer.pool]
+        slots = slots.where(slots >= 0, pool.scratch_page * pool.page_size)
+        for half, new in zip(self.views[layer.id], (k, v), strict=True):
+            half[slots // pool.page_size, slots % pool.page_size] = new
+
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor | None]:
+        outputs = self.model.knobs.get("outputs", INTO_OUT)
+        result = self.wrappers[layer.id, self.batch.bucket].run(
+            q,
+            self.cache[layer.id],
+            *((self.sinks[layer.id], layer.scale) if layer.sinks else ()),
+            out=None if outputs == ALLOCATED else out,
+            return_lse=outputs != WITHOUT_LSE,
+            **cache_scales(layer),
         )
-
-    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        wrapper = self.wrappers[layer.id, self.batch.bucket]
-        result, lse_base_2 = wrapper.run(q, self.cache[layer.id], out=out, return_lse=True)
-        return result, lse_base_2 * math.log(2)
-
-
-class TensorCoreDecode(Paged):
-    supports = replace(
-        COMMON, max_q_len=1, padding=["no_context", "dummy_page"], padding_tokens=False
-    )
-    tensor_cores = True
-
-    def new_wrapper(self, layout: str, **graph_buffers: Tensor) -> Any:
-        graph_buffers.pop("qo_indptr", None)
-        return flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-            workspace(self.model.device),
-            layout,
-            use_cuda_graph=bool(graph_buffers),
-            use_tensor_cores=self.tensor_cores,
-            backend="fa2",
-            **{f"{name}_buffer": buffer for name, buffer in graph_buffers.items()},
-        )
-
-    def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
-        wrapper.plan(*arguments, **options)
-
-
-class Decode(TensorCoreDecode):
-    supports = replace(TensorCoreDecode.supports, groups=(1, 2, 3, 4, 6, 8, 16))
-    tensor_cores = False
-
-
-class PrefillFA2(Paged):
-    supports = replace(COMMON, non_causal=True)
-    kernels = "fa2"
-
-    def new_wrapper(self, layout: str, **graph_buffers: Tensor) -> Any:
-        return flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-            workspace(self.model.device),
-            layout,
-            use_cuda_graph=bool(graph_buffers),
-            backend=self.kernels,
-            **{f"{name}_buf": buffer for name, buffer in graph_buffers.items()},
-        )
-
-    def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
-        qo_indptr = host_ints(accumulate((row.q_len for row in self.batch.rows), initial=0))
-        wrapper.plan(qo_indptr, *arguments, causal=layer.causal, **options)
-
-
-class PrefillFA3(PrefillFA2):
-    kernels = "fa3"
+        if outputs == WITHOUT_LSE:
+            return result, None
+        return result[0], result[1] * math.log(2)

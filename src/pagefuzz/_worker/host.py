@@ -43,6 +43,9 @@ class Host:
             raise Unavailable(f"it needs {' or '.join(entry.architectures)}, not {architecture}")
 
         self.backend = _load(target.spec, entry)
+        least, version = entry and entry.least_version, self.backend.version
+        if least and version and Version(version) < Version(least):
+            raise Unavailable(f"it needs version {least} of its library, and {version} is here")
         _require_working_interpreter()
         allowed = self.backend.supports.devices
         if self.device.type not in allowed:
