@@ -45,6 +45,7 @@ def _is_needed(trial: Trial, feature: Feature) -> bool:
 def _one_round(trial: Trial) -> None:
     structure.drop_parts(trial)
     _remove(trial, *features(trial.supports))
+    structure.make_padding_live(trial)
     structure.compact_pools(trial)
     numbers.shorten_all_rows(trial)
     crowds.shorten_bystanders(trial)

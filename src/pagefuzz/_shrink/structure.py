@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import count
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -95,6 +96,21 @@ def _drop_from_crowd(items: Callable[[], Sequence[T]], attempt: Callable[[list[T
     samples = (len(start) * quarter // 4 for quarter in (2, 0, 3))
     if len(start) <= CROWD or any(attempt([*start[:at], *start[at + 1 :]]) for at in samples):
         drop_chunks(items, attempt)
+
+
+def make_padding_live(trial: Trial) -> None:
+    """Otherwise a failure that only counts rows would seem to need padding."""
+    taken = {row.request for row in edits.all_rows(trial.best)}
+    requests = (request for request in count() if request not in taken)
+
+    def live(row: Row) -> Row:
+        unpaged = ((),) * len(row.pages)
+        q_len = max(1, row.q_len)
+        new = Row(request=next(requests), q_len=q_len, kv_len=q_len, pages=unpaged)
+        return new if row.is_padding else row
+
+    if None in taken:
+        trial.attempt(edits.map_rows(trial.best, live))
 
 
 def drop_widening_rows(trial: Trial) -> None:
