@@ -7,6 +7,8 @@ from typing import Literal, get_args
 DTYPE_NAMES = {"float16": "float16", "fp16": "float16", "bfloat16": "bfloat16", "bf16": "bfloat16"}
 OptInCompile = Literal["softcap", "sinks", "alibi", "fp8", "masks", "page_size", "group"]
 OPT_IN_COMPILES = get_args(OptInCompile)
+# As in the scenario types, which `--help` has no time to import.
+OPT_IN_CHECKS = ("repeat", "batch-invariance", "invalid")
 DEFAULT_SECONDS = 60.0
 DEFAULT_TIMEOUT = 60.0
 

@@ -1,13 +1,24 @@
 """What a worker says about one scenario."""
 
-from typing import Literal
+from typing import Literal, get_args
 
-from pagefuzz.scenario._types import Record
+from pagefuzz.scenario._types import Flaw, OptInCheck, Record
 
-Check = Literal["output", "lse", "cache", "inputs", "guards", "error", "crash", "hang"]
+Check = Literal["output", "lse", "cache", "inputs", "guards", "error", "crash", "hang", OptInCheck]
+OPT_IN_CHECKS = get_args(OptInCheck)
 FATAL_CHECKS = ("crash", "hang")
 # The `origin` of an error that is a breach of the adapter protocol.
 PROTOCOL = "protocol"
+FLAWS: dict[Flaw, str] = {
+    "int64_table": "an int64 page table",
+    "int64_lengths": "int64 lengths",
+    "int64_offsets": "int64 query offsets",
+    "strided_table": "a page table with a gap after each entry",
+    "strided_lengths": "lengths with a gap after each",
+    "narrow_table": "a length past the page table",
+    "short_max_q_len": "a max_q_len below the longest row's",
+    "short_max_kv_len": "a max_kv_len below the longest row's",
+}
 
 
 class Diagnosis(Record, frozen=True, kw_only=True):
@@ -48,6 +59,8 @@ class Verdict(Record, frozen=True, kw_only=True):
     worst_ratio: float = 0.0
     backend_seconds: float = 0.0
     compile_seconds: float = 0.0
+    # How the scenario's opt-in check ended, if it was made and did not fail.
+    opt_in: str | None = None
     # The process can no longer be trusted with another scenario.
     poisoned: bool = False
 

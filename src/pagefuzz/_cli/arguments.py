@@ -96,9 +96,10 @@ def _fuzz(parser: ArgumentParser) -> None:
         parser,
         "--compile",
         "FEATURE",
-        "try this even where it costs another compile: softcap, sinks",
+        "try this even where it costs another compile: %(choices)s",
         choices=_values.OPT_IN_COMPILES,
     )
+    _repeated(parser, "--check", "NAME", "also check %(choices)s", choices=_values.OPT_IN_CHECKS)
     _timeout(parser)
     source = parser.add_mutually_exclusive_group()
     source.add_argument(

@@ -62,6 +62,7 @@ def _options(arguments: Namespace) -> Options:
         dtypes=arguments.dtype or ([model.dtype] if model and model.dtype else []),
         head_dims=arguments.head_dim,
         compiles=arguments.compile,
+        checks=arguments.check,
         timeout=arguments.timeout,
         regressions=arguments.regressions,
         huge_pools=True,

@@ -22,7 +22,7 @@ from pagefuzz._search.replay import replay
 from pagefuzz._store.files import blaming, write_atomically
 from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
-from pagefuzz._verdict import PROTOCOL
+from pagefuzz._verdict import OPT_IN_CHECKS, PROTOCOL
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec
 from pagefuzz._worker.worker import Worker
@@ -77,6 +77,8 @@ def _confirm(path: Path, fixture: Fixture, target: Target, timeout: float) -> Or
     if result.failure is None:
         outcome = result.outcome.value + f" ({result.detail})" * bool(result.detail)
         raise UsageError(f"{path} on {target.spec}: {outcome}, so there is no failure to show")
+    if result.failure.check in OPT_IN_CHECKS:
+        raise UsageError(f"{path}: scripts do not make the opt-in check `{result.failure.check}`")
     if result.failure.origin == PROTOCOL:
         raise UsageError(
             f"{target.spec} breaks the adapter protocol, which is no defect of its library: "

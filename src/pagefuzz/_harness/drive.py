@@ -56,7 +56,7 @@ class Driver:
         self.activity = "while starting"
 
     def run(self) -> None:
-        with _backend_code():
+        with backend_code():
             cache = {layer.id: self.caches[cache_owner(layer)].actual for layer in self.layers}
             self.adapter = self.factory(self._model(), cache, self._limits())
         graphs = {bucket: self._capture(bucket) for bucket in self.stage.captures}
@@ -95,7 +95,7 @@ class Driver:
         self.activity = "while its graph was captured"
         staged = self.stage.captures[bucket]
         staged.refresh()
-        with _backend_code():
+        with backend_code():
             self.adapter.plan(staged.batch)
             replay = devices.capture(self.device, partial(self._forward, staged))
         devices.synchronize(self.device)
@@ -110,7 +110,7 @@ class Driver:
         if self.scenario.overlap:
             devices.lag(self.device)
         staged.refresh()
-        with _backend_code():
+        with backend_code():
             self.adapter.plan(staged.batch)
             lses = forward()
         if self.supports.scratch_page:
@@ -142,7 +142,7 @@ class Driver:
 
 
 @contextmanager
-def _backend_code() -> Iterator[None]:
+def backend_code() -> Iterator[None]:
     # In this mode `torch.empty` returns NaN, so the backend's own scratch starts dirty too.
     previous = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")

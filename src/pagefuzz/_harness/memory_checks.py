@@ -14,8 +14,8 @@ from pagefuzz._verdict import Diagnosis, Failure
 from pagefuzz.oracle._cache import differs
 
 
-def _changed(actual: Tensor, expected: Tensor) -> Tensor:
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[actual.element_size()]
+def changed(actual: Tensor, expected: Tensor) -> Tensor:
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
     return actual.view(bits) != expected.view(bits)
 
 
@@ -33,7 +33,7 @@ def frame_failure(staged: Staged, after: Frame, step: int) -> Failure:
         pairs = zip(tensors._fields, tensors, staged.image.layers[layer], strict=True)
         named += [(name, layer, actual, given) for name, actual, given in pairs]
     for name, owner, actual, given in named:
-        if len(where := _changed(actual, given).nonzero()):
+        if len(where := changed(actual, given).nonzero()):
             index = tuple(where[0].tolist())
             message = (
                 f"the backend changed {name}: element {list(index)} went from "
@@ -43,7 +43,7 @@ def frame_failure(staged: Staged, after: Frame, step: int) -> Failure:
 
     in_ints = bool(differs(after.ints, staged.image.ints))
     buffers = (after.ints, staged.image.ints) if in_ints else (after.floats, staged.image.floats)
-    offset = int(_changed(*buffers).nonzero()[0])
+    offset = int(changed(*buffers).nonzero()[0])
     gaps = []
     for name, owner, actual, _ in named:
         if actual.dtype == buffers[0].dtype and actual.numel():
@@ -62,7 +62,7 @@ def cache_failure(inputs: Inputs, cache: GuardedCache, step: int, last_step: int
     """`cache` is as it was after `last_step`, which is later than `step` if the host ran ahead."""
     layer, size = cache.layer, cache.pool.page_size
     halves = zip(cache.actual, cache.expected, strict=True)
-    wrong_k, wrong_v = (_changed(actual, expected).any(-1).any(-1) for actual, expected in halves)
+    wrong_k, wrong_v = (changed(actual, expected).any(-1).any(-1) for actual, expected in halves)
     wrong = (wrong_k | wrong_v).flatten().nonzero().flatten().cpu().numpy()
     if not len(wrong):
         if cache.is_wrong():
@@ -96,7 +96,7 @@ def _source(inputs: Inputs, cache: GuardedCache, step: int, half: str, page: int
     call = inputs.calls[step][cache.layer.id]
     k, v = cache.vectors.stored(call.k, call.v)
     given, found = (k, cache.actual.k) if half == "K" else (v, cache.actual.v)
-    same = ~_changed(given.cpu(), found[page, slot].cpu()).flatten(1).any(-1)
+    same = ~changed(given.cpu(), found[page, slot].cpu()).flatten(1).any(-1)
     if int(same.sum()) != 1:
         return ""
     token = int(same.nonzero())

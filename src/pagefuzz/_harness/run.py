@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._harness import device as devices
 from pagefuzz._harness.drive import BackendRaised, Driver
+from pagefuzz._harness.flaws import with_flaw
 from pagefuzz._harness.judge import judge
+from pagefuzz._harness.retakes import Isolating, Repeating, Retaking
 from pagefuzz._harness.staging import Stage
 from pagefuzz._logs import is_plumbing, portable
-from pagefuzz._verdict import PROTOCOL, Failure, Verdict
+from pagefuzz._verdict import FLAWS, PROTOCOL, Failure, Verdict
 from pagefuzz.backends._protocol import AdapterFactory, AdapterMistake, Unsupported
 from pagefuzz.scenario import Scenario, Supports
 
@@ -33,25 +35,72 @@ def run_scenario(
         with torch.no_grad():
             inputs = Inputs(scenario, torch.device("cpu") if explain else device)
             driver = Driver(Stage(inputs, device), factory, supports, explain)
-            on_backend(True)
-            started = time.perf_counter()
-            stopped = _drive(driver)
-            seconds = time.perf_counter() - started
-            on_backend(False)
-            verdict = stopped or judge(driver, explain=explain)
-            if verdict.refusal and driver.observed:
-                # The steps before the refusal were answered, and may have been answered wrongly.
-                earlier = judge(driver, explain=explain)
-                verdict = earlier if earlier.failures else verdict
-            return replace(verdict, backend_seconds=seconds)
+            verdict = _judged(driver, on_backend)
+            # An overrun of the backend's own tensor leaves its answers right.
+            is_right = verdict.checked and all(each.overrun for each in verdict.failures)
+            if not (scenario.opt_in and is_right):
+                return verdict
+            del driver
+            stage = Stage(inputs, device)
+            if scenario.flaw:
+                second = _on_flawed(Driver(stage, factory, supports, explain), on_backend)
+            else:
+                retaking = Repeating if scenario.opt_in == "repeat" else Isolating
+                second = _retaken(retaking(stage, factory, supports, explain), on_backend)
+            failures = (*verdict.failures, *second.failures)
+            return replace(
+                verdict, failures=failures, opt_in=second.opt_in, poisoned=second.poisoned
+            )
     except (RuntimeError, MemoryError) as error:
         if not devices.is_out_of_memory(error):
             raise
         return Verdict(out_of_memory=True, poisoned=True)
 
 
-def _drive(driver: Driver) -> Verdict | None:
+def _judged(driver: Driver, on_backend: Callable[[bool], None]) -> Verdict:
+    started = time.perf_counter()
+    stopped = _drive(driver, on_backend)
+    seconds = time.perf_counter() - started
+    verdict = stopped or judge(driver, explain=driver.explain)
+    if verdict.refusal and driver.observed:
+        # The steps before the refusal were answered, and may have been answered wrongly.
+        earlier = judge(driver, explain=driver.explain)
+        verdict = earlier if earlier.failures else verdict
+    return replace(verdict, backend_seconds=seconds)
+
+
+def _retaken(driver: Retaking, on_backend: Callable[[bool], None]) -> Verdict:
+    if stopped := _drive(driver, on_backend):
+        return stopped
+    if failure := driver.difference():
+        return Verdict(failures=(failure,))
+    return Verdict(opt_in=f"{driver.check}, the same bits" if driver.retakes else None)
+
+
+def _on_flawed(driver: Driver, on_backend: Callable[[bool], None]) -> Verdict:
+    """An exception or a crash is not silent, so it passes."""
+    flaw, steps = driver.scenario.flaw, driver.stage.steps
+    assert flaw is not None
+    flawed = [with_flaw(staged, flaw) for staged in steps]
+    if not any(flawed):
+        return Verdict()
+    steps[:] = [new or old for new, old in zip(flawed, steps, strict=True)]
+    verdict = _judged(driver, on_backend)
+    failure = next((each for each in verdict.failures if not each.overrun), None)
+    if failure and failure.check not in ("error", "crash"):
+        message = f"it took {FLAWS[flaw]} without complaint, and {failure.message}"
+        silent = replace(failure, check="invalid", message=message, origin=flaw)
+        return replace(verdict, failures=(silent,))
+    if verdict.out_of_memory:
+        return verdict
+    ending = "refused" if failure or verdict.refusal else "answered rightly"
+    ending = "crashed" if failure and failure.check == "crash" else ending
+    return Verdict(opt_in=f"{FLAWS[flaw]}, {ending}", poisoned=verdict.poisoned)
+
+
+def _drive(driver: Driver, on_backend: Callable[[bool], None]) -> Verdict | None:
     """The verdict, if the backend did not get to the end."""
+    on_backend(True)
     try:
         driver.run()
     except BackendRaised as raised:
@@ -61,6 +110,8 @@ def _drive(driver: Driver) -> Verdict | None:
         if crash := _crash(driver):
             return crash
         raise
+    finally:
+        on_backend(False)
     return None
 
 

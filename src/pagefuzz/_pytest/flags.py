@@ -33,10 +33,12 @@ def add_flags(parser: pytest.Parser) -> None:
         "compile",
         "compile",
         "FEATURE",
-        "try this even where it costs another compile: softcap, sinks",
+        "try this even where it costs another compile: %(choices)s",
         action="append",
         choices=_values.OPT_IN_COMPILES,
     )
+    checks = _values.OPT_IN_CHECKS
+    flag("check", "checks", "NAME", "also check %(choices)s", action="append", choices=checks)
     flag("device", "device", "DEVICE", "cpu or cuda", choices=["cpu", "cuda"])
     flag("timeout", "timeout", "S", "when a scenario counts as hung", type=_values.seconds)
     flag("regressions", "regressions", "DIR", "where fixtures and the ledger are")

@@ -16,7 +16,7 @@ from pagefuzz._store.decoding import BadField, convert, require
 from pagefuzz._store.files import blaming, read_table
 from pagefuzz._store.model_config import ModelLayout
 from pagefuzz._values import DEFAULT_SECONDS, DEFAULT_TIMEOUT, OptInCompile
-from pagefuzz.scenario._types import DType, Record
+from pagefuzz.scenario._types import DType, OptInCheck, Record
 from pagefuzz.scenario._validate import MAX_HEAD_DIM
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0, le=10**7)]
@@ -29,6 +29,7 @@ class Shapes(Record, frozen=True, kw_only=True, rename="kebab"):
     dtypes: tuple[DType, ...] = ()
     head_dims: tuple[_HeadDim, ...] = ()
     compile: tuple[OptInCompile, ...] = ()
+    checks: tuple[OptInCheck, ...] = ()
 
 
 class Settings(Shapes, frozen=True, kw_only=True):
@@ -54,6 +55,7 @@ class Settings(Shapes, frozen=True, kw_only=True):
             dtypes=own.dtypes or self.dtypes or ([model.dtype] if model and model.dtype else []),
             head_dims=own.head_dims or self.head_dims,
             compiles=own.compile or self.compile,
+            checks=own.checks or self.checks,
             timeout=self.timeout,
             regressions=Path(self.regressions),
             huge_pools=True,

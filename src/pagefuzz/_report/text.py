@@ -12,7 +12,7 @@ from pagefuzz._report.history import describe_history
 from pagefuzz._search.replay import Outcome, Replayed
 from pagefuzz._search.results import BackendReport, Finding
 from pagefuzz._store.fixture import Fixture
-from pagefuzz._verdict import Failure
+from pagefuzz._verdict import OPT_IN_CHECKS, Failure
 from pagefuzz.backends._registry import is_registered
 
 _TITLES = {
@@ -24,6 +24,9 @@ _TITLES = {
     "error": "an exception",
     "crash": "a crash",
     "hang": "a hang",
+    "repeat": "the same step gave other bits",
+    "batch-invariance": "a row's bits depend on its batch",
+    "invalid": "invalid metadata was not refused",
 }
 _MOST_REASONS = 5
 
@@ -38,7 +41,8 @@ def plural(count: int, noun: str) -> str:
 
 
 def title(backend: str | None, failure: Failure) -> str:
-    return f"{backend}: {_TITLES[failure.check]} (check `{failure.check}`)"
+    kind = "opt-in check" if failure.check in OPT_IN_CHECKS else "check"
+    return f"{backend}: {_TITLES[failure.check]} ({kind} `{failure.check}`)"
 
 
 def command(verb: str, path: str, backend: str | None) -> str:
@@ -106,7 +110,10 @@ def tally_text(tally: Mapping[str, int], most: int | None = None) -> str:
 
 def status_of(report: BackendReport) -> str:
     if report.findings:
-        return plural(len(report.findings), "finding")
+        failures = [finding.fixture.failure for finding in report.findings]
+        opt_in = sum(each.check in OPT_IN_CHECKS for each in failures if each)
+        counts = {"finding": len(failures) - opt_in, "opt-in finding": opt_in}
+        return " and ".join(plural(count, noun) for noun, count in counts.items() if count)
     return "skipped" if report.skipped else "error" if report.problem() else "clean"
 
 
@@ -135,6 +142,8 @@ def details(report: BackendReport) -> Iterator[str]:
         )
     if report.covered:
         yield f"covered: {tally_text(report.covered)}"
+    if report.opt_in:
+        yield f"opt-in checks passed: {tally_text(report.opt_in)}"
     if report.graphs == "recorder":
         yield "graphs ran on the CPU recorder, which only approximates CUDA graphs"
     if report.refused:

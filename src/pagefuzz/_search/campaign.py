@@ -12,6 +12,7 @@ from pagefuzz._search.coverage import classes_of
 from pagefuzz._search.drawing import feed
 from pagefuzz._search.identity import RACE, condition_of, may_explain
 from pagefuzz._search.investigation import Case, Investigation
+from pagefuzz._search.opt_ins import OptIns
 from pagefuzz._search.options import Options, narrowed
 from pagefuzz._search.probe import Probe, as_advice
 from pagefuzz._search.results import BackendReport, Finding, count
@@ -52,6 +53,7 @@ class Campaign:
         worker.on_compile = lambda what: on_progress(f"compiling or loading: {what}")
         worker.keep_warm_ups_off(self.steering.must_never_run)
         self._variety = Variety(BUDGETS[worker.info.device])
+        self._opt_ins = OptIns(options.checks)
         self._running: Scenario | None = None
         self._unchecked_in_a_row = 0
         self._slowest_pass = self._compiling = 0.0
@@ -116,7 +118,10 @@ class Campaign:
         self._collect()
         if not self._wants_more():
             return False
-        scenario = self.steering.steer(drawn)
+        # A known failure of an opt-in check must not cost the other checks their scenario.
+        scenario = self.steering.steer(self._opt_ins.added_to(drawn))
+        if not scenario and self.options.checks:
+            scenario = self.steering.steer(drawn)
         if scenario and not refusal(self.supports, scenario):
             self.worker.submit(scenario)
             self._running = scenario
@@ -140,6 +145,8 @@ class Campaign:
         report.out_of_memory += verdict.out_of_memory
         if verdict.refusal:
             count(report.refused, verdict.refusal)
+        if verdict.opt_in:
+            count(report.opt_in, verdict.opt_in)
         if verdict.checked:
             report.scenarios += 1
             report.calls += verdict.calls

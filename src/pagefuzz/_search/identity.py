@@ -24,7 +24,8 @@ def is_like(wanted: Failure, seen: Failure) -> bool:
         return wanted.check == "output" or seen.check == "lse"
     if {wanted.check, seen.check} <= {"cache", "guards"}:
         return True
-    return seen.check == wanted.check and (seen.check != "error" or seen.origin == wanted.origin)
+    goes_by_origin = seen.check in ("error", "invalid")
+    return seen.check == wanted.check and (not goes_by_origin or seen.origin == wanted.origin)
 
 
 def error_site(failure: Failure) -> str:
@@ -44,6 +45,9 @@ def facts_at(scenario: Scenario, failure: Failure) -> Iterable[Facts]:
 def condition_of(fixture: Fixture, supports: Supports) -> tuple[str, ...]:
     """The features that a shrunk case needs and the sizes that it could not get below."""
     assert fixture.failure is not None
+    if fixture.failure.check == "invalid":
+        # Whatever else the case needs, the defect is that this flaw is not refused.
+        return (f"flaw = {fixture.scenario.flaw}",)
     *_, facts = facts_at(fixture.scenario, fixture.failure)
     known = (*features(supports), *shape_features(supports))
     needed = [each.condition for each in known if each.name in fixture.needs and each.condition]

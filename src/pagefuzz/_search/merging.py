@@ -21,7 +21,7 @@ def total(backend: str, parts: Iterable[BackendReport]) -> BackendReport:
             setattr(whole, name, getattr(whole, name) + getattr(part, name))
         for name in ("seconds", "worst_ratio"):
             setattr(whole, name, max(getattr(whole, name), getattr(part, name)))
-        for name in ("covered", "refused", "steered"):
+        for name in ("covered", "refused", "steered", "opt_in"):
             for key, amount in getattr(part, name).items():
                 count(getattr(whole, name), key, amount)
         whole.notes = list(dict.fromkeys([*whole.notes, *part.notes]))

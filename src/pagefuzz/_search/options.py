@@ -10,6 +10,7 @@ from pagefuzz._worker.messages import Unavailable
 from pagefuzz.scenario import Layer, Scenario, Supports
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits
+from pagefuzz.scenario._types import OptInCheck
 
 # What a run keeps to on each axis of compiles that the user did not ask for.
 _FEATURES_OFF: dict[str, tuple[str, Any]] = {
@@ -29,6 +30,7 @@ class Options:
     dtypes: Collection[str] = ()
     head_dims: Collection[int] = ()
     compiles: Collection[str] = ()
+    checks: Collection[OptInCheck] = ()
     timeout: float = DEFAULT_TIMEOUT
     regressions: Path = Path("regressions")
     max_findings: int = 10

@@ -35,6 +35,7 @@ class BackendReport(msgspec.Struct, kw_only=True):
     covered: dict[str, int] = {}
     refused: dict[str, int] = {}
     steered: dict[str, int] = {}
+    opt_in: dict[str, int] = {}
     notes: list[str] = []
     findings: list[Finding] = []
 

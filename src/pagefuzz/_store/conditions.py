@@ -13,7 +13,7 @@ from typing import Any, get_args
 from pagefuzz.scenario import Supports
 from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, Facts, call_facts
 from pagefuzz.scenario._simple import one_step
-from pagefuzz.scenario._types import CacheDType, DType, Filler, Layout, Storage
+from pagefuzz.scenario._types import CacheDType, DType, Filler, Flaw, Layout, OptInCheck, Storage
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
@@ -31,6 +31,8 @@ _WORDS = {
     "layout": get_args(Layout),
     "storage": get_args(Storage),
     "filler": get_args(Filler),
+    "opt_in": ("none", *get_args(OptInCheck)),
+    "flaw": ("none", *get_args(Flaw)),
 }
 
 

@@ -35,6 +35,8 @@ class Child:
 
     def __init__(self, target: Target) -> None:
         self._spec = target.spec
+        # A scenario with an opt-in check has two runs.
+        self.was_lost_in_second_run = False
         self._log = tempfile.NamedTemporaryFile(prefix="pagefuzz-")  # noqa: SIM115
         self._process, self._connection = start(_serve, target, self._log.name)
 
@@ -57,7 +59,7 @@ class Child:
             self._connection.send((encoded_scenario, explain))
 
     def collect(self, timeout: float) -> Verdict:
-        phase = Phase.ORACLE
+        phase, runs_ended = Phase.ORACLE, 0
         try:
             while True:
                 message = self._receive(timeout if phase is Phase.BACKEND else _OWN_WORK_SECONDS)
@@ -65,6 +67,7 @@ class Child:
                     return message
                 assert isinstance(message, Phase)
                 phase = message
+                runs_ended += phase is Phase.ORACLE
         except _Died:
             death = self._death()
             if self._process.exitcode == -signal.SIGKILL:
@@ -78,6 +81,7 @@ class Child:
                 ) from None
             message = f"no answer within {timeout:.3g} s"
             failure = Failure(check="hang", message=message, log=self._stack())
+        self.was_lost_in_second_run = runs_ended + (phase is not Phase.ORACLE) == 2
         return Verdict(failures=(failure,), poisoned=True)
 
     def close(self) -> None:

@@ -12,13 +12,14 @@ import msgspec
 from msgspec.structs import replace
 
 from pagefuzz._values import DEFAULT_TIMEOUT
-from pagefuzz._verdict import Verdict
+from pagefuzz._verdict import FLAWS, Failure, Verdict
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.process import Child
 from pagefuzz._worker.seats import gpus, take_seat
 from pagefuzz.scenario import Layer, Scenario, Step, Supports
 from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.scenario._simple import one_step
+from pagefuzz.scenario._types import Flaw
 
 _COMPILE_SECONDS = 1800.0
 # A failure may need any earlier scenario of the same process, so all are kept; this bounds them.
@@ -35,6 +36,7 @@ class Worker:
         self.on_compile: Callable[[str], None] = lambda what: None
         self.setup_seconds = 0.0
         self._history: list[bytes] = []
+        self._flaw: Flaw | None = None
         self._compiled: set[str] = set()
         self._is_off_limits: Callable[[Scenario], bool] = lambda scenario: False
         self._spares: list[Child] = []
@@ -93,6 +95,8 @@ class Worker:
     def collect(self, timeout: float | None = None) -> Verdict:
         assert self._child is not None
         verdict = self._child.collect(timeout or self.timeout)
+        if self._flaw and self._child.was_lost_in_second_run:
+            verdict = _after_flaw(verdict, self._flaw)
         if verdict.poisoned:
             self._child.close()
             self._child = None
@@ -104,6 +108,7 @@ class Worker:
             while len(self._spares) <= self._wanted_spares:
                 self._spares.append(Child(self.target))
             self._child = self._spares.pop(0)
+        self._flaw = scenario.flaw
         self._history.append(msgspec.msgpack.encode(scenario))
         self._child.submit(self._history[-1], explain)
 
@@ -120,6 +125,18 @@ class Worker:
         child, self._child, self._history = self._child, None, []
         if child:
             child.close()
+
+
+def _after_flaw(verdict: Verdict, flaw: Flaw) -> Verdict:
+    """The process was lost in the run on invalid metadata: a death is loud, and a hang is not."""
+    match verdict.failures:
+        case (Failure(check="crash"),):
+            return Verdict(opt_in=f"{FLAWS[flaw]}, crashed", poisoned=True)
+        case (Failure(check="hang") as hang,):
+            message = f"it took {FLAWS[flaw]}, and gave {hang.message}"
+            silent = replace(hang, check="invalid", message=message, origin=flaw)
+            return replace(verdict, failures=(silent,))
+    return verdict
 
 
 def why_absent(target: Target) -> str | None:

@@ -65,6 +65,8 @@ def _scenario_facts(scenario: Scenario) -> Facts:
         "shared_buffers": scenario.shared_buffers,
         "long_capture": scenario.long_capture,
         "overlap": scenario.overlap,
+        "opt_in": scenario.opt_in or "none",
+        "flaw": scenario.flaw or "none",
         "gain": scenario.data.gain,
         "logit_shift": scenario.data.logit_shift,
         "value_scale": scenario.data.value_scale,

@@ -11,6 +11,17 @@ Storage = Literal["separate", "interleaved", "padded", "fused"]
 Filler = Literal["free", "scratch", "negative"]
 PaddingKind = Literal["no_context", "no_queries", "dummy_page"]
 MaskKind = Literal["tree", "custom"]
+OptInCheck = Literal["repeat", "batch-invariance", "invalid"]
+Flaw = Literal[
+    "int64_table",
+    "int64_lengths",
+    "int64_offsets",
+    "strided_table",
+    "strided_lengths",
+    "narrow_table",
+    "short_max_q_len",
+    "short_max_kv_len",
+]
 
 EVICTED = -1
 
@@ -122,3 +133,7 @@ class Scenario(Record, frozen=True, kw_only=True):
     shared_buffers: bool = False
     long_capture: bool = False
     overlap: bool = False
+    # Made in a second run, once the history has been answered rightly.
+    opt_in: OptInCheck | None = None
+    # What the check `invalid` makes wrong in every step's metadata.
+    flaw: Flaw | None = None

@@ -47,6 +47,11 @@ def validate(scenario: Scenario) -> None:
     for index, step in enumerate(scenario.steps):
         _validate_step(scenario, step, f"steps[{index}]")
     _validate_totals(scenario)
+    is_flawed = scenario.flaw is not None
+    cause = 'a flaw and opt_in = "invalid" go together'
+    _require(is_flawed == (scenario.opt_in == "invalid"), "flaw", cause)
+    has_graphs = any(step.bucket for step in scenario.steps)
+    _require(not (is_flawed and has_graphs), "flaw", "it needs eager steps, and one has a bucket")
 
 
 def in_range(field: str, value: float, low: float, high: float, unit: str = "") -> None:

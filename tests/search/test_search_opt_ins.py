@@ -1,0 +1,24 @@
+from defective import known, search
+
+from pagefuzz._report.text import status_of, summary_text
+
+WRONG_ON_INT64 = "scale *= 1 + (page_table.element_size() == 8)"
+ABORTS_ON_INT64 = "kv_lens.element_size() == 8 and os.abort()"
+
+
+def test_a_flaw_that_is_taken_in_silence_is_one_shrunk_finding_and_a_crash_is_none():
+    report = search(WRONG_ON_INT64, ABORTS_ON_INT64, examples=17, checks=["invalid"])
+    (finding,) = report.findings
+    assert finding.condition == ("flaw = int64_table",)
+    assert [len(step.rows) for step in finding.fixture.scenario.steps] == [1]
+    assert finding.fixture.failure.check == "invalid"
+    assert status_of(report) == "1 opt-in finding"
+    assert report.opt_in["int64 lengths, crashed"] == 2
+    # The oracle, which this adapter calls, checks that.
+    assert "a length past the page table, refused" in summary_text([report])
+
+
+def test_a_known_flaw_is_left_out_and_its_scenario_still_runs():
+    ledger = [known("takes-int64", "flaw = int64_table", checks=("invalid",))]
+    report = search(WRONG_ON_INT64, ledger=ledger, examples=9, checks=["invalid"])
+    assert (report.findings, report.steered, report.scenarios) == ([], {"takes-int64": 2}, 9)
