@@ -53,9 +53,9 @@ def reference(
     """
     check_arguments(page_table, kv_lens, q_indptr, k_cache.shape[1], window)
     return unchecked_reference(
-        *(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale),
-        *(window, causal, softcap, sinks, alibi, mask, k_scale, v_scale, logit_error, tanh_error),
-    )
+        q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale,
+        window, causal, softcap, sinks, alibi, mask, k_scale, v_scale, logit_error, tanh_error,
+    )  # fmt: skip
 
 
 def unchecked_reference(

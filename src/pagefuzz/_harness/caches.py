@@ -94,6 +94,6 @@ def _placements(layer: Layer, pool: Pool) -> tuple[list[Placement], int]:
         shape = (pool.pages, pool.page_size, layer.kv_heads, dim)
         placements.append((shape, (page_stride, *inner, 1), offset))
     if layer.latent:
-        shape, strides, offset = placements[0]
-        placements[1] = ((*shape[:3], layer.value_dim), strides, offset)
+        of_keys, strides, offset = placements[0]
+        placements[1] = ((*of_keys[:3], layer.value_dim), strides, offset)
     return placements, aligned(end) + guard

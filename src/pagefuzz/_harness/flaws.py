@@ -15,7 +15,7 @@ from pagefuzz.scenario._types import Flaw
 def with_flaw(staged: Staged, flaw: Flaw) -> Staged | None:
     """None if the step is too small to have it. The host's `rows` stay right."""
     batch = _flawed(staged.batch, staged.image.metadata, flaw)
-    return batch and replace(staged, batch=batch)
+    return replace(staged, batch=batch) if batch else None
 
 
 def _flawed(batch: Batch, given: dict[str, Tensor], flaw: Flaw) -> Batch | None:
