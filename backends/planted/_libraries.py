@@ -40,7 +40,7 @@ from pagefuzz.scenario import Bucket, Row
 # By the suffix of a name: the registered backend, and its module and class.
 _LIBRARIES = {
     "fa3": ("fa3", "flash_attn3", "FlashAttention3"),
-    "flashinfer": ("flashinfer-prefill-fa2", "flashinfer", "PrefillFA2"),
+    "flashinfer": ("flashinfer-prefill-fa2", "flashinfer_prefill", "PrefillFA2"),
 }
 # Only well-trodden paths of a library, so that a finding is the glue's, and one compile serves.
 _PLAIN: dict[str, Any] = {
