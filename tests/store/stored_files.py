@@ -43,6 +43,31 @@ FIXTURE = """{
 }
 """
 
+OPERANDS = """{
+  "format": 1,
+  "scenario": {
+    "dtype": "float16",
+    "layers": [
+      {"id": 0, "q_heads": 2, "kv_heads": 1, "head_dim": 16, "scale": 0.25, "v_head_dim": 8,
+       "latent": true, "cache_dtype": "float8_e5m2", "k_scale": 0.5, "v_scale": 0.5},
+      {"id": 1, "q_heads": 1, "kv_heads": 1, "head_dim": 16, "scale": 0.25, "v_head_dim": 8,
+       "latent": true, "cache_dtype": "float8_e5m2", "k_scale": 0.5, "v_scale": 0.5,
+       "shares_cache": 0}
+    ],
+    "pools": [{"page_size": 4, "pages": 2}],
+    "steps": [{
+      "rows": [{"request": 0, "q_len": 2, "kv_len": 3, "pages": [[1]], "mask": ["010", "101"]}]
+    }]
+  },
+  "preceded_by": [{
+    "dtype": "float16",
+    "layers": [{"id": 0, "q_heads": 1, "kv_heads": 1, "head_dim": 16, "scale": 1, "alibi": [0.5]}],
+    "pools": [{"page_size": 4, "pages": 2}],
+    "steps": [{"rows": [{"request": 0, "q_len": 1, "kv_len": 3, "pages": [[1]]}]}]
+  }]
+}
+"""
+
 LEDGER = """format = 1
 
 [[defect]]

@@ -7,12 +7,12 @@ import msgspec
 import pytest
 from building import eager, row, scenario
 from hypothesis import HealthCheck, given, settings
-from stored_files import FIXTURE
+from sampling import WITH_OPERANDS
+from stored_files import FIXTURE, OPERANDS
 
 from pagefuzz._errors import UsageError
 from pagefuzz._store.files import require_writable, write_atomically
 from pagefuzz._store.fixture import Fixture, file_name, fixture_paths, load_fixture, save_fixture
-from pagefuzz.scenario import Supports
 from pagefuzz.strategies import scenarios
 
 PLAIN = scenario(eager(row(0, 1, 3, [1])))
@@ -38,6 +38,20 @@ def test_format_1_keeps_its_values_and_its_defaults(tmp_path):
     assert msgspec.structs.astuple(plain)[5:14] == ({}, 0, "free", *[False] * 6)
 
 
+def test_masks_alibi_and_special_caches_are_saved_as_they_were_read(tmp_path):
+    saved = json.loads(save_fixture(opened(tmp_path, OPERANDS), tmp_path).read_bytes())
+    del saved["scenario"]["data"], saved["preceded_by"][0]["data"]
+    assert saved == json.loads(OPERANDS)
+
+
+def test_a_fixture_that_names_none_of_them_has_none(tmp_path):
+    case = opened(tmp_path, FIXTURE).scenario
+    (only,) = case.layers
+    assert (only.alibi, only.cache_dtype, only.shares_cache) == (None, None, None)
+    assert (only.k_scale, only.v_scale, only.latent) == (1, 1, False)
+    assert [each.mask for each in case.steps[0].rows] == [None, None]
+
+
 @settings(
     max_examples=30,
     derandomize=True,
@@ -45,7 +59,7 @@ def test_format_1_keeps_its_values_and_its_defaults(tmp_path):
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(case=scenarios(Supports(graphs=True, window=True, softcap=True, sinks=True)))
+@given(case=scenarios(WITH_OPERANDS))
 def test_a_saved_scenario_opens_as_it_was(tmp_path, case):
     fixture = Fixture(format=1, backend="dir/é.py:f", scenario=case)
     assert load_fixture(save_fixture(fixture, tmp_path)) == fixture

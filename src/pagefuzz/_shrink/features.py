@@ -7,10 +7,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from pagefuzz._shrink import edits
-from pagefuzz.scenario import Row, Scenario, Step, Supports
+from pagefuzz.scenario import Layer, Row, Scenario, Step, Supports
 from pagefuzz.scenario._geometry import cached_layers, query_tokens
 from pagefuzz.scenario._simple import preferred, usual_head_sizes
-from pagefuzz.scenario._types import EVICTED
+from pagefuzz.scenario._types import EVICTED, NO_SCALE
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,10 @@ def features(supports: Supports) -> Iterator[Feature]:
     yield Feature("sinks", _layers(sinks=None), "sinks = true")
     yield Feature("ALiBi", _layers(alibi=None), "alibi = true")
     yield Feature("an FP8 cache", _layers(cache_dtype=None), "fp8 = true")
-    yield Feature("cache scales", _layers(k_scale=1.0, v_scale=1.0), "cache_scales = true")
-    yield Feature("a latent cache", _layers(latent=False), "latent = true")
+    yield Feature(
+        "cache scales", _layers(k_scale=NO_SCALE, v_scale=NO_SCALE), "cache_scales = true"
+    )
+    yield Feature("a latent cache", _without_latent(supports), "latent = true")
     yield Feature("a scale other than 1/√d", _default_scale, "default_scale = false")
 
     layout, storage = next(iter(supports.layouts)), next(iter(supports.storages))
@@ -100,6 +102,17 @@ def _option(name: str, **default: Any) -> Feature:
 
 def _layers(**fields: Any) -> Callable[[Scenario], Scenario]:
     return lambda s: edits.set_layers(s, **fields)
+
+
+def _without_latent(supports: Supports) -> Callable[[Scenario], Scenario]:
+    """V becomes as wide as K, unless the backend takes the same sizes in two caches."""
+
+    def remove(layer: Layer) -> Layer:
+        if not layer.latent or (layer.head_dim, layer.value_dim) in supports.head_dim_pairs:
+            return replace(layer, latent=False)
+        return replace(layer, latent=False, v_head_dim=None)
+
+    return lambda s: edits.map_layers(s, remove)
 
 
 def _without_masks(scenario: Scenario) -> Scenario:

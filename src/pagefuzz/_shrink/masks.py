@@ -32,9 +32,19 @@ def _simplify(trial: Trial, step: int, index: int) -> None:
         pairs = enumerate(zip(current(), _causal(current()), strict=True))
         return trial.attempt(with_mask(tuple(pair[n not in kept] for n, pair in pairs)))
 
+    def context_columns() -> list[int]:
+        return list(range(len(current()[0]) - len(current())))
+
+    def with_context_columns(kept: list[int]) -> bool:
+        queries = len(current())
+        lines = ("".join(line[n] for n in kept) + line[-queries:] for line in current())
+        return trial.attempt(with_mask(tuple(lines)))
+
     start = current()
     lower(trial, len(start[0]), len(start), lambda n: with_mask(tuple(e[-n:] for e in start)))
     drop_chunks(odd_lines, with_odd_lines)
+    # A hidden key can come nearer to the queries, and the context then be shorter.
+    drop_chunks(context_columns, with_context_columns)
 
 
 def _causal(like: Mask) -> Mask:

@@ -24,6 +24,7 @@ Flaw = Literal[
 ]
 
 EVICTED = -1
+NO_SCALE = 1.0
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -47,12 +48,18 @@ class Layer(Record, frozen=True, kw_only=True):
     alibi: tuple[float, ...] | None = None
     # An FP8 cache holds K / k_scale and V / v_scale. Any other ignores the scales.
     cache_dtype: CacheDType | None = None
-    k_scale: float = 1.0
-    v_scale: float = 1.0
+    k_scale: float = NO_SCALE
+    v_scale: float = NO_SCALE
     # V is the first channels of K, as in absorbed MLA.
     latent: bool = False
     # The id of the earlier layer whose cache it reads. It then writes nothing.
     shares_cache: int | None = None
+
+    def __post_init__(self) -> None:
+        # Equal layers must encode alike, and msgspec omits a default only if it is that object.
+        for name in ("k_scale", "v_scale"):
+            if getattr(self, name) == NO_SCALE:
+                msgspec.structs.force_setattr(self, name, NO_SCALE)
 
     @property
     def value_dim(self) -> int:
