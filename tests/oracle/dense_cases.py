@@ -4,9 +4,12 @@ import math
 from dataclasses import dataclass
 from itertools import accumulate
 from random import Random
+from unittest.mock import patch
 
 import torch
 from hypothesis import strategies as st
+
+from pagefuzz.oracle import _batched
 
 
 @dataclass
@@ -44,7 +47,7 @@ class Case:
         return torch.cat(queries), k_cache, v_cache, table, kv_lens, q_indptr, self.scale
 
 
-def dense_attention(q, k, v, scale, window=None, causal=True, softcap=None, sinks=None):
+def dense_attention(q, k, v, scale, window=None, causal=True, softcap=None, sinks=None, alibi=None):
     """One query at a time, on the slice of keys that it sees: no masks and no pages."""
     out = torch.full((*q.shape[:2], v.shape[-1]), torch.nan, dtype=torch.float64)
     lse = out[..., 0].clone()
@@ -57,6 +60,9 @@ def dense_attention(q, k, v, scale, window=None, causal=True, softcap=None, sink
         logits = scale * (k[seen] * q[token].double()).sum(-1)
         if softcap:
             logits = softcap * (logits / softcap).tanh()
+        if alibi:
+            distances = (torch.arange(len(k))[seen] - position).abs()
+            logits = logits - distances[:, None] * torch.tensor(alibi, dtype=torch.float64)
         total = logits.exp().sum(0)
         if sinks:
             total += torch.tensor(sinks, dtype=torch.float64).exp()
@@ -104,3 +110,7 @@ def cases(draw):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-11, equal_nan=True)
+
+
+def cut_at(elements):
+    return patch.dict(_batched._GROUP_ELEMENTS, cpu=elements)

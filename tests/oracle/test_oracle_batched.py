@@ -1,18 +1,12 @@
-from unittest.mock import patch
-
 import pytest
 import torch
-from dense_cases import Case, assert_same, cases, random_sequences
+from dense_cases import Case, assert_same, cases, cut_at, random_sequences
 from hypothesis import given
 from hypothesis import strategies as st
 from sampling import seeded
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pagefuzz.oracle import _batched, paged_attention, reference
-
-
-def cut_at(elements):
-    return patch.dict(_batched._GROUP_ELEMENTS, cpu=elements)
+from pagefuzz.oracle import paged_attention, reference
 
 
 @seeded(80)
