@@ -222,8 +222,6 @@ def _options() -> Iterator[Edge]:
     ):
         yield Edge(what, (field, True), variants, options=(option,), compile_axis=field)
     for kind, mask in (("tree", ("100", "110", "101")), ("custom", ("0101", "1010", "0011"))):
-        variants = [{"mask": mask, "lengths": ((3, kv_len), (3, 5))} for kv_len in (7, 70)]
+        cases = [{"mask": mask, "lengths": ((3, kv_len), (3, 5))} for kv_len in (7, 70)]
         options = ("mask", "masks")
-        yield Edge(
-            f"{kind} masks", ("masks", kind), variants, options=options, compile_axis="masks"
-        )
+        yield Edge(f"{kind} masks", ("masks", kind), cases, options=options, compile_axis="masks")
