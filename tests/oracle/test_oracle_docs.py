@@ -21,5 +21,5 @@ def test_the_example_runs_and_passes():
 
 
 def test_every_check_junk_level_and_kind_of_padding_has_a_row():
-    rows = set(re.findall(r"^\| `(\w+)` \|", CONTRACT, re.MULTILINE))
+    rows = set(re.findall(r"^\| `([\w-]+)` \|", CONTRACT, re.MULTILINE))
     assert {*get_args(Check), *JUNK_LEVELS, *get_args(PaddingKind)} - rows == set()

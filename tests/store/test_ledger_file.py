@@ -90,7 +90,7 @@ MISTAKES = [
     ("[[defect]]", "[[defects]]", "defects: there is no such key; did you mean defect?"),
     ("versions", "version", "defect[0].version: there is no such key; did you mean versions?"),
     (">=2.7,<2.9", "2.8", "defect[0].versions: '2.8' is not a range"),
-    ('"hang"', '"hung"', "defect[1].checks[0]: 'hung' is not one of cache, crash"),
+    ('"hang"', '"hung"', "defect[1].checks[0]: 'hung' is not one of batch-invariance"),
     ('["other"]', "[]", "defect[1].backends: it is empty"),
     ('"stall"', '"window"', "defect[1].id: two defects have the id 'window'"),
     ("case.json", "gone.json", "defect[0].fixtures: gone.json does not exist"),
