@@ -66,7 +66,7 @@ def _options(arguments: Namespace) -> Options:
         timeout=arguments.timeout,
         regressions=arguments.regressions,
         huge_pools=True,
-        model=model.layers if model else None,
+        model=model.forms if model else None,
     )
 
 

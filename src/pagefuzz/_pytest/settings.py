@@ -59,7 +59,7 @@ class Settings(Shapes, frozen=True, kw_only=True):
             timeout=self.timeout,
             regressions=Path(self.regressions),
             huge_pools=True,
-            model=model.layers if model else None,
+            model=model.forms if model else None,
         )
 
 

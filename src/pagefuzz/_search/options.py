@@ -35,7 +35,7 @@ class Options:
     regressions: Path = Path("regressions")
     max_findings: int = 10
     huge_pools: bool = False
-    model: tuple[Layer, ...] | None = None
+    model: tuple[tuple[Layer, ...], ...] | None = None  # each form that engines run it in
     around: Scenario | None = None
 
 

@@ -45,8 +45,8 @@ def next_round(supports: Supports, options: Options, backend: BackendInfo, numbe
     return Round(scenarios_within(supports, budget), key, count(1))
 
 
-def _fitting(layers: tuple[Layer, ...], supports: Supports) -> Palette:
-    models = of_model(layers).models
+def _fitting(forms: tuple[tuple[Layer, ...], ...], supports: Supports) -> Palette:
+    models = [model for layers in forms for model in of_model(layers).models]
     refusals = [layer_refusal(supports, model) for model in models]
     if all(refusals):
         raise UsageError(f"the model has {refusals[0]}, which the backend does not take")

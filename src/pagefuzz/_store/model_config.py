@@ -250,8 +250,8 @@ def _full_layer(config: _Config) -> Layer:
 def _notes(config: _Config, kinds: list[str]) -> Iterator[str]:
     if config.kv_lora_rank:
         yield (
-            "MLA is run in its prefill shape, with K and V expanded for each head; "
-            "for absorbed decode, write an incident with latent = true"
+            "MLA has a prefill shape, and absorbed decode on the latent cache: --model runs "
+            "those that the backend takes, and an incident the second only with latent = true"
         )
     if config.model_type == "gpt_oss":
         yield "sink logits are weights, which a config does not hold, so stand-ins are used"
