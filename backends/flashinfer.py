@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from importlib.metadata import version
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -14,6 +15,12 @@ from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
 
+
+def release(distribution: str) -> tuple[int, ...]:
+    return tuple(map(int, version(distribution).split(".")[:2]))
+
+
+BEFORE_0_7 = release("flashinfer-python") < (0, 7)
 WORKSPACE_BYTES = 512 * 2**20
 
 COMMON = Supports(

@@ -7,7 +7,7 @@ import flashinfer
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz.backends.flashinfer import FA2_KERNELS, OUTPUTS, Paged, workspace
+from pagefuzz.backends.flashinfer import BEFORE_0_7, FA2_KERNELS, OUTPUTS, Paged, workspace
 
 
 class TensorCoreDecode(Paged):
@@ -42,7 +42,10 @@ class TensorCoreDecode(Paged):
 
 class Decode(TensorCoreDecode):
     supports = replace(
-        TensorCoreDecode.supports, groups=(1, 2, 3, 4, 6, 8, 16), sinks=False, knobs=OUTPUTS
+        TensorCoreDecode.supports,
+        groups=(1, 2, 3, 4, 8) if BEFORE_0_7 else (1, 2, 3, 4, 6, 8, 16),
+        sinks=False,
+        knobs=OUTPUTS,
     )
     tensor_cores = False
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import flashinfer
@@ -9,7 +10,14 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
-from pagefuzz.backends.flashinfer import Paged, host_ints, offsets, page_lists, workspace
+from pagefuzz.backends.flashinfer import (
+    BEFORE_0_7,
+    Paged,
+    host_ints,
+    offsets,
+    page_lists,
+    workspace,
+)
 
 # What `plan` says when it declines a valid batch, and the reason that pagefuzz counts.
 DECLINED = {
@@ -23,7 +31,7 @@ class LatentFA2(Paged):
         devices=["cuda"],
         head_dims=(),
         latent_dims=[(576, 512)],
-        cache_dtypes=["float8_e4m3fn"],
+        cache_dtypes=[] if BEFORE_0_7 else ["float8_e4m3fn"],
         graphs=True,
         non_causal=True,
         shared_cache=True,
@@ -36,8 +44,10 @@ class LatentFA2(Paged):
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         super().__init__(model, cache, limits)
-        if model.dtype != torch.bfloat16 and any(layer.cache_dtype for layer in self.layers):
-            raise Unsupported("an FP8 cache needs bfloat16 queries")
+        if any(layer.cache_dtype for layer in self.layers):
+            on_hopper = torch.cuda.get_device_capability(model.device)[0] == 9
+            if model.dtype != torch.bfloat16 or not on_hopper:
+                raise Unsupported("an FP8 cache needs bfloat16 queries and a Hopper GPU")
         self.latents = {layer.id: cache[layer.id].k[:, :, 0] for layer in self.layers}
 
     def wrapper(self, layer: Layer) -> Any:
@@ -113,6 +123,7 @@ class LatentFA2(Paged):
 
 
 class LatentFA3(LatentFA2):
+    supports = replace(LatentFA2.supports, cache_dtypes=["float8_e4m3fn"])
     kernels = "fa3"
 
 

@@ -8,8 +8,16 @@ import flashinfer
 import torch
 from torch import Tensor
 
-from pagefuzz import Layer
-from pagefuzz.backends.flashinfer import COMMON, FA2_KERNELS, OUTPUTS, Paged, offsets, workspace
+from pagefuzz import Layer, Unsupported
+from pagefuzz.backends.flashinfer import (
+    BEFORE_0_7,
+    COMMON,
+    FA2_KERNELS,
+    OUTPUTS,
+    Paged,
+    offsets,
+    workspace,
+)
 
 
 class Prefill(Paged):
@@ -51,6 +59,9 @@ class PrefillFA2(Prefill):
     kernels = "fa2"
 
     def wrapper_for(self, layer: Layer, graph_buffers: dict[str, Tensor]) -> Any:
+        k, v = self.cache[layer.id]
+        if BEFORE_0_7 and k.stride() != v.stride():
+            raise Unsupported("K and V must have the same strides")
         if graph_buffers and self.batch.masks:
             # Each row's bits start on a byte.
             rows, mask = len(self.batch.rows), self.batch.masks[layer.id]
@@ -85,5 +96,5 @@ class PrefillFA2(Prefill):
         mask = torch.cat(parts)
         if not self.model.knobs["packed_mask"]:
             return {"custom_mask": mask}
-        bounds = offsets(map(len, parts)).to(mask.device)
-        return {"packed_custom_mask": flashinfer.segment_packbits(mask, bounds, "little")[0]}
+        # The docs ask for `packbits` over the whole batch; the kernel reads the low bit first.
+        return {"packed_custom_mask": flashinfer.packbits(mask, "little")}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
-from pagefuzz.backends.flashinfer import Paged, page_lists, window_left, workspace
+from pagefuzz.backends.flashinfer import BEFORE_0_7, Paged, page_lists, window_left, workspace
 
 APPEND_HEAD_DIMS = (64, 128, 256, 512)
 # XQA compiles for each longest draft, so every batch names the same one.
@@ -20,7 +20,7 @@ class Decode(Paged):
     # No FP8 cache: with one, Hopper's kernel also rounds queries and weights to FP8.
     supports = Supports(
         devices=["cuda"],
-        head_dims=range(16, 513, 16),
+        head_dims=range(16, 257 if BEFORE_0_7 else 513, 16),
         groups=range(1, 33),
         page_sizes=(16, 32, 64, 128),
         max_q_len=1,
