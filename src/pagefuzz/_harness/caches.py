@@ -10,8 +10,8 @@ from pagefuzz._harness.frames import FLOAT_CANARY, aligned
 from pagefuzz.backends._protocol import KVCache
 from pagefuzz.oracle._cache import differs, store
 from pagefuzz.scenario import Layer, Pool
+from pagefuzz.scenario._geometry import page_strides
 
-_PAGE_GAP = 64
 _LARGEST_GUARD = 2**18
 _FILL_ELEMENTS = 2**26
 
@@ -75,19 +75,17 @@ Placement = tuple[tuple[int, ...], tuple[int, ...], int]
 def _placements(layer: Layer, pool: Pool) -> tuple[list[Placement], int]:
     """(shape, strides, offset) of K and of V, and the size of the buffer that holds them."""
     dims = (layer.head_dim, 0 if layer.latent else layer.value_dim)
-    vectors = pool.page_size * layer.kv_heads
+    vectors, by_page = pool.page_size * layer.kv_heads, page_strides(layer, pool)
     # A guard of one page catches page -1 and the page past the last.
     guard = aligned(min(vectors * sum(dims), _LARGEST_GUARD))
     if pool.storage in ("interleaved", "fused"):
-        page_strides = [vectors * sum(dims)] * 2
         offsets = [guard, guard + dims[0] * (vectors if pool.storage == "interleaved" else 1)]
-        end = guard + pool.pages * page_strides[0]
+        end = guard + pool.pages * by_page[0]
     else:
-        page_strides = [vectors * dim + _PAGE_GAP * (pool.storage == "padded") for dim in dims]
-        offsets = [guard, aligned(2 * guard + pool.pages * page_strides[0])]
-        end = offsets[1] + pool.pages * page_strides[1]
+        offsets = [guard, aligned(2 * guard + pool.pages * by_page[0])]
+        end = offsets[1] + pool.pages * by_page[1]
     placements: list[Placement] = []
-    for dim, page_stride, offset in zip(dims, page_strides, offsets, strict=True):
+    for dim, page_stride, offset in zip(dims, by_page, offsets, strict=True):
         pitch = sum(dims) if pool.storage == "fused" else dim
         nhd = pool.layout == "NHD"
         inner = (layer.kv_heads * pitch, pitch) if nhd else (pitch, pool.page_size * pitch)

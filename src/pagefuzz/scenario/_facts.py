@@ -10,9 +10,10 @@ from pagefuzz.scenario._geometry import (
     layer_by_id,
     live_rows,
     mask_kind,
+    page_strides,
     query_tokens,
 )
-from pagefuzz.scenario._types import EVICTED, Layer, Scenario, Step
+from pagefuzz.scenario._types import EVICTED, Layer, Row, Scenario, Step
 
 Fact = int | float | str | bool
 Facts = dict[str, Fact]
@@ -96,6 +97,12 @@ def _step_facts(scenario: Scenario, index: int) -> Facts:
     }
 
 
+def _sees_later_keys(row: Row, layer: Layer) -> bool:
+    if not row.mask:
+        return row.q_len > 1 and not layer.causal
+    return any("1" in line[index + 1 - row.q_len :] for index, line in enumerate(row.mask[:-1]))
+
+
 def _facts_of(scenario: Scenario, index: int, layer: Layer) -> Facts:
     step, pool = scenario.steps[index], scenario.pools[layer.pool]
     return {
@@ -105,11 +112,13 @@ def _facts_of(scenario: Scenario, index: int, layer: Layer) -> Facts:
         "group": layer.group,
         "head_dim": layer.head_dim,
         "v_head_dim": layer.value_dim,
+        "output_width": layer.q_heads * layer.value_dim,
         "scale": layer.scale,
         "default_scale": layer.scale == layer.head_dim**-0.5,
         "qk_shift": abs(scenario.data.logit_shift) / layer.scale,
         "window": layer.window or 0,
         "causal": layer.causal,
+        "sees_later_keys": any(_sees_later_keys(row, layer) for row in live_rows(step)),
         "softcap": layer.softcap or 0.0,
         "sinks": layer.sinks is not None,
         "alibi": layer.alibi is not None,
@@ -121,6 +130,7 @@ def _facts_of(scenario: Scenario, index: int, layer: Layer) -> Facts:
         "page_size": pool.page_size,
         "pool_pages": pool.pages,
         "pool_elements": pool.pages * pool.page_size * layer.kv_heads * layer.head_dim,
+        "pool_extent": pool.pages * max(page_strides(layer, pool)),
         "pages_per_block": pool.pages_per_block,
         "layout": pool.layout,
         "storage": pool.storage,

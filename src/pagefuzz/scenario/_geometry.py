@@ -18,6 +18,8 @@ CACHE_FIELDS = (
     *("pool", "kv_heads", "head_dim", "v_head_dim"),
     *("latent", "cache_dtype", "k_scale", "v_scale"),
 )
+# Elements between the pages of `padded` storage.
+_PAGE_GAP = 64
 
 
 def ceil_div(count: int, unit: int) -> int:
@@ -112,6 +114,15 @@ def padding_kinds(row: Row) -> set[PaddingKind]:
 def padding_row(q_len: int, kv_len: int, pools: Sequence[Pool]) -> Row:
     pages = tuple((pool.scratch_page,) * ceil_div(kv_len, pool.page_size) for pool in pools)
     return Row(request=None, q_len=q_len, kv_len=kv_len, pages=pages)
+
+
+def page_strides(layer: Layer, pool: Pool) -> list[int]:
+    """Elements from one page to the next, in K and in V."""
+    dims = (layer.head_dim, 0 if layer.latent else layer.value_dim)
+    vectors = pool.page_size * layer.kv_heads
+    if pool.storage in ("interleaved", "fused"):
+        return [vectors * sum(dims)] * 2
+    return [vectors * dim + _PAGE_GAP * (pool.storage == "padded") for dim in dims]
 
 
 def pool_elements(layer: Layer, pool: Pool) -> int:
