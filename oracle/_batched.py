@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -93,29 +94,24 @@ def unchecked_reference(
 
     for batch in _alike(sorted(pieces, reverse=True), q_heads, kv_heads * head_dim, q.device.type):
         width, height = batch[0].keys, max(piece.queries for piece in batch)
-        columns = torch.tensor(batch).to(q.device, non_blocking=True).T[..., None]
-        keys, queries, row, first_key, first_token, first_position, kv_len = columns
+        row, first_key, last_key, kv_len, token, position = _places(batch, height, q.device)
+        key_position = (torch.arange(width, device=q.device) + first_key)[:, None]
         # Short pieces repeat their last key and query, so memory they do not own is never read.
-        key_index = torch.arange(width, device=q.device)
-        key_position = first_key + key_index.minimum(keys - 1)
-        query_index = torch.arange(height, device=q.device).minimum(queries - 1)
-        token, position = first_token + query_index, (first_position + query_index)[..., None]
+        held, position = key_position[:, 0].minimum(last_key), position[..., None]
 
-        pages, slots = page_table[row, key_position // page_size], key_position % page_size
+        pages, slots = page_table[row, held // page_size], held % page_size
         k, v = _by_head(k_cache[pages, slots]).mT, _by_head(v_cache[pages, slots])
         # Query heads of one KV head are stacked: [pieces, kv_heads, group * height, dim].
         scaled_q = _by_head(q[token]).view(len(batch), kv_heads, -1, head_dim).mul(scale * k_scale)
         if v_scale != 1:
             v = v * v_scale
 
-        hidden = (key_index >= keys)[:, None].expand(-1, height, -1)
-        if causal:
-            hidden = hidden | (key_position[:, None] > position)
+        hidden = key_position > (position if causal else last_key[..., None].expand(-1, height, 1))
         if mask is not None:
-            hidden = hidden | ~mask[token[..., None], key_position[:, None]]
+            hidden |= ~mask[token[..., None], held[:, None]]
         elif window:
-            hidden = hidden | (key_position[:, None] <= position - window)
-        hidden = hidden.repeat(1, group, 1)[:, None]
+            hidden |= key_position <= position - window
+        hidden = (hidden.repeat(1, group, 1) if group > 1 < height else hidden)[:, None]
 
         logits = scaled_q @ k
         largest = (scaled_q.abs() @ k.abs_()).masked_fill_(hidden, 0).amax(-1, keepdim=True)
@@ -127,18 +123,34 @@ def unchecked_reference(
             delta += tanh_error * logits.abs().masked_fill_(hidden, 0).amax(-1, keepdim=True)
         if alibi is not None:
             slopes = _by_query(alibi, kv_heads, height, q.device)
-            logits -= slopes * (key_position[:, None] - position).abs().repeat(1, group, 1)[:, None]
+            logits -= slopes * (key_position - position).abs().repeat(1, group, 1)[:, None]
             delta += bias_rounding(slopes * kv_len[..., None, None])
-        lse = logits.masked_fill_(hidden, -torch.inf).logsumexp(-1, keepdim=True)
-        if sinks is not None:
-            lse = lse.logaddexp(_by_query(sinks, kv_heads, height, q.device))
+        logits.masked_fill_(hidden, -torch.inf)
+        if sinks is None and mask is None:
+            # Fewer passes than `logsumexp` takes, but only where every query sees a key.
+            weights = logits.softmax(-1)
+            lse = logits.amax(-1, keepdim=True).sub_(weights.amax(-1, keepdim=True).log_())
+        else:
+            lse = logits.logsumexp(-1, keepdim=True)
+            if sinks is not None:
+                lse = lse.logaddexp(_by_query(sinks, kv_heads, height, q.device))
+            weights = logits.sub_(lse).exp_()
+        del logits
         seen = (~hidden).sum(-1, keepdim=True, dtype=torch.float64)
-        weights = logits.sub_(lse).exp_()
         answer = torch.cat(bounded(weights, v, lse, seen, delta, q.dtype, v_scale), dim=-1)
         answers[token] = answer.view(len(batch), q_heads, height, -1).transpose(1, 2)
 
     out, lse, out_bound, lse_bound = answers.split(widths, dim=-1)
     return Reference(out, lse[..., 0], out_bound, lse_bound[..., 0])
+
+
+def _places(batch: list[_Piece], height: int, device: torch.device) -> Sequence[Tensor]:
+    """Each piece's row, first key, last key and length, then its queries' tokens and positions."""
+    keys, queries, row, first_key, token, position, kv_len = np.array(batch).T[..., None]
+    index = np.minimum(np.arange(height), queries - 1)
+    columns = (row, first_key, first_key + keys - 1, kv_len, token + index, position + index)
+    places = torch.from_numpy(np.concatenate(columns, 1)).to(device, non_blocking=True)
+    return places.split_with_sizes([1, 1, 1, 1, height, height], 1)
 
 
 def _by_query(

@@ -15,13 +15,9 @@ def quantized(tokens: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
     return (tokens.float() / scale).clamp_(-largest, largest).to(dtype)
 
 
-def store(cache: Tensor, slots: Tensor, tokens: Tensor) -> None:
-    """Writes `tokens[i]` to slot `slots[i]` of a `[pages, page_size, heads, dim]` cache."""
-    pages, page_size = cache.shape[:2]
-    if pages == 1 or page_size == 1 or cache.stride(0) == page_size * cache.stride(1):
-        cache.view(-1, *cache.shape[2:])[slots] = tokens
-    else:
-        cache[slots // page_size, slots % page_size] = tokens
+def store(cache: Tensor, pages: Tensor, slots: Tensor, tokens: Tensor) -> None:
+    """Writes `tokens[i]` to slot `slots[i]` of page `pages[i]`."""
+    cache.index_put_((pages, slots), tokens)
 
 
 def differs(actual: Tensor, expected: Tensor) -> Tensor:

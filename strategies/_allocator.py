@@ -15,26 +15,24 @@ class Allocator:
     def __init__(self) -> None:
         self.blocks = 0
         self._free: list[int] = []
-        self._users: Counter[int] = Counter()
+        # How many hold a block besides its first holder.
+        self._sharers: Counter[int] = Counter()
 
-    def take(self) -> int:
-        if self._free:
-            block = self._free.pop()
-        else:
-            block, self.blocks = self.blocks, self.blocks + 1
-        self._users[block] = 1
-        return block
+    def take(self, count: int) -> list[int]:
+        reused = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        first, self.blocks = self.blocks, self.blocks + count - len(reused)
+        return [*reused, *range(first, self.blocks)]
 
     def share(self, blocks: list[int]) -> list[int]:
-        self._users.update(blocks)
+        self._sharers.update(blocks)
         return blocks
 
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            if block != EVICTED:
-                self._users[block] -= 1
-                if not self._users[block]:
-                    self._free.append(block)
+            if self._sharers.get(block):
+                self._sharers[block] -= 1
+            elif block != EVICTED:
+                self._free.append(block)
 
 
 def place(rng: Random, used: int, total: int) -> tuple[list[int], int]:

@@ -257,6 +257,6 @@ class Engine:
         evicted = unseen if rng.random() < 0.8 else rng.randint(0, unseen)
         allocator.release(table[:evicted])
         table[:evicted] = [EVICTED] * evicted
-        for place in range(evicted, len(table)):
-            if table[place] == EVICTED:
-                table[place] = allocator.take()
+        missing = [place for place in range(evicted, len(table)) if table[place] == EVICTED]
+        for place, block in zip(missing, allocator.take(len(missing)), strict=True):
+            table[place] = block

@@ -206,11 +206,10 @@ def _pool_blocks(
 
 def _paged(row: Row, index: int, pool: Pool, blocks: list[int]) -> Row:
     span = pool.pages_per_block
-    pages = [
-        EVICTED if block == EVICTED else blocks[block] * span + offset
-        for block in row.pages[index]
-        for offset in range(span)
-    ]
+    pages = [EVICTED if block == EVICTED else blocks[block] for block in row.pages[index]]
+    if span > 1:
+        offsets = range(span)
+        pages = [EVICTED if at == EVICTED else at * span + by for at in pages for by in offsets]
     own = tuple(pages[: ceil_div(row.kv_len, pool.page_size)])
     return replace(row, pages=(*row.pages[:index], own, *row.pages[index + 1 :]))
 

@@ -7,34 +7,39 @@ its weight falls on them: keys at edges, which it must see, or keys that it must
 import numpy as np
 from torch import Tensor
 
-from pagefuzz._data.timeline import PoolStep, row_columns
+from pagefuzz._data.timeline import Timeline
 from pagefuzz._data.tokens import NAN, Ints, token_ids
 from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
-from pagefuzz.scenario import Layer, Pool, Step
+from pagefuzz.scenario import Layer, Pool
 
 _TILES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _LARGEST_ELEMENT = 32768.0
 _FLAT_HEAD, _PLAIN_HEAD, _SINGLE_TARGET = 0, 1, 2
 
 
-def queries(vectors: Vectors, step: Step, pool: Pool, state: PoolStep) -> Tensor:
-    """`[tokens, q_heads, head_dim]`. Padding tokens get plain vectors."""
-    data, layer = vectors.data, vectors.layer
-    tokens = np.where(state.written_tokens == NAN, -1, state.written_tokens)
-    q = vectors.plain_queries(tokens).float()
+def queries(vectors: Vectors, timeline: Timeline, steps: range) -> Tensor:
+    """`[tokens, q_heads, head_dim]`, for the steps end to end. Padding gets plain vectors."""
+    data, layer, states = vectors.data, vectors.layer, [timeline.steps[i] for i in steps]
+    tokens = np.concatenate([state.written_tokens for state in states])
+    q = vectors.plain_queries(np.where(tokens == NAN, -1, tokens)).float()
     if data.queries == "aimed":
-        live = upload(np.flatnonzero(state.written_cells >= 0), q.device)
-        q[live] = _aimed(vectors, q[live], step, pool, state)
-    q *= 0.0 if data.queries == "flat" else data.gain
+        is_live = np.concatenate([state.written_cells >= 0 for state in states])
+        if is_live.all():
+            q = _aimed(vectors, q, timeline, steps)
+        else:
+            live = upload(np.flatnonzero(is_live), q.device)
+            q[live] = _aimed(vectors, q[live], timeline, steps)
+    if data.queries == "flat" or data.gain != 1:
+        q *= 0.0 if data.queries == "flat" else data.gain
     if vectors.anchor:
         q[..., 0] = data.logit_shift / layer.scale / vectors.anchor
     return q.clamp_(-_LARGEST_ELEMENT, _LARGEST_ELEMENT).to(vectors.dtype)
 
 
-def _aimed(vectors: Vectors, plain: Tensor, step: Step, pool: Pool, state: PoolStep) -> Tensor:
-    layer = vectors.layer
-    q_lens, kv_lens, requests = row_columns(step)
+def _aimed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) -> Tensor:
+    layer, pool = vectors.layer, timeline.pool
+    q_lens, kv_lens, requests = timeline.columns(steps)
     rows = np.arange(len(q_lens)).repeat(q_lens)
     from_end = q_lens.cumsum()[rows] - 1 - np.arange(len(rows))
     rows, from_end = rows[requests[rows] >= 0], from_end[requests[rows] >= 0]
@@ -46,24 +51,38 @@ def _aimed(vectors: Vectors, plain: Tensor, step: Step, pool: Pool, state: PoolS
     first = np.maximum(0, position + 1 - layer.window) if layer.window else 0 * position
     last = position if layer.causal else kv_lens[rows] - 1
     targets = _targets(bits, first, last, kv_lens[rows], q_lens[rows], pool)
-    if any(row.mask for row in step.rows):
+    masks = [
+        each for i in steps for each in (*(r.mask for r in timeline.scenario.steps[i].rows), None)
+    ]
+    if any(masks):
         # A mask has its edges anywhere, so half the targets are spread over all that it covers.
-        covered = np.array([len(row.mask[0]) if row.mask else 0 for row in step.rows])[rows]
+        covered = np.array([len(mask[0]) if mask else 0 for mask in masks])[rows]
         spread = kv_lens[rows] - 1 - (bits >> 24) % np.maximum(covered, 1)
         targets = np.where((covered > 0) & (bits >> 15 & 1 > 0), spread, targets)
     manner = bits[..., :1] >> 56 & 7
     targets = np.where(manner == _SINGLE_TARGET, targets[..., :1], targets)
 
-    places, slots = np.divmod(targets, pool.page_size)
-    pages = state.cell_pages[rows, places.clip(0, state.table.shape[1] - 1)]
     kv_heads = np.arange(layer.q_heads)[:, None] // layer.group
-    keys = vectors.keys_of_heads(state.contents[pages * pool.page_size + slots], kv_heads).float()
+    keys = vectors.keys_of_heads(_tokens_at(timeline, steps, rows, targets), kv_heads).float()
 
     weights = np.stack(
         [(manner > _PLAIN_HEAD) * _strength(layer, last - first + 1), manner == _PLAIN_HEAD]
     )
     of_keys, of_plain = upload(weights.astype(np.float32), plain.device)
     return (keys[:, :, 0] + keys[:, :, 1]).mul_(of_keys).add_(plain * of_plain)
+
+
+def _tokens_at(timeline: Timeline, steps: range, rows: Ints, positions: Ints) -> Ints:
+    """`rows` rise, and count as in `Timeline.columns`."""
+    tokens, first_row, page_size = [], 0, timeline.pool.page_size
+    for state in (timeline.steps[index] for index in steps):
+        count, width = state.table.shape
+        own = slice(*np.searchsorted(rows[:, 0, 0], [first_row, first_row + count]))
+        places, slots = np.divmod(positions[own], page_size)
+        pages = state.cell_pages[rows[own] - first_row, places.clip(0, width - 1)]
+        tokens.append(state.contents[pages * page_size + slots])
+        first_row += count + 1
+    return np.concatenate(tokens)
 
 
 def _strength(layer: Layer, visible: Ints) -> np.ndarray:

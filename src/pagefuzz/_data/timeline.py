@@ -31,10 +31,13 @@ class PoolStep:
     table: Ints  # as the backend sees it
     cell_pages: Ints  # the same table, as indices into `Timeline.pages`
     loaded_cells: Ints
-    loaded_tokens: Ints
     written_cells: Ints  # one a token of the query tensor; -1 for padding
     written_tokens: Ints
     contents: Ints  # the token in each cell, after the step's writes
+    # Places in `Timeline.tokens`: of what is loaded, of what is written, and of each cell's token.
+    loaded: slice
+    written: slice
+    origins: Ints
 
 
 class Timeline:
@@ -53,9 +56,22 @@ class Timeline:
 
         self.initial = np.full_like(self.slots, NAN) if scenario.nan_free_pages else self._decoys
         self.steps: list[PoolStep] = []
+        self._columns = [row_columns(step) for step in scenario.steps]
+        # The first stands for whatever a cell holds until it is loaded or written.
+        self._arrivals = [np.zeros(1, dtype=np.int64)]
         for step in scenario.steps:
             before = self.steps[-1].contents if self.steps else self.initial
             self.steps.append(self._advance(step, before))
+        self.tokens: Ints = np.concatenate(self._arrivals)
+
+    def columns(self, steps: range) -> tuple[Ints, Ints, Ints]:
+        """`row_columns` end to end. After each step, a row of padding takes its spare tokens."""
+        parts = []
+        for index in steps:
+            spare = len(self.steps[index].written_cells) - self._columns[index][0].sum()
+            parts += [self._columns[index], ([spare], [0], [-1])]
+        q_lens, kv_lens, requests = map(np.concatenate, zip(*parts, strict=True))
+        return q_lens, kv_lens, requests
 
     def _filler_pages(self, named: set[int]) -> list[int]:
         """What table entries past a row's length, and evicted ones, point at."""
@@ -86,7 +102,7 @@ class Timeline:
         table = np.where(named == EVICTED, self._fillers[rotation % len(self._fillers)], named)
         cell_pages = np.searchsorted(self.pages, table)
 
-        q_lens, kv_lens, requests = row_columns(step)
+        q_lens, kv_lens, requests = self._columns[len(self.steps)]
         # Every slot of every page that a request holds, tails included.
         rows, places = np.nonzero((named != EVICTED) & (requests >= 0)[:, None])
         positions = (places[:, None] * size + np.arange(size)).ravel()
@@ -120,7 +136,15 @@ class Timeline:
         written_cells[live] = cells[is_new]
         junk = np.full(count, NAN) if self.scenario.nan_free_pages else decoy_ids(~np.arange(count))
         junk[live] = new
-        return PoolStep(table, cell_pages, loaded, ready[loaded], written_cells, junk, contents)
+
+        start = self.steps[-1].written.stop if self.steps else 1
+        middle = start + len(loaded)
+        self._arrivals += [ready[loaded], junk]
+        origins = self.steps[-1].origins.copy() if self.steps else np.zeros_like(contents)
+        origins[loaded] = np.arange(start, middle)
+        origins[written_cells[live]] = middle + live
+        places = slice(start, middle), slice(middle, middle + count)
+        return PoolStep(table, cell_pages, loaded, written_cells, junk, contents, *places, origins)
 
 
 def row_columns(step: Step) -> tuple[Ints, Ints, Ints]:

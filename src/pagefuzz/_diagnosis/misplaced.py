@@ -6,7 +6,7 @@ import numpy as np
 
 from pagefuzz._diagnosis.call import Call, Floats, as_floats
 from pagefuzz._diagnosis.evidence import Evidence
-from pagefuzz._harness.answers import oracle_calls
+from pagefuzz._harness.answers import call_at
 from pagefuzz._verdict import Diagnosis
 from pagefuzz.oracle import Reference
 
@@ -26,9 +26,7 @@ def _right_answers(call: Call) -> Reference | None:
     )
     if cost > _LARGEST_CALL or held > _LARGEST_HISTORY:
         return None
-    calls = oracle_calls(call.inputs, call.step + 1)
-    ours = next(each for each in calls if (each.step, each.layer) == (call.step, layer))
-    return ours.answer(call.driver.supports, literal=False)
+    return call_at(call.inputs, call.step, layer).answer(call.driver.supports, literal=False)
 
 
 def misplaced_output(evidence: Evidence) -> Diagnosis | None:

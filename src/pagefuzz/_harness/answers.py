@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from pagefuzz._data.inputs import Inputs
-from pagefuzz._data.timeline import row_columns
 from pagefuzz._data.upload import upload
 from pagefuzz._errors import ToolError
 from pagefuzz.oracle import Reference, paged_attention
 from pagefuzz.oracle._batched import unchecked_reference
-from pagefuzz.oracle._cache import store
 from pagefuzz.scenario import Layer, Supports
 from pagefuzz.scenario._geometry import cache_scales
 
@@ -25,7 +23,9 @@ class Unanswered(ToolError):
 
 @dataclass(frozen=True)
 class OracleCall:
-    step: int
+    """One layer in some steps, as one batch. Each step has its own copy of the pages."""
+
+    steps: range
     layer: Layer
     arguments: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float]
     live_tokens: int
@@ -59,39 +59,43 @@ class OracleCall:
         if answered_tokens != self.live_tokens:
             raise Unanswered(
                 f"the oracle answered {answered_tokens} of {self.live_tokens} tokens "
-                f"in step {self.step}, layer {self.layer.id}"
+                f"in layer {self.layer.id}, from step {self.steps[0]} on"
             )
 
 
-def oracle_calls(inputs: Inputs, steps: int) -> Iterator[OracleCall]:
-    """In order. The caches are updated in place, so use each call before taking the next."""
-    device = inputs.device
-    caches = {}
-    for layer in inputs.layers:
-        timeline = inputs.timelines[layer.pool]
-        shape = (len(timeline.pages), timeline.pool.page_size, layer.kv_heads)
-        dtype = inputs.vectors[layer.id].cache_dtype
-        caches[layer.id] = [
-            torch.full((*shape, dim), torch.nan, dtype=dtype, device=device)
-            for dim in (layer.head_dim, layer.value_dim)
-        ]
+def calls_by_step(inputs: Inputs, steps: int) -> Iterator[OracleCall]:
     for step in range(steps):
-        q_lens, kv_lens, requests = row_columns(inputs.scenario.steps[step])
-        judged_lens = torch.from_numpy(np.where(requests < 0, 0, kv_lens))
-        q_indptr = torch.from_numpy(np.concatenate([[0], q_lens.cumsum()]))
         for layer in inputs.layers:
-            state, call = inputs.timelines[layer.pool].steps[step], inputs.calls[step][layer.id]
-            live = np.flatnonzero(state.written_cells >= 0)
-            arrays = (live, state.written_cells[live], state.loaded_cells, state.cell_pages)
-            tokens, written, loaded, table = (upload(array, device) for array in arrays)
-            k_cache, v_cache = caches[layer.id]
-            writes = (
-                (loaded, call.loaded_k, call.loaded_v),
-                (written, call.k[tokens], call.v[tokens]),
-            )
-            for cells, *halves in writes:
-                k, v = inputs.vectors[layer.id].stored(*halves)
-                store(k_cache, cells, k)
-                store(v_cache, cells, v)
-            arguments = (call.q, k_cache, v_cache, table, judged_lens, q_indptr, layer.scale)
-            yield OracleCall(step, layer, arguments, len(live), call.mask)
+            yield call_at(inputs, step, layer)
+
+
+def call_at(inputs: Inputs, step: int, layer: Layer) -> OracleCall:
+    return _call(inputs, range(step, step + 1), layer, inputs.calls[step][layer.id].q)
+
+
+def calls_by_stretch(inputs: Inputs) -> Iterator[OracleCall]:
+    for layer in inputs.layers:
+        for stretch, q in zip(inputs.stretches, inputs.queries[layer.id], strict=True):
+            yield _call(inputs, stretch, layer, q)
+
+
+def _call(inputs: Inputs, steps: range, layer: Layer, q: Tensor) -> OracleCall:
+    timeline = inputs.timelines[layer.pool]
+    states = [timeline.steps[step] for step in steps]
+    q_lens, kv_lens, requests = timeline.columns(steps)
+    table = np.zeros((len(q_lens), max(s.cell_pages.shape[1] for s in states)), dtype=np.int32)
+    first_row = 0
+    for number, state in enumerate(states):
+        rows, width = state.cell_pages.shape
+        table[first_row:][:rows, :width] = state.cell_pages + number * len(timeline.pages)
+        first_row += rows + 1
+    origins = upload(np.concatenate([state.origins for state in states]), inputs.device)
+    k_cache, v_cache = (
+        half.index_select(0, origins).unflatten(0, (-1, timeline.pool.page_size))
+        for half in inputs.stored[layer.id]
+    )
+    judged_lens = torch.from_numpy(np.where(requests < 0, 0, kv_lens))
+    q_indptr = torch.from_numpy(np.concatenate([[0], q_lens.cumsum()]))
+    arguments = (q, k_cache, v_cache, upload(table, q.device), judged_lens, q_indptr, layer.scale)
+    live_tokens = int(q_lens[requests >= 0].sum())
+    return OracleCall(steps, layer, arguments, live_tokens, inputs.calls[steps[0]][layer.id].mask)

@@ -1,5 +1,7 @@
 """A layer's cache in guarded memory, beside a twin that only correct writes reach."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,6 +16,15 @@ from pagefuzz.scenario._geometry import page_strides
 
 _LARGEST_GUARD = 2**18
 _FILL_ELEMENTS = 2**26
+
+
+class Write(NamedTuple):
+    """`k` and `v` are as the cache holds them."""
+
+    pages: Tensor
+    slots: Tensor
+    k: Tensor
+    v: Tensor
 
 
 class GuardedCache:
@@ -49,17 +60,16 @@ class GuardedCache:
                 pages.copy_(decoys.index_select(0, slots % DECOY_PERIOD).view(pages.shape))
         self.memory.copy_(self.expected_memory)
 
-    def expect(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        self._store([self.expected], slots, k, v)
+    def expect(self, write: Write) -> None:
+        self._store(self.expected, write)
 
-    def write(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        self._store([self.actual, self.expected], slots, k, v)
+    def write(self, write: Write) -> None:
+        self._store(self.actual, write)
+        self._store(self.expected, write)
 
-    def _store(self, caches: list[KVCache], slots: Tensor, k: Tensor, v: Tensor) -> None:
-        k, v = self.vectors.stored(k, v)
-        for cache in caches:
-            store(cache.k, slots, k)
-            store(cache.v, slots, v)
+    def _store(self, cache: KVCache, write: Write) -> None:
+        store(cache.k, write.pages, write.slots, write.k)
+        store(cache.v, write.pages, write.slots, write.v)
 
     def forgive_scratch_page(self) -> None:
         for expected, actual in zip(self.expected, self.actual, strict=True):

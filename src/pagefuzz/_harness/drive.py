@@ -11,11 +11,11 @@ from torch import Tensor
 from pagefuzz._harness import device as devices
 from pagefuzz._harness.caches import GuardedCache
 from pagefuzz._harness.empties import MarkedEmpties
-from pagefuzz._harness.frames import Frame
+from pagefuzz._harness.frames import Frame, LayerTensors
 from pagefuzz._harness.overruns import GuardedAllocations, Overruns
 from pagefuzz._harness.results import accept_result
 from pagefuzz._harness.staging import Stage, Staged
-from pagefuzz.backends._protocol import AdapterFactory, Limits, Model
+from pagefuzz.backends._protocol import AdapterFactory, Batch, Limits, Model
 from pagefuzz.scenario import Bucket, Supports
 from pagefuzz.scenario._geometry import cache_owner
 
@@ -66,7 +66,8 @@ class Driver:
         self.activity = ""
         for step, staged in enumerate(self.stage.steps):
             self.step, bucket = step, staged.batch.bucket
-            self._serve(staged, graphs[bucket] if bucket else partial(self._forward, staged))
+            eager = partial(self._forward, staged.batch, staged.frame.layers)
+            self._serve(staged, graphs[bucket] if bucket else eager)
             # Reading the flags waits for the device, which a host that runs ahead does not do.
             if not self.scenario.overlap and self.observed[-1].wrong_caches.any():
                 break
@@ -97,7 +98,8 @@ class Driver:
         staged.refresh()
         with backend_code():
             self.adapter.plan(staged.batch)
-            replay = devices.capture(self.device, partial(self._forward, staged))
+            forward = partial(self._forward, staged.batch, staged.frame.layers)
+            replay = devices.capture(self.device, forward)
         devices.synchronize(self.device)
         return replay
 
@@ -105,8 +107,8 @@ class Driver:
         adapter_writes = hasattr(self.adapter, "write")
         for layer, cache in self.caches.items():
             if len(staged.loads[layer].slots):
-                cache.write(*staged.loads[layer])
-            (cache.expect if adapter_writes else cache.write)(*staged.appends[layer])
+                cache.write(staged.loads[layer])
+            (cache.expect if adapter_writes else cache.write)(staged.appends[layer])
         if self.scenario.overlap:
             devices.lag(self.device)
         staged.refresh()
@@ -117,17 +119,18 @@ class Driver:
             for cache in self.caches.values():
                 cache.forgive_scratch_page()
         wrong = torch.stack([cache.is_wrong() for cache in self.caches.values()])
-        copies = {layer: lse.clone() for layer, lse in lses.items()}
-        self.observed.append(Observed(staged.snapshot(), copies, wrong, self.allocations.take()))
+        if staged.batch.bucket:  # The next replay fills the same tensors.
+            lses = {layer: lse.clone() for layer, lse in lses.items()}
+        self.observed.append(Observed(staged.frame.copy(), lses, wrong, self.allocations.take()))
 
-    def _forward(self, staged: Staged) -> Lses:
+    def _forward(self, batch: Batch, tensors: dict[int, LayerTensors]) -> Lses:
         lses = {}
         for layer in self.layers:
             self.layer = self.allocations.layer = layer.id
-            q, k, v, out = staged.frame.layers[layer.id]
+            q, k, v, out = tensors[layer.id]
             if hasattr(self.adapter, "write") and layer.shares_cache is None:
                 self.adapter.write(layer, k, v)
-            with nullcontext() if staged.batch.bucket else self._watch():
+            with nullcontext() if batch.bucket else self._watch():
                 result = self.adapter.attend(layer, q, out)
             lse = accept_result(result, out)
             if lse is not None:

@@ -5,12 +5,15 @@ One copy refreshes a whole step in place, and one comparison shows what the back
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pagefuzz.scenario import Scenario
+from pagefuzz.scenario import Layer, Scenario
 from pagefuzz.scenario._geometry import cached_layers, ceil_div
 
 # Finite, since memory that a row does not own is; and a valid page id, length and offset.
@@ -50,10 +53,38 @@ class LayerTensors(NamedTuple):
 class Frame:
     """A step's tensors, as views of `ints` and `floats`."""
 
+    layout: "FrameLayout"
+    shape: Shape
     ints: Tensor
     floats: Tensor
-    metadata: dict[str, Tensor]
-    layers: dict[int, LayerTensors]
+
+    @cached_property
+    def metadata(self) -> dict[str, Tensor]:
+        views = {
+            name: self.ints.as_strided(shape, (*shape[1:], 1), self.layout.int_offsets[name])
+            for name, shape in self.layout.int_shapes(self.shape).items()
+        }
+        tokens, width = self.shape.tokens, self.shape.mask_width
+        for name in [name for name in views if name.startswith("masks")]:
+            views[name] = views[name].view(torch.bool)[: tokens * width].view(tokens, width)
+        return views
+
+    @cached_property
+    def layers(self) -> dict[int, LayerTensors]:
+        return {
+            layer: LayerTensors(*(self._view(*place) for place in places))
+            for layer, places in self.layout.places.items()
+        }
+
+    def out(self, layer: int) -> Tensor:
+        return self._view(*self.layout.places[layer][-1])
+
+    def copy(self) -> "Frame":
+        return Frame(self.layout, self.shape, self.ints.clone(), self.floats.clone())
+
+    def _view(self, heads: int, dim: int, token_stride: int, offset: int) -> Tensor:
+        shape = (self.shape.tokens, heads, dim)
+        return self.floats.as_strided(shape, (token_stride, dim, 1), offset)
 
 
 class FrameLayout:
@@ -61,41 +92,38 @@ class FrameLayout:
 
     def __init__(self, scenario: Scenario, capacity: Shape) -> None:
         self.scenario = scenario
-        self._int_offsets, self._int_size = _offsets(self._int_shapes(capacity))
-        self._float_offsets, self._float_size = _offsets(self._float_shapes(capacity))
+        self.int_offsets, self.int_size = _offsets(self.int_shapes(capacity))
+        offsets, self.float_size = _offsets(self._float_shapes(capacity))
+        self.places = {each.id: self._places(each, offsets) for each in cached_layers(scenario)}
 
-    def allocate(self, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-        return (
-            torch.full((self._int_size,), INT_CANARY, dtype=torch.int32, device=device),
-            torch.full((self._float_size,), FLOAT_CANARY, dtype=dtype, device=device),
-        )
+    def packed(self, shape: Shape, values: dict[str, np.ndarray]) -> np.ndarray:
+        """The buffer of a frame whose metadata has these values."""
+        ints = np.full(self.int_size, INT_CANARY, dtype=np.int32)
+        for name in self.int_shapes(shape):
+            flat, rest = values[name].ravel(), ints[self.int_offsets[name] :]
+            (rest.view(np.bool_) if flat.dtype == np.bool_ else rest)[: len(flat)] = flat
+        return ints
 
-    def frame(self, ints: Tensor, floats: Tensor, shape: Shape) -> Frame:
-        parts = _views(floats, self._float_shapes(shape), self._float_offsets)
-        layers = {}
-        for layer in cached_layers(self.scenario):
-            heads = [
-                (layer.q_heads, layer.head_dim),
-                (layer.kv_heads, layer.head_dim),
-                (layer.kv_heads, layer.value_dim),
-                (layer.q_heads, layer.value_dim),
-            ]
-            if self.scenario.fused_qkv:
-                flat = parts[f"qkv{layer.id}"].split([count * dim for count, dim in heads[:3]], 1)
-            else:
-                flat = [parts[f"{name}{layer.id}"] for name in "qkv"]
-            tensors = zip([*flat, parts[f"out{layer.id}"]], heads, strict=True)
-            layers[layer.id] = LayerTensors(*(t.view(shape.tokens, *last) for t, last in tensors))
-        return Frame(ints, floats, self.metadata(ints, shape), layers)
+    def _places(self, layer: Layer, offsets: dict[str, int]) -> list[tuple[int, int, int, int]]:
+        """(heads, dim, token stride, offset) of q, k, v and out."""
+        heads = [
+            (layer.q_heads, layer.head_dim),
+            (layer.kv_heads, layer.head_dim),
+            (layer.kv_heads, layer.value_dim),
+            (layer.q_heads, layer.value_dim),
+        ]
+        widths = [count * dim for count, dim in heads]
+        if self.scenario.fused_qkv:
+            starts = list(accumulate(widths[:2], initial=offsets[f"qkv{layer.id}"]))
+            widths[:3] = [sum(widths[:3])] * 3
+        else:
+            starts = [offsets[f"{name}{layer.id}"] for name in "qkv"]
+        starts.append(offsets[f"out{layer.id}"])
+        return [
+            (*each, width, start) for each, width, start in zip(heads, widths, starts, strict=True)
+        ]
 
-    def metadata(self, ints: Tensor, shape: Shape) -> dict[str, Tensor]:
-        views = _views(ints, self._int_shapes(shape), self._int_offsets)
-        for name in [name for name in views if name.startswith("masks")]:
-            flags = views[name].view(torch.bool)[: shape.tokens * shape.mask_width]
-            views[name] = flags.view(shape.tokens, shape.mask_width)
-        return views
-
-    def _int_shapes(self, shape: Shape) -> dict[str, tuple[int, ...]]:
+    def int_shapes(self, shape: Shape) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {
             "q_indptr": (shape.rows + 1,),
             "kv_lens": (shape.rows,),
@@ -129,12 +157,3 @@ def _offsets(shapes: dict[str, tuple[int, ...]]) -> tuple[dict[str, int], int]:
         offsets[name] = end
         end = aligned(end + torch.Size(shape).numel()) + _GUARD
     return offsets, end
-
-
-def _views(
-    buffer: Tensor, shapes: dict[str, tuple[int, ...]], offsets: dict[str, int]
-) -> dict[str, Tensor]:
-    return {
-        name: buffer.as_strided(shape, (*shape[1:], 1), offsets[name])
-        for name, shape in shapes.items()
-    }

@@ -6,12 +6,13 @@ from typing import Literal
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.timeline import row_columns
 from pagefuzz._diagnosis.diagnose import diagnose
-from pagefuzz._harness.answers import OracleCall, Unanswered, oracle_calls
+from pagefuzz._harness.answers import OracleCall, Unanswered, calls_by_step, calls_by_stretch
 from pagefuzz._harness.drive import Driver
 from pagefuzz._harness.memory_checks import cache_failure, frame_failure, frame_was_changed
 from pagefuzz._verdict import Failure, Verdict
@@ -38,39 +39,54 @@ def judge(driver: Driver, *, explain: bool) -> Verdict:
         return _verdict(driver, explain)
     except Unanswered:
         # If the oracle fails on data that the backend never had in reach, the fault is ours.
-        for call in oracle_calls(
-            Inputs(driver.scenario, torch.device("cpu")), len(driver.observed)
-        ):
+        inputs = Inputs(driver.scenario, torch.device("cpu"))
+        for call in calls_by_step(inputs, len(driver.observed)):
             call.require_answered(int(_answered(call.answer(driver.supports, explain).out)))
         message = "the backend wrote to memory that it was not given, and hit the oracle's data"
         return Verdict(failures=(Failure(check="guards", message=message),), poisoned=True)
 
 
 def _answered(exact: Tensor) -> Tensor:
-    return exact.flatten(1).sum(1).isfinite().sum()
+    return (exact.sum((1, 2)).abs() < torch.inf).sum()
 
 
 def _verdict(driver: Driver, explain: bool) -> Verdict:
     overruns, damage = _stray_writes(driver)
     # Later answers come from a damaged cache, so they would only repeat that failure.
-    steps = len(driver.observed) if damage is None else damage.step or 0
-    comparisons = list(_comparisons(driver, steps, literal=explain))
-    summaries = [torch.stack([c.ratio().max(), _answered(c.exact)]) for c in comparisons]
-    wrong, worst = [], 0.0
-    for comparison, (ratio, answered) in zip(comparisons, _to_host(summaries), strict=True):
-        comparison.call.require_answered(int(answered))
-        if ratio > 1:
-            wrong.append(comparison)
-        elif comparison.check == "output":
-            worst = max(worst, ratio)
+    inputs, steps = (
+        driver.stage.inputs,
+        len(driver.observed) if damage is None else damage.step or 0,
+    )
+    with_lse = {frozenset(seen.lses) for seen in driver.observed}
+    is_regular = steps == len(driver.stage.steps) > len(inputs.stretches) and len(with_lse) == 1
+    verdict = None
+    if is_regular and not explain:
+        # Many steps at once are quicker, but only one at a time says where an answer is wrong.
+        verdict, wrong = _compare(driver, calls_by_stretch(inputs), literal=False)
+    if verdict is None or wrong:
+        verdict, wrong = _compare(driver, calls_by_step(inputs, steps), literal=explain)
     wrong.sort(key=lambda comparison: comparison.check != "output")
     failures = [_wrong_answer(driver, comparison, explain) for comparison in wrong]
-    return Verdict(
-        failures=(*overruns, *filter(None, [damage]), *failures),
-        calls=sum(comparison.check == "output" for comparison in comparisons),
-        lse_calls=sum(comparison.check == "lse" for comparison in comparisons),
-        worst_ratio=worst,
+    return replace(verdict, failures=(*overruns, *filter(None, [damage]), *failures))
+
+
+def _compare(
+    driver: Driver, calls: Iterator[OracleCall], literal: bool
+) -> tuple[Verdict, list[_Comparison]]:
+    """The counts, and the comparisons that failed."""
+    comparisons = [each for call in calls for each in _comparisons(driver, call, literal)]
+    outputs = [comparison for comparison in comparisons if comparison.check == "output"]
+    ratios, answered = [c.ratio().max() for c in comparisons], [_answered(c.exact) for c in outputs]
+    numbers = torch.stack(ratios + answered).tolist() if comparisons else []
+    for comparison, tokens in zip(outputs, numbers[len(ratios) :], strict=True):
+        comparison.call.require_answered(int(tokens))
+    worst = list(zip(comparisons, numbers, strict=False))
+    verdict = Verdict(
+        calls=sum(len(each.call.steps) for each in outputs),
+        lse_calls=sum(len(each.call.steps) for each in comparisons if each.check == "lse"),
+        worst_ratio=max((r for each, r in worst if each.check == "output" and r <= 1), default=0.0),
     )
+    return verdict, [comparison for comparison, ratio in worst if ratio > 1]
 
 
 def _to_host(summaries: list[Tensor]) -> list[list[float]]:
@@ -98,23 +114,24 @@ def _stray_writes(driver: Driver) -> tuple[list[Failure], Failure | None]:
     return overruns, None
 
 
-def _comparisons(driver: Driver, steps: int, literal: bool) -> Iterator[_Comparison]:
-    inputs = driver.stage.inputs
-    for call in oracle_calls(inputs, steps):
-        seen, layer = driver.observed[call.step], call.layer
-        answer = call.answer(driver.supports, literal)
-        out = seen.frame.layers[layer.id].out.to(inputs.device)
-        yield _Comparison("output", call, out, answer.out, answer.out_bound)
-        # Libraries disagree on whether the LSE includes the sink, and on where ALiBi's zero is.
-        if layer.id in seen.lses and layer.sinks is None and layer.alibi is None:
-            lse = seen.lses[layer.id].to(inputs.device)
-            yield _Comparison(
-                "lse", call, lse[..., None], answer.lse[..., None], answer.lse_bound[..., None]
-            )
+def _comparisons(driver: Driver, call: OracleCall, literal: bool) -> Iterator[_Comparison]:
+    def joined(parts: list[Tensor]) -> Tensor:
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(driver.stage.inputs.device)
+
+    seen, layer = [driver.observed[step] for step in call.steps], call.layer
+    answer = call.answer(driver.supports, literal)
+    out = joined([each.frame.out(layer.id) for each in seen])
+    yield _Comparison("output", call, out, answer.out, answer.out_bound)
+    # Libraries disagree on whether the LSE includes the sink, and on where ALiBi's zero is.
+    if layer.id in seen[0].lses and layer.sinks is None and layer.alibi is None:
+        lse = joined([each.lses[layer.id] for each in seen])
+        yield _Comparison(
+            "lse", call, lse[..., None], answer.lse[..., None], answer.lse_bound[..., None]
+        )
 
 
 def _wrong_answer(driver: Driver, comparison: _Comparison, explain: bool) -> Failure:
-    step, layer = comparison.call.step, comparison.call.layer
+    (step,), layer = comparison.call.steps, comparison.call.layer
     ratio = comparison.ratio()
     token, head, channel = map(int, np.unravel_index(int(ratio.argmax()), ratio.shape))
     q_lens, kv_lens, _ = row_columns(driver.scenario.steps[step])

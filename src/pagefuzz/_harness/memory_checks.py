@@ -20,8 +20,8 @@ def changed(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def frame_was_changed(staged: Staged, after: Frame) -> Tensor:
-    for layer, tensors in after.layers.items():
-        staged.image.layers[layer].out.copy_(tensors.out)
+    for layer, tensors in staged.image.layers.items():
+        tensors.out.copy_(after.out(layer))
     return differs(after.ints, staged.image.ints) | differs(after.floats, staged.image.floats)
 
 

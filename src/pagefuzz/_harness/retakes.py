@@ -1,7 +1,6 @@
 """Drivers that answer each step a second time, for the checks that compare bits."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -16,6 +15,13 @@ from pagefuzz._harness.staging import Staged
 from pagefuzz._verdict import Failure
 from pagefuzz.backends._protocol import Batch
 from pagefuzz.scenario._types import OptInCheck
+
+
+class _Take(NamedTuple):
+    first_token: int
+    batch: Batch
+    tensors: dict[int, LayerTensors]
+    forward: Callable[[], Lses]
 
 
 class _Retake(NamedTuple):
@@ -39,19 +45,17 @@ class Retaking(Driver):
 
     def _serve(self, staged: Staged, forward: Callable[[], Lses]) -> None:
         super()._serve(staged, forward)
-        for first_token, again, forward_again in self._second_takes(staged, forward):
+        for take in self._second_takes(staged, forward):
             # The host runs ahead only where the scenario says so, which the ledger goes by.
             devices.synchronize(self.device)
             with backend_code():
-                self.adapter.plan(again.batch)
-                lses = {layer: lse.clone() for layer, lse in forward_again().items()}
-            outs = {layer: tensors.out.clone() for layer, tensors in again.frame.layers.items()}
-            self.retakes.append(_Retake(len(self.observed) - 1, first_token, outs, lses))
+                self.adapter.plan(take.batch)
+                lses = {layer: lse.clone() for layer, lse in take.forward().items()}
+            outs = {layer: tensors.out.clone() for layer, tensors in take.tensors.items()}
+            self.retakes.append(_Retake(len(self.observed) - 1, take.first_token, outs, lses))
         self.allocations.take()
 
-    def _second_takes(
-        self, staged: Staged, forward: Callable[[], Lses]
-    ) -> Iterator[tuple[int, Staged, Callable[[], Lses]]]:
+    def _second_takes(self, staged: Staged, forward: Callable[[], Lses]) -> Iterator[_Take]:
         raise NotImplementedError
 
     def difference(self) -> Failure | None:
@@ -60,7 +64,7 @@ class Retaking(Driver):
             places = [
                 (n, r.kv_len - r.q_len + i) for n, r in enumerate(rows) for i in range(r.q_len)
             ]
-            pairs = [("output", id, seen.frame.layers[id].out, out) for id, out in outs.items()]
+            pairs = [("output", id, seen.frame.out(id), out) for id, out in outs.items()]
             pairs += [("LSE", id, seen.lses[id], lses[id]) for id in lses.keys() & seen.lses]
             for name, layer, first, second in pairs:
                 tokens = range(first_token, min(len(places), first_token + len(second)))
@@ -88,11 +92,9 @@ class Retaking(Driver):
 class Repeating(Retaking):
     check, occasions = "repeat", ("the first time", "the second")
 
-    def _second_takes(
-        self, staged: Staged, forward: Callable[[], Lses]
-    ) -> Iterator[tuple[int, Staged, Callable[[], Lses]]]:
+    def _second_takes(self, staged: Staged, forward: Callable[[], Lses]) -> Iterator[_Take]:
         staged.refresh()
-        yield 0, staged, forward
+        yield _Take(0, staged.batch, staged.frame.layers, forward)
 
 
 class Isolating(Retaking):
@@ -100,19 +102,17 @@ class Isolating(Retaking):
 
     check, occasions = "batch-invariance", ("in its batch", "alone")
 
-    def _second_takes(
-        self, staged: Staged, forward: Callable[[], Lses]
-    ) -> Iterator[tuple[int, Staged, Callable[[], Lses]]]:
+    def _second_takes(self, staged: Staged, forward: Callable[[], Lses]) -> Iterator[_Take]:
         rows = staged.batch.rows
         live = [number for number, row in enumerate(rows) if not row.is_padding]
         chosen = {live[0], max(live, key=lambda number: rows[number].kv_len), live[-1]}
         for number in sorted(chosen) if len(rows) > 1 or staged.batch.bucket else ():
             start = sum(row.q_len for row in rows[:number])
             alone = _alone(staged, number, slice(start, start + rows[number].q_len))
-            yield start, alone, partial(self._forward, alone)
+            yield _Take(start, *alone, partial(self._forward, *alone))
 
 
-def _alone(staged: Staged, number: int, tokens: slice) -> Staged:
+def _alone(staged: Staged, number: int, tokens: slice) -> tuple[Batch, dict[int, LayerTensors]]:
     """In tensors of its own, since a slice need not be aligned."""
     batch, row = staged.batch, staged.batch.rows[number]
     pages, blocks = list[Tensor](), list[Tensor]()
@@ -141,4 +141,4 @@ def _alone(staged: Staged, number: int, tokens: slice) -> Staged:
     }
     for tensors in layers.values():
         tensors.out.view(torch.int16).fill_(UNWRITTEN_BITS)
-    return replace(staged, batch=one_row, frame=replace(staged.frame, layers=layers))
+    return one_row, layers

@@ -1,7 +1,6 @@
 """Lays out every step and every graph capture on the device before the backend runs."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,8 @@ from pagefuzz._data.masks import step_mask
 from pagefuzz._data.timeline import row_columns
 from pagefuzz._data.tokens import Ints
 from pagefuzz._data.upload import upload
-from pagefuzz._harness.frames import INT_CANARY, UNWRITTEN_BITS, Frame, FrameLayout, Shape
+from pagefuzz._harness.caches import Write
+from pagefuzz._harness.frames import FLOAT_CANARY, UNWRITTEN_BITS, Frame, FrameLayout, Shape
 from pagefuzz.backends._protocol import Batch
 from pagefuzz.scenario import Bucket, Row, Step
 from pagefuzz.scenario._geometry import (
@@ -26,20 +26,11 @@ from pagefuzz.scenario._geometry import (
 )
 from pagefuzz.scenario._types import EVICTED
 
-_CPU = torch.device("cpu")
-
-
-class Write(NamedTuple):
-    slots: Tensor
-    k: Tensor
-    v: Tensor
-
 
 @dataclass(frozen=True)
 class Staged:
     """`image` is copied into `frame`, which is what the backend sees."""
 
-    layout: FrameLayout
     shape: Shape
     image: Frame
     frame: Frame
@@ -51,9 +42,6 @@ class Staged:
         self.frame.ints.copy_(self.image.ints)
         self.frame.floats.copy_(self.image.floats)
 
-    def snapshot(self) -> Frame:
-        return self.layout.frame(self.frame.ints.clone(), self.frame.floats.clone(), self.shape)
-
 
 class Stage:
     def __init__(self, inputs: Inputs, device: torch.device) -> None:
@@ -63,6 +51,9 @@ class Stage:
         self._memory: dict[object, tuple[FrameLayout, Tensor, Tensor]] = {}
         self.captures = {bucket: self._capture(bucket) for bucket in buckets(self.scenario)}
         self.steps = [self._step(index) for index in range(len(self.scenario.steps))]
+        self._copy_tokens()
+        for pool in range(len(self.scenario.pools)):
+            self._add_writes(pool)
 
     def _shape(self, step: Step) -> Shape:
         widths = tuple(timeline.table_width(step) for timeline in self.inputs.timelines)
@@ -76,19 +67,37 @@ class Stage:
             np.where(state.written_cells < 0, -1, timeline.slots[state.written_cells])
             for timeline, state in zip(timelines, states, strict=True)
         ]
-        staged = self._stage(step, step.bucket or index, [state.table for state in states], slots)
-        live = self._upload(np.flatnonzero(slots[0] >= 0))
-        for layer in self.inputs.layers:
-            call, tensors = self.inputs.calls[index][layer.id], staged.image.layers[layer.id]
-            tensors.q.copy_(call.q)
-            tensors.k.copy_(call.k)
-            tensors.v.copy_(call.v)
-            written = staged.image.metadata[f"slots[{layer.pool}]"][live].long()
-            staged.appends[layer.id] = Write(written, tensors.k[live], tensors.v[live])
-            loaded = self._upload(timelines[layer.pool].slots[states[layer.pool].loaded_cells])
-            context = (call.loaded_k.to(self.device), call.loaded_v.to(self.device))
-            staged.loads[layer.id] = Write(loaded, *context)
-        return staged
+        return self._stage(step, step.bucket or index, [state.table for state in states], slots)
+
+    def _copy_tokens(self) -> None:
+        images, sources = list[Tensor](), list[Tensor]()
+        for staged, calls in zip(self.steps, self.inputs.calls, strict=True):
+            for layer, call in calls.items():
+                images += staged.image.layers[layer][:3]
+                sources += (call.q, call.k, call.v)
+        torch._foreach_copy_(images, sources)
+
+    def _add_writes(self, pool: int) -> None:
+        timeline = self.inputs.timelines[pool]
+        lives = [np.flatnonzero(state.written_cells >= 0) for state in timeline.steps]
+        cells = [
+            part
+            for state, live in zip(timeline.steps, lives, strict=True)
+            for part in (state.loaded_cells, state.written_cells[live])
+        ]
+        places = np.divmod(timeline.slots[np.concatenate(cells)], timeline.pool.page_size)
+        pages, slots = (self._upload(each).split_with_sizes([*map(len, cells)]) for each in places)
+        owners = [e.id for e in self.inputs.layers if e.pool == pool and e.shares_cache is None]
+        stored = {id: [half.to(self.device) for half in self.inputs.stored[id]] for id in owners}
+        for index, (staged, state) in enumerate(zip(self.steps, timeline.steps, strict=True)):
+            live, start = lives[index], state.written.start
+            # Padding mostly comes last, and then a view will do.
+            is_prefix = live[-1] == len(live) - 1
+            new = slice(start, start + len(live)) if is_prefix else self._upload(start + live)
+            for layer, (k, v) in stored.items():
+                old, load, append = state.loaded, 2 * index, 2 * index + 1
+                staged.loads[layer] = Write(pages[load], slots[load], k[old], v[old])
+                staged.appends[layer] = Write(pages[append], slots[append], k[new], v[new])
 
     def _capture(self, bucket: Bucket) -> Staged:
         """A batch of padding rows on the scratch page, so that it is unlike any replay."""
@@ -115,7 +124,8 @@ class Stage:
         owner = None if shared else owner
         if owner not in self._memory:
             layout = FrameLayout(self.scenario, self.capacity if shared else shape)
-            self._memory[owner] = (layout, *layout.allocate(dtype, self.device))
+            ints = torch.empty(layout.int_size, dtype=torch.int32, device=self.device)
+            self._memory[owner] = (layout, ints, ints.new_empty(layout.float_size, dtype=dtype))
         layout, ints, floats = self._memory[owner]
 
         q_lens, kv_lens, _ = row_columns(step)
@@ -127,15 +137,13 @@ class Stage:
             values[f"slots[{index}]"] = slots[index]
         for layer in self.inputs.layers if shape.mask_width else ():
             values[f"masks[{layer.id}]"] = step_mask(step, layer, shape.mask_width)
-        host_ints = torch.full_like(ints, INT_CANARY, device=_CPU)
-        for name, view in layout.metadata(host_ints, shape).items():
-            view.copy_(torch.from_numpy(values[name]))
-        image = layout.frame(self._upload(host_ints.numpy()), floats.clone(), shape)
+        packed = self._upload(layout.packed(shape, values))
+        image = Frame(layout, shape, packed, torch.full_like(floats, FLOAT_CANARY))
         for tensors in image.layers.values():
             tensors.out.view(torch.int16).fill_(UNWRITTEN_BITS)
 
-        frame = layout.frame(ints, floats, shape)
-        return Staged(layout, shape, image, frame, self._batch(step, frame, tables), {}, {})
+        frame = Frame(layout, shape, ints, floats)
+        return Staged(shape, image, frame, self._batch(step, frame, tables), {}, {})
 
     def _batch(self, step: Step, frame: Frame, tables: list[Ints]) -> Batch:
         def by_pool(name: str) -> tuple[Tensor, ...]:

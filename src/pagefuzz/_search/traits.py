@@ -2,10 +2,13 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from functools import lru_cache
+from itertools import chain
 
 from pagefuzz.scenario import Layer, Scenario, Step
 from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, all_call_facts
 from pagefuzz.scenario._geometry import layer_by_id, live_rows, query_tokens
+from pagefuzz.scenario._types import EVICTED
 
 Trait = tuple[str, Hashable]
 
@@ -39,6 +42,7 @@ def _doublings(size: int) -> int:
     return (size - 1).bit_length() if size > 0 else -1
 
 
+@lru_cache(maxsize=2**14, typed=True)
 def _coarse(name: str, fact: Fact) -> Hashable:
     if name in _ONLY_WHETHER:
         return bool(fact)
@@ -77,7 +81,8 @@ def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     yield "mixed", len({row.q_len > 1 for row in live})
     yield "unlike_value_size", layer.value_dim != layer.head_dim
     yield "grouping", (_coarse("group", layer.group), layer.kv_heads > 1)
-    users = Counter(page for table in tables[:_ROWS_LOOKED_AT] for page in table if page >= 0)
+    users = Counter(chain.from_iterable(tables[:_ROWS_LOOKED_AT] if len(tables) > 1 else ()))
+    del users[EVICTED]
     yield "levels_of_sharing", min(3, len(set(users.values()) - {1}))
 
 

@@ -1,6 +1,5 @@
 """Named facts about one attention call, which ledger conditions compare."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from pagefuzz.scenario._geometry import (
@@ -46,8 +45,12 @@ def has_unlike_layers(scenario: Scenario) -> bool:
 
 
 def shared_pages(step: Step, pool: int) -> int:
-    uses = Counter(page for row in live_rows(step) for page in row.pages[pool])
-    return sum(count > 1 for page, count in uses.items() if page != EVICTED)
+    seen, shared = set[int](), set[int]()
+    rows = live_rows(step)
+    for row in rows if len(rows) > 1 else ():
+        shared |= seen.intersection(row.pages[pool])
+        seen.update(row.pages[pool])
+    return len(shared - {EVICTED})
 
 
 def _scenario_facts(scenario: Scenario) -> Facts:
