@@ -1,7 +1,9 @@
 """Every CUDA-only call. A port to another accelerator changes this file."""
 
 import ctypes
+import importlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
@@ -15,6 +17,13 @@ T = TypeVar("T")
 # Long enough for the host to plan the next step before this one starts.
 _LAG_MICROSECONDS = 12_000
 _RESERVED_BYTES_TO_KEEP = 2**31
+
+
+def preload() -> None:
+    """Imports what every worker on a GPU needs. It leaves CUDA alone, so workers can still fork."""
+    if torch.backends.cuda.is_built():
+        # The first call of any custom operator imports this, which takes seconds.
+        importlib.import_module("torch._dynamo")
 
 
 def gpu_count() -> int:
@@ -59,6 +68,13 @@ def fault(device: torch.device) -> str | None:
     except RuntimeError as error:
         return str(error).splitlines()[0]
     return None
+
+
+def forget_failed_launch(device: torch.device) -> None:
+    """A library may leave its error set, and torch would raise it from our next operator."""
+    if device.type == "cuda":
+        with suppress(RuntimeError):
+            torch.ones(1, device=device)
 
 
 def lag(device: torch.device) -> None:

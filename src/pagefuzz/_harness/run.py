@@ -104,6 +104,7 @@ def _drive(driver: Driver, on_backend: Callable[[bool], None]) -> Verdict | None
     try:
         driver.run()
     except BackendRaised as raised:
+        devices.forget_failed_launch(driver.device)
         return _crash(driver) or _raised(driver, raised.__cause__ or raised)
     except RuntimeError:
         # A kernel's fault surfaces in whichever call comes next, ours included.

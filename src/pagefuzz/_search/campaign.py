@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -30,6 +31,10 @@ from pagefuzz.strategies._sizes import BUDGETS
 _RECHECKED_DUPLICATES = (3, 12, 48)
 _GIVE_UP_AFTER_UNCHECKED = 3000
 _COMPILING_WORTH_A_NOTE = 5.0
+# Draws and runs both vary a hundredfold in length, so a short queue keeps both sides busy.
+_MOST_DRAWN_AHEAD = 16
+_SECONDS_A_DRAW = 0.01
+_MOST_PARKED = 200
 
 
 class Campaign:
@@ -55,6 +60,9 @@ class Campaign:
         self._variety = Variety(BUDGETS[worker.info.device])
         self._opt_ins = OptIns(options.checks)
         self._running: Scenario | None = None
+        self._drawn, self._parked = deque[Scenario](), deque[Scenario]()
+        # A search by examples repeats exactly, so no clock may decide what it runs, or when.
+        self._goes_by_clock = options.examples is None
         self._unchecked_in_a_row = 0
         self._slowest_pass = self._compiling = 0.0
         self._has_run = False
@@ -63,7 +71,7 @@ class Campaign:
 
     def run(self) -> None:
         if self.options.around:
-            self._offer(self.options.around)
+            self._submit(self._steered(self.options.around))
         elif not self.options.model and not self._check_conventions():
             return
         number = 0
@@ -71,6 +79,10 @@ class Campaign:
             number += 1
             self._run_round(number)
         self._collect()
+        # However late their kernels were ready, a clean run must have tried them.
+        while self._parked and len(self.report.findings) < self.options.max_findings:
+            self._submit(self._steered(self._parked.popleft()))
+            self._collect()
         if self._compiling > _COMPILING_WORTH_A_NOTE:
             self.report.notes.append(
                 f"kernels were compiled for {self._compiling:.0f} s during the search; "
@@ -114,21 +126,44 @@ class Campaign:
         )
 
     def _offer(self, drawn: Scenario) -> bool:
-        """The worker runs one scenario while Hypothesis draws the next."""
-        self._collect()
-        if not self._wants_more():
-            return False
-        # A known failure of an opt-in check must not cost the other checks their scenario.
+        """The worker runs one scenario while Hypothesis draws the next ones."""
+        self._drawn.append(drawn)
+        while self._drawn and self._is_time_for_the_next():
+            self._collect()
+            if not self._wants_more():
+                return False
+            scenario = self._steered(self._drawn.popleft())
+            if scenario and self._goes_by_clock and not self._is_ready_for(scenario):
+                self._parked.append(scenario)
+                if len(self._parked) <= _MOST_PARKED:
+                    continue
+                scenario = self._steered(self._parked.popleft())
+            self._submit(scenario)
+        return True
+
+    def _is_time_for_the_next(self) -> bool:
+        if self._running is None or len(self._drawn) > _MOST_DRAWN_AHEAD * self._goes_by_clock:
+            return True
+        return self.worker.has_answered(_SECONDS_A_DRAW if len(self._drawn) > 1 else 0)
+
+    def _is_ready_for(self, scenario: Scenario) -> bool:
+        # Where every shape compiles, no other scenario is ready either.
+        return "shapes" in self.supports.compiles_on or self.worker.is_ready_for(scenario)
+
+    def _steered(self, drawn: Scenario) -> Scenario | None:
         scenario = self.steering.steer(self._opt_ins.added_to(drawn))
         if not scenario and self.options.checks:
+            # A known failure of an opt-in check must not cost the other checks their scenario.
             scenario = self.steering.steer(drawn)
-        if scenario and not refusal(self.supports, scenario):
+        return scenario if scenario and not refusal(self.supports, scenario) else None
+
+    def _submit(self, scenario: Scenario | None) -> None:
+        if scenario:
             self.worker.submit(scenario)
-            self._running = scenario
+            self._running, self._classes = scenario, list(classes_of(scenario))
         else:
             self._unchecked_in_a_row += 1
         self.on_progress("searching")
-        return True
 
     def _collect(self) -> None:
         scenario, self._running = self._running, None
@@ -151,7 +186,7 @@ class Campaign:
             report.scenarios += 1
             report.calls += verdict.calls
             report.lse_calls += verdict.lse_calls
-            for name in classes_of(scenario):
+            for name in self._classes:
                 count(report.covered, name)
         if not verdict.failures:
             report.worst_ratio = max(report.worst_ratio, verdict.worst_ratio)
@@ -181,6 +216,9 @@ class Campaign:
 
     def _run_plain(self, scenario: Scenario) -> Verdict | None:
         if refusal(self.supports, scenario) or self.steering.is_off_limits(scenario):
+            return None
+        if self._has_run and self._goes_by_clock and not self._is_ready_for(scenario):
+            self._parked.append(scenario)
             return None
         # A library loads much of itself in its first call.
         with nullcontext() if self._has_run else self._clock_stopped():

@@ -5,6 +5,8 @@ bug, so no shape is left out on its account.
 """
 
 import dataclasses
+import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain, product
@@ -16,6 +18,7 @@ from pagefuzz._search.options import Options
 from pagefuzz._search.plain import Lengths, Plain
 from pagefuzz._search.replay import Runner
 from pagefuzz._search.sources import next_round
+from pagefuzz._shrink.trial import OutOfTime
 from pagefuzz._verdict import FATAL_CHECKS, Verdict
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import admits, refusal
@@ -49,6 +52,8 @@ _SWITCHES: dict[str, tuple[bool, list[dict[str, Any]]]] = {
     "alibi": (False, [{"slope": 0.5}]),
 }
 _TRIAL_SCENARIOS = 40
+# A backend that compiles for each shape could take an hour.
+_MOST_SECONDS = 60.0
 
 
 class Probe:
@@ -58,13 +63,23 @@ class Probe:
         self.worker, self.supports, self.allowed = worker, supports, allowed
         self._verdicts: dict[Plain, Verdict | None] = {}
         self._bugs: set[str] = set()
+        self._deadline = math.inf
 
     def runs_anything(self) -> bool:
         return self._case_that_runs() is not None
 
     @cached_property
     def declaration(self) -> dict[str, Any] | None:
-        """Arguments for `supports` that leave out what raised; None if everything did."""
+        """Arguments for `supports` that leave out what raised; None if it cannot tell."""
+        self._deadline = time.monotonic() + _MOST_SECONDS
+        try:
+            return self._declaration()
+        except OutOfTime:
+            return None
+        finally:
+            self._deadline = math.inf
+
+    def _declaration(self) -> dict[str, Any] | None:
         base = self._case_that_runs()
         if base is None:
             return None
@@ -81,6 +96,8 @@ class Probe:
     def _run(self, scenario: Scenario) -> Verdict | None:
         if refusal(self.supports, scenario) or not self.allowed(scenario):
             return None
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
         verdict = self.worker.run(scenario)
         return verdict if verdict.checked else None
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from pagefuzz._data import vectors
 from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._harness import device as devices
 from pagefuzz._worker.compiles import CompileWatch
 from pagefuzz._worker.context import die_with_parent
 from pagefuzz._worker.host import Host
@@ -20,6 +21,7 @@ from pagefuzz._worker.messages import Phase, Target, Unavailable
 from pagefuzz.scenario import Scenario
 
 vectors.warm_up()
+devices.preload()
 
 
 def serve(connection: Connection, target: Target, log_path: str) -> None:

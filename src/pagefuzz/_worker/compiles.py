@@ -1,9 +1,10 @@
-"""Notices when Triton or `torch.compile` builds a kernel, which is neither search nor a hang."""
+"""Notices when a kernel is being built, which is neither search nor a hang."""
 
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
+from typing import Any
 
 
 class CompileWatch:
@@ -20,12 +21,26 @@ class CompileWatch:
         if dynamo := sys.modules.get("torch._dynamo"):
             dynamo.on_compile_start(partial(self._start, "torch"))
             dynamo.on_compile_end(partial(self._end, "torch"))
+        if jit := sys.modules.get("flashinfer.jit.core"):
+            # It has no hook. This call also waits for any other process that builds the module.
+            jit.JitSpec.build_and_load = self._watched("flashinfer", jit.JitSpec.build_and_load)
 
     def take_seconds(self) -> float:
         """Since the last call. A compile that raised never says that it ended."""
         self._busy.clear()
         seconds, self._seconds = self._seconds, 0.0
         return seconds
+
+    def _watched(self, compiler: str, build: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(build)
+        def watched(*arguments: Any, **named: Any) -> Any:
+            self._start(compiler)
+            try:
+                return build(*arguments, **named)
+            finally:
+                self._end(compiler)
+
+        return watched
 
     def _start(self, compiler: str, *details: object, **named: object) -> None:
         if not self._busy:

@@ -1,7 +1,6 @@
 """A loaded backend in this process."""
 
 import ctypes
-import importlib
 import os
 import sys
 import traceback
@@ -66,8 +65,6 @@ class Host:
     def warm_up(self) -> None:
         """Loads what a first scenario on a GPU would, without the backend, while a spare waits."""
         if self.device.type != "cpu":
-            # The first call of any custom operator imports this, which takes seconds.
-            importlib.import_module("torch._dynamo")
             supports = Supports()
             idle = partial(FunctionAdapter, lambda q: q, ["q"])
             run_scenario(idle, supports, one_step(supports), self.device)

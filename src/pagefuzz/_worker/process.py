@@ -5,6 +5,7 @@ import os
 import signal
 import tempfile
 import time
+from collections import deque
 from functools import cached_property
 from multiprocessing.connection import Connection, wait
 
@@ -37,6 +38,7 @@ class Child:
         self._spec = target.spec
         # A scenario with an opt-in check has two runs.
         self.was_lost_in_second_run = False
+        self._unread = deque[object]()
         self._log = tempfile.NamedTemporaryFile(prefix="pagefuzz-")  # noqa: SIM115
         self._process, self._connection = start(_serve, target, self._log.name)
 
@@ -58,11 +60,22 @@ class Child:
         with contextlib.suppress(ConnectionError):
             self._connection.send((encoded_scenario, explain))
 
+    def has_answered(self, within: float) -> bool:
+        """Whether `collect` would return at once."""
+        deadline = time.monotonic() + within
+        while not self._unread or isinstance(self._unread[-1], Phase):
+            try:
+                self._unread.append(self._receive(max(0, deadline - time.monotonic())))
+            except (TimeoutError, _Died) as ending:
+                return isinstance(ending, _Died)
+        return True
+
     def collect(self, timeout: float) -> Verdict:
         phase, runs_ended = Phase.ORACLE, 0
         try:
             while True:
-                message = self._receive(timeout if phase is Phase.BACKEND else _OWN_WORK_SECONDS)
+                seconds = timeout if phase is Phase.BACKEND else _OWN_WORK_SECONDS
+                message = self._unread.popleft() if self._unread else self._receive(seconds)
                 if isinstance(message, Verdict):
                     return message
                 assert isinstance(message, Phase)

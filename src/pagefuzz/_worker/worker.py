@@ -3,9 +3,8 @@
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Self
 
 import msgspec
@@ -16,12 +15,14 @@ from pagefuzz._verdict import FLAWS, Failure, Verdict
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.process import Child
 from pagefuzz._worker.seats import gpus, take_seat
-from pagefuzz.scenario import Layer, Scenario, Step, Supports
-from pagefuzz.scenario._geometry import cached_layers
-from pagefuzz.scenario._simple import one_step
+from pagefuzz._worker.warm_ups import warm_ups
+from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._types import Flaw
 
 _COMPILE_SECONDS = 1800.0
+# A warm-up that takes longer than starting another child is left to go on in the background.
+_PATIENCE_SECONDS = 10.0
+_MOST_IN_BACKGROUND = 2
 # A failure may need any earlier scenario of the same process, so all are kept; this bounds them.
 _LONGEST_HISTORY = 20_000
 MANY_SPARES = min(4, max(1, (os.cpu_count() or 1) // 4))
@@ -38,6 +39,7 @@ class Worker:
         self._history: list[bytes] = []
         self._flaw: Flaw | None = None
         self._compiled: set[str] = set()
+        self._compiling: dict[str, Child] = {}
         self._is_off_limits: Callable[[Scenario], bool] = lambda scenario: False
         self._spares: list[Child] = []
         self._wanted_spares = 0
@@ -58,6 +60,8 @@ class Worker:
         self._discard()
         while self._spares:
             self._spares.pop().close()
+        while self._compiling:
+            self._compiling.popitem()[1].close()
         self._seat.close()
 
     def keep_spares(self, wanted: int) -> None:
@@ -86,11 +90,16 @@ class Worker:
         return self.collect(timeout)
 
     def submit(self, scenario: Scenario, explain: bool = False) -> None:
-        for what, make in _warm_ups(self.info.supports, scenario):
-            if what not in self._compiled:
-                warm_up = make()
-                self._compile(what, scenario if self._is_off_limits(warm_up) else warm_up)
+        self._compile_for(scenario, may_leave=False)
         self._send(scenario, explain)
+
+    def is_ready_for(self, scenario: Scenario) -> bool:
+        """Loads the kernels that are built, and leaves others compiling. Nothing may be running."""
+        return self._compile_for(scenario, may_leave=True)
+
+    def has_answered(self, within: float) -> bool:
+        assert self._child is not None
+        return self._child.has_answered(within)
 
     def collect(self, timeout: float | None = None) -> Verdict:
         assert self._child is not None
@@ -112,14 +121,39 @@ class Worker:
         self._history.append(msgspec.msgpack.encode(scenario))
         self._child.submit(self._history[-1], explain)
 
-    def _compile(self, what: str, warm_up: Scenario) -> None:
+    def _compile_for(self, scenario: Scenario, may_leave: bool) -> bool:
         """Only the clock differs here: whatever goes wrong will go wrong again, and count then."""
-        started = time.monotonic()
-        self._compiled.add(what)
+        started, is_ready = time.monotonic(), True
+        for what, make in warm_ups(self.info.supports, scenario):
+            if what in self._compiled:
+                continue
+            if what not in self._compiling:
+                warm_up = make()
+                self._start_compile(
+                    what, scenario if self._is_off_limits(warm_up) else warm_up, may_leave
+                )
+            if child := self._compiling.get(what):
+                if may_leave and not child.has_answered(0):
+                    is_ready = False
+                    continue
+                self.on_compile(what)
+                child.collect(max(self.timeout, _COMPILE_SECONDS))
+                self._compiling.pop(what).close()
+            self._compiled.add(what)
+        self.setup_seconds += time.monotonic() - started
+        return is_ready
+
+    def _start_compile(self, what: str, warm_up: Scenario, may_leave: bool) -> None:
         self.on_compile(what)
         self._send(warm_up, explain=False)
-        self.collect(max(self.timeout, _COMPILE_SECONDS))
-        self.setup_seconds += time.monotonic() - started
+        assert self._child is not None
+        has_room = (
+            sum(not each.has_answered(0) for each in self._compiling.values()) < _MOST_IN_BACKGROUND
+        )
+        if may_leave and has_room and not self._child.has_answered(_PATIENCE_SECONDS):
+            self._compiling[what], self._child, self._history = self._child, None, []
+        else:
+            self.collect(max(self.timeout, _COMPILE_SECONDS))
 
     def _discard(self) -> None:
         child, self._child, self._history = self._child, None, []
@@ -149,42 +183,3 @@ def why_absent(target: Target) -> str | None:
 
 def decoded(entry: bytes) -> Scenario:
     return msgspec.msgpack.decode(entry, type=Scenario)
-
-
-def _warm_ups(
-    supports: Supports, scenario: Scenario
-) -> Iterator[tuple[str, Callable[[], Scenario]]]:
-    """For each layer, a name for the kernel that it needs and a tiny scenario that needs it too."""
-    masked = any(row.mask for step in scenario.steps for row in step.rows)
-    for layer in cached_layers(scenario) if supports.compiles_on else ():
-        page_size = scenario.pools[layer.pool].page_size
-        axes = {
-            "dtype": scenario.dtype,
-            "head_dim": f"head size {layer.head_dim}"
-            + f"/{layer.v_head_dim}" * bool(layer.v_head_dim),
-            "window": layer.window and "window",
-            "softcap": layer.softcap and "soft cap",
-            "sinks": layer.sinks and "sinks",
-            "alibi": layer.alibi and "ALiBi",
-            "fp8": layer.cache_dtype,
-            "masks": masked and "masks",
-            "page_size": f"pages of {page_size}",
-            "group": f"groups of {layer.group}",
-        }
-        what = ", ".join(str(axes[axis]) for axis in supports.compiles_on if axes.get(axis))
-        yield what or "a first kernel", partial(_warm_up, supports, scenario, layer, masked)
-
-
-def _warm_up(supports: Supports, scenario: Scenario, layer: Layer, masked: bool) -> Scenario:
-    with_mask = masked and "masks" in supports.compiles_on
-    page_size = scenario.pools[layer.pool].page_size
-    tiny = one_step(
-        supports,
-        [(1 + (with_mask and supports.max_q_len != 1), 5)],
-        layer=replace(layer, pool=0, shares_cache=None),
-        dtype=scenario.dtype,
-        page_size=page_size if "page_size" in supports.compiles_on else None,
-    )
-    (row,) = tiny.steps[0].rows
-    mask = ("10", "01") if row.q_len == 2 else ("1",)
-    return replace(tiny, steps=(Step(rows=(replace(row, mask=mask),)),)) if with_mask else tiny
