@@ -23,33 +23,33 @@ _Seconds = Annotated[float, msgspec.Meta(gt=0, le=10**7)]
 _HeadDim = Annotated[int, msgspec.Meta(ge=1, le=MAX_HEAD_DIM)]
 
 
-class Shapes(Record, frozen=True, kw_only=True, rename="kebab"):
+class BackendSettings(Record, frozen=True, kw_only=True, rename="kebab"):
     """What may be set for one backend alone."""
 
     dtypes: tuple[DType, ...] = ()
     head_dims: tuple[_HeadDim, ...] = ()
     compile: tuple[OptInCompile, ...] = ()
     checks: tuple[OptInCheck, ...] = ()
+    time: _Seconds | None = None
 
 
-class Settings(Shapes, frozen=True, kw_only=True):
+class Settings(BackendSettings, frozen=True, kw_only=True):
     backends: tuple[str, ...] = ()
     seed: int | None = None
-    time: _Seconds | None = None
     examples: Annotated[int, msgspec.Meta(ge=1)] | None = None
     device: Literal["cpu", "cuda"] | None = None
     timeout: _Seconds = DEFAULT_TIMEOUT
     regressions: str = "regressions"
     report: str | None = None
     model: str | None = None
-    backend: dict[str, Shapes] = msgspec.field(default_factory=dict)
+    backend: dict[str, BackendSettings] = msgspec.field(default_factory=dict)
 
     def options(self, backend: str, stream: str, model: ModelLayout | None) -> Options:
-        own = self.backend.get(backend, Shapes())
+        own = self.backend.get(backend, BackendSettings())
         assert self.seed is not None
         return Options(
             seed=self.seed,
-            seconds=self.time or (None if self.examples else DEFAULT_SECONDS),
+            seconds=own.time or self.time or (None if self.examples else DEFAULT_SECONDS),
             examples=self.examples,
             stream=stream,
             dtypes=own.dtypes or self.dtypes or ([model.dtype] if model and model.dtype else []),
@@ -95,20 +95,20 @@ def _from_table(root: Path) -> Settings:
 def _check_backend_tables(tables: Any) -> None:
     """Apart from the rest, since msgspec's errors do not name a dictionary's key."""
     require(isinstance(tables, dict), "backend", 'to name backends, write backends = ["..."]')
-    for name, shapes in tables.items():
+    for name, own in tables.items():
         cause = 'expected a table of one backend\'s settings, as in backend.fa3.dtypes = ["..."]'
-        require(isinstance(shapes, dict), f"backend.{name}", cause)
+        require(isinstance(own, dict), f"backend.{name}", cause)
         try:
-            convert(shapes, Shapes)
+            convert(own, BackendSettings)
         except BadField as error:
             raise BadField(f"backend.{name}.{error}") from None
 
 
 def _with_flags(table: Settings, config: pytest.Config) -> Settings:
     given = flags.given(config)
+    overruled = {name: unset for name, unset in asdict(BackendSettings()).items() if name in given}
     if given.keys() & {"time", "examples"}:
-        table = replace(table, time=None, examples=None)
-    overruled = {name: () for name in asdict(Shapes()) if name in given}
+        table, overruled = replace(table, time=None, examples=None), overruled | {"time": None}
     by_backend = {name: replace(own, **overruled) for name, own in table.backend.items()}
     settings = replace(table, backend=by_backend, **given)
     seed = config.stash[LINK].seed if settings.seed is None else settings.seed
