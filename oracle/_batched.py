@@ -14,6 +14,8 @@ from pagefuzz.oracle._bound import Reference, bias_rounding, bounded, logit_roun
 _GROUP_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
 # Padding this small costs less than another round of operator calls.
 _FREE_ELEMENTS = {"cpu": 2**14, "cuda": 2**22}
+# A row's keys are gathered whole, so past this many elements its KV heads take turns.
+_ROW_ELEMENTS = 2**25
 
 
 class _Piece(NamedTuple):
@@ -81,7 +83,20 @@ def unchecked_reference(
     """For scenarios, which are valid: checking a table on the device would wait for it."""
     tokens, q_heads, head_dim = q.shape
     page_size, kv_heads, value_dim = v_cache.shape[1:]
-    group = q_heads // kv_heads
+    group, lengths = q_heads // kv_heads, (kv_lens.tolist(), q_indptr.tolist())
+    if kv_heads > 1 and max(lengths[0], default=0) * kv_heads * head_dim > _ROW_ELEMENTS:
+
+        def of_head(head: int) -> Reference:
+            kv, qs = slice(head, head + 1), slice(head * group, (head + 1) * group)
+            own_sinks, own_alibi = (None if each is None else each[qs] for each in (sinks, alibi))
+            return unchecked_reference(
+                q[:, qs], k_cache[:, :, kv], v_cache[:, :, kv], page_table, kv_lens, q_indptr,
+                scale, window, causal, softcap, own_sinks, own_alibi, mask, k_scale, v_scale,
+                logit_error, tanh_error,
+            )  # fmt: skip
+
+        parts = zip(*map(of_head, range(kv_heads)), strict=True)
+        return Reference(*(torch.cat(each, dim=1) for each in parts))
     # Each token's (out, lse, out_bound, lse_bound), side by side.
     widths = [value_dim, 1, value_dim, 1]
     answers = q.new_full((tokens, q_heads, sum(widths)), torch.nan, dtype=torch.float64)
@@ -89,7 +104,6 @@ def unchecked_reference(
     # Each piece gathers its keys anew, so its logits may always take half as much room as they do.
     min_height = max(1, head_dim // group // 2)
     causal = causal and mask is None
-    lengths = (kv_lens.tolist(), q_indptr.tolist())
     pieces = _pieces(*lengths, window, causal, mask is not None, max_logits, min_height)
 
     for batch in _alike(sorted(pieces, reverse=True), q_heads, kv_heads * head_dim, q.device.type):

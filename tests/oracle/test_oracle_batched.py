@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from dense_cases import Case, assert_same, cases, cut_at, random_sequences
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 from sampling import seeded
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pagefuzz.oracle import paged_attention, reference
+from pagefuzz.oracle import _batched, paged_attention, reference
 
 
 @seeded(80)
@@ -26,6 +28,19 @@ def test_cutting_rows_into_pieces_changes_neither_answers_nor_bounds(case, eleme
         cut = reference(*arguments, **options)
     assert_same(cut[:2], whole[:2])
     torch.testing.assert_close(cut[2:], whole[2:], rtol=1e-4, atol=1e-7, equal_nan=True)
+
+
+@seeded(40)
+@given(cases(), st.booleans())
+def test_kv_heads_that_take_turns_change_neither_answers_nor_bounds(case, with_alibi):
+    arguments, options = case.paged(), case.options
+    if with_alibi:
+        options |= {"sinks": None, "alibi": [0.7**head for head in range(arguments[0].shape[1])]}
+    together = reference(*arguments, **options)
+    with mock.patch.object(_batched, "_ROW_ELEMENTS", 0):
+        in_turn = reference(*arguments, **options)
+    assert_same(in_turn[:2], together[:2])
+    torch.testing.assert_close(in_turn[2:], together[2:], rtol=1e-4, atol=1e-7, equal_nan=True)
 
 
 class LargestTensor(TorchDispatchMode):
