@@ -10,9 +10,16 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
+from pagefuzz._data.masks import step_mask
 from pagefuzz.backends._protocol import AdapterFactory
-from pagefuzz.scenario import Pool, Row, Scenario
-from pagefuzz.scenario._geometry import cached_layers, context_limit, live_rows
+from pagefuzz.scenario import Pool, Row, Scenario, Step
+from pagefuzz.scenario._geometry import (
+    cache_owner,
+    cache_scales,
+    cached_layers,
+    context_limit,
+    live_rows,
+)
 
 TOLERANCE = 0.03
 
@@ -26,11 +33,20 @@ def check(factory: AdapterFactory, scenario: Scenario, device: torch.device) -> 
         return torch.randn(shape, dtype=dtype, device=device)
 
     def kv(layer: Layer, *shape: int) -> KVCache:
-        dims = (layer.head_dim, layer.value_dim)
-        return KVCache(*(normal(*shape, layer.kv_heads, dim) for dim in dims))
+        k = normal(*shape, layer.kv_heads, layer.head_dim)
+        v = k[..., : layer.value_dim] if layer.latent else normal(*k.shape[:-1], layer.value_dim)
+        return KVCache(k, v)
 
-    caches = {e.id: kv(e, pools[e.pool].pages, pools[e.pool].page_size) for e in layers}
-    batches = [_batch(live_rows(step), pools, device) for step in scenario.steps]
+    def stored(layer: Layer, values: KVCache) -> KVCache:
+        if not layer.cache_dtype:
+            return values
+        k, v = (half.to(getattr(torch, layer.cache_dtype)) for half in values)
+        return KVCache(k, k[..., : layer.value_dim] if layer.latent else v)
+
+    owners = [layer for layer in layers if layer.shares_cache is None]
+    own = {e.id: stored(e, kv(e, pools[e.pool].pages, pools[e.pool].page_size)) for e in owners}
+    caches = {layer.id: own[cache_owner(layer)] for layer in layers}
+    batches = [_batch(live_rows(step), layers, pools, device) for step in scenario.steps]
     model = Model(
         dtype=dtype, device=device, layers=scenario.layers, pools=pools, knobs=scenario.knobs
     )
@@ -45,25 +61,37 @@ def check(factory: AdapterFactory, scenario: Scenario, device: torch.device) -> 
         adapter.plan(batch)
         for layer in layers:
             cache, slots = caches[layer.id], batch.slots[layer.pool]
-            q, new = normal(len(slots), layer.q_heads, layer.head_dim), kv(layer, len(slots))
-            if hasattr(adapter, "write"):
-                adapter.write(layer, *new)
-            else:
-                for half, values in zip(cache, new, strict=True):
+            q, k_scale, v_scale = (
+                normal(len(slots), layer.q_heads, layer.head_dim),
+                *cache_scales(layer),
+            )
+            if layer in owners and hasattr(adapter, "write"):
+                k, v = kv(layer, len(slots))
+                adapter.write(layer, *((k * k_scale, v * v_scale) if layer.cache_dtype else (k, v)))
+            elif layer in owners:
+                for half, values in zip(cache, stored(layer, kv(layer, len(slots))), strict=True):
                     half.flatten(0, 1)[slots] = values
             out = q.new_empty((len(q), layer.q_heads, layer.value_dim))
             result = adapter.attend(layer, q, out)
             actual = result[0] if isinstance(result, tuple) else out if result is None else result
-            queries = q.split([row.q_len for row in batch.rows])
-            requests = zip(queries, batch.rows, batch.page_tables[layer.pool], strict=True)
+            q_lens = [row.q_len for row in batch.rows]
+            masks = batch.masks[layer.id].split(q_lens) if batch.masks else [None] * len(q_lens)
+            tables = batch.page_tables[layer.pool]
+            requests = zip(q.split(q_lens), batch.rows, tables, masks, strict=True)
             expected = torch.cat([_one_request(layer, cache, *each) for each in requests])
             # Large scales make some weights so sharp that no fixed tolerance holds.
-            tolerance = TOLERANCE * max(1.0, layer.scale * layer.head_dim**0.5)
+            tolerance = (
+                TOLERANCE
+                * max(1.0, layer.scale * k_scale * layer.head_dim**0.5)
+                * max(1.0, v_scale)
+            )
             torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
     return len(batches) * len(layers)
 
 
-def _batch(live: list[Row], pools: tuple[Pool, ...], device: torch.device) -> Batch:
+def _batch(
+    live: list[Row], layers: list[Layer], pools: tuple[Pool, ...], device: torch.device
+) -> Batch:
     def ints(values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
@@ -76,11 +104,13 @@ def _batch(live: list[Row], pools: tuple[Pool, ...], device: torch.device) -> Ba
         new = [(r.pages[index], at) for r in rows for at in range(r.kv_len - r.q_len, r.kv_len)]
         slots.append(ints([pages[at // size] * size + at % size for pages, at in new]))
     spans = [pool.pages_per_block for pool in pools]
+    longest, masked = max(row.kv_len for row in rows), layers * any(row.mask for row in rows)
+    masks = {layer.id: step_mask(Step(rows=tuple(rows)), layer, longest) for layer in masked}
     return Batch(
         rows=tuple(rows),
         bucket=None,
         max_q_len=max(row.q_len for row in rows),
-        max_kv_len=max(row.kv_len for row in rows),
+        max_kv_len=longest,
         q_indptr=ints(list(accumulate((row.q_len for row in rows), initial=0))),
         kv_lens=ints([row.kv_len for row in rows]),
         page_tables=tuple(tables),
@@ -88,23 +118,32 @@ def _batch(live: list[Row], pools: tuple[Pool, ...], device: torch.device) -> Ba
             t[:, ::n] // n if n > 1 else t for t, n in zip(tables, spans, strict=True)
         ),
         slots=tuple(slots),
+        masks={layer: torch.tensor(mask, device=device) for layer, mask in masks.items()},
     )
 
 
-def _one_request(layer: Layer, cache: KVCache, q: Tensor, row: Row, table: Tensor) -> Tensor:
+def _one_request(
+    layer: Layer, cache: KVCache, q: Tensor, row: Row, table: Tensor, mask: Tensor | None
+) -> Tensor:
     pages = table[: len(row.pages[layer.pool])]
     k, v = (
         half[pages].flatten(0, 1)[: row.kv_len].float().repeat_interleave(layer.group, 1)
         for half in cache
     )
+    if layer.cache_dtype:
+        k, v = k * layer.k_scale, v * layer.v_scale
     logits = torch.einsum("qhd,khd->hqk", q.float(), k) * layer.scale
     if layer.softcap:
         logits = layer.softcap * torch.tanh(logits / layer.softcap)
     keys = torch.arange(row.kv_len, device=q.device)
     behind = keys[row.kv_len - row.q_len :, None] - keys
-    if layer.causal:
+    if layer.alibi:
+        logits -= logits.new_tensor(layer.alibi)[:, None, None] * behind.abs()
+    if mask is not None:
+        logits.masked_fill_(~mask[:, : row.kv_len], -torch.inf)
+    if layer.causal and mask is None:
         logits.masked_fill_(behind < 0, -torch.inf)
-    if layer.window:
+    if layer.window and mask is None:
         logits.masked_fill_(behind >= layer.window, -torch.inf)
     if layer.sinks:
         sinks = logits.new_tensor(layer.sinks)[:, None, None].expand(-1, row.q_len, 1)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from building import eager, layer, row, scenario
+from msgspec.structs import replace
 from offenders import CPU, HISTORY, assert_clean, hooked, offence, only_failure, run
 from sampling import EVERYTHING, is_small, sample
 
@@ -124,3 +125,17 @@ def test_damage_to_the_oracles_own_data_is_a_finding(monkeypatch):
     verdict = run_scenario(hooked(write_wildly), EVERYTHING, HISTORY, CPU)
     assert only_failure(verdict).check == "guards"
     assert verdict.poisoned
+
+
+def test_steps_that_are_judged_together_are_each_held_to_their_own_answer():
+    def has_a_stretch(drawn):
+        return is_small(drawn) and len(Inputs(drawn, CPU).stretches) < len(drawn.steps) - 1
+
+    for number, drawn in enumerate(sample(EVERYTHING, 12, keep=has_a_stretch)):
+        drawn = replace(drawn, steps=tuple(replace(step, bucket=None) for step in drawn.steps))
+        together, singly = (run(Tiled, drawn, Tiled.supports, explain) for explain in (False, True))
+        assert (together.calls, together.lse_calls) == (singly.calls, singly.lse_calls)
+        assert together.worst_ratio == pytest.approx(singly.worst_ratio, rel=1e-3)
+        step = number % len(drawn.steps)
+        wrong = run(hooked(lambda call: call.out.add_(1e4), step), drawn, Tiled.supports)
+        assert {failure.step for failure in wrong.failures} == {step}

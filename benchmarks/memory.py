@@ -1,0 +1,88 @@
+"""Memory: the oracle's as the context grows, and a search's as its scenarios go by.
+
+python benchmarks/memory.py oracle
+python benchmarks/memory.py search --backend tiled --scenarios 100000
+"""
+
+import re
+import tempfile
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from pagefuzz._search.campaign import Campaign
+from pagefuzz._search.options import Options
+from pagefuzz._search.results import BackendReport
+from pagefuzz._store.ledger import load_ledger
+from pagefuzz._worker.messages import Target
+from pagefuzz._worker.worker import Worker
+
+_LEDGER = Path(__file__).parents[1] / "regressions"
+# Llama 3 8B
+_Q_HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 32, 8, 128, 16
+
+
+def mebibytes(process: object, field: str) -> float:
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+) kB", status)[0]) / 2**10
+
+
+def oracle(arguments: Namespace) -> None:
+    import torch
+
+    from pagefuzz.oracle import reference
+
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    print(f"{'context':>8}  {'queries':>7}  MiB beyond the cache, on {device}")
+    for context in (2**14, 2**15, 2**16, 2**17):
+        pages = context // _PAGE_SIZE
+        shape = (2, pages, _PAGE_SIZE, _KV_HEADS, _HEAD_DIM)
+        k, v = torch.randn(shape, dtype=torch.bfloat16, device=device)
+        table = torch.randperm(pages, device=device)[None]
+        for queries in arguments.queries:
+            q = k.new_ones(queries, _Q_HEADS, _HEAD_DIM)
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+            else:
+                Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+            before = torch.cuda.memory_allocated() / 2**20 if on_gpu else mebibytes("self", "VmRSS")
+            reference(q, k, v, table, torch.tensor([context]), torch.tensor([0, queries]), 0.1)
+            peak = (
+                torch.cuda.max_memory_allocated() / 2**20 if on_gpu else mebibytes("self", "VmHWM")
+            )
+            print(f"{context:8}  {queries:7}  {peak - before:.0f}")
+
+
+def search(arguments: Namespace) -> None:
+    report, every = BackendReport(backend=arguments.backend), max(1, arguments.scenarios // 20)
+    marks = list(range(every, arguments.scenarios, every))
+    print(f"{'scenarios':>9}  {'search':>7}  {'backend':>7}  (MiB resident)")
+    with Worker(Target(arguments.backend)) as worker, tempfile.TemporaryDirectory() as folder:
+
+        def show() -> None:
+            ours, theirs = (mebibytes(pid, "VmRSS") for pid in ("self", worker._child._process.pid))
+            print(f"{report.scenarios:9}  {ours:7.0f}  {theirs:7.0f}", flush=True)
+
+        def on_progress(activity: str) -> None:
+            if activity == "searching" and marks and report.scenarios >= marks[0]:
+                del marks[0]
+                show()
+
+        options = Options(seed=1, examples=arguments.scenarios, regressions=Path(folder))
+        Campaign(worker, options, load_ledger(_LEDGER), report, on_progress).run()
+        show()
+    print(f"{len(report.findings)} findings")
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["oracle", "search"])
+    parser.add_argument("--queries", type=int, nargs="+", default=[1, 2048])
+    parser.add_argument("--backend", default="tiled")
+    parser.add_argument("--scenarios", type=int, default=100_000)
+    arguments = parser.parse_args()
+    (oracle if arguments.what == "oracle" else search)(arguments)
+
+
+if __name__ == "__main__":
+    main()
