@@ -117,10 +117,12 @@ def test_which_runs_the_table_adds_its_tests_to(pytest_in, arguments, searches):
 
 def test_flags_override_the_table_and_a_backends_own_keys_override_the_rest(pytest_in, tmp_path):
     keys = 'time = 9\nseed = 4\nregressions = "found"\nhead-dims = [32]\ndtypes = ["float16"]\n'
-    keys += 'backend.flex = {head-dims = [64], dtypes = ["float16"]}'
+    keys += 'backend.flex = {head-dims = [64], dtypes = ["float16"], time = 3}'
+    unflagged = settings_of(pytest_in(PLAIN_TEST | table(keys)).config)
+    assert [unflagged.options(name, "1", None).seconds for name in ("tiled", "flex")] == [9, 3]
     ran = pytest_in(PLAIN_TEST | table(keys), "--fuzz-examples=2", "--fuzz-dtype=bf16")
     tiled, flex = (settings_of(ran.config).options(name, "1", None) for name in ("tiled", "flex"))
-    assert (tiled.seed, tiled.seconds, tiled.examples) == (4, None, 2)
+    assert (tiled.seed, tiled.seconds, flex.seconds, tiled.examples) == (4, None, None, 2)
     assert (tiled.head_dims, flex.head_dims) == ((32,), (64,))
     assert tiled.dtypes == flex.dtypes == ["bfloat16"]
     assert tiled.regressions == tmp_path / "found"
