@@ -1,0 +1,8 @@
+"""vLLM with block tables that a new request adds to, where it should replace them."""
+
+from pagefuzz.backends.vllm_engine import BlockTables, Engine
+
+__all__ = ["Engine"]
+
+append = BlockTables.append_block_ids
+BlockTables.append_block_ids = lambda self, place, ids, overwrite: append(self, place, ids, False)
