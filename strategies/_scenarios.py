@@ -33,6 +33,7 @@ _INTENTIONS = st.builds(
 )
 _HUGE_POOL_ELEMENTS = 2**31
 _DRAFTS = (2, 3, 4, 5, 8)
+_LONG_ROW = 1024
 
 
 def scenarios(
@@ -118,7 +119,7 @@ def _expand(
         layers=layers,
         pools=tuple(pools),
         steps=steps,
-        data=_data(rng, features),
+        data=_data(rng, features, max(row.kv_len for rows in batches for row in rows)),
         knobs={name: rng.choice(values) for name, values in supports.knobs.items()},
     )
     scenario = replace(scenario, **_surroundings(rng, supports, features, scenario))
@@ -214,21 +215,25 @@ def _paged(row: Row, index: int, pool: Pool, blocks: list[int]) -> Row:
     return replace(row, pages=(*row.pages[:index], own, *row.pages[index + 1 :]))
 
 
-def _data(rng: Random, features: frozenset[Feature]) -> Data:
+def _data(rng: Random, features: frozenset[Feature], longest: int) -> Data:
     styles = [
         *[Data()] * 5,
         *[Data(values="spiky")] * 2,
-        *[Data(queries="flat", values="spiky")] * 2,
+        Data(queries="flat", values="spiky"),
+        # Aims cover a long row's edges, and little of what lies between them.
+        *[Data(queries="comb", values="spiky")] * (8 if longest > _LONG_ROW else 1),
         Data(queries="plain"),
     ]
     data = replace(rng.choice(styles), seed=rng.getrandbits(32))
     if Feature.EXTREME_DATA not in features:
         return data
-    extremes: list[dict[str, float]] = [
+    extremes: list[dict[str, Any]] = [
         {"gain": rng.choice((0.25, 4.0, 16.0, 100.0))},
         {"logit_shift": rng.choice((-1, 1)) * rng.choice((20.0, 120.0, 1500.0, 12_000.0))},
         {"logit_shift": rng.choice((-70_000.0, -70_000.0, 70_000.0, -200_000.0))},
         {"value_scale": rng.choice((2.0**-8, 64.0, 2048.0))},
+        # A sum that is not yet divided is largest where the weights are even.
+        {"value_scale": 2048.0, "queries": "flat", "values": "dense"},
     ]
     return replace(data, **rng.choice(extremes))
 

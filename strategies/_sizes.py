@@ -50,17 +50,23 @@ HISTORY = Profile((2, 7), (1, 600), 20, steps=12, layers=2, kv_heads=2, work_sha
 PROMPT = Profile((1, 2), (30, 700), q_len=300, steps=2, layers=1, kv_heads=8, prefills=True)
 MEDIUM = Profile((2, 40), (30, 5000), q_len=140, steps=3, layers=2, kv_heads=4, thrift=2)
 LONG = Profile((1, 3), (1000, 2**18), q_len=20, steps=2, layers=1, kv_heads=2)
-LONGEST = Profile((1, 2), (2**15, 2**18), q_len=4, steps=1, layers=1, kv_heads=2, thrift=5)
+LONGEST = Profile(
+    (1, 2), (2**16, 2**18), q_len=8, steps=1, layers=1, kv_heads=2, work_share=4, thrift=5
+)
+# A chunk of a long prompt: enough queries to look at every key.
+CHUNK = Profile(
+    (1, 1), (4000, 2**16), 48, steps=1, layers=1, kv_heads=1, work_share=3, thrift=2, prefills=True
+)
 TALL = Profile(
     (1, 3), (60, 6000), 4200, steps=2, layers=1, kv_heads=2, work_share=4, thrift=4, prefills=True
 )
 WIDE = Profile((15, 400), (1, 130), q_len=5, steps=3, layers=1, kv_heads=2, thrift=4)
-WIDEST = Profile((400, 2200), (1, 20), q_len=2, steps=1, layers=1, kv_heads=2, thrift=6)
+WIDEST = Profile((600, 2200), (1, 20), q_len=2, steps=1, layers=1, kv_heads=2, thrift=6)
 
 # Many small scenarios and a steady share of large ones.
 _SHARES = {
     **{TINY: 5, SMALL: 5, HISTORY: 4, PROMPT: 2, MEDIUM: 1},
-    **{LONG: 3, LONGEST: 1, TALL: 2, WIDE: 2, WIDEST: 1},
+    **{LONG: 2, CHUNK: 2, LONGEST: 1, TALL: 2, WIDE: 2, WIDEST: 1},
 }
 PROFILES = tuple(profile for profile, share in _SHARES.items() for _ in range(share))
 

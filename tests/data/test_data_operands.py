@@ -28,7 +28,10 @@ def test_an_fp8_cache_holds_the_new_tokens_exactly(dtype, cache_dtype):
             assert len(new.unique()) > 8
 
 
-@pytest.mark.parametrize("data", [{}, {"queries": "flat", "values": "spiky"}, {"logit_shift": 99}])
+@pytest.mark.parametrize(
+    "data",
+    [{}, {"logit_shift": 99}, *({"queries": each, "values": "spiky"} for each in ("flat", "comb"))],
+)
 def test_latent_values_are_the_first_channels_of_the_keys(data):
     made = vectors(layer(v_head_dim=12, latent=True), **data)
     assert torch.equal(made.values(TOKENS), made.keys(TOKENS)[..., :12])

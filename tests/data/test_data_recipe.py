@@ -41,6 +41,7 @@ RECIPE_1 = {
     "aimed": ({"data": Data(seed=1)}, "48c00ab06ec590f0"),
     "bfloat16": ({"data": Data(seed=2**32 - 1, gain=4.0), "dtype": "bfloat16"}, "51ae018e25cf7903"),
     "flat": ({"data": Data(queries="flat", values="spiky", value_scale=2**-8)}, "7ba995eeb749c9b1"),
+    "comb": ({"data": Data(seed=3, queries="comb", values="spiky")}, "c2b7689c445ac990"),
     "shifted": ({"data": Data(queries="plain", logit_shift=-70_000.0)}, "05b06838a3e85f68"),
     "junk": ({"nan_free_pages": True, "nan_tails": True, "filler": "negative"}, "c65ab1d04f275f4f"),
 }

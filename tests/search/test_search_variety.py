@@ -27,6 +27,12 @@ def test_a_rare_scenario_runs_wherever_it_is_drawn_and_whatever_it_costs():
             assert rare in chosen_from([*usual[:place], rare, *usual[place:]])
 
 
+def test_the_largest_so_far_does_not_wait_for_small_novelties():
+    novel = [decode(20 + n, head_dim=8 * (n % 30 + 1), window=n + 1) for n in range(60)]
+    largest = decode(70_000, head_dim=128)
+    assert largest in chosen_from([*novel[:10], largest, *novel[10:]])[:6]
+
+
 def test_familiar_scenarios_still_get_turns():
     drawn = [decode(20, n) if n % 2 == 0 else decode(n * 16 + 1, head_dim=n) for n in range(120)]
     assert sum(each.steps[0].rows[0].kv_len == 20 for each in chosen_from(drawn)) >= 10

@@ -61,7 +61,7 @@ def test_a_candidate_that_could_not_run_is_not_evidence_of_a_need():
 def test_other_data_is_tried_when_only_the_aim_may_have_been_lost(check, kv_len):
     def culprit(candidate):
         longest = max(each.kv_len for step in candidate.steps for each in step.rows)
-        seen = longest == 10 or (longest >= 3 and candidate.data.queries == "flat")
+        seen = longest == 10 or (longest >= 3 and candidate.data.queries == "comb")
         return Failure(check=check, message="wrong") if seen else None
 
     best, _ = shrunk(culprit, scenario(eager(row(0, 1, 10, [1, 2, 3]))))

@@ -268,7 +268,10 @@ GRAPHS = {
 }
 
 DATA = {
-    **{f"{x} queries": lambda s, x=x: s.data.queries == x for x in ("aimed", "plain", "flat")},
+    **{
+        f"{x} queries": lambda s, x=x: s.data.queries == x
+        for x in ("aimed", "plain", "flat", "comb")
+    },
     "logits below -50,000": lambda s: s.data.logit_shift < -50_000,
     "logits that overflow exp": lambda s: s.data.logit_shift > 100,
     "logits that overflow a soft cap": lambda s: (

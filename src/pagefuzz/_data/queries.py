@@ -6,7 +6,9 @@ its weight falls on them: keys at edges, which it must see, or keys that it must
 
 import numpy as np
 from torch import Tensor
+from torch.nn.functional import pad
 
+from pagefuzz._data import comb
 from pagefuzz._data.timeline import Timeline
 from pagefuzz._data.tokens import NAN, Ints, token_ids
 from pagefuzz._data.upload import upload
@@ -23,13 +25,14 @@ def queries(vectors: Vectors, timeline: Timeline, steps: range) -> Tensor:
     data, layer, states = vectors.data, vectors.layer, [timeline.steps[i] for i in steps]
     tokens = np.concatenate([state.written_tokens for state in states])
     q = vectors.plain_queries(np.where(tokens == NAN, -1, tokens)).float()
-    if data.queries == "aimed":
+    if data.queries in ("aimed", "comb"):
+        shaped = _aimed if data.queries == "aimed" else _combed
         is_live = np.concatenate([state.written_cells >= 0 for state in states])
         if is_live.all():
-            q = _aimed(vectors, q, timeline, steps)
+            q = shaped(vectors, q, timeline, steps)
         else:
             live = upload(np.flatnonzero(is_live), q.device)
-            q[live] = _aimed(vectors, q[live], timeline, steps)
+            q[live] = shaped(vectors, q[live], timeline, steps)
     if data.queries == "flat" or data.gain != 1:
         q *= 0.0 if data.queries == "flat" else data.gain
     if vectors.anchor:
@@ -37,12 +40,27 @@ def queries(vectors: Vectors, timeline: Timeline, steps: range) -> Tensor:
     return q.clamp_(-_LARGEST_ELEMENT, _LARGEST_ELEMENT).to(vectors.dtype)
 
 
+def _live_queries(q_lens: Ints, requests: Ints) -> tuple[Ints, Ints]:
+    """Each one's row, and how far it is from that row's end."""
+    rows = np.arange(len(q_lens)).repeat(q_lens)
+    from_end = q_lens.cumsum()[rows] - 1 - np.arange(len(rows))
+    return rows[requests[rows] >= 0], from_end[requests[rows] >= 0]
+
+
+def _combed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) -> Tensor:
+    layer, (q_lens, kv_lens, requests) = vectors.layer, timeline.columns(steps)
+    rows, from_end = _live_queries(q_lens, requests)
+    keys = kv_lens[rows].clip(max=layer.window) if layer.window else kv_lens[rows]
+    dtype, seed = timeline.scenario.dtype, vectors.data.seed
+    signs = comb.signs(layer, dtype, seed, keys, q_lens[rows], from_end)
+    teeth = upload((signs * (comb.TOOTH / layer.scale)).astype(np.float32), plain.device)
+    return pad(teeth, (layer.head_dim - signs.shape[-1], 0))
+
+
 def _aimed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) -> Tensor:
     layer, pool = vectors.layer, timeline.pool
     q_lens, kv_lens, requests = timeline.columns(steps)
-    rows = np.arange(len(q_lens)).repeat(q_lens)
-    from_end = q_lens.cumsum()[rows] - 1 - np.arange(len(rows))
-    rows, from_end = rows[requests[rows] >= 0], from_end[requests[rows] >= 0]
+    rows, from_end = _live_queries(q_lens, requests)
     # Counting from the row's end keeps each head's kind of aim while a shrinker cuts lengths.
     bits = vectors.aim_hashes(token_ids(requests[rows], from_end))
 

@@ -18,6 +18,7 @@ from pagefuzz._data.upload import upload
 from pagefuzz.oracle._cache import quantized
 from pagefuzz.scenario import Data, Layer
 from pagefuzz.scenario._geometry import cache_owner, cache_scales
+from pagefuzz.scenario._types import EVEN_QUERIES
 
 Hashes: TypeAlias = NDArray[np.uint64]
 
@@ -81,7 +82,7 @@ class Vectors:
         """`[tokens, kv_heads, head_dim]`"""
         heads = np.arange(self.layer.kv_heads)
         keys = self.keys_of_heads(tokens[:, None], heads)
-        if self.layer.latent and self.data.queries == "flat":
+        if self.layer.latent and self.data.queries in EVEN_QUERIES:
             # No query aims at these keys, so they can be the values that the data asks for.
             values = self._as_cached(self._own_values(tokens), self.v_scale)
             keys[..., 1 : self.layer.value_dim] = values[..., 1:]
@@ -89,6 +90,8 @@ class Vectors:
 
     def keys_of_heads(self, tokens: Ints, kv_heads: Ints) -> Tensor:
         keys = self._lookup(self._hash(_KEYS, tokens, kv_heads), self.layer.head_dim)
+        if self.data.queries == "comb":
+            keys.sign_()
         if self.anchor:
             keys[..., 0] = self.anchor
         return self._as_cached(keys, self.k_scale)

@@ -13,6 +13,7 @@ from pagefuzz._data.tokens import NAN
 from pagefuzz._verdict import Diagnosis, Failure
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._geometry import layer_by_id, query_tokens
+from pagefuzz.scenario._types import EVEN_QUERIES
 
 # step -> layer -> (token, head) -> slot -> logit
 Aims = dict[int | None, dict[int, dict[tuple[int, int], dict[int, float]]]]
@@ -36,7 +37,7 @@ def aims_for(inputs: Inputs, failure: Failure, most: int) -> Aims:
     queries = list(dict.fromkeys([(worst, head), *islice(others, most)]))[:most]
 
     keys = _Keys(inputs, step, layer, row)
-    is_flat = inputs.scenario.data.queries == "flat"
+    is_flat = inputs.scenario.data.queries in EVEN_QUERIES
     aims = {} if is_flat else {query: keys.favourites(*query) for query in queries}
     # The key at fault may have had little weight, and other data would then give it none.
     suspect = keys.slot_named_by(failure.diagnosis)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pagefuzz._repro.case import Case
 from pagefuzz._repro.order import Order
 from pagefuzz.scenario._geometry import buckets
+from pagefuzz.scenario._types import EVEN_QUERIES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +47,7 @@ def flags_for(
     shifted = bool(data.logit_shift) and not attempt.exact
     spiky = data.values == "spiky" and not attempt.exact
     scaled = (
-        data.queries == "flat" or (data.gain, data.value_scale) != (1, 1)
+        data.queries in EVEN_QUERIES or (data.gain, data.value_scale) != (1, 1)
     ) and not attempt.exact
     masks = any(row.mask for row in rows)
     alibi, latent = any(layer.alibi for layer in layers), any(layer.latent for layer in layers)
@@ -95,7 +96,7 @@ def flags_for(
         "mixed_caches": 0 < len(fp8) < len(layers),
         "large_scales": any(layer.v_scale > 1 for layer in fp8),
         "latent": latent,
-        "latent_values": latent and data.queries == "flat" and not attempt.exact,
+        "latent_values": latent and data.queries in EVEN_QUERIES and not attempt.exact,
         "readers": any(layer.shares_cache is not None for layer in layers),
         "masks": masks,
         "batch_masks": "masks" in read,

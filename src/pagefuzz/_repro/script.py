@@ -26,6 +26,7 @@ from pagefuzz.backends._protocol import Batch
 from pagefuzz.oracle._bound import LSE_SLACK
 from pagefuzz.scenario import Layer, Pool
 from pagefuzz.scenario._geometry import buckets
+from pagefuzz.scenario._types import EVEN_QUERIES
 
 _HEADER = (
     '"""A case from pagefuzz: it fails while the defect is there, and passes once it is fixed."""'
@@ -176,7 +177,8 @@ class Writer:
 
     def _values(self, attempt: Attempt, flags: set[str]) -> dict[str, object]:
         data, supports = self.fixture.scenario.data, self.adapter.supports
-        gains = {"q": 0 if data.queries == "flat" else data.gain, "k": 1, "v": data.value_scale}
+        q_gain = 0 if data.queries in EVEN_QUERIES else data.gain
+        gains = {"q": q_gain, "k": 1, "v": data.value_scale}
         return {
             "device": self.order.device,
             "seed": attempt.seed,

@@ -23,7 +23,7 @@ _TILES = (16, 32, 64, 128, 256, 512)
 _STYLES = (
     *[Data()] * 3,
     Data(values="spiky"),
-    Data(queries="flat", values="spiky"),
+    Data(queries="comb", values="spiky"),
     Data(queries="plain"),
     Data(gain=16.0),
     Data(logit_shift=120.0),

@@ -5,10 +5,11 @@ from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from itertools import chain
 
+from pagefuzz._data.comb import keys_counted
 from pagefuzz.scenario import Layer, Scenario, Step
 from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, all_call_facts
-from pagefuzz.scenario._geometry import layer_by_id, live_rows, query_tokens
-from pagefuzz.scenario._types import EVICTED
+from pagefuzz.scenario._geometry import cached_layers, layer_by_id, live_rows, query_tokens
+from pagefuzz.scenario._types import EVEN_QUERIES, EVICTED
 
 Trait = tuple[str, Hashable]
 
@@ -26,6 +27,7 @@ _ONLY_WHETHER = {
 _REPEATABLE = ("kv_len", "pages")
 _SMALLEST_TILE = 16
 _ROWS_LOOKED_AT = 16
+_LARGE = 512
 
 
 def traits_by_call(scenario: Scenario) -> Iterator[list[Trait]]:
@@ -35,6 +37,37 @@ def traits_by_call(scenario: Scenario) -> Iterator[list[Trait]]:
         coarse = [(key, _coarse(key, fact)) for key, fact in facts.items() if key not in _IGNORED]
         layer = layer_by_id(scenario, layer_id)
         yield [*common, *coarse, *of_steps[step], *_of_rows(scenario, scenario.steps[step], layer)]
+
+
+def sizes_reached(scenario: Scenario) -> set[Trait]:
+    """A fault that starts at some size shows at larger ones too, so each stands for those below."""
+    largest = Counter[str]()
+    for step in scenario.steps:
+        for layer in cached_layers(scenario):
+            largest |= Counter(dict(_sizes(scenario, step, layer)))
+    return {
+        (name, level)
+        for name, size in largest.items()
+        for level in range(_doublings(_LARGE), _doublings(size) + 1)
+    }
+
+
+def _sizes(scenario: Scenario, step: Step, layer: Layer) -> Iterator[tuple[str, int]]:
+    live = live_rows(step)
+    longest = max(live, key=lambda row: row.kv_len)
+    seen = min(longest.kv_len, layer.window or longest.kv_len)
+    yield "rows", len(live)
+    yield "queries", max(row.q_len for row in live)
+    yield "tokens", query_tokens(live)
+    yield "keys", seen
+    if scenario.data.queries in EVEN_QUERIES:
+        yield f"sum_in_{scenario.dtype}", int(scenario.data.value_scale * seen**0.5)
+    yield "pages", seen // scenario.pools[layer.pool].page_size
+    yield "page_id", max(longest.pages[layer.pool])
+    if scenario.data.queries == "comb":
+        by_one_head = longest.q_len * keys_counted(layer, scenario.dtype)
+        yield "keys_counted", seen * (seen <= by_one_head * layer.group)
+        yield "keys_counted_by_each_head", seen * (seen <= by_one_head)
 
 
 def _doublings(size: int) -> int:

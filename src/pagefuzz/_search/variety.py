@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pagefuzz._search.traits import Trait, traits_by_call
+from pagefuzz._search.traits import Trait, sizes_reached, traits_by_call
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.strategies._sizes import Budget
@@ -23,12 +23,15 @@ _UNCHOSEN_EVERY = 4
 _CELLS = 2**20
 # Pairs are far more, and take over only once single traits are familiar.
 _PAIR_WEIGHT = 1 / 200
+# Large scenarios are rare and dear, and would otherwise wait until all small ones are familiar.
+_SIZE_WEIGHT = 12
 
 
 class _Candidate(NamedTuple):
     scenario: Scenario
     traits: NDArray[np.int64]
     pairs: NDArray[np.int64]
+    sizes: NDArray[np.int64]
     cost: float
 
 
@@ -37,7 +40,7 @@ class Variety:
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._times_run = np.zeros(2 * _CELLS, dtype=np.float32)
+        self._times_run = np.zeros(3 * _CELLS, dtype=np.float32)
 
     def choosing_for(self, consume: Consumer) -> Consumer:
         waiting, draws = list[_Candidate](), count()
@@ -50,25 +53,26 @@ class Variety:
             if turn % _UNCHOSEN_EVERY:
                 waiting[:] = sorted(waiting, key=self._worth)[-_WAITING:]
             chosen = waiting.pop()
-            self._times_run[chosen.traits] += 1
-            self._times_run[chosen.pairs] += 1
+            for cells in (chosen.traits, chosen.pairs, chosen.sizes):
+                self._times_run[cells] += 1
             return consume(chosen.scenario)
 
         return offer
 
     def _worth(self, candidate: _Candidate) -> float:
-        traits, pairs = (
+        traits, pairs, sizes = (
             float(((1 + self._times_run[cells]) ** -3).sum())
-            for cells in (candidate.traits, candidate.pairs)
+            for cells in (candidate.traits, candidate.pairs, candidate.sizes)
         )
         # Divided by the whole cost, the largest sizes would never run.
-        return (traits + _PAIR_WEIGHT * pairs) / float(candidate.cost**0.4)
+        return (traits + _PAIR_WEIGHT * pairs + _SIZE_WEIGHT * sizes) / float(candidate.cost**0.4)
 
     def _described(self, scenario: Scenario) -> _Candidate:
         calls = [np.array([*map(_cell, traits)]) for traits in traits_by_call(scenario)]
         sums = np.concatenate([np.add.outer(cells, cells).ravel() for cells in calls])
         traits, pairs = _distinct(np.concatenate(calls)), _CELLS + _distinct(sums % _CELLS)
-        return _Candidate(scenario, traits, pairs, _cost(scenario, self._budget))
+        sizes = 2 * _CELLS + np.fromiter(map(_cell, sizes_reached(scenario)), np.int64)
+        return _Candidate(scenario, traits, pairs, sizes, _cost(scenario, self._budget))
 
 
 @lru_cache(maxsize=2**14)

@@ -77,7 +77,7 @@ class Trial:
         may_miss = self.failure.check in ("output", "lse") and most_rows(candidate) <= CROWD
         if self.varies_data and may_miss:
             data = candidate.data
-            yield replace(candidate, data=replace(data, queries="flat", values="spiky"))
+            yield replace(candidate, data=replace(data, queries="comb", values="spiky"))
             for seed in (1, 2):
                 yield replace(candidate, data=replace(data, queries="aimed", seed=seed))
 

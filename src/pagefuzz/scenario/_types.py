@@ -111,12 +111,16 @@ class Step(Record, frozen=True, kw_only=True):
     bucket: Bucket | None = None
 
 
+# These give all the keys that they weigh the same weight.
+EVEN_QUERIES = ("flat", "comb")
+
+
 class Data(Record, frozen=True, kw_only=True, omit_defaults=False):
     """How tensors are derived. A recipe's values never change; a new recipe gets a new number."""
 
     recipe: Literal[1] = 1
     seed: int = 0
-    queries: Literal["aimed", "plain", "flat"] = "aimed"
+    queries: Literal["aimed", "plain", "flat", "comb"] = "aimed"
     values: Literal["dense", "spiky"] = "dense"
     gain: float = 1.0
     logit_shift: float = 0.0
