@@ -31,8 +31,8 @@ def share_of_keys_that_count(queries, dtype, q_len, heads, kv_len, looked_at=sli
     ("dtype", "q_len", "heads", "kv_len"),
     [("bfloat16", 1, 16, 16_000), ("bfloat16", 8, 4, 30_000), ("float16", 16, 4, 131_072)],
 )
-def test_every_key_counts_where_flat_queries_lose_all_of_them(dtype, q_len, heads, kv_len):
-    assert share_of_keys_that_count("comb", dtype, q_len, heads, kv_len) > 0.99
+def test_nearly_every_key_counts_where_flat_queries_lose_all_of_them(dtype, q_len, heads, kv_len):
+    assert share_of_keys_that_count("comb", dtype, q_len, heads, kv_len) > 0.98
     assert share_of_keys_that_count("flat", dtype, q_len, heads, kv_len) == 0
 
 

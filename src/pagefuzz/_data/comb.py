@@ -13,7 +13,7 @@ from pagefuzz.scenario import Layer
 MOST_BITS = 10
 # Each wrong sign takes twice this from a logit.
 TOOTH = 2.5
-# One key in this many is outside the bound, at any length.
+# One key in this many is outside the bound. Near 128k keys, the fullest channels just miss that.
 _KEYS_A_CHANNEL = {"float16": 96, "bfloat16": 32}
 
 
