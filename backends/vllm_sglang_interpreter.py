@@ -32,7 +32,7 @@ def make_launches_recordable() -> object:
     run = InterpretedFunction.run
     # An operator cannot take a function, so it takes a ticket. A launch lives as long as that does.
     launches: WeakKeyDictionary[object, Callable[[], None]] = WeakKeyDictionary()
-    library: Any = torch.library.Library("interpreted", "FRAGMENT")  # type: ignore[no-untyped-call]
+    library: Any = torch.library.Library("interpreted", "FRAGMENT")
     library.define("launch(Tensor(a!) ticket) -> ()")
     library.impl("launch", lambda ticket: launches[ticket.untyped_storage()](), "CPU")
 

@@ -143,8 +143,8 @@ class Timeline:
         origins = self.steps[-1].origins.copy() if self.steps else np.zeros_like(contents)
         origins[loaded] = np.arange(start, middle)
         origins[written_cells[live]] = middle + live
-        places = slice(start, middle), slice(middle, middle + count)
-        return PoolStep(table, cell_pages, loaded, written_cells, junk, contents, *places, origins)
+        spans = slice(start, middle), slice(middle, middle + count)
+        return PoolStep(table, cell_pages, loaded, written_cells, junk, contents, *spans, origins)
 
 
 def row_columns(step: Step) -> tuple[Ints, Ints, Ints]:

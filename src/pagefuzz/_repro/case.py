@@ -134,7 +134,7 @@ class Case:
         state = timeline.steps[number]
         before = timeline.steps[number - 1].contents if number else timeline.initial
         held = before.copy()
-        held[state.loaded_cells] = state.loaded_tokens
+        held[state.loaded_cells] = timeline.tokens[state.loaded]
         held = held if "appends" in flags else state.contents
         changed = held != before
         if "exact" in flags:
@@ -151,7 +151,7 @@ class Case:
         timeline = self.inputs.timelines[pool]
         state = timeline.steps[number]
         if number or not self.scenario.nan_free_pages:
-            return _spans(timeline.slots[state.loaded_cells[state.loaded_tokens == NAN]])
+            return _spans(timeline.slots[state.loaded_cells[timeline.tokens[state.loaded] == NAN]])
         size = timeline.pool.pages * timeline.pool.page_size
         edges = [
             0,
