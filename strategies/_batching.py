@@ -20,7 +20,7 @@ class Batcher:
         styles = [(True, False), (False, False), (True, True), (True, True), (False, True)]
         self.styles = [style for style in styles if self._takes(style)]
         self.graph_style = rng.choice(self.styles) if self.styles else None
-        self.ladder = rng.choice(("largest", "largest", "powers_of_two", "spare_row"))
+        self.ladder = rng.choice(("largest", "powers_of_two") * 2 + ("spare_row",))
         self.pads_tokens = supports.padding_tokens and rng.random() < 0.75
         self.mixes_kinds = self.pads_tokens and not supports.uniform_q_len and rng.random() < 0.35
 

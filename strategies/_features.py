@@ -1,6 +1,7 @@
 """Swarm testing: each scenario switches a random few features on, so that rare mixes turn up."""
 
 from enum import Enum, auto
+from itertools import compress
 from random import Random
 
 
@@ -39,15 +40,17 @@ _ONE_IN = {
     Feature.ODD_SCALES: 3,
     Feature.BLOCKS: 4,
     Feature.LARGE_POOL: 6,
-    Feature.JUNK: 3,
     Feature.EXTREME_DATA: 4,
     Feature.POPULAR_SIZES: 4,
     Feature.ALIBI: 5,
     Feature.FP8: 3,
     Feature.MASKS: 3,
-    Feature.SHARED_CACHE: 6,
+    Feature.SHARED_CACHE: 5,
 }
+# These only add to what a fault must survive, and hide no path from the search.
+_USUAL = (Feature.JUNK, Feature.EVICTION)
 
 
 def draw_features(rng: Random) -> frozenset[Feature]:
-    return frozenset(each for each in Feature if not rng.randrange(_ONE_IN.get(each, 2)))
+    chances = (2 / 3 if each in _USUAL else 1 / _ONE_IN.get(each, 2) for each in Feature)
+    return frozenset(compress(Feature, (rng.random() < chance for chance in chances)))

@@ -24,6 +24,7 @@ POPULAR_GROUPS = (1, 4, 4, 8)
 POPULAR_KV_HEADS = (1, 2, 4, 8, 8)
 POPULAR_PAGE_SIZES = (16, 16, 16, 1, 32, 64, 128, 256)
 LATENT_GROUPS = (16, 16, 32, 64, 128, 8, 1, 2, 4, 5, 10, 20, 24, 40, 96)
+_UNABSORBED_HEAD_DIM = 192
 # With four significant bits, a scale times an FP8 number is exact in 16 bits. So a kernel may
 # take new tokens from its arguments or from the cache, and scale early or late.
 CACHE_SCALES = (1.0, 0.5, 2.0, 0.75, 1.5, 3.25, 0.4375, 0.09375, 0.01171875)
@@ -73,6 +74,13 @@ def draw_model(
         pool = index if index < len(pools) else rng.randrange(len(pools))
         other = draw_layer(rng, supports, features, profile, pools[pool])
         layers.append(replace(_sibling(rng, layers[0], other), pool=pool))
+    if count > 1 and layers[0].window and rng.random() < 0.4:
+        # Most models with windows have full layers too.
+        layers[-1] = replace(layers[-1], window=None)
+    shares = supports.shared_cache and Feature.SHARED_CACHE in features
+    if count < profile.layers and rng.random() < (0.7 if shares else 0.15):
+        # Real layers repeat, and only among like caches can the wrong one be taken in silence.
+        layers.append(rng.choice(layers))
     rng.shuffle(layers)
     if Feature.CACHELESS_LAYERS in features:
         for place in rng.sample([0, 0, 1, count], rng.randint(1, 2)):
@@ -81,7 +89,7 @@ def draw_model(
     sparse = Feature.UNLIKE_LAYERS in features and rng.random() < 0.5
     ids = sorted(rng.sample(range(3 * len(layers)), len(layers))) if sparse else range(len(layers))
     layers = [replace(layer, id=id) for layer, id in zip(layers, ids, strict=True)]
-    if supports.shared_cache and Feature.SHARED_CACHE in features:
+    if shares:
         owner = rng.choice([layer for layer in layers if layer.kv_heads])
         other = draw_layer(rng, supports, features, profile, pools[owner.pool])
         window = rng.choice((owner.window, other.window))
@@ -150,6 +158,8 @@ def draw_layer(
     head_dim, kv_heads = sizes.head_dim, 1 if sizes.latent else kv_heads
 
     scale, window, softcap, sinks = head_dim**-0.5, None, None, None
+    if sizes.latent and rng.random() < 0.7:
+        scale = _UNABSORBED_HEAD_DIM**-0.5
     if enabled(Feature.ODD_SCALES, True):
         scale = rng.choice((1.0, 1 / head_dim, 0.5 * scale, 1.25 * scale, 0.0625, 0.3))
     if enabled(Feature.WINDOWS, supports.window):

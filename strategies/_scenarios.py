@@ -88,6 +88,9 @@ def _expand(
     if profile.prefills:
         mixes = (Mix.PREFILL, Mix.PREFILL, Mix.MIXED)
         intentions = [each._replace(mix=rng.choice(mixes)) for each in intentions]
+    elif supports.masks and Feature.MASKS in features and rng.random() < 0.5:
+        # An engine that verifies trees does so step after step.
+        intentions = [e._replace(mix=Mix.VERIFY) if rng.random() < 0.8 else e for e in intentions]
     elif graphs and rng.random() < 0.6:
         # Steps of one kind share a graph, which is where stale state shows.
         usual = intentions[0].mix

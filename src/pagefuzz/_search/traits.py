@@ -4,11 +4,18 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from itertools import chain
+from operator import attrgetter
 
 from pagefuzz._data.comb import keys_counted
 from pagefuzz.scenario import Layer, Scenario, Step
 from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, all_call_facts
-from pagefuzz.scenario._geometry import cached_layers, layer_by_id, live_rows, query_tokens
+from pagefuzz.scenario._geometry import (
+    cached_layers,
+    layer_by_id,
+    live_rows,
+    pool_window,
+    query_tokens,
+)
 from pagefuzz.scenario._types import EVEN_QUERIES, EVICTED
 
 Trait = tuple[str, Hashable]
@@ -24,7 +31,8 @@ _ONLY_WHETHER = {
     *("padding_rows", "rows_without_context", "rows_without_queries", "padding_tokens"),
     *("cacheless_layers", "evicted_pages", "softcap"),
 }
-_REPEATABLE = ("kv_len", "pages")
+_REPEATABLE = ("q_len", "kv_len", "pages")
+_CACHE_SHAPE = ("pool", "kv_heads", "head_dim", "value_dim", "cache_dtype")
 _SMALLEST_TILE = 16
 _ROWS_LOOKED_AT = 16
 _LARGE = 512
@@ -33,10 +41,12 @@ _LARGE = 512
 def traits_by_call(scenario: Scenario) -> Iterator[list[Trait]]:
     of_steps = [list(_of_history(scenario.steps[: i + 1])) for i in range(len(scenario.steps))]
     common = list(_of_model(scenario))
+    of_layers = {each.id: list(_among_layers(scenario, each)) for each in cached_layers(scenario)}
     for step, layer_id, facts in all_call_facts(scenario):
         coarse = [(key, _coarse(key, fact)) for key, fact in facts.items() if key not in _IGNORED]
         layer = layer_by_id(scenario, layer_id)
-        yield [*common, *coarse, *of_steps[step], *_of_rows(scenario, scenario.steps[step], layer)]
+        of_rows = _of_rows(scenario, scenario.steps[step], layer)
+        yield [*common, *of_layers[layer_id], *coarse, *of_steps[step], *of_rows]
 
 
 def sizes_reached(scenario: Scenario) -> set[Trait]:
@@ -102,6 +112,20 @@ def _of_model(scenario: Scenario) -> Iterator[Trait]:
     yield "sparse_ids", layers[-1].id >= len(layers)
 
 
+def _among_layers(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
+    """What it has in common with the layers that it could be taken for."""
+    shape = attrgetter(*_CACHE_SHAPE)
+    twins = [e for e in cached_layers(scenario) if e is not layer and shape(e) == shape(layer)]
+    last = next((each for each in reversed(twins) if each.id < layer.id), None)
+    source = layer.shares_cache is not None and (
+        last is not None and last.id == layer.shares_cache,
+    )
+    yield "like_caches", (min(2, len(twins)), source, layer.id < len(scenario.layers))
+    if last:
+        names = ("window", "scale", "q_heads", "causal", "softcap")
+        yield "unlike_last", tuple(getattr(last, name) == getattr(layer, name) for name in names)
+
+
 def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     live, page_size = live_rows(step), scenario.pools[layer.pool].page_size
     longest, tables = max(live, key=lambda row: row.kv_len), [r.pages[layer.pool] for r in live]
@@ -116,7 +140,10 @@ def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     yield "grouping", (_coarse("group", layer.group), layer.kv_heads > 1)
     users = Counter(chain.from_iterable(tables[:_ROWS_LOOKED_AT] if len(tables) > 1 else ()))
     del users[EVICTED]
-    yield "levels_of_sharing", min(3, len(set(users.values()) - {1}))
+    levels = min(3, len(set(users.values()) - {1}))
+    yield "levels_of_sharing", levels
+    if layer.window and longest.kv_len > layer.window:
+        yield "behind_window", (levels > 0, pool_window(scenario.layers, layer.pool) is None)
 
 
 def _of_history(steps: tuple[Step, ...]) -> Iterator[Trait]:
@@ -133,7 +160,7 @@ def _of_history(steps: tuple[Step, ...]) -> Iterator[Trait]:
     yield "length_falls_from", (is_graph, is_decode, _doublings(max(falls, default=0)) // 2)
     same = [[getattr(r, n) for r in old] == [getattr(r, n) for r in new] for n in _REPEATABLE]
     between = None if earlier[-1] is before else bool(earlier[-1].bucket)
-    yield "repeats", (is_graph, between, *same)
+    yield "repeats", (is_graph, between, any(row.mask for row in new), *same)
 
 
 def _sign(number: int) -> int:

@@ -24,7 +24,7 @@ _CELLS = 2**20
 # Pairs are far more, and take over only once single traits are familiar.
 _PAIR_WEIGHT = 1 / 200
 # Large scenarios are rare and dear, and would otherwise wait until all small ones are familiar.
-_SIZE_WEIGHT = 12
+_SIZE_WEIGHT = 3
 
 
 class _Candidate(NamedTuple):
@@ -65,7 +65,8 @@ class Variety:
             for cells in (candidate.traits, candidate.pairs, candidate.sizes)
         )
         # Divided by the whole cost, the largest sizes would never run.
-        return (traits + _PAIR_WEIGHT * pairs + _SIZE_WEIGHT * sizes) / float(candidate.cost**0.4)
+        by_size = _SIZE_WEIGHT * sizes / float(candidate.cost**0.4)
+        return (traits + _PAIR_WEIGHT * pairs) / float(candidate.cost**0.8) + by_size
 
     def _described(self, scenario: Scenario) -> _Candidate:
         calls = [np.array([*map(_cell, traits)]) for traits in traits_by_call(scenario)]
