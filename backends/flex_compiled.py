@@ -127,12 +127,17 @@ class CompiledFlex:
             block_mask=paging.convert_logical_block_mask(logical, kv_len=self.kv_lens),
             scale=layer.scale,
             enable_gqa=True,
-            # A tile of keys may not span pages.
-            kernel_options={"BLOCK_N": min(paging.page_size, 32)}
-            if paging.page_size < TILE
-            else {},
+            kernel_options=kernel_options(layer, paging.page_size),
         )
         return result.transpose(1, 2)[self.is_query], lse.transpose(1, 2)[self.is_query]
+
+
+def kernel_options(layer: Layer, page_size: int) -> dict[str, int]:
+    # A tile of keys may not span pages. And a head past 128 is padded to 256, where Hopper's
+    # default tiles leave no shared memory for the table that `mask_mod` reads.
+    if page_size < TILE or layer.head_dim > 128:
+        return {"BLOCK_N": min(page_size, 32)}
+    return {}
 
 
 def in_fixed_pool(pages: Tensor) -> Tensor:
