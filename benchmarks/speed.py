@@ -4,6 +4,7 @@ python benchmarks/speed.py --backend fa3 --processes 16
 """
 
 import multiprocessing
+import sys
 import tempfile
 import time
 from argparse import ArgumentParser, Namespace
@@ -22,8 +23,10 @@ from pagefuzz._worker.messages import Target
 from pagefuzz._worker.seats import gpus, seats
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario
+from pagefuzz.scenario._geometry import cached_layers
 
 _LEDGER = Path(__file__).parents[1] / "regressions"
+HEADER = f"{'processes':>9}  {'pagefuzz':>9}  {'baseline':>9}  {'ratio':>5}  calls"
 
 
 class Rate(NamedTuple):
@@ -33,15 +36,17 @@ class Rate(NamedTuple):
 
 class Recording(Campaign):
     checked: list[Scenario]
+    driving = 0.0
 
     def _tally(self, scenario: Scenario, verdict: Verdict) -> None:
         super()._tally(scenario, verdict)
+        self.driving += verdict.backend_seconds
         if verdict.checked and not verdict.failures:
             self.checked.append(scenario)
 
 
-def measure(arguments: Namespace, number: int, barrier: Barrier) -> list[tuple[Rate, Rate]]:
-    """(pagefuzz, baseline) for this process: first alone, if it is process 0, then among all."""
+def measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate, Rate]:
+    """(pagefuzz, baseline) among all processes. Before that, process 0 prints its rates alone."""
     try:
         return _measure(arguments, number, barrier)
     except BaseException:
@@ -49,7 +54,7 @@ def measure(arguments: Namespace, number: int, barrier: Barrier) -> list[tuple[R
         raise
 
 
-def _measure(arguments: Namespace, number: int, barrier: Barrier) -> list[tuple[Rate, Rate]]:
+def _measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate, Rate]:
     import per_request
     import torch
 
@@ -70,8 +75,10 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> list[tuple[
             )
             report = BackendReport(backend=arguments.backend)
             campaign = Recording(worker, options, load_ledger(_LEDGER), report)
-            campaign.checked = []
+            campaign.checked, started = [], time.process_time()
             campaign.run()
+            if stream == "0.0":
+                print(time_of_a_scenario(campaign, time.process_time() - started), flush=True)
             return Rate(report.calls, report.seconds), campaign.checked
 
         def baseline(scenarios: list[Scenario]) -> Rate:
@@ -79,7 +86,12 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> list[tuple[
             for scenario in scenarios:
                 # As in the search, a huge pool that does not fit costs time and checks nothing.
                 with suppress(torch.OutOfMemoryError):
-                    calls += per_request.check(factory, scenario, device)
+                    try:
+                        calls += per_request.check(factory, scenario, device)
+                    except AssertionError as error:
+                        # pagefuzz passed it, so it counts for the baseline all the same.
+                        calls += len(scenario.steps) * len(cached_layers(scenario))
+                        print(f"the baseline's tolerance failed: {error}", file=sys.stderr)
                 devices.release_memory(device)
             return Rate(calls, time.monotonic() - started)
 
@@ -93,12 +105,32 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> list[tuple[
             barrier.wait()
             if ours:
                 rates.append((ours, baseline(scenarios)))
-        return rates
+                if phase == 0:
+                    print(HEADER, line(rates), sep="\n", flush=True)
+        return rates[-1]
+
+
+def time_of_a_scenario(campaign: Recording, drawing: float) -> str:
+    report = campaign.report
+    whole, driving, drawing = (
+        1000 * seconds / report.scenarios for seconds in (report.seconds, campaign.driving, drawing)
+    )
+    return (
+        f"alone, a scenario has {report.calls / report.scenarios:.1f} calls and takes "
+        f"{whole:.0f} ms: {driving:.0f} to play it to the backend, {whole - driving:.0f} for the "
+        f"rest; drawing takes {drawing:.0f} ms of another core"
+    )
 
 
 def per_second(rates: list[Rate]) -> float:
     """Over the mean time, so that the last process to finish does not set the pace."""
     return sum(rate.calls for rate in rates) / sum(rate.seconds for rate in rates) * len(rates)
+
+
+def line(pairs: list[tuple[Rate, Rate]]) -> str:
+    ours, theirs = (per_second(list(rates)) for rates in zip(*pairs, strict=True))
+    calls = sum(rate.calls for rate, _ in pairs)
+    return f"{len(pairs):9}  {ours:7.0f}/s  {theirs:7.0f}/s  {ours / theirs:5.2f}  {calls}"
 
 
 def main() -> None:
@@ -115,13 +147,7 @@ def main() -> None:
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
         barrier = manager.Barrier(count)
         running = [pool.submit(measure, arguments, number, barrier) for number in range(count)]
-        results = [each.result() for each in running]
-
-    print(f"{'processes':>9}  {'pagefuzz':>9}  {'baseline':>9}  {'ratio':>5}  calls")
-    for pairs in ([results[0][0]], [rates[-1] for rates in results]):
-        ours, theirs = (per_second(list(rates)) for rates in zip(*pairs, strict=True))
-        calls = sum(rate.calls for rate, _ in pairs)
-        print(f"{len(pairs):9}  {ours:7.0f}/s  {theirs:7.0f}/s  {ours / theirs:5.2f}  {calls}")
+        print(line([each.result() for each in running]), flush=True)
 
 
 if __name__ == "__main__":
