@@ -26,6 +26,15 @@ def windowed_by_index(mask, row):
     return mask & ~causal(mask, row).tril(row.kv_len - len(mask) - row.call.window)
 
 
+def narrowed(slots):
+    def hook(cache, row):
+        cache = cache.clone()
+        cache[:, slots, :, 64:] = 0
+        return cache
+
+    return hook
+
+
 def scaled(factor):
     return lambda value, row: value * factor
 
@@ -96,6 +105,19 @@ CASES = {
     "wrong_layout: summed q·k over the first 64 of 80 channels": (
         batch((1, 40), **LATENT),
         {"q": lambda q, row: q * (torch.arange(80) < 64)},
+    ),
+    "wrong_layout: summed q·k over the first 64 of 80 channels for its cached keys": (
+        batch((8, 16), data=PLAIN, head_dim=80, v_head_dim=64),
+        {"k_cache": narrowed(slice(0, 8))},
+    ),
+    "wrong_layout: summed q·k over the first 64 of 80 channels for its new keys": (
+        batch((8, 16), data=PLAIN, head_dim=80, v_head_dim=64),
+        {"k_cache": narrowed(slice(8, 16))},
+    ),
+    "wrong_merge: merged positions 0 and 1 to 39 with the wrong weights, "
+    "or used a wrong logit for one key": (
+        batch((1, 40), data=PLAIN),
+        {"logits": lambda logits, row: logits + 3 * (row.keys == 0)},
     ),
     "missed_keys: did not see position 3, in slot 3 of page 1": (tree(), {"keys": without((3, 3))}),
     "wrong_merge: merged positions 0 to 15 and 16 to 39 with the wrong weights": (

@@ -53,7 +53,10 @@ def _blend(evidence: Evidence) -> str | None:
         ranges = (
             f"{a} to {b - 1}" if b - a > 1 else f"{a}" for a, b in pairwise((first, *cuts, end))
         )
-        return "merged positions {} and {} with the wrong weights".format(*ranges)
+        text = "merged positions {} and {} with the wrong weights".format(*ranges)
+        # One key with a wrong logit gives the very same output.
+        lone = [a for a, b in pairwise((first, *cuts, end)) if b - a == 1]
+        return f"{text}, or used a wrong logit for one key" if lone else text
     if any(fits(each) and is_telling(each) for each in _even_cuts(evidence)):
         return "merged several parts of its context with the wrong weights"
     return None

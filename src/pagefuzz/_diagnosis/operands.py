@@ -133,14 +133,31 @@ def wrong_layouts(evidence: Evidence) -> Iterator[Guess]:
                 )
             )
             yield guess(k, v, f"read layer {other.id}'s cache")
-    whole = {layer.head_dim // unit * unit for unit in (8, 16, 32, 64)}
-    for kept in sorted(whole | {64, 128, layer.value_dim}):
-        if 0 < kept < layer.head_dim:
-            q = evidence.truth.q * (np.arange(layer.head_dim) < kept)
-            text = f"summed q·k over the first {kept} of {layer.head_dim} channels"
-            yield Guess(replace(evidence.truth, q=q), "wrong_layout", text)
+    yield from _lost_channels(evidence)
     for k, v, text in _restrided(evidence):
         yield guess(k, v, text)._replace(bits=MANY_BITS * (v is own.v))
+
+
+def _lost_channels(evidence: Evidence) -> Iterator[Guess]:
+    layer, own = evidence.layer, evidence.own
+    whole = {layer.head_dim // unit * unit for unit in (8, 16, 32, 64)}
+    widths = [kept for kept in sorted(whole | {64, 128, layer.value_dim}) if kept < layer.head_dim]
+    texts = {
+        kept: f"summed q·k over the first {kept} of {layer.head_dim} channels"
+        for kept in widths
+        if kept
+    }
+    for kept, text in texts.items():
+        q = evidence.truth.q * (np.arange(layer.head_dim) < kept)
+        yield Guess(replace(evidence.truth, q=q), "wrong_layout", text)
+    # Engines often attend to the cached context and to the new tokens by separate paths.
+    cached = evidence.kv_len - evidence.q_len
+    sides = {"cached": np.s_[:cached], "new": np.s_[cached:]} if cached else {}
+    for (kept, text), (side, keys) in product(texts.items(), sides.items()):
+        if evidence.affords(own.k.numel()):
+            k = own.k.clone()
+            k[keys, :, kept:] = 0
+            yield Guess(evidence.holding(k, own.v), "wrong_layout", f"{text} for its {side} keys")
 
 
 def _restrided(evidence: Evidence) -> Iterator[tuple[Tensor, Tensor, str]]:
