@@ -39,6 +39,7 @@ class Failure(Record, frozen=True, kw_only=True):
     step: int | None = None
     layer: int | None = None
     row: int | None = None
+    position: int | None = None
     head: int | None = None
     diagnosis: Diagnosis | None = None
     # Tells one failure from another: an exception's type and place, or the tensor that was hit.

@@ -36,6 +36,7 @@ def test_a_correct_backend_passes_drawn_scenarios():
 def test_one_wrong_output_element_is_placed(error, explain):
     failure = offence(lambda call: call.out[2, 3, 5].add_(error), explain=explain)
     assert (failure.check, failure.layer, failure.row, failure.head) == ("output", 3, 1, 3)
+    assert failure.position == 3
     assert failure.message.startswith("row 1, position 3, head 3, channel 5 is ")
 
 

@@ -24,7 +24,7 @@ def test_findings_come_first_with_what_they_need_and_their_commands():
     text = text_of(body_of(CLEAN, found))
     expected = [
         "the process died of SIGSEGV",
-        "It passes without any one of: a window.",
+        "It passes without a window.",
         "in launch",
         "pagefuzz replay 'my dir/x.json' --backend 'a b.py:attention'",
         "checked 40 scenarios",

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from pages import body_of, having, report_of, text_of
 
 from pagefuzz._report.history import describe_history
-from pagefuzz._verdict import Failure
+from pagefuzz._verdict import Diagnosis, Failure
 
 WRONG = Failure(check="output", message="off", step=0, layer=0, row=1)
 PLAIN = row(0, 1, 3, [1])
@@ -55,5 +55,17 @@ def test_a_large_mask_is_folded():
     case = scenario(eager(PLAIN, WIDE), pools=[pool(pages=80)])
     assert describe_history(case)[-1].endswith("custom, 20 by 200")
     body = body_of(report_of(case, WRONG))
-    assert len(having(body, "seen")) == 16 * 40
-    assert "last corner" in text_of(body)
+    assert len(having(body, "seen")) == 17 * 40
+    assert "from 260 to 299. A filled cell is seen. This is only a part" in text_of(body)
+
+
+@pytest.mark.parametrize(("query", "key"), [(280, 100), (290, 170), (299, 298)])
+def test_a_folded_mask_keeps_the_worst_query_and_the_key_at_fault(query, key):
+    holed = "1" * (key - 100) + "0" + "1" * (299 - key)
+    mask = tuple(holed if position == query else "1" * 200 for position in range(280, 300))
+    case = scenario(eager(PLAIN, replace(WIDE, mask=mask)), pools=[pool(pages=80)])
+    diagnosis = Diagnosis(kind="missed_keys", text="missed it", position=key)
+    body = body_of(report_of(case, replace(WRONG, position=query, diagnosis=diagnosis)))
+    (grid,) = having(body, "mask")
+    (line,) = (line for line in grid if having(line, "marked"))
+    assert (line[0].text, len(having(line, "seen"))) == (str(query), 39)

@@ -1,4 +1,4 @@
-"""The settings are the attention fields of each named model's published config.json."""
+"""The settings are the attention fields of each named model."""
 
 import json
 

@@ -141,9 +141,10 @@ def _wrong_answer(driver: Driver, comparison: _Comparison, explain: bool) -> Fai
         tensor[token, head, channel].item()
         for tensor in (comparison.actual, comparison.exact, comparison.bound)
     )
+    position = int(kv_lens[row] - ends[row]) + token
     element = f", channel {channel}" if comparison.check == "output" else ""
     message = (
-        f"row {row}, position {kv_lens[row] - ends[row] + token}, head {head}{element} "
+        f"row {row}, position {position}, head {head}{element} "
         f"is {actual:.6g}, not {exact:.6g} ± {bound:.2g}"
     )
     diagnosis = errors = None
@@ -160,6 +161,7 @@ def _wrong_answer(driver: Driver, comparison: _Comparison, explain: bool) -> Fai
         step=step,
         layer=layer.id,
         row=row,
+        position=position,
         head=head,
         diagnosis=diagnosis,
         errors=errors,

@@ -84,6 +84,7 @@ class Retaking(Driver):
                         step=step,
                         layer=layer,
                         row=row,
+                        position=position,
                         head=head,
                     )
         return None

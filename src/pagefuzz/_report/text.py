@@ -60,7 +60,8 @@ def evidence(fixture: Fixture, failure: Failure) -> Iterator[str]:
         yield f"What it did: {failure.diagnosis.text}."
     yield f"{f'In {where}: ' * bool(where)}{failure.message}"
     if fixture.needs:
-        yield f"It passes without any one of: {'; '.join(fixture.needs)}."
+        any_one = "any one of: " * (len(fixture.needs) > 1)
+        yield f"It passes without {any_one}{'; '.join(fixture.needs)}."
     if "a graph replay" in fixture.needs:
         yield "Only the graph is wrong: the same steps pass when run eagerly."
     elif fixture.shrunk and any(step.bucket for step in fixture.scenario.steps):

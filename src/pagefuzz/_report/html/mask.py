@@ -5,7 +5,7 @@ from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._geometry import layer_by_id
 
-_MOST_QUERIES, _MOST_KEYS = 16, 40
+_MOST_QUERIES, _MOST_KEYS = 17, 40
 
 
 def mask_grid(scenario: Scenario, failure: Failure) -> Html | None:
@@ -14,21 +14,34 @@ def mask_grid(scenario: Scenario, failure: Failure) -> Html | None:
     if not masked:
         return None
     index = next((each for each in masked if each == failure.row), masked[0])
-    row = rows[index]
-    assert row.mask
-    shown = [line[-_MOST_KEYS:] for line in row.mask[-_MOST_QUERIES:]]
-    lines = [
-        tag("tr", tag("th", position), (tag("td" + ".seen" * (bit == "1")) for bit in line))
-        for position, line in enumerate(shown, row.kv_len - len(shown))
-    ]
-    is_cut = len(shown) < row.q_len or len(shown[0]) < len(row.mask[0])
-    first_key = row.kv_len - len(shown[0])
+    row, mask = rows[index], rows[index].mask
+    assert mask
+    query = failure.position if index == failure.row else None
+    key = failure.diagnosis.position if failure.diagnosis and query is not None else None
+    all_queries, all_keys = (range(row.kv_len - len(each), row.kv_len) for each in (mask, mask[0]))
+    queries = _around(query, all_queries, _MOST_QUERIES)
+    keys = _around(query if key is None else key, all_keys, _MOST_KEYS)
+
+    def line(at: int) -> Html:
+        bits = mask[at - row.kv_len]
+        cells = (tag("td" + ".seen" * (bits[each - row.kv_len] == "1")) for each in keys)
+        return tag("tr", tag("th" + ".marked" * (at == query), at), cells)
+
+    is_cut = (queries, keys) != (all_queries, all_keys)
     has_window = failure.layer is not None and layer_by_id(scenario, failure.layer).window
     caption = (
         f"Row {index}: a line for each query's position, and a column for each key "
-        f"from {first_key:,} to {row.kv_len - 1:,}. A filled cell is seen."
-        + " This is only the mask's last corner." * is_cut
-        + " Earlier keys are all seen." * (not is_cut and first_key > 0)
+        f"from {keys[0]:,} to {keys[-1]:,}. A filled cell is seen."
+        + " This is only a part of the mask." * is_cut
+        + " Earlier keys are all seen." * (not is_cut and keys[0] > 0)
         + " The layer's window applies on top." * bool(has_window)
+        + " The worst query is marked." * (query in queries)
     )
-    return tag("figure", tag("div.scroll", tag("table.mask", lines)), tag("figcaption", caption))
+    grid = tag("table.mask", map(line, queries))
+    return tag("figure", tag("div.scroll", grid), tag("figcaption", caption))
+
+
+def _around(centre: int | None, whole: range, most: int) -> range:
+    """With no centre, the end."""
+    start = whole.stop if centre is None else centre - most // 2
+    return whole[max(0, min(start, whole.stop - most) - whole.start) :][:most]
