@@ -1,7 +1,7 @@
 """Memory: the oracle's as the context grows, and a search's as its scenarios go by.
 
 python benchmarks/memory.py oracle
-python benchmarks/memory.py search --backend tiled --scenarios 100000
+python benchmarks/memory.py search --backend benchmarks/small.py:Small
 """
 
 import re

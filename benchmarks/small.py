@@ -1,0 +1,18 @@
+"""A backend for runs of very many scenarios, which `tiled` itself would take hours over."""
+
+from dataclasses import replace
+
+from pagefuzz.backends.tiled import Tiled
+
+
+class Small(Tiled):
+    supports = replace(
+        Tiled.supports,
+        head_dims=[16, 32, 64],
+        head_dim_pairs=[],
+        latent_dims=[],
+        groups=[1, 2, 4],
+        max_rows=8,
+        max_kv_len=128,
+        max_pool_tokens=4096,
+    )
