@@ -24,6 +24,8 @@ POPULAR_GROUPS = (1, 4, 4, 8)
 POPULAR_KV_HEADS = (1, 2, 4, 8, 8)
 POPULAR_PAGE_SIZES = (16, 16, 16, 1, 32, 64, 128, 256)
 LATENT_GROUPS = (16, 16, 32, 64, 128, 8, 1, 2, 4, 5, 10, 20, 24, 40, 96)
+# DeepSeek's 128 heads, over 1 to 8 GPUs.
+POPULAR_LATENT_GROUPS = (128, 128, 64, 32, 16)
 _UNABSORBED_HEAD_DIM = 192
 # With four significant bits, a scale times an FP8 number is exact in 16 bits. So a kernel may
 # take new tokens from its arguments or from the cache, and scale early or late.
@@ -133,7 +135,8 @@ def _draw_heads(rng: Random, supports: Supports, profile: Profile, popular: bool
     else:
         sizes = HeadSizes(_size(rng, supports.head_dims, common, 300))
     if sizes.latent:
-        return _Heads(1, _size(rng, supports.groups, LATENT_GROUPS, MAX_Q_HEADS), sizes)
+        groups = POPULAR_LATENT_GROUPS if popular else LATENT_GROUPS
+        return _Heads(1, _size(rng, supports.groups, groups, MAX_Q_HEADS), sizes)
     group = _size(rng, supports.groups, POPULAR_GROUPS if popular else GROUPS, 40)
     counts = POPULAR_KV_HEADS if popular else KV_HEADS
     kv_heads = rng.choice([count for count in counts if count <= profile.kv_heads])

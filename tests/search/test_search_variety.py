@@ -48,3 +48,21 @@ def test_the_chosen_cover_more_than_as_many_unchosen_and_none_runs_twice():
     assert len(traits_of(chosen)) > max(len(traits_of(drawn[start::3])) for start in range(3))
     assert len(set(map(id, chosen))) == len(chosen) == 60
     assert chosen == chosen_from(drawn)
+
+
+def test_axes_of_equal_length_are_a_trait():
+    def equal_axes(heads):
+        case = scenario(
+            eager(row(0, 1, 3, [1])),
+            layers=[layer(q_heads=heads, kv_heads=heads)],
+            pools=[pool(page_size=4, pages=9)],
+        )
+        return {value for name, value in traits_of([case]) if name == "equal_axes"}
+
+    assert (equal_axes(4), equal_axes(3)) == ({("NHD", "slots", "heads")}, set())
+
+
+def test_a_wide_layer_does_not_wait_for_small_novelties():
+    novel = [decode(20 + n, head_dim=8 * (n % 15 + 1), window=n + 1) for n in range(60)]
+    wide = decode(20, q_heads=128, head_dim=512)
+    assert wide in chosen_from([*novel[:10], wide, *novel[10:]])[:6]

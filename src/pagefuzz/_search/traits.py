@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, combinations
 from operator import attrgetter
 
 from pagefuzz._data.comb import keys_counted
@@ -70,6 +70,7 @@ def _sizes(scenario: Scenario, step: Step, layer: Layer) -> Iterator[tuple[str, 
     yield "queries", max(row.q_len for row in live)
     yield "tokens", query_tokens(live)
     yield "keys", seen
+    yield "query_width", layer.q_heads * layer.head_dim
     if scenario.data.queries in EVEN_QUERIES:
         yield f"sum_in_{scenario.dtype}", int(scenario.data.value_scale * seen**0.5)
     yield "pages", seen // scenario.pools[layer.pool].page_size
@@ -138,12 +139,31 @@ def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     yield "mixed", len({row.q_len > 1 for row in live})
     yield "unlike_value_size", layer.value_dim != layer.head_dim
     yield "grouping", (_coarse("group", layer.group), layer.kv_heads > 1)
+    yield from _equal_axes(scenario, step, layer)
+    shift, gain = scenario.data.logit_shift, scenario.data.gain
+    if shift or gain > 1:
+        # Each of these does arithmetic of its own on the logits.
+        for name in ("softcap", "sinks", "alibi", "cache_dtype"):
+            if getattr(layer, name):
+                yield "extreme_logits", (name, shift > 0, shift < 0)
     users = Counter(chain.from_iterable(tables[:_ROWS_LOOKED_AT] if len(tables) > 1 else ()))
     del users[EVICTED]
     levels = min(3, len(set(users.values()) - {1}))
     yield "levels_of_sharing", levels
     if layer.window and longest.kv_len > layer.window:
         yield "behind_window", (levels > 0, pool_window(scenario.layers, layer.pool) is None)
+
+
+def _equal_axes(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
+    """Code that tells one axis from another by its length fails only where two are alike."""
+    pool = scenario.pools[layer.pool]
+    of_cache = {"pages": pool.pages, "slots": pool.page_size, "heads": layer.kv_heads}
+    of_queries = {"tokens": query_tokens(step.rows), "heads": layer.q_heads}
+    for tensor, axes in ((pool.layout, of_cache), ("q", of_queries)):
+        lengths = axes | {"channels": layer.head_dim}
+        for one, other in combinations(lengths, 2):
+            if lengths[one] == lengths[other] > 1:
+                yield "equal_axes", (tensor, one, other)
 
 
 def _of_history(steps: tuple[Step, ...]) -> Iterator[Trait]:
@@ -159,6 +179,9 @@ def _of_history(steps: tuple[Step, ...]) -> Iterator[Trait]:
     falls = [a.kv_len for a, b in zip(old, new, strict=False) if 2 * b.kv_len <= a.kv_len]
     yield "length_falls_from", (is_graph, is_decode, _doublings(max(falls, default=0)) // 2)
     same = [[getattr(r, n) for r in old] == [getattr(r, n) for r in new] for n in _REPEATABLE]
+    masks = [(a.mask, b.mask) for a, b in zip(old, new, strict=False) if a.mask and b.mask]
+    if any(was != now for was, now in masks):
+        yield "masks_change", (is_graph, *same)
     between = None if earlier[-1] is before else bool(earlier[-1].bucket)
     yield "repeats", (is_graph, between, any(row.mask for row in new), *same)
 
