@@ -50,13 +50,12 @@ def _blend(evidence: Evidence) -> str | None:
         beside = (np.array([cuts[0] + side]) for side in (-1, 1))
         if len(cuts) > 1 or any(map(fits, beside)):
             return "merged two parts of its context with the wrong weights"
-        ranges = (
-            f"{a} to {b - 1}" if b - a > 1 else f"{a}" for a, b in pairwise((first, *cuts, end))
-        )
+        parts = [range(a, b) for a, b in pairwise((first, *cuts, end))]
+        ranges = (f"{part[0]} to {part[-1]}" if len(part) > 1 else f"{part[0]}" for part in parts)
         text = "merged positions {} and {} with the wrong weights".format(*ranges)
         # One key with a wrong logit gives the very same output.
-        lone = [a for a, b in pairwise((first, *cuts, end)) if b - a == 1]
-        return f"{text}, or used a wrong logit for one key" if lone else text
+        has_lone_key = any(len(part) == 1 for part in parts)
+        return f"{text}, or used a wrong logit for one key" if has_lone_key else text
     if any(fits(each) and is_telling(each) for each in _even_cuts(evidence)):
         return "merged several parts of its context with the wrong weights"
     return None

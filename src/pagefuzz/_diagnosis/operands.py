@@ -141,11 +141,10 @@ def wrong_layouts(evidence: Evidence) -> Iterator[Guess]:
 def _lost_channels(evidence: Evidence) -> Iterator[Guess]:
     layer, own = evidence.layer, evidence.own
     whole = {layer.head_dim // unit * unit for unit in (8, 16, 32, 64)}
-    widths = [kept for kept in sorted(whole | {64, 128, layer.value_dim}) if kept < layer.head_dim]
     texts = {
         kept: f"summed q·k over the first {kept} of {layer.head_dim} channels"
-        for kept in widths
-        if kept
+        for kept in sorted(whole | {64, 128, layer.value_dim})
+        if 0 < kept < layer.head_dim
     }
     for kept, text in texts.items():
         q = evidence.truth.q * (np.arange(layer.head_dim) < kept)

@@ -41,7 +41,10 @@ _LARGE = 512
 def traits_by_call(scenario: Scenario) -> Iterator[list[Trait]]:
     of_steps = [list(_of_history(scenario.steps[: i + 1])) for i in range(len(scenario.steps))]
     common = list(_of_model(scenario))
-    of_layers = {each.id: list(_among_layers(scenario, each)) for each in cached_layers(scenario)}
+    of_layers = {
+        each.id: [*_among_layers(scenario, each), *_extreme_logits(scenario, each)]
+        for each in cached_layers(scenario)
+    }
     for step, layer_id, facts in all_call_facts(scenario):
         coarse = [(key, _coarse(key, fact)) for key, fact in facts.items() if key not in _IGNORED]
         layer = layer_by_id(scenario, layer_id)
@@ -127,6 +130,15 @@ def _among_layers(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
         yield "unlike_last", tuple(getattr(last, name) == getattr(layer, name) for name in names)
 
 
+def _extreme_logits(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
+    """Each of these options does arithmetic of its own on the logits."""
+    shift = scenario.data.logit_shift
+    if shift or scenario.data.gain > 1:
+        for name in ("softcap", "sinks", "alibi", "cache_dtype"):
+            if getattr(layer, name):
+                yield "extreme_logits", (name, shift > 0, shift < 0)
+
+
 def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     live, page_size = live_rows(step), scenario.pools[layer.pool].page_size
     longest, tables = max(live, key=lambda row: row.kv_len), [r.pages[layer.pool] for r in live]
@@ -140,12 +152,6 @@ def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     yield "unlike_value_size", layer.value_dim != layer.head_dim
     yield "grouping", (_coarse("group", layer.group), layer.kv_heads > 1)
     yield from _equal_axes(scenario, step, layer)
-    shift, gain = scenario.data.logit_shift, scenario.data.gain
-    if shift or gain > 1:
-        # Each of these does arithmetic of its own on the logits.
-        for name in ("softcap", "sinks", "alibi", "cache_dtype"):
-            if getattr(layer, name):
-                yield "extreme_logits", (name, shift > 0, shift < 0)
     users = Counter(chain.from_iterable(tables[:_ROWS_LOOKED_AT] if len(tables) > 1 else ()))
     del users[EVICTED]
     levels = min(3, len(set(users.values()) - {1}))
