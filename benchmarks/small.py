@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
-from pagefuzz.backends.tiled import Tiled
+from pagefuzz.backends import tiled
+
+# Operator calls take most of the time, and each tile repeats them.
+tiled.MAX_TILES = 1
 
 
-class Small(Tiled):
+class Small(tiled.Tiled):
     supports = replace(
-        Tiled.supports,
+        tiled.Tiled.supports,
         head_dims=[16, 32, 64],
         head_dim_pairs=[],
         latent_dims=[],
