@@ -19,7 +19,8 @@ class Allocator:
         self._sharers: Counter[int] = Counter()
 
     def take(self, count: int) -> list[int]:
-        reused = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        reused = self._free[: -count - 1 : -1]
+        del self._free[len(self._free) - len(reused) :]
         first, self.blocks = self.blocks, self.blocks + count - len(reused)
         return [*reused, *range(first, self.blocks)]
 

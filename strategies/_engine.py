@@ -187,8 +187,9 @@ class Engine:
         for table, allocator, size in zip(
             request.tables, self.allocators, self._block_sizes, strict=True
         ):
-            allocator.release(table[ceil_div(tokens, size) :])
-            del table[ceil_div(tokens, size) :]
+            if spare := table[ceil_div(tokens, size) :]:
+                allocator.release(spare)
+                del table[-len(spare) :]
 
     def _q_len(self, rng: Random, mix: Mix, work: float) -> int:
         settings = self.settings
@@ -218,11 +219,12 @@ class Engine:
 
     def _extend(self, rng: Random, request: _Request, q_len: int) -> Row:
         kv_len = request.length + q_len
-        self._trim(request, request.length)
+        if any(request.tables):
+            self._trim(request, request.length)
         for pool in range(len(self.allocators)):
             self._provide(rng, request, pool, q_len, kv_len)
         request.settled, request.length = request.length, kv_len
-        blocks = tuple(tuple(table) for table in request.tables)
+        blocks = tuple(map(tuple, request.tables))
         return Row(request=request.id, q_len=q_len, kv_len=kv_len, pages=blocks)
 
     def _place(self, rng: Random, request: _Request, q_len: int, work: float) -> None:
@@ -251,12 +253,14 @@ class Engine:
         """Evicts what is behind the window, and allocates what is missing."""
         table, allocator = request.tables[index], self.allocators[index]
         pool, size = self.settings.pools[index], self._block_sizes[index]
-        table += [EVICTED] * (ceil_div(kv_len, size) - len(table))
         window = self.settings.eviction_windows[index]
         unseen = evictable_pages(q_len, kv_len, pool, window) // pool.pages_per_block
         evicted = unseen if rng.random() < 0.8 else rng.randint(0, unseen)
-        allocator.release(table[:evicted])
-        table[:evicted] = [EVICTED] * evicted
-        missing = [place for place in range(evicted, len(table)) if table[place] == EVICTED]
-        for place, block in zip(missing, allocator.take(len(missing)), strict=True):
-            table[place] = block
+        if evicted:
+            allocator.release(table[:evicted])
+            table[:evicted] = [EVICTED] * evicted
+        # Only leading blocks are ever evicted, so those that are due back come first.
+        back = table.count(EVICTED) - evicted
+        taken = allocator.take(back + ceil_div(kv_len, size) - len(table))
+        table[evicted : evicted + back] = taken[:back]
+        table += taken[back:]

@@ -1,5 +1,6 @@
 """How large scenarios are, and the lengths at which kernels change paths."""
 
+from bisect import bisect
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -81,11 +82,9 @@ def near_edge(rng: Random, low: int, high: int, units: Sequence[int] = ()) -> in
     """Mostly within one of a multiple of a tile or of one of `units`."""
     length = spread(rng, low, high)
     manner = rng.random()
-    own = [unit for unit in units if unit <= high + 1]
-    tiles = [tile for tile in TILES if tile <= min(2 * length, high + 1)]
-    if manner < 0.3 and own:
+    if manner < 0.3 and (own := [unit for unit in units if unit <= high + 1]):
         unit = rng.choice(own)
-    elif manner < 0.7 and tiles:
+    elif manner < 0.7 and (tiles := TILES[: bisect(TILES, min(2 * length, high + 1))]):
         unit = rng.choice(tiles[-4:])
     else:
         return length

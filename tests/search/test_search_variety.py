@@ -3,7 +3,7 @@
 from building import eager, layer, pool, row, scenario
 from sampling import EVERYTHING, sample
 
-from pagefuzz._search.traits import traits_by_call
+from pagefuzz._search.traits import hash_of, traits_by_call
 from pagefuzz._search.variety import Variety
 from pagefuzz.strategies._sizes import BUDGETS
 
@@ -51,15 +51,16 @@ def test_the_chosen_cover_more_than_as_many_unchosen_and_none_runs_twice():
 
 
 def test_axes_of_equal_length_are_a_trait():
-    def equal_axes(heads):
+    def has_equal_axes(heads):
         case = scenario(
             eager(row(0, 1, 3, [1])),
             layers=[layer(q_heads=heads, kv_heads=heads)],
             pools=[pool(page_size=4, pages=9)],
         )
-        return {value for name, value in traits_of([case]) if name == "equal_axes"}
+        return hash_of(("equal_axes", ("NHD", "slots", "heads"))) in traits_of([case])
 
-    assert (equal_axes(4), equal_axes(3)) == ({("NHD", "slots", "heads")}, set())
+    assert has_equal_axes(4)
+    assert not has_equal_axes(3)
 
 
 def test_a_wide_layer_does_not_wait_for_small_novelties():

@@ -1,17 +1,25 @@
 """Coarse descriptions of a scenario's calls. Like calls take like paths through a kernel."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterator
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, combinations
 from operator import attrgetter
 
 from pagefuzz._data.comb import keys_counted
 from pagefuzz.scenario import Layer, Scenario, Step
-from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, all_call_facts
+from pagefuzz.scenario._facts import (
+    KNOB_PREFIX,
+    Fact,
+    Facts,
+    joint_facts,
+    layer_facts,
+    scenario_facts,
+    step_facts,
+)
 from pagefuzz.scenario._geometry import (
     cached_layers,
-    layer_by_id,
     live_rows,
     pool_window,
     query_tokens,
@@ -36,52 +44,70 @@ _CACHE_SHAPE = ("pool", "kv_heads", "head_dim", "value_dim", "cache_dtype")
 _SMALLEST_TILE = 16
 _ROWS_LOOKED_AT = 16
 _LARGE = 512
+_KV_LEN = attrgetter("kv_len")
 
 
-def traits_by_call(scenario: Scenario) -> Iterator[list[Trait]]:
-    of_steps = [list(_of_history(scenario.steps[: i + 1])) for i in range(len(scenario.steps))]
-    common = list(_of_model(scenario))
-    of_layers = {
-        each.id: [*_among_layers(scenario, each), *_extreme_logits(scenario, each)]
-        for each in cached_layers(scenario)
-    }
-    for step, layer_id, facts in all_call_facts(scenario):
-        coarse = [(key, _coarse(key, fact)) for key, fact in facts.items() if key not in _IGNORED]
-        layer = layer_by_id(scenario, layer_id)
-        of_rows = _of_rows(scenario, scenario.steps[step], layer)
-        yield [*common, *of_layers[layer_id], *coarse, *of_steps[step], *of_rows]
+def traits_by_call(scenario: Scenario) -> Iterator[list[int]]:
+    """Each trait is given as a hash, which is the same in every process."""
+    common = _hashes(scenario_facts(scenario), _of_model(scenario))
+    of_layers = [
+        (layer, _hashes(layer_facts(scenario, layer), _of_layer(scenario, layer)))
+        for layer in cached_layers(scenario)
+    ]
+    for index, step in enumerate(scenario.steps):
+        history = _of_history(scenario.steps[: index + 1])
+        of_step = _hashes(step_facts(scenario, index), chain(history, _of_lengths(step)))
+        for layer, of_layer in of_layers:
+            own = _hashes(joint_facts(step, layer), _of_rows(scenario, step, layer))
+            yield common + of_layer + of_step + own
 
 
-def sizes_reached(scenario: Scenario) -> set[Trait]:
+def sizes_reached(scenario: Scenario) -> list[int]:
     """A fault that starts at some size shows at larger ones too, so each stands for those below."""
-    largest = Counter[str]()
+    largest = defaultdict[str, int](int)
     for step in scenario.steps:
-        for layer in cached_layers(scenario):
-            largest |= Counter(dict(_sizes(scenario, step, layer)))
-    return {
-        (name, level)
+        for name, size in _sizes(scenario, step):
+            largest[name] = max(largest[name], size)
+    return [
+        hash_of((name, level))
         for name, size in largest.items()
         for level in range(_doublings(_LARGE), _doublings(size) + 1)
-    }
+    ]
 
 
-def _sizes(scenario: Scenario, step: Step, layer: Layer) -> Iterator[tuple[str, int]]:
+@lru_cache(maxsize=2**14)
+def hash_of(trait: Trait) -> int:
+    return zlib.crc32(repr(trait).encode())
+
+
+def _hashes(facts: Facts, traits: Iterable[Trait]) -> list[int]:
+    coarse = [_fact_hash(name, fact) for name, fact in facts.items() if name not in _IGNORED]
+    return [*coarse, *map(hash_of, traits)]
+
+
+@lru_cache(maxsize=2**14, typed=True)
+def _fact_hash(name: str, fact: Fact) -> int:
+    return hash_of((name, _coarse(name, fact)))
+
+
+def _sizes(scenario: Scenario, step: Step) -> Iterator[tuple[str, int]]:
     live = live_rows(step)
-    longest = max(live, key=lambda row: row.kv_len)
-    seen = min(longest.kv_len, layer.window or longest.kv_len)
+    longest = max(live, key=_KV_LEN)
     yield "rows", len(live)
     yield "queries", max(row.q_len for row in live)
     yield "tokens", query_tokens(live)
-    yield "keys", seen
-    yield "query_width", layer.q_heads * layer.head_dim
-    if scenario.data.queries in EVEN_QUERIES:
-        yield f"sum_in_{scenario.dtype}", int(scenario.data.value_scale * seen**0.5)
-    yield "pages", seen // scenario.pools[layer.pool].page_size
-    yield "page_id", max(longest.pages[layer.pool])
-    if scenario.data.queries == "comb":
-        by_one_head = longest.q_len * keys_counted(layer, scenario.dtype)
-        yield "keys_counted", seen * (seen <= by_one_head * layer.group)
-        yield "keys_counted_by_each_head", seen * (seen <= by_one_head)
+    for layer in cached_layers(scenario):
+        seen = min(longest.kv_len, layer.window or longest.kv_len)
+        yield "keys", seen
+        yield "query_width", layer.q_heads * layer.head_dim
+        if scenario.data.queries in EVEN_QUERIES:
+            yield f"sum_in_{scenario.dtype}", int(scenario.data.value_scale * seen**0.5)
+        yield "pages", seen // scenario.pools[layer.pool].page_size
+        yield "page_id", max(longest.pages[layer.pool])
+        if scenario.data.queries == "comb":
+            by_one_head = longest.q_len * keys_counted(layer, scenario.dtype)
+            yield "keys_counted", seen * (seen <= by_one_head * layer.group)
+            yield "keys_counted_by_each_head", seen * (seen <= by_one_head)
 
 
 def _doublings(size: int) -> int:
@@ -89,7 +115,6 @@ def _doublings(size: int) -> int:
     return (size - 1).bit_length() if size > 0 else -1
 
 
-@lru_cache(maxsize=2**14, typed=True)
 def _coarse(name: str, fact: Fact) -> Hashable:
     if name in _ONLY_WHETHER:
         return bool(fact)
@@ -116,6 +141,16 @@ def _of_model(scenario: Scenario) -> Iterator[Trait]:
     yield "sparse_ids", layers[-1].id >= len(layers)
 
 
+def _of_layer(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
+    yield "unlike_value_size", layer.value_dim != layer.head_dim
+    yield "grouping", (_coarse("group", layer.group), layer.kv_heads > 1)
+    pool = scenario.pools[layer.pool]
+    axes = {"pages": pool.pages, "slots": pool.page_size, "heads": layer.kv_heads}
+    yield from _equal_axes(pool.layout, **axes, channels=layer.head_dim)
+    yield from _among_layers(scenario, layer)
+    yield from _extreme_logits(scenario, layer)
+
+
 def _among_layers(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
     """What it has in common with the layers that it could be taken for."""
     shape = attrgetter(*_CACHE_SHAPE)
@@ -139,19 +174,22 @@ def _extreme_logits(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
                 yield "extreme_logits", (name, shift > 0, shift < 0)
 
 
+def _of_lengths(step: Step) -> Iterator[Trait]:
+    live = live_rows(step)
+    yield "kv_edge", _edge(max(row.kv_len for row in live))
+    yield "q_edge", _edge(max(row.q_len for row in live))
+    yield "mixed", len({row.q_len > 1 for row in live})
+
+
 def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     live, page_size = live_rows(step), scenario.pools[layer.pool].page_size
-    longest, tables = max(live, key=lambda row: row.kv_len), [r.pages[layer.pool] for r in live]
-    yield "kv_edge", _edge(longest.kv_len)
-    yield "q_edge", _edge(max(row.q_len for row in live))
+    longest, tables = max(live, key=_KV_LEN), [row.pages[layer.pool] for row in live]
     yield "last_page", {0: "full", 1: "one token"}.get(longest.kv_len % page_size)
     yield "table_width", _doublings(max(map(len, tables)))
     yield "page_id", _doublings(max(map(max, tables)) + 1)
     yield "window_hides", layer.window and min(3, _doublings(longest.kv_len // layer.window + 1))
-    yield "mixed", len({row.q_len > 1 for row in live})
-    yield "unlike_value_size", layer.value_dim != layer.head_dim
-    yield "grouping", (_coarse("group", layer.group), layer.kv_heads > 1)
-    yield from _equal_axes(scenario, step, layer)
+    tokens = query_tokens(step.rows)
+    yield from _equal_axes("q", tokens=tokens, heads=layer.q_heads, channels=layer.head_dim)
     users = Counter(chain.from_iterable(tables[:_ROWS_LOOKED_AT] if len(tables) > 1 else ()))
     del users[EVICTED]
     levels = min(3, len(set(users.values()) - {1}))
@@ -160,16 +198,11 @@ def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
         yield "behind_window", (levels > 0, pool_window(scenario.layers, layer.pool) is None)
 
 
-def _equal_axes(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
+def _equal_axes(tensor: str, **lengths: int) -> Iterator[Trait]:
     """Code that tells one axis from another by its length fails only where two are alike."""
-    pool = scenario.pools[layer.pool]
-    of_cache = {"pages": pool.pages, "slots": pool.page_size, "heads": layer.kv_heads}
-    of_queries = {"tokens": query_tokens(step.rows), "heads": layer.q_heads}
-    for tensor, axes in ((pool.layout, of_cache), ("q", of_queries)):
-        lengths = axes | {"channels": layer.head_dim}
-        for one, other in combinations(lengths, 2):
-            if lengths[one] == lengths[other] > 1:
-                yield "equal_axes", (tensor, one, other)
+    for one, other in combinations(lengths, 2):
+        if lengths[one] == lengths[other] > 1:
+            yield "equal_axes", (tensor, one, other)
 
 
 def _of_history(steps: tuple[Step, ...]) -> Iterator[Trait]:

@@ -1,19 +1,18 @@
-"""Runs the least familiar of the scenarios drawn. A draw costs a tenth of a run or less."""
+"""Runs the least familiar of the scenarios drawn. A draw costs much less than a run."""
 
-import zlib
 from collections.abc import Callable
-from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pagefuzz._search.traits import Trait, sizes_reached, traits_by_call
+from pagefuzz._search.traits import sizes_reached, traits_by_call
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.strategies._sizes import Budget
 
+Cells = NDArray[np.uint32]
 Consumer = Callable[[Scenario], bool]
 
 _DRAWS_A_TURN = 3
@@ -29,9 +28,9 @@ _SIZE_WEIGHT = 3
 
 class _Candidate(NamedTuple):
     scenario: Scenario
-    traits: NDArray[np.int64]
-    pairs: NDArray[np.int64]
-    sizes: NDArray[np.int64]
+    traits: Cells
+    pairs: Cells
+    sizes: Cells
     cost: float
 
 
@@ -41,6 +40,7 @@ class Variety:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._times_run = np.zeros(3 * _CELLS, dtype=np.float32)
+        self._novelty = np.ones_like(self._times_run)
 
     def choosing_for(self, consume: Consumer) -> Consumer:
         waiting, draws = list[_Candidate](), count()
@@ -55,13 +55,14 @@ class Variety:
             chosen = waiting.pop()
             for cells in (chosen.traits, chosen.pairs, chosen.sizes):
                 self._times_run[cells] += 1
+                self._novelty[cells] = (1 + self._times_run[cells]) ** -3
             return consume(chosen.scenario)
 
         return offer
 
     def _worth(self, candidate: _Candidate) -> float:
         traits, pairs, sizes = (
-            float(((1 + self._times_run[cells]) ** -3).sum())
+            float(self._novelty.take(cells).sum())
             for cells in (candidate.traits, candidate.pairs, candidate.sizes)
         )
         # Divided by the whole cost, the largest sizes would never run.
@@ -69,22 +70,21 @@ class Variety:
         return (traits + _PAIR_WEIGHT * pairs) / float(candidate.cost**0.8) + by_size
 
     def _described(self, scenario: Scenario) -> _Candidate:
-        calls = [np.array([*map(_cell, traits)]) for traits in traits_by_call(scenario)]
+        calls = [_cells(traits) for traits in traits_by_call(scenario)]
         sums = np.concatenate([np.add.outer(cells, cells).ravel() for cells in calls])
         traits, pairs = _distinct(np.concatenate(calls)), _CELLS + _distinct(sums % _CELLS)
-        sizes = 2 * _CELLS + np.fromiter(map(_cell, sizes_reached(scenario)), np.int64)
+        sizes = 2 * _CELLS + _cells(sizes_reached(scenario))
         return _Candidate(scenario, traits, pairs, sizes, _cost(scenario, self._budget))
 
 
-@lru_cache(maxsize=2**14)
-def _cell(trait: Trait) -> int:
-    return zlib.crc32(repr(trait).encode()) % _CELLS
+def _cells(hashes: list[int]) -> Cells:
+    return np.array(hashes, dtype=np.uint32) % _CELLS
 
 
-def _distinct(cells: NDArray[np.int64]) -> NDArray[np.int64]:
+def _distinct(cells: Cells) -> Cells:
     """Several times as quick as `np.unique`, which hashes."""
     cells = np.sort(cells)
-    return cells.compress(np.diff(cells, prepend=-1) != 0)
+    return np.append(cells[:-1][cells[:-1] != cells[1:]], cells[-1])
 
 
 def _cost(scenario: Scenario, budget: Budget) -> float:

@@ -23,17 +23,21 @@ KNOB_PREFIX = "knobs."
 def call_facts(scenario: Scenario, step: int, layer_id: int) -> Facts:
     layer = layer_by_id(scenario, layer_id)
     return (
-        _scenario_facts(scenario) | _step_facts(scenario, step) | _facts_of(scenario, step, layer)
+        scenario_facts(scenario)
+        | step_facts(scenario, step)
+        | layer_facts(scenario, layer)
+        | joint_facts(scenario.steps[step], layer)
     )
 
 
 def all_call_facts(scenario: Scenario) -> Iterator[tuple[int, int, Facts]]:
     """Yields (step, layer id, facts) for every call."""
-    common = _scenario_facts(scenario)
-    for step in range(len(scenario.steps)):
-        of_step = common | _step_facts(scenario, step)
-        for layer in cached_layers(scenario):
-            yield step, layer.id, of_step | _facts_of(scenario, step, layer)
+    common = scenario_facts(scenario)
+    layers = [(layer, layer_facts(scenario, layer)) for layer in cached_layers(scenario)]
+    for index, step in enumerate(scenario.steps):
+        of_step = common | step_facts(scenario, index)
+        for layer, of_layer in layers:
+            yield index, layer.id, of_step | of_layer | joint_facts(step, layer)
 
 
 def has_unlike_layers(scenario: Scenario) -> bool:
@@ -53,7 +57,7 @@ def shared_pages(step: Step, pool: int) -> int:
     return len(shared - {EVICTED})
 
 
-def _scenario_facts(scenario: Scenario) -> Facts:
+def scenario_facts(scenario: Scenario) -> Facts:
     return {
         "dtype": scenario.dtype,
         "layers": len(scenario.layers),
@@ -78,7 +82,7 @@ def _scenario_facts(scenario: Scenario) -> Facts:
     }
 
 
-def _step_facts(scenario: Scenario, index: int) -> Facts:
+def step_facts(scenario: Scenario, index: int) -> Facts:
     step = scenario.steps[index]
     live = live_rows(step)
     return {
@@ -106,8 +110,8 @@ def _sees_later_keys(row: Row, layer: Layer) -> bool:
     return any("1" in line[index + 1 - row.q_len :] for index, line in enumerate(row.mask[:-1]))
 
 
-def _facts_of(scenario: Scenario, index: int, layer: Layer) -> Facts:
-    step, pool = scenario.steps[index], scenario.pools[layer.pool]
+def layer_facts(scenario: Scenario, layer: Layer) -> Facts:
+    pool = scenario.pools[layer.pool]
     return {
         "layer": layer.id,
         "q_heads": layer.q_heads,
@@ -121,7 +125,6 @@ def _facts_of(scenario: Scenario, index: int, layer: Layer) -> Facts:
         "qk_shift": abs(scenario.data.logit_shift) / layer.scale,
         "window": layer.window or 0,
         "causal": layer.causal,
-        "sees_later_keys": any(_sees_later_keys(row, layer) for row in live_rows(step)),
         "softcap": layer.softcap or 0.0,
         "sinks": layer.sinks is not None,
         "alibi": layer.alibi is not None,
@@ -137,6 +140,13 @@ def _facts_of(scenario: Scenario, index: int, layer: Layer) -> Facts:
         "pages_per_block": pool.pages_per_block,
         "layout": pool.layout,
         "storage": pool.storage,
+    }
+
+
+def joint_facts(step: Step, layer: Layer) -> Facts:
+    """Those that depend on both the step and the layer."""
+    return {
+        "sees_later_keys": any(_sees_later_keys(row, layer) for row in live_rows(step)),
         "shared_pages": shared_pages(step, layer.pool),
         "evicted_pages": sum(row.pages[layer.pool].count(EVICTED) for row in step.rows),
     }

@@ -44,7 +44,7 @@ def layer_by_id(scenario: Scenario, layer_id: int) -> Layer:
 
 
 def live_rows(step: Step) -> list[Row]:
-    return [row for row in step.rows if not row.is_padding]
+    return [row for row in step.rows if row.request is not None]
 
 
 def query_tokens(rows: Iterable[Row]) -> int:
