@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import os
+import re
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +24,7 @@ _METHODS = {
     "write": ("layer", "k", "v"),
     "__init__": ("model", "cache", "limits"),
 }
+_LIKE_WRITE = re.compile("wr[it]{2}|append|store|update|save")
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,23 @@ def _as_factory(source: object) -> tuple[AdapterFactory, Supports]:
                 raise AdapterMistake(f"the class has no method {form}")
         elif not _takes(source, method, arguments):
             raise AdapterMistake(f"the class's {method} cannot be called as {form}")
+    _reject_lookalikes(source)
     return source, class_supports(source)
+
+
+def _reject_lookalikes(source: type) -> None:
+    """Both members are optional, so under another name they would go untested in silence."""
+    for name, value in inspect.getmembers_static(source):
+        if name.startswith("_"):
+            continue
+        if isinstance(value, Supports) and not hasattr(source, "supports"):
+            raise AdapterMistake(f"pagefuzz reads no `{name}`; did you mean `supports`?")
+        writes = inspect.isfunction(value) and _LIKE_WRITE.search(name)
+        if writes and not hasattr(source, "write") and _takes(source, name, _METHODS["write"]):
+            raise AdapterMistake(
+                f"pagefuzz calls no `{name}`, and would write the cache itself; did you mean "
+                "`write`? If it is a helper, start its name with an underscore."
+            )
 
 
 def _takes(source: type, method: str, arguments: tuple[str, ...]) -> bool:

@@ -55,6 +55,8 @@ class Verdict(Record, frozen=True, kw_only=True):
     failures: tuple[Failure, ...] = ()
     refusal: str | None = None
     out_of_memory: bool = False
+    # What the allocator said then.
+    shortage: str | None = None
     calls: int = 0
     lse_calls: int = 0
     worst_ratio: float = 0.0

@@ -133,11 +133,25 @@ def test_a_missing_object_lists_those_that_are_there(host):
         ("model, cache, limits", "cache", r"cannot be called as __init__\(model, cache, limits\)"),
         ("__init__", "start", r"cannot be called as __init__\(model, cache, limits\)"),
         ("Glue:", "Glue:\n    supports = {'graphs': True}", "must be a pagefuzz.Supports"),
+        (
+            "class Glue:",
+            "import pagefuzz\nclass Glue:\n    support = pagefuzz.Supports()",
+            "no `support`; did you mean `supports`",
+        ),
+        ("Glue:", "Glue:\n    def write_cache(self, layer, k, v): ...", "did you mean `write`"),
     ],
 )
 def test_a_bad_class_is_explained(host, old, new, message):
     with pytest.raises(UsageError, match=message):
         host(CLASS.replace(old, new), "Glue")
+
+
+@pytest.mark.parametrize(
+    "helper",
+    ["def _append(self, layer, k, v): ...", "def update(self, batch): ...", "store = None"],
+)
+def test_a_helper_is_not_taken_for_a_misspelt_write(host, helper):
+    assert host(f"{CLASS}    {helper}\n", "Glue").info.supports == pagefuzz.Supports()
 
 
 def test_the_decorator_adds_to_a_class_and_leaves_its_base_alone():

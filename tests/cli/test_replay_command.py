@@ -78,3 +78,14 @@ def test_it_says_what_a_model_leaves_out_and_what_to_do_about_negative_entries(
     assert status == 2
     assert output.startswith("case.toml: 1 of 2 layers have no KV cache and are not run")
     assert 'declare tolerates=["negative_entries"]; if not, set filler to "free"' in output
+
+
+def test_a_misspelt_knob_is_an_error_and_another_backends_is_left_aside(pagefuzz, tmp_path):
+    adapter = FIXED.replace("padding=[]", "knobs={'num_splits': [1, 4]}")
+    adapter = adapter.replace("q_indptr, scale)", "q_indptr, scale, num_splits)")
+    cases = {f"{name}.toml": f"{GROUPED}knobs.{name} = 4" for name in ("num_split", "schedule")}
+    write(tmp_path, cases | {"my_kernel.py": adapter})
+    status, output = pagefuzz("replay", "num_split.toml", "--backend", SPEC)
+    assert (status, "has no such knob; did you mean num_splits?" in output) == (2, True)
+    status, output = pagefuzz("replay", "schedule.toml", "--backend", SPEC)
+    assert (status, "passed (the backend has no knob schedule" in output) == (0, True)

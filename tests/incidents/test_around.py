@@ -4,7 +4,6 @@ import pytest
 from building import eager, layer, pool, replay, row, scenario
 from incident_files import opened
 
-from pagefuzz._errors import UsageError
 from pagefuzz._search.around import around
 from pagefuzz._search.drawing import feed
 from pagefuzz.scenario import Supports
@@ -101,8 +100,3 @@ def test_what_lies_round_the_batch_gives_way_to_the_backend():
     plain = Supports(window=True, padding=[])
     assert refusal(plain, HISTORY)
     assert not any(refusal(plain, each) for each in neighbours(HISTORY, plain, 20))
-
-
-def test_a_model_that_the_backend_does_not_take_is_an_error():
-    with pytest.raises(UsageError, match="head size 16"):
-        around(DECODE, replace(EVERYTHING, head_dims=[64]))

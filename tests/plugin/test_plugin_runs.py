@@ -176,6 +176,32 @@ def test_a_search_that_checked_nothing_fails(pytest_in):
     assert re.search(r"nothing was checked \(\d+ refused by the adapter\)", ran.output)
 
 
+def test_a_thin_search_warns_and_a_filter_makes_that_fail(pytest_in):
+    refusing = with_hook(FIXED, "if given['kv_lens'].max() > 8: raise pagefuzz.Unsupported('long')")
+    files, flags = PROJECT | {"my_kernel.py": refusing}, ["--fuzz-examples=2", "--fuzz-seed=1"]
+    ran = pytest_in(files, *flags)
+    assert ran.status == OK
+    assert f"UserWarning: pagefuzz: {SPEC}: only 2 of " in ran.output
+    assert "no fixtures were there to replay in regressions" in ran.output
+    assert pytest_in(files, *flags, "-W", "error:pagefuzz").status == FAILED
+
+
+def test_replays_that_are_all_skipped_fail_the_run(pytest_in):
+    files = PROJECT | {"regressions/wide.toml": UNGROUPED.replace("64", "128")}
+    ran = pytest_in(files, "-ktest_replay")
+    assert ran.status == FAILED
+    assert "nothing was checked, since every fixture was skipped" in ran.output
+    assert pytest_in(files | {"regressions/taken.toml": UNGROUPED}, "-ktest_replay").status == OK
+
+
+def test_a_table_for_a_misspelt_function_fails_and_one_for_its_neighbour_does_not(pytest_in):
+    files = PROJECT | {"my_kernel.py": f"{FIXED}\nattention2 = attention"}
+    ran = pytest_in(files | table('examples = 1\nbackend."my_kernel.py:atention".time = 5'))
+    assert ran.status == FAILED
+    assert "backend.my_kernel.py:atention: " in ran.output
+    assert pytest_in(files | table(f'examples = 1\nbackend."{SPEC}2".time = 5')).status == OK
+
+
 def test_each_fixture_is_a_test_and_code_that_one_names_is_not_run(pytest_in):
     files = {
         "my_kernel.py": "open('ran', 'w')",

@@ -22,3 +22,10 @@ def test_a_known_flaw_is_left_out_and_its_scenario_still_runs():
     ledger = [known("takes-int64", "flaw = int64_table", checks=("invalid",))]
     report = search(WRONG_ON_INT64, ledger=ledger, examples=9, checks=["invalid"])
     assert (report.findings, report.steered, report.scenarios) == ([], {"takes-int64": 2}, 9)
+
+
+def test_bits_that_depend_on_the_batch_are_one_finding():
+    by_batch = "lse_error = 1e-5 * (rows > 2 or (rows > 1 and window is not None))"
+    (finding,) = search(by_batch, examples=20, checks=["batch-invariance"]).findings
+    assert finding.condition == ("opt_in = batch-invariance",)
+    assert finding.duplicates > 3

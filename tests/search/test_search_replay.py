@@ -67,3 +67,19 @@ def test_a_never_run_entry_lets_the_rest_run_and_no_warm_up_meets_it():
     result = replayed([], known("lonely", "rows = 1", never_run=True), compiles_on=["dtype"])
     assert result.outcome is Outcome.PASSED
     assert {rows for rows, _ in calls()} == {3}
+
+
+@pytest.mark.parametrize(
+    ("entry", "hint"),
+    [
+        (known("crowded", "rows > 2", backends=("kernel:attention",)), "only for kernel:attention"),
+        (known("crowded", "rows > 3"), "it does not meet the `when` of crowded"),
+    ],
+)
+def test_an_entry_that_misses_its_own_fixture_is_pointed_out(entry, hint):
+    assert hint in replayed([CROWDED_SCALE], entry).detail
+
+
+def test_a_sound_entry_gets_no_remark():
+    entry = known("crowded", "rows > 2", "knobs.splits = 0")
+    assert replayed([CROWDED_SCALE], entry).detail == "crowded: a known defect"

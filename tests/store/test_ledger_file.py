@@ -91,6 +91,7 @@ MISTAKES = [
     ("versions", "version", "defect[0].version: there is no such key; did you mean versions?"),
     (">=2.7,<2.9", "2.8", "defect[0].versions: '2.8' is not a range"),
     ('"hang"', '"hung"', "defect[1].checks[0]: 'hung' is not one of batch-invariance"),
+    ("never_run = true", 'architectures = ["sm_90"]', "defect[1].architectures[0]: 'sm_90' would"),
     ('["other"]', "[]", "defect[1].backends: it is empty"),
     ('"stall"', '"window"', "defect[1].id: two defects have the id 'window'"),
     ("case.json", "gone.json", "defect[0].fixtures: gone.json does not exist"),

@@ -58,13 +58,11 @@ GEMMA_3N = config("gemma3n_text", 35, 8, 2, head_dim=256, sliding_window=512) | 
     "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
     "num_kv_shared_layers": 15,
 }
-# bigscience/bloom
+# In the keys of BLOOM, MPT and Falcon
 BLOOM = {"model_type": "bloom", "n_layer": 70, "num_attention_heads": 112, "n_embed": 14336}
-# mosaicml/mpt-7b
 MPT = {"model_type": "mpt", "n_layers": 32, "n_heads": 32, "d_model": 4096} | {
     "attn_config": {"alibi": True, "alibi_bias_max": 8, "softmax_scale": None}
 }
-# tiiuae/falcon-rw-1b
 FALCON = {"model_type": "falcon", "num_hidden_layers": 24, "num_attention_heads": 32} | {
     "hidden_size": 2048,
     "alibi": True,
@@ -192,6 +190,12 @@ def test_a_window_that_is_switched_off_is_no_window(read):
     assert windows == [None] * 30 + [512] * 2
 
 
+def test_gpt2s_names_are_read_in_any_family(read):
+    model = read({"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12})
+    assert [(each.kv_heads, each.head_dim) for each in model.layers] == [(12, 64)] * 12
+    assert len(model.notes) == 1
+
+
 def test_an_unknown_family_is_told_what_was_not_read(read):
     model = read(LLAMA | {"model_type": "novel", "attn_layer_period": 8, "attention_bias": True})
     assert "'novel'" in model.notes[0]
@@ -201,7 +205,7 @@ def test_an_unknown_family_is_told_what_was_not_read(read):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ({"n_head": 12}, "num_attention_heads: this key is missing"),
+        ({"heads": 12}, "num_attention_heads: this key is missing"),
         (LLAMA | {"num_key_value_heads": 5}, "num_key_value_heads: 5 does not divide"),
         (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers: expected `int` <= 1024"),
         (LLAMA | {"hidden_size": None}, "head_dim: it is missing"),

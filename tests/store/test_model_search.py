@@ -21,7 +21,7 @@ PREFILL, DECODE = {"head_dim_pairs": [(192, 128)]}, {"latent_dims": [(576, 512)]
 
 def drawn(folder, config, supports):
     (folder / "config.json").write_text(json.dumps(config))
-    palette, found = _fitting(read_model(folder).forms, supports), []
+    palette, found = _fitting(read_model(folder).forms, supports, supports), []
     strategy = scenarios_within(supports, BUDGETS["cpu"], palette)
     feed(strategy, "tests", lambda each: found.append(each) or len(found) < 30)
     return found

@@ -54,7 +54,15 @@ def run_scenario(
     except (RuntimeError, MemoryError) as error:
         if not devices.is_out_of_memory(error):
             raise
-        return Verdict(out_of_memory=True, poisoned=True)
+        return _out_of_memory(error)
+
+
+def _out_of_memory(error: BaseException) -> Verdict:
+    return Verdict(out_of_memory=True, shortage=_summary(error), poisoned=True)
+
+
+def _summary(error: BaseException) -> str:
+    return portable(str(error).strip().partition("\n")[0])[:400]
 
 
 def _judged(driver: Driver, on_backend: Callable[[bool], None]) -> Verdict:
@@ -132,12 +140,11 @@ def _raised(driver: Driver, error: BaseException) -> Verdict:
     if isinstance(error, Unsupported):
         return Verdict(refusal=str(error) or "no reason given")
     if devices.is_out_of_memory(error):
-        return Verdict(out_of_memory=True, poisoned=True)
-    summary = portable(str(error).strip().partition("\n")[0])[:400]
+        return _out_of_memory(error)
     during = f" ({driver.activity})" if driver.activity else ""
     failure = Failure(
         check="error",
-        message=summary + during,
+        message=_summary(error) + during,
         step=driver.step,
         layer=driver.layer,
         origin=PROTOCOL,

@@ -14,7 +14,7 @@ from pagefuzz._errors import UsageError
 from pagefuzz._pytest import flags
 from pagefuzz._pytest.link import LINK, Link
 from pagefuzz._pytest.runs import Broken, Case, Replay, Search
-from pagefuzz._pytest.settings import Settings, settings_of
+from pagefuzz._pytest.settings import Settings, from_root, settings_of
 from pagefuzz._store.fixture import load_fixture
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.specs import checked_spec
@@ -45,7 +45,8 @@ def parametrize(metafunc: pytest.Metafunc, kind: str, given: Sequence[str]) -> N
         cases = dict(_searches(targets, settings, bool(named), link))
     else:
         cases = dict(_replays(targets, settings, bool(named), stored))
-    nothing = pytest.param(None, id="none", marks=pytest.mark.skip(reason="no fixtures yet"))
+    empty = f"no fixtures yet in {from_root(Path(settings.regressions), config)}"
+    nothing = pytest.param(None, id="none", marks=pytest.mark.skip(reason=empty))
     params = [pytest.param(case, id=name) for name, case in cases.items()]
     metafunc.parametrize("pagefuzz_case", params or [nothing])
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pagefuzz._pytest.link import WORKER_INPUT, T
+from pagefuzz._pytest.link import REPLAYED, WORKER_INPUT, T
 
 if TYPE_CHECKING:
     from pagefuzz._pytest.outcome import Outcomes
@@ -29,6 +29,7 @@ class Controller:
         # By worker and test. Under xdist, execnet's threads fill it.
         self._reports: dict[tuple[object, str], bytes] = {}
         self._outcomes: Outcomes | None = None
+        self._replays = self._skips = 0
 
     def stored(self) -> list[str]:
         from pagefuzz._pytest.settings import settings_of
@@ -69,6 +70,9 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" and REPLAYED in dict(report.user_properties):
+            self._replays += 1
+            self._skips += report.skipped and not hasattr(report, "wasxfail")
         search = (getattr(report, "node", None), report.nodeid)
         if report.when not in ("setup", "teardown") and search in self._reports:
             self._read().conclude(search, report)
@@ -78,6 +82,8 @@ class Controller:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._reports:
             self._read().finish(session)
+        elif self._skips == self._replays > 0:
+            self._read().fail(session, "nothing was checked, since every fixture was skipped")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._outcomes:

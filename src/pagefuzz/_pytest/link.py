@@ -6,6 +6,8 @@ import pytest
 
 T = TypeVar("T")
 WORKER_INPUT = "pagefuzz"
+# The property by which the controller knows the report of a replay.
+REPLAYED = "pagefuzz_fixture"
 
 
 class Link(Protocol):

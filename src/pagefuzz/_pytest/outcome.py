@@ -21,6 +21,7 @@ class Outcomes:
     def __init__(self, config: pytest.Config, stored: Collection[str]) -> None:
         self._config, self._settings = config, settings_of(config)
         self._merger = Merger(Path(self._settings.regressions), stored)
+        self._has_fixtures = bool(stored)
         self._parts: dict[Hashable, BackendReport] = {}
         # Each with what its text says besides the findings.
         self._failed_tests: dict[Hashable, tuple[pytest.TestReport, str | None]] = {}
@@ -51,6 +52,11 @@ class Outcomes:
         if path := self._settings.report:
             with self._noting_problems():
                 write_atomically(Path(path), render(reports, self._settings.seed or 0))
+        self.fail(session)
+
+    def fail(self, session: pytest.Session, *problems: str) -> None:
+        """Fails the run if these or any earlier problems exist."""
+        self._problems += problems
         if self._problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -62,7 +68,10 @@ class Outcomes:
             for finding, is_own in self._merger.findings_of(search)
             if is_own and search not in self._failed_tests
         ]
-        lines = [*unfinished, f"seed {self._settings.seed}", summary_text(reports)]
+        lines = [*unfinished, f"seed {self._settings.seed}", summary_text(reports)] * bool(reports)
+        if not self._has_fixtures:
+            folder = from_root(Path(self._settings.regressions), self._config)
+            lines.append(f"no fixtures were there to replay in {folder}")
         if self._merger.findings() and root != self._config.invocation_params.dir:
             lines.append(f"paths and commands start from {root}")
         return printable("\n".join([*lines, *dict.fromkeys(self._problems)]))

@@ -1,10 +1,12 @@
 """What each of the plug-in's tests does."""
 
+import difflib
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -13,7 +15,7 @@ import pytest
 
 from pagefuzz._cli.cases import with_advice
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._pytest.link import LINK
+from pagefuzz._pytest.link import LINK, REPLAYED
 from pagefuzz._pytest.settings import Settings, from_root
 from pagefuzz._report.text import finding_text, printable, replay_text
 from pagefuzz._search.jobs import Job
@@ -24,7 +26,8 @@ from pagefuzz._store.fixture import Fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
 from pagefuzz._store.model_config import read_model
 from pagefuzz._worker.messages import Target, Unavailable
-from pagefuzz._worker.worker import Worker
+from pagefuzz._worker.worker import Worker, why_absent
+from pagefuzz.backends._registry import is_registered
 
 _SECONDS_BETWEEN_REPORTS = 5
 
@@ -58,6 +61,7 @@ class Search:
 
     def run(self, item: pytest.Item) -> None:
         with _without_traceback():
+            self._reject_misspelt_table()
             model = read_model(Path(self.settings.model)) if self.settings.model else None
             options = self.settings.options(self.target.spec, self.stream, model)
             require_writable(options.regressions)
@@ -82,6 +86,19 @@ class Search:
             pytest.skip(f"{report.backend}: {report.skipped}")
         if complaints := [*map(finding_text, report.findings), *filter(None, [report.problem()])]:
             pytest.fail(printable("\n\n".join(complaints)), pytrace=False)
+        for warning in report.warnings():
+            warnings.warn(printable(f"pagefuzz: {report.backend}: {warning}"), stacklevel=1)
+
+    def _reject_misspelt_table(self) -> None:
+        """Only loading a name tells whether it is another backend's, or nobody's."""
+        tables = [name for name in self.settings.backend if not is_registered(name)]
+        if self.target.spec in tables:
+            return
+        for name in difflib.get_close_matches(self.target.spec, tables, cutoff=0.8):
+            try:
+                why_absent(replace(self.target, spec=name))
+            except UsageError as error:
+                raise UsageError(f"[tool.pagefuzz] backend.{name}: {error}") from None
 
 
 @dataclass(frozen=True)
@@ -94,6 +111,8 @@ class Replay:
 
     def run(self, item: pytest.Item) -> None:
         spec, folder = self.target.spec, ledger_folder_of(self.path)
+        path = from_root(self.path, item.config)
+        item.user_properties.append((REPLAYED, str(path)))
         with _without_traceback():
             try:
                 with Worker(self.target, self.settings.timeout) as worker:
@@ -107,5 +126,4 @@ class Replay:
         if result.outcome is Outcome.KNOWN:
             pytest.xfail(printable(result.detail))
         if result.outcome is not Outcome.PASSED:
-            path = from_root(self.path, item.config)
             pytest.fail(replay_text(spec, path, self.fixture, result), pytrace=False)

@@ -134,6 +134,7 @@ def _summary(report: BackendReport) -> Iterator[str]:
 def details(report: BackendReport) -> Iterator[str]:
     if problem := report.problem():
         yield problem
+    yield from (f"warning: {warning}" for warning in report.warnings())
     if report.scenarios:
         lse = f"{report.lse_calls:,} with their LSE" if report.lse_calls else "no LSE"
         yield (

@@ -7,7 +7,6 @@ from typing import Any
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from pagefuzz._errors import UsageError
 from pagefuzz._shrink import edits
 from pagefuzz._shrink.repair import repair
 from pagefuzz.scenario import Bucket, Data, Row, Scenario, Step, Supports
@@ -37,11 +36,10 @@ _MOST_GROWTH, _ALWAYS_AFFORDABLE = 4, 2**16
 def around(scenario: Scenario, supports: Supports) -> st.SearchStrategy[Scenario]:
     """Valid scenarios within `supports`, each a few moves from `scenario` and with other data.
 
-    Layers, dtype and page size never change, so no neighbour needs another compile.
+    Layers, dtype and page size never change, so no neighbour needs another compile. `supports`
+    must take the scenario once it is `conformed`.
     """
-    start = _conformed(scenario, supports)
-    if refused := refusal(supports, start):
-        raise UsageError(f"the case to search around has {refused}, which the search may not use")
+    start = conformed(scenario, supports)
     has_masks = any(row.mask for row in edits.all_rows(start))
     all_moves = (*_MOVES, *[_other_masks] * 2 * has_masks)
     affordable = _MOST_GROWTH * _cost(start) + _ALWAYS_AFFORDABLE
@@ -59,7 +57,7 @@ def around(scenario: Scenario, supports: Supports) -> st.SearchStrategy[Scenario
     return st.builds(neighbour, choices, st.integers(0, 2**32 - 1))
 
 
-def _conformed(scenario: Scenario, supports: Supports) -> Scenario:
+def conformed(scenario: Scenario, supports: Supports) -> Scenario:
     """Leaves out what lies round the batch, where the backend does not take it."""
     negative = scenario.filler == "negative" and "negative_entries" not in supports.tolerates
     scenario = replace(

@@ -14,16 +14,16 @@ from pagefuzz._search.drawing import feed
 from pagefuzz._search.identity import RACE, condition_of, may_explain
 from pagefuzz._search.investigation import Case, Investigation
 from pagefuzz._search.opt_ins import OptIns
-from pagefuzz._search.options import Options, narrowed
+from pagefuzz._search.options import Options, declared_slack, narrowed
 from pagefuzz._search.probe import Probe, as_advice
-from pagefuzz._search.results import BackendReport, Finding, count
+from pagefuzz._search.results import BackendReport, Finding
 from pagefuzz._search.sources import next_round
 from pagefuzz._search.steering import Steering
 from pagefuzz._search.variety import Variety
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz._worker.worker import Worker
-from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.strategies._sizes import BUDGETS
 
@@ -51,7 +51,8 @@ class Campaign:
         self.supports, notes = narrowed(worker.info.supports, options)
         self.steering = Steering(ledger.for_backend(worker.info), report.steered)
         self.casebook = Casebook(options.regressions, report.findings)
-        report.notes += notes + list(_declared_slack(self.supports))
+        report.notes += [*notes, *declared_slack(self.supports)]
+        report.opt_in_made = dict.fromkeys(options.checks, 0)
         report.version, report.device = worker.info.version, worker.info.device_name
         if self.supports.graphs:
             report.graphs = "cuda" if worker.info.device == "cuda" else "recorder"
@@ -163,6 +164,7 @@ class Campaign:
             self._running, self._classes = scenario, list(classes_of(scenario))
         else:
             self._unchecked_in_a_row += 1
+            self.report.dropped += 1
         self.on_progress("searching")
 
     def _collect(self) -> None:
@@ -174,22 +176,10 @@ class Campaign:
             self._follow_up(scenario, verdict.failures)
 
     def _tally(self, scenario: Scenario, verdict: Verdict) -> None:
-        report = self.report
+        self.report.add(scenario, self._classes, verdict)
         self._unchecked_in_a_row = 0 if verdict.checked else self._unchecked_in_a_row + 1
         self._compiling += verdict.compile_seconds
-        report.out_of_memory += verdict.out_of_memory
-        if verdict.refusal:
-            count(report.refused, verdict.refusal)
-        if verdict.opt_in:
-            count(report.opt_in, verdict.opt_in)
-        if verdict.checked:
-            report.scenarios += 1
-            report.calls += verdict.calls
-            report.lse_calls += verdict.lse_calls
-            for name in self._classes:
-                count(report.covered, name)
         if not verdict.failures:
-            report.worst_ratio = max(report.worst_ratio, verdict.worst_ratio)
             self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
 
     def _check_conventions(self) -> bool:
@@ -318,10 +308,3 @@ class Campaign:
             self.report.notes.append(
                 f"after an error, the search kept to the {', '.join(declaration)} that ran"
             )
-
-
-def _declared_slack(supports: Supports) -> Iterator[str]:
-    if supports.logit_error:
-        yield f"the bound allows a declared relative error of {supports.logit_error:.2g} in q·k"
-    if supports.tanh_error and supports.softcap:
-        yield f"the bound allows a declared relative error of {supports.tanh_error:.2g} in tanh"

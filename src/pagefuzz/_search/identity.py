@@ -7,7 +7,7 @@ from pagefuzz._search.results import Finding
 from pagefuzz._shrink.features import features, shape_features
 from pagefuzz._store.conditions import all_hold
 from pagefuzz._store.fixture import Fixture
-from pagefuzz._verdict import Failure
+from pagefuzz._verdict import OPT_IN_CHECKS, Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._facts import Facts, all_call_facts, call_facts
 
@@ -48,6 +48,9 @@ def condition_of(fixture: Fixture, supports: Supports) -> tuple[str, ...]:
     if fixture.failure.check == "invalid":
         # Whatever else the case needs, the defect is that this flaw is not refused.
         return (f"flaw = {fixture.scenario.flaw}",)
+    if fixture.failure.check in OPT_IN_CHECKS:
+        # Bits differ by the luck of rounding, so one cause shrinks to many unlike cases.
+        return (f"opt_in = {fixture.failure.check}",)
     *_, facts = facts_at(fixture.scenario, fixture.failure)
     known = (*features(supports), *shape_features(supports))
     needed = [each.condition for each in known if each.name in fixture.needs and each.condition]

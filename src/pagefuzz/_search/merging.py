@@ -17,11 +17,11 @@ def total(backend: str, parts: Iterable[BackendReport]) -> BackendReport:
     for part in parts:
         for name in ("error", "version", "device", "graphs"):
             setattr(whole, name, getattr(whole, name) or getattr(part, name))
-        for name in ("scenarios", "calls", "lse_calls", "out_of_memory"):
+        for name in ("scenarios", "calls", "lse_calls", "out_of_memory", "dropped"):
             setattr(whole, name, getattr(whole, name) + getattr(part, name))
         for name in ("seconds", "worst_ratio"):
             setattr(whole, name, max(getattr(whole, name), getattr(part, name)))
-        for name in ("covered", "refused", "steered", "opt_in"):
+        for name in ("covered", "refused", "steered", "opt_in", "opt_in_made"):
             for key, amount in getattr(part, name).items():
                 count(getattr(whole, name), key, amount)
         whole.notes = list(dict.fromkeys([*whole.notes, *part.notes]))

@@ -1,6 +1,6 @@
 """What the user asked of a search, and the part of a backend's `Supports` that this leaves."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -77,4 +77,27 @@ def narrowed(supports: Supports, options: Options) -> tuple[Supports, list[str]]
                 kept = " and ".join(map(str, sizes))
                 held.append(f"{axis.replace('_', ' ')}s other than {kept} (--compile {axis})")
     notes = [f"not tried, since each needs another compile: {', '.join(held)}"] if held else []
+    if untaken := ", ".join(_asked_in_vain(supports, options)):
+        notes.append(f"asked for, but not taken by the backend: {untaken}")
     return replace(supports, **changes), notes
+
+
+def _asked_in_vain(supports: Supports, options: Options) -> Iterator[str]:
+    yield from (dtype for dtype in options.dtypes if dtype not in supports.dtypes)
+    unequal = {dim for dim, _ in (*supports.head_dim_pairs, *supports.latent_dims)}
+    for dim in options.head_dims:
+        if not admits(supports.head_dims, dim) and dim not in unequal:
+            yield f"head size {dim}"
+    for axis, (name, _) in _FEATURES_OFF.items():
+        if axis in options.compiles and not getattr(supports, name):
+            yield axis
+    for knob in options.around.knobs if options.around else ():
+        if knob not in supports.knobs:
+            yield f"the knob {knob}"
+
+
+def declared_slack(supports: Supports) -> Iterator[str]:
+    if supports.logit_error:
+        yield f"the bound allows a declared relative error of {supports.logit_error:.2g} in q·k"
+    if supports.tanh_error and supports.softcap:
+        yield f"the bound allows a declared relative error of {supports.tanh_error:.2g} in tanh"

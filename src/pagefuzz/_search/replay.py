@@ -1,11 +1,13 @@
 """Runs a fixture again, and says what the result means given the ledger."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import difflib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 from typing import Protocol
 
+from pagefuzz._errors import UsageError
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._store.ledger import Defect, Ledger
 from pagefuzz._verdict import Failure, Verdict
@@ -44,8 +46,48 @@ class Replayed:
 
 def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger, folder: Path) -> Replayed:
     """`folder` holds the ledger, whose entries name fixtures relative to it."""
+    ignored = list(_ignored_knobs(fixture, path, runner.info))
+    listing = {
+        each.id: each
+        for each in ledger.defects
+        if path.resolve() in ((folder / name).resolve() for name in each.fixtures)
+    }
+    result = _judged(runner, fixture, ledger.for_backend(runner.info), listing.keys())
+    if result.outcome is Outcome.SKIPPED:
+        return result
+    failed = result.outcome is not Outcome.PASSED
+    slips = [_slip(each, fixture, runner.info) for each in listing.values() if failed]
+    return replace(result, detail="; ".join(filter(None, [result.detail, *ignored, *slips])))
+
+
+def _ignored_knobs(fixture: Fixture, path: Path, backend: BackendInfo) -> Iterator[str]:
+    """Another backend's knobs are left aside, but in a case that a person wrote may be a typo."""
+    declared, given = backend.supports.knobs.keys(), fixture.scenario.knobs.keys()
+    for name in sorted(given - declared):
+        close = difflib.get_close_matches(name, declared - given, n=1, cutoff=0.8)
+        if close and fixture.failure is None:
+            cause = f"{backend.name} has no such knob; did you mean {close[0]}?"
+            raise UsageError(f"{path}: knobs.{name}: {cause}")
+        yield f"the backend has no knob {name}, so it was left aside"
+
+
+def _slip(defect: Defect, fixture: Fixture, backend: BackendInfo) -> str | None:
+    """Why an entry that lists this fixture may not do what its author meant."""
+    if not defect.applies_to(backend):
+        scope = (", ".join(defect.backends), defect.versions, ", ".join(defect.architectures))
+        return (
+            f"the ledger lists it under {defect.id}, but only for {' '.join(filter(None, scope))}"
+        )
     scenarios = (*fixture.preceded_by, fixture.scenario)
-    defects = ledger.for_backend(runner.info)
+    if not any(map(defect.of(backend).steps_hit, scenarios)):
+        return f"it does not meet the `when` of {defect.id}, so a search will find it again"
+    return None
+
+
+def _judged(
+    runner: Runner, fixture: Fixture, defects: list[Defect], listed_by: Collection[str]
+) -> Replayed:
+    scenarios = (*fixture.preceded_by, fixture.scenario)
     for scenario in scenarios:
         if refused := refusal(runner.info.supports, scenario):
             return Replayed(Outcome.SKIPPED, f"the backend does not take {refused}")
@@ -53,7 +95,7 @@ def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger, folder:
             if defect.never_run and defect.steps_hit(scenario):
                 return Replayed(Outcome.SKIPPED, f"the ledger says never to run {defect.id}")
 
-    own = [d for d in defects if path.resolve() in ((folder / n).resolve() for n in d.fixtures)]
+    own = [defect for defect in defects if defect.id in listed_by]
     runner.keep_warm_ups_off(lambda case: any(d.never_run and d.steps_hit(case) for d in defects))
     verdict = _run(runner, fixture)
     if not verdict.checked:

@@ -1,6 +1,6 @@
 """Where a search's scenarios come from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count
 from random import Random
@@ -9,11 +9,11 @@ from typing import NamedTuple
 from hypothesis.strategies import SearchStrategy
 
 from pagefuzz._errors import UsageError
-from pagefuzz._search.around import around
+from pagefuzz._search.around import around, conformed
 from pagefuzz._search.options import Options
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Layer, Scenario, Supports
-from pagefuzz.scenario._supports import layer_refusal
+from pagefuzz.scenario._supports import layer_refusal, refusal
 from pagefuzz.strategies._palette import Palette, of_model, to_compile
 from pagefuzz.strategies._scenarios import scenarios_within
 from pagefuzz.strategies._sizes import BUDGETS
@@ -30,13 +30,15 @@ class Round(NamedTuple):
 
 
 def next_round(supports: Supports, options: Options, backend: BackendInfo, number: int) -> Round:
-    key = f"{options.seed}/{options.stream}/{number}"
-    if options.around:
-        return Round(around(options.around, supports), key, count(1))
+    key, declared = f"{options.seed}/{options.stream}/{number}", backend.supports
+    if case := options.around:
+        subject = "the case to search around"
+        _require_taken(subject, lambda by: refusal(by, conformed(case, by)), supports, declared)
+        return Round(around(case, supports), key, count(1))
     huge = options.huge_pools and backend.free_bytes > _HUGE_POOL_BYTES
     budget = replace(BUDGETS[backend.device], huge_pools=huge)
     if options.model:
-        palette = _fitting(options.model, supports)
+        palette = _fitting(options.model, supports, declared)
         return Round(scenarios_within(supports, budget, palette), key, count(1))
     if "shapes" in supports.compiles_on:
         palette = to_compile(Random(key), supports)
@@ -45,9 +47,26 @@ def next_round(supports: Supports, options: Options, backend: BackendInfo, numbe
     return Round(scenarios_within(supports, budget), key, count(1))
 
 
-def _fitting(forms: tuple[tuple[Layer, ...], ...], supports: Supports) -> Palette:
+def _fitting(
+    forms: tuple[tuple[Layer, ...], ...], supports: Supports, declared: Supports
+) -> Palette:
     models = [model for layers in forms for model in of_model(layers).models]
-    refusals = [layer_refusal(supports, model) for model in models]
-    if all(refusals):
-        raise UsageError(f"the model has {refusals[0]}, which the backend does not take")
-    return Palette(tuple(m for m, refused in zip(models, refusals, strict=True) if not refused))
+
+    def refusal_of_all(by: Supports) -> str | None:
+        refusals = [layer_refusal(by, model) for model in models]
+        return refusals[0] if all(refusals) else None
+
+    _require_taken("the model", refusal_of_all, supports, declared)
+    return Palette(tuple(model for model in models if not layer_refusal(supports, model)))
+
+
+def _require_taken(
+    subject: str, refusal_by: Callable[[Supports], str | None], kept: Supports, declared: Supports
+) -> None:
+    if refused := refusal_by(declared):
+        raise UsageError(f"{subject} has {refused}, which the backend does not take")
+    if refused := refusal_by(kept):
+        raise UsageError(
+            f"{subject} has {refused}, which the backend takes but this search leaves out; "
+            "see --dtype and --head-dim"
+        )

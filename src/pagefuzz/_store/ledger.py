@@ -1,5 +1,6 @@
 """The ledger of known defects: which backends, which versions, and under what condition."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -45,6 +46,9 @@ class Defect(Record, frozen=True, kw_only=True):
         except InvalidSpecifier:
             cause = f"{self.versions!r} is not a range such as '>=2.7,<2.9' or '==2.8.3'"
             raise BadField(f"versions: {cause}") from None
+        for index, name in enumerate(self.architectures):
+            cause = f"{name!r} would match no device; write cpu, or as in sm90"
+            require(re.fullmatch(r"cpu|sm\d+", name), f"architectures[{index}]", cause)
         for index, comparison in enumerate(self.when):
             try:
                 conditions.parse(comparison)
@@ -81,6 +85,11 @@ class Defect(Record, frozen=True, kw_only=True):
             ) from None
         return SpecifierSet(self.versions).contains(version, prereleases=True)
 
+    def of(self, backend: BackendInfo) -> "Defect":
+        knobs = backend.supports.knobs.items()
+        defaults: Facts = {KNOB_PREFIX + name: values[0] for name, values in knobs}
+        return _DefectOfBackend(**msgspec.structs.asdict(self), default_knobs=defaults)
+
     def is_met_by(self, call: Facts) -> bool:
         return conditions.all_hold(self.when, call)
 
@@ -102,13 +111,7 @@ class Ledger(Record, frozen=True, kw_only=True):
     defects: tuple[Defect, ...] = msgspec.field(default=(), name="defect")
 
     def for_backend(self, backend: BackendInfo) -> list[Defect]:
-        knobs = backend.supports.knobs.items()
-        defaults: Facts = {KNOB_PREFIX + name: values[0] for name, values in knobs}
-        return [
-            _DefectOfBackend(**msgspec.structs.asdict(defect), default_knobs=defaults)
-            for defect in self.defects
-            if defect.applies_to(backend)
-        ]
+        return [defect.of(backend) for defect in self.defects if defect.applies_to(backend)]
 
 
 def load_ledger(folder: Path) -> Ledger:

@@ -102,14 +102,15 @@ def read_model(path: Path) -> ModelLayout:
     table, prefix = (inner, "text_config.") if isinstance(inner, dict) else (outer, "")
     with blaming(path):
         try:
-            config = convert(in_usual_keys(table), _Config)
+            usual = in_usual_keys(table)
+            config = convert(usual, _Config)
             kinds = _layer_kinds(config)
             layers = _with_readers(config, _layers(config, kinds))
         except BadField as error:
             raise BadField(f"{prefix}{error}") from None
 
     absorbed = _absorbed(config, layers)
-    notes = [*_notes(config, kinds), *_unread(config, table)]
+    notes = [*_notes(config, kinds), *_unread(config, usual)]
     if config.kv_lora_rank and not absorbed:
         notes.append("its latent cache is of a size that pagefuzz cannot represent")
     named = (each.get(key) for each in (table, outer) for key in ("dtype", "torch_dtype"))

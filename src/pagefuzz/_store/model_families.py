@@ -28,12 +28,14 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "mpt": {"alibi": True},
     "falcon": {"multi_query": True},
 }
+# GPT-2's names, which many later families kept.
+_OLDER_NAMES = {
+    "n_head": "num_attention_heads",
+    "n_layer": "num_hidden_layers",
+    "n_embd": "hidden_size",
+    "n_embed": "hidden_size",
+}
 _USUAL_NAMES = {
-    "bloom": {
-        "n_head": "num_attention_heads",
-        "n_layer": "num_hidden_layers",
-        "n_embed": "hidden_size",
-    },
     "mpt": {
         "n_heads": "num_attention_heads",
         "n_layers": "num_hidden_layers",
@@ -49,7 +51,8 @@ def in_usual_keys(table: dict[str, Any]) -> dict[str, Any]:
     family = str(table.get("model_type"))
     if family == "mpt" and isinstance(inner := table.get("attn_config"), dict):
         table = table | inner | {"multi_query": inner.get("attn_type") == "multiquery_attention"}
-    names = _USUAL_NAMES.get(family, {})
+    names = {old: usual for old, usual in _OLDER_NAMES.items() if usual not in table}
+    names |= _USUAL_NAMES.get(family, {})
     table = FAMILY_DEFAULTS.get(family, {}) | {names.get(k, k): v for k, v in table.items()}
     if family == "falcon" and table.get("new_decoder_architecture"):
         return table | {"multi_query": False}

@@ -85,7 +85,7 @@ class Child:
             death = self._death()
             if self._process.exitcode == -signal.SIGKILL:
                 # Nobody but the kernel's out-of-memory killer, or an operator, sends this one.
-                return Verdict(out_of_memory=True, poisoned=True)
+                return Verdict(out_of_memory=True, shortage=death, poisoned=True)
             failure = Failure(check="crash", message=death, origin=death, log=self._log_tail())
         except TimeoutError:
             if phase is not Phase.BACKEND:
