@@ -9,6 +9,8 @@ OPT_IN_CHECKS = get_args(OptInCheck)
 FATAL_CHECKS = ("crash", "hang")
 # The `origin` of an error that is a breach of the adapter protocol.
 PROTOCOL = "protocol"
+# Whether to judge by the literal oracle on the CPU, and to diagnose what is wrong.
+Explain = bool | Literal["without diagnosis"]
 FLAWS: dict[Flaw, str] = {
     "int64_table": "an int64 page table",
     "int64_lengths": "int64 lengths",

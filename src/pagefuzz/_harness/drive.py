@@ -15,6 +15,7 @@ from pagefuzz._harness.frames import Frame, LayerTensors
 from pagefuzz._harness.overruns import GuardedAllocations, Overruns
 from pagefuzz._harness.results import accept_result
 from pagefuzz._harness.staging import Stage, Staged
+from pagefuzz._verdict import Explain
 from pagefuzz.backends._protocol import AdapterFactory, Batch, Limits, Model
 from pagefuzz.scenario import Bucket, Supports
 from pagefuzz.scenario._geometry import cache_owner
@@ -38,7 +39,7 @@ class BackendRaised(Exception):
 
 class Driver:
     def __init__(
-        self, stage: Stage, factory: AdapterFactory, supports: Supports, explain: bool = False
+        self, stage: Stage, factory: AdapterFactory, supports: Supports, explain: Explain = False
     ) -> None:
         self.stage, self.factory, self.supports, self.explain = stage, factory, supports, explain
         self.scenario, self.device, self.layers = stage.scenario, stage.device, stage.inputs.layers

@@ -15,7 +15,7 @@ from pagefuzz._diagnosis.diagnose import diagnose
 from pagefuzz._harness.answers import OracleCall, Unanswered, calls_by_step, calls_by_stretch
 from pagefuzz._harness.drive import Driver
 from pagefuzz._harness.memory_checks import cache_failure, frame_failure, frame_was_changed
-from pagefuzz._verdict import Failure, Verdict
+from pagefuzz._verdict import Explain, Failure, Verdict
 from pagefuzz.oracle._bound import error_ratio
 
 _LARGEST_REPORTED_RATIO = 1e9
@@ -33,15 +33,14 @@ class _Comparison:
         return error_ratio(self.actual, self.exact, self.bound)
 
 
-def judge(driver: Driver, *, explain: bool) -> Verdict:
-    """With `explain`, answers come from the literal oracle and failures are diagnosed."""
+def judge(driver: Driver, *, explain: Explain) -> Verdict:
     try:
         return _verdict(driver, explain)
     except Unanswered:
         # If the oracle fails on data that the backend never had in reach, the fault is ours.
         inputs = Inputs(driver.scenario, torch.device("cpu"))
         for call in calls_by_step(inputs, len(driver.observed)):
-            call.require_answered(int(_answered(call.answer(driver.supports, explain).out)))
+            call.require_answered(int(_answered(call.answer(driver.supports, bool(explain)).out)))
         message = "the backend wrote to memory that it was not given, and hit the oracle's data"
         return Verdict(failures=(Failure(check="guards", message=message),), poisoned=True)
 
@@ -50,7 +49,7 @@ def _answered(exact: Tensor) -> Tensor:
     return (exact.sum((1, 2)).abs() < torch.inf).sum()
 
 
-def _verdict(driver: Driver, explain: bool) -> Verdict:
+def _verdict(driver: Driver, explain: Explain) -> Verdict:
     overruns, damage = _stray_writes(driver)
     # Later answers come from a damaged cache, so they would only repeat that failure.
     inputs, steps = (
@@ -64,7 +63,7 @@ def _verdict(driver: Driver, explain: bool) -> Verdict:
         # Many steps at once are quicker, but only one at a time says where an answer is wrong.
         verdict, wrong = _compare(driver, calls_by_stretch(inputs), literal=False)
     if verdict is None or wrong:
-        verdict, wrong = _compare(driver, calls_by_step(inputs, steps), literal=explain)
+        verdict, wrong = _compare(driver, calls_by_step(inputs, steps), literal=bool(explain))
     wrong.sort(key=lambda comparison: comparison.check != "output")
     failures = [_wrong_answer(driver, comparison, explain) for comparison in wrong]
     return replace(verdict, failures=(*overruns, *filter(None, [damage]), *failures))
@@ -130,7 +129,7 @@ def _comparisons(driver: Driver, call: OracleCall, literal: bool) -> Iterator[_C
         )
 
 
-def _wrong_answer(driver: Driver, comparison: _Comparison, explain: bool) -> Failure:
+def _wrong_answer(driver: Driver, comparison: _Comparison, explain: Explain) -> Failure:
     (step,), layer = comparison.call.steps, comparison.call.layer
     ratio = comparison.ratio()
     token, head, channel = map(int, np.unravel_index(int(ratio.argmax()), ratio.shape))
@@ -154,7 +153,8 @@ def _wrong_answer(driver: Driver, comparison: _Comparison, explain: bool) -> Fai
             tuple(round(value, 2) for value in tokens.amax(0).tolist()) if len(tokens) else ()
             for tokens in by_head[: ends[-1]].split(q_lens.tolist())
         )
-        diagnosis = diagnose(driver, comparison.check, step, layer, by_head)
+        if explain is True:
+            diagnosis = diagnose(driver, comparison.check, step, layer, by_head)
     return Failure(
         check=comparison.check,
         message=message,

@@ -16,7 +16,7 @@ from pagefuzz._harness.judge import judge
 from pagefuzz._harness.retakes import Isolating, Repeating, Retaking
 from pagefuzz._harness.staging import Stage
 from pagefuzz._logs import is_plumbing, portable
-from pagefuzz._verdict import FLAWS, PROTOCOL, Failure, Verdict
+from pagefuzz._verdict import FLAWS, PROTOCOL, Explain, Failure, Verdict
 from pagefuzz.backends._protocol import AdapterFactory, AdapterMistake, Unsupported
 from pagefuzz.scenario import Scenario, Supports
 
@@ -27,7 +27,7 @@ def run_scenario(
     scenario: Scenario,
     device: torch.device,
     *,
-    explain: bool = False,
+    explain: Explain = False,
     on_backend: Callable[[bool], None] = lambda running: None,
 ) -> Verdict:
     """With `explain`, the oracle runs on the CPU, where no wild write on the GPU can reach it."""

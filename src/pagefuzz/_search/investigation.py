@@ -17,7 +17,7 @@ from pagefuzz._shrink.shrink import Shrunk, shrink
 from pagefuzz._shrink.structure import drop_chunks
 from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable
 from pagefuzz._store.fixture import FORMAT, Fixture, Recurrence
-from pagefuzz._verdict import FATAL_CHECKS, Failure
+from pagefuzz._verdict import FATAL_CHECKS, Explain, Failure
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz._worker.worker import MANY_SPARES, Worker, decoded
 from pagefuzz.scenario import Scenario, Supports
@@ -76,7 +76,8 @@ class Investigation:
         self.seconds = SHRINK_SECONDS.get(seen.failure.check, DEFAULT_SHRINK_SECONDS)
         self.worker.keep_spares(MANY_SPARES if seen.failure.check in FATAL_CHECKS else 2)
         try:
-            case = self._confirmed(seen) or self._with_history(seen, earlier)
+            # A large case takes seconds to diagnose, and is about to be replaced.
+            case = self._confirmed(seen, "without diagnosis") or self._with_history(seen, earlier)
             if case is None:
                 return replace(seen, intermittent=Recurrence(failed=1, runs=1 + self._most_runs()))
             on_confirmed(case)
@@ -130,7 +131,7 @@ class Investigation:
         return {"hang": 1, "crash": 5}.get(self.wanted.check, _RECURRENCE_RUNS)
 
     def _failure(
-        self, scenario: Scenario, *, explain: bool = False, timeout: float | None = None
+        self, scenario: Scenario, *, explain: Explain = False, timeout: float | None = None
     ) -> Failure | None:
         verdict = self.without_excused(scenario, self.worker.run(scenario, explain, timeout))
         if not verdict.checked:
@@ -146,7 +147,7 @@ class Investigation:
         for scenario in earlier:
             self.worker.run(scenario)
 
-    def _confirmed(self, case: Case) -> Case | None:
+    def _confirmed(self, case: Case, explain: Explain = True) -> Case | None:
         """Runs it in a fresh process against the CPU oracle; often, unless it always fails."""
         self._start_after(case.preceded_by)
         steady = 1 if self.wanted.check in FATAL_CHECKS or case.preceded_by else _CONFIRMATIONS
@@ -154,7 +155,8 @@ class Investigation:
         while runs < (steady if len(failures) == runs else self._most_runs()):
             runs += 1
             try:
-                failures += filter(None, [self._failure(case.scenario, explain=not failures)])
+                failure = self._failure(case.scenario, explain=False if failures else explain)
+                failures += filter(None, [failure])
             except Untestable:
                 continue
         if not failures:

@@ -29,6 +29,7 @@ def thin_out(trial: Trial) -> None:
     trial.attempt(
         edits.map_layers(trial.best, lambda each: edits.with_heads(each, min(1, each.kv_heads), 1))
     )
+    merge_rows(trial)
     start = trial.best
     lower(trial, edits.most_rows(start), 1, lambda count: _first_rows(start, count))
 

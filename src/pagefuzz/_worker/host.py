@@ -16,7 +16,7 @@ from packaging.version import Version
 from pagefuzz._errors import UsageError
 from pagefuzz._harness import device as devices
 from pagefuzz._harness.run import run_scenario
-from pagefuzz._verdict import Verdict
+from pagefuzz._verdict import Explain, Verdict
 from pagefuzz._worker.messages import BackendInfo, Target, Unavailable
 from pagefuzz.backends import _registry
 from pagefuzz.backends._function import FunctionAdapter
@@ -78,7 +78,7 @@ class Host:
     def run(
         self,
         scenario: Scenario,
-        explain: bool = False,
+        explain: Explain = False,
         on_backend: Callable[[bool], None] = lambda running: None,
     ) -> Verdict:
         factory, supports = self.backend.factory, self.backend.supports

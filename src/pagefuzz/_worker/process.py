@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, wait
 
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._logs import is_ours, portable
-from pagefuzz._verdict import Failure, Verdict
+from pagefuzz._verdict import Explain, Failure, Verdict
 from pagefuzz._worker.context import start
 from pagefuzz._worker.messages import BackendInfo, Phase, Target
 
@@ -54,7 +54,7 @@ class Child:
         assert isinstance(info, BackendInfo)
         return info
 
-    def submit(self, encoded_scenario: bytes, explain: bool) -> None:
+    def submit(self, encoded_scenario: bytes, explain: Explain) -> None:
         assert self.info
         # If the child has died, `collect` says how.
         with contextlib.suppress(ConnectionError):

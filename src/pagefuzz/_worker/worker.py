@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pagefuzz._values import DEFAULT_TIMEOUT
-from pagefuzz._verdict import FLAWS, Failure, Verdict
+from pagefuzz._verdict import FLAWS, Explain, Failure, Verdict
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.process import Child
 from pagefuzz._worker.seats import gpus, take_seat
@@ -84,12 +84,12 @@ class Worker:
         return self._history
 
     def run(
-        self, scenario: Scenario, explain: bool = False, timeout: float | None = None
+        self, scenario: Scenario, explain: Explain = False, timeout: float | None = None
     ) -> Verdict:
         self.submit(scenario, explain)
         return self.collect(timeout)
 
-    def submit(self, scenario: Scenario, explain: bool = False) -> None:
+    def submit(self, scenario: Scenario, explain: Explain = False) -> None:
         self._compile_for(scenario, may_leave=False)
         self._send(scenario, explain)
 
@@ -111,7 +111,7 @@ class Worker:
             self._child = None
         return verdict
 
-    def _send(self, scenario: Scenario, explain: bool) -> None:
+    def _send(self, scenario: Scenario, explain: Explain) -> None:
         if self._child is None or len(self._history) >= _LONGEST_HISTORY:
             self._discard()
             while len(self._spares) <= self._wanted_spares:
