@@ -1,5 +1,7 @@
 """Of the scenarios drawn, the unfamiliar ones run first."""
 
+from itertools import product
+
 from building import eager, layer, pool, row, scenario
 from sampling import EVERYTHING, sample
 
@@ -51,16 +53,19 @@ def test_the_chosen_cover_more_than_as_many_unchosen_and_none_runs_twice():
 
 
 def test_axes_of_equal_length_are_a_trait():
-    def has_equal_axes(heads):
+    axes = ["pages", "slots", "tokens", "heads", "channels"]
+    possible = list(product(["NHD", "HND", "q"], axes, axes))
+
+    def equal_axes(heads):
         case = scenario(
             eager(row(0, 1, 3, [1])),
             layers=[layer(q_heads=heads, kv_heads=heads)],
             pools=[pool(page_size=4, pages=9)],
         )
-        return hash_of(("equal_axes", ("NHD", "slots", "heads"))) in traits_of([case])
+        traits = traits_of([case])
+        return {value for value in possible if hash_of(("equal_axes", value)) in traits}
 
-    assert has_equal_axes(4)
-    assert not has_equal_axes(3)
+    assert (equal_axes(4), equal_axes(3)) == ({("NHD", "slots", "heads")}, set())
 
 
 def test_a_wide_layer_does_not_wait_for_small_novelties():
