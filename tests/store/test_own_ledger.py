@@ -17,7 +17,6 @@ def test_each_fixture_meets_the_condition_of_its_entry(defect):
     for fixture in (load_fixture(FOLDER / name) for name in defect.fixtures):
         # A case that sets no knob runs with the backend's first values, which need its library.
         when = [each for each in defect.when if fixture.scenario.knobs or "knobs." not in each]
-        scenarios = (*fixture.preceded_by, fixture.scenario)
-        assert any(map(replace(defect, when=tuple(when)).steps_hit, scenarios))
+        assert any(map(replace(defect, when=tuple(when)).steps_hit, fixture.scenarios))
         assert fixture.backend in defect.backends
         assert fixture.failure.check in defect.checks

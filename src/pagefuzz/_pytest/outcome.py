@@ -52,11 +52,13 @@ class Outcomes:
         if path := self._settings.report:
             with self._noting_problems():
                 write_atomically(Path(path), render(reports, self._settings.seed or 0))
-        self.fail(session)
+        self._fail_on_problems(session)
 
-    def fail(self, session: pytest.Session, *problems: str) -> None:
-        """Fails the run if these or any earlier problems exist."""
-        self._problems += problems
+    def fail(self, session: pytest.Session, problem: str) -> None:
+        self._problems.append(problem)
+        self._fail_on_problems(session)
+
+    def _fail_on_problems(self, session: pytest.Session) -> None:
         if self._problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
@@ -68,7 +70,9 @@ class Outcomes:
             for finding, is_own in self._merger.findings_of(search)
             if is_own and search not in self._failed_tests
         ]
-        lines = [*unfinished, f"seed {self._settings.seed}", summary_text(reports)] * bool(reports)
+        lines = (
+            [*unfinished, f"seed {self._settings.seed}", summary_text(reports)] if reports else []
+        )
         if not self._has_fixtures:
             folder = from_root(Path(self._settings.regressions), self._config)
             lines.append(f"no fixtures were there to replay in {folder}")

@@ -46,7 +46,7 @@ class Writer:
         assert order.fixture.failure is not None
         self.order, self.fixture, self.failure = order, order.fixture, order.fixture.failure
         self.adapter = Adapter(order.spec)
-        scenarios = (*self.fixture.preceded_by, self.fixture.scenario)
+        scenarios = self.fixture.scenarios
         self.cases = [Case(scenario, self.adapter.supports) for scenario in scenarios]
         self.buckets = list(dict.fromkeys(b for each in scenarios for b in buckets(each)))
         self.capture = "capture"

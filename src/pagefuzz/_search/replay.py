@@ -55,9 +55,10 @@ def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger, folder:
     result = _judged(runner, fixture, ledger.for_backend(runner.info), listing.keys())
     if result.outcome is Outcome.SKIPPED:
         return result
-    failed = result.outcome is not Outcome.PASSED
-    slips = [_slip(each, fixture, runner.info) for each in listing.values() if failed]
-    return replace(result, detail="; ".join(filter(None, [result.detail, *ignored, *slips])))
+    remarks: list[str | None] = [result.detail, *ignored]
+    if result.outcome is not Outcome.PASSED:
+        remarks += [_slip(each, fixture, runner.info) for each in listing.values()]
+    return replace(result, detail="; ".join(filter(None, remarks)))
 
 
 def _ignored_knobs(fixture: Fixture, path: Path, backend: BackendInfo) -> Iterator[str]:
@@ -78,8 +79,7 @@ def _slip(defect: Defect, fixture: Fixture, backend: BackendInfo) -> str | None:
         return (
             f"the ledger lists it under {defect.id}, but only for {' '.join(filter(None, scope))}"
         )
-    scenarios = (*fixture.preceded_by, fixture.scenario)
-    if not any(map(defect.of(backend).steps_hit, scenarios)):
+    if not any(map(defect.of(backend).steps_hit, fixture.scenarios)):
         return f"it does not meet the `when` of {defect.id}, so a search will find it again"
     return None
 
@@ -87,8 +87,7 @@ def _slip(defect: Defect, fixture: Fixture, backend: BackendInfo) -> str | None:
 def _judged(
     runner: Runner, fixture: Fixture, defects: list[Defect], listed_by: Collection[str]
 ) -> Replayed:
-    scenarios = (*fixture.preceded_by, fixture.scenario)
-    for scenario in scenarios:
+    for scenario in fixture.scenarios:
         if refused := refusal(runner.info.supports, scenario):
             return Replayed(Outcome.SKIPPED, f"the backend does not take {refused}")
         for defect in defects:

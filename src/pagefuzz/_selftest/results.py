@@ -57,7 +57,7 @@ class Catch(msgspec.Struct, kw_only=True):
     def of(cls, finding: Finding, planted: Planted) -> Self:
         fixture = finding.fixture
         assert fixture.failure is not None
-        size = Size.of([*fixture.preceded_by, fixture.scenario])
+        size = Size.of(fixture.scenarios)
         return cls(
             failure=fixture.failure,
             size=size,

@@ -44,6 +44,11 @@ class Fixture(Record, frozen=True, kw_only=True):
     preceded_by: tuple[Scenario, ...] = ()
     scenario: Scenario
 
+    @property
+    def scenarios(self) -> tuple[Scenario, ...]:
+        """In the order in which they run."""
+        return (*self.preceded_by, self.scenario)
+
 
 def parse_fixture(path: Path, table: dict[str, Any]) -> Fixture:
     """From a saved fixture, or from an incident."""

@@ -44,6 +44,7 @@ def layer_by_id(scenario: Scenario, layer_id: int) -> Layer:
 
 
 def live_rows(step: Step) -> list[Row]:
+    # Called for every step drawn, and several times as quick as asking `is_padding`.
     return [row for row in step.rows if row.request is not None]
 
 
