@@ -1,14 +1,12 @@
 """The searches of one `pagefuzz fuzz`, with findings printed as they come."""
 
-import tempfile
 from collections.abc import Sequence
 from functools import partial
-
-from hypothesis.configuration import set_hypothesis_home_dir
 
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import UsageError
 from pagefuzz._report.text import finding_text, plural, printable
+from pagefuzz._search.drawer import no_hypothesis_folder
 from pagefuzz._search.jobs import Job, plan_jobs, run_jobs
 from pagefuzz._search.merging import Merger, stored_names, total
 from pagefuzz._search.options import Options
@@ -30,14 +28,13 @@ class Searches:
 
     def run(self, device: str | None, at_once: int) -> None:
         try:
-            with self._progress, tempfile.TemporaryDirectory() as home:
+            with self._progress, no_hypothesis_folder():
                 targets = [Target(spec, device) for spec in self._unsearched]
                 targets = [each for each in targets if self._required or self._loads(each)]
                 self._jobs = plan_jobs(targets, self._options, at_once, self._required)
                 if at_once > 1:
-                    run_jobs(self._jobs, at_once, self._ledger, home, self._show_all)
+                    run_jobs(self._jobs, at_once, self._ledger, self._show_all)
                 else:
-                    set_hypothesis_home_dir(home)
                     for job in self._jobs:
                         job.run(self._ledger, partial(self._show_one, job))
                         self._show_one(job, "done")

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from hypothesis.configuration import set_hypothesis_home_dir
-
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.outputs import require_writable_files, write_json
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import UsageError
+from pagefuzz._search.drawer import no_hypothesis_folder
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import inventory
 from pagefuzz._selftest.results import Outcome, Totals
@@ -31,8 +30,7 @@ def run(arguments: Namespace) -> Exit:
     chosen = _chosen(everything, arguments.only)
     seeds = list(dict.fromkeys(arguments.seed or [_DEFAULT_SEED]))
     outcomes, table, interrupted = list[Outcome](), Table(chosen), False
-    with Progress() as progress, tempfile.TemporaryDirectory() as folder:
-        set_hypothesis_home_dir(folder)
+    with Progress() as progress, no_hypothesis_folder(), tempfile.TemporaryDirectory() as folder:
         bench = Bench(
             folder=Path(folder),
             use_gpu=has_gpu and arguments.device != "cpu",

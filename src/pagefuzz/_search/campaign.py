@@ -4,36 +4,30 @@ import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 
 from pagefuzz._errors import UsageError
 from pagefuzz._search.casebook import Casebook
 from pagefuzz._search.conventions import first_miss
 from pagefuzz._search.coverage import classes_of
-from pagefuzz._search.drawing import feed
+from pagefuzz._search.drawer import Drawer
 from pagefuzz._search.identity import RACE, condition_of, may_explain
 from pagefuzz._search.investigation import Case, Investigation
 from pagefuzz._search.opt_ins import OptIns
 from pagefuzz._search.options import Options, declared_slack, narrowed
 from pagefuzz._search.probe import Probe, as_advice
 from pagefuzz._search.results import BackendReport, Finding
-from pagefuzz._search.sources import next_round
 from pagefuzz._search.steering import Steering
-from pagefuzz._search.variety import Variety
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._supports import refusal
-from pagefuzz.strategies._sizes import BUDGETS
 
 # Which lookalikes of a finding are shrunk too, in case one of them is another defect.
 _RECHECKED_DUPLICATES = (3, 12, 48)
 _GIVE_UP_AFTER_UNCHECKED = 3000
 _COMPILING_WORTH_A_NOTE = 5.0
-# Draws and runs both vary a hundredfold in length, so a short queue keeps both sides busy.
-_MOST_DRAWN_AHEAD = 16
-_SECONDS_A_DRAW = 0.01
 _MOST_PARKED = 200
 
 
@@ -58,10 +52,9 @@ class Campaign:
             report.graphs = "cuda" if worker.info.device == "cuda" else "recorder"
         worker.on_compile = lambda what: on_progress(f"compiling or loading: {what}")
         worker.keep_warm_ups_off(self.steering.must_never_run)
-        self._variety = Variety(BUDGETS[worker.info.device])
         self._opt_ins = OptIns(options.checks)
         self._running: Scenario | None = None
-        self._drawn, self._parked = deque[Scenario](), deque[Scenario]()
+        self._parked = deque[Scenario]()
         # A search by examples repeats exactly, so no clock may decide what it runs, or when.
         self._goes_by_clock = options.examples is None
         self._unchecked_in_a_row = 0
@@ -75,11 +68,10 @@ class Campaign:
             self._submit(self._steered(self.options.around))
         elif not self.options.model and not self._check_conventions():
             return
-        number = 0
-        while self._wants_more():
-            number += 1
-            self._run_round(number)
-        self._collect()
+        while self._goes_on():
+            with closing(Drawer(self.supports, self.options, self.worker.info)) as drawer:
+                while drawer.supports is self.supports and self._goes_on():
+                    self._offer(drawer.take())
         # However late their kernels were ready, a clean run must have tried them.
         while self._parked and len(self.report.findings) < self.options.max_findings:
             self._submit(self._steered(self._parked.popleft()))
@@ -89,15 +81,6 @@ class Campaign:
                 f"kernels were compiled for {self._compiling:.0f} s during the search; "
                 "with those cached, a run checks more"
             )
-
-    def _run_round(self, number: int) -> None:
-        supports = self.supports
-        strategy, key, turns = next_round(supports, self.options, self.worker.info, number)
-
-        def offer(scenario: Scenario) -> bool:
-            return self._offer(scenario) and self.supports is supports and bool(next(turns, 0))
-
-        feed(strategy, key, offer if self.options.around else self._variety.choosing_for(offer))
 
     @contextmanager
     def _clock_stopped(self) -> Iterator[None]:
@@ -126,26 +109,26 @@ class Campaign:
             and self._unchecked_in_a_row < _GIVE_UP_AFTER_UNCHECKED
         )
 
-    def _offer(self, drawn: Scenario) -> bool:
-        """The worker runs one scenario while Hypothesis draws the next ones."""
-        self._drawn.append(drawn)
-        while self._drawn and self._is_time_for_the_next():
+    def _goes_on(self) -> bool:
+        """Nothing is left running if not."""
+        if not self._wants_more():
             self._collect()
-            if not self._wants_more():
-                return False
-            scenario = self._steered(self._drawn.popleft())
-            if scenario and self._goes_by_clock and not self._is_ready_for(scenario):
-                self._parked.append(scenario)
-                if len(self._parked) <= _MOST_PARKED:
-                    continue
-                scenario = self._steered(self._parked.popleft())
-            self._submit(scenario)
-        return True
+        return self._wants_more()
 
-    def _is_time_for_the_next(self) -> bool:
-        if self._running is None or len(self._drawn) > _MOST_DRAWN_AHEAD * self._goes_by_clock:
-            return True
-        return self.worker.has_answered(_SECONDS_A_DRAW if len(self._drawn) > 1 else 0)
+    def _offer(self, drawn: Scenario) -> None:
+        """It is steered while the worker still runs the one before."""
+        scenario = self._steered(drawn)
+        if self._collect():
+            # That failure may have ended the search, or added to what it avoids.
+            if not self._wants_more():
+                return
+            scenario = scenario and self._steered(scenario)
+        if scenario and self._goes_by_clock and not self._is_ready_for(scenario):
+            self._parked.append(scenario)
+            if len(self._parked) <= _MOST_PARKED:
+                return
+            scenario = self._steered(self._parked.popleft())
+        self._submit(scenario)
 
     def _is_ready_for(self, scenario: Scenario) -> bool:
         # Where every shape compiles, no other scenario is ready either.
@@ -167,13 +150,16 @@ class Campaign:
             self.report.dropped += 1
         self.on_progress("searching")
 
-    def _collect(self) -> None:
+    def _collect(self) -> bool:
+        """Returns whether a scenario failed."""
         scenario, self._running = self._running, None
-        if scenario is not None:
-            verdict = self.steering.without_excused(scenario, self.worker.collect(), counted=True)
-            self._tally(scenario, verdict)
-            self._read_clock()
-            self._follow_up(scenario, verdict.failures)
+        if scenario is None:
+            return False
+        verdict = self.steering.without_excused(scenario, self.worker.collect(), counted=True)
+        self._tally(scenario, verdict)
+        self._read_clock()
+        self._follow_up(scenario, verdict.failures)
+        return bool(verdict.failures)
 
     def _tally(self, scenario: Scenario, verdict: Verdict) -> None:
         self.report.add(scenario, self._classes, verdict)

@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from hypothesis.configuration import set_hypothesis_home_dir
-
 from pagefuzz._errors import ToolError
 from pagefuzz._search.fuzzing import fuzz_backend
 from pagefuzz._search.options import Options
@@ -66,7 +64,7 @@ def plan_jobs(
 
 
 def run_jobs(
-    jobs: Sequence[Job], at_once: int, ledger: Ledger, home: str, on_news: Callable[[Job], None]
+    jobs: Sequence[Job], at_once: int, ledger: Ledger, on_news: Callable[[Job], None]
 ) -> None:
     """Keeps each job's `report` up to date, also when this is interrupted."""
     waiting, running = list(jobs), dict[Connection, tuple[Job, BaseProcess]]()
@@ -95,7 +93,7 @@ def run_jobs(
             while waiting and len(running) < at_once:
                 job = waiting.pop(0)
                 with _uninterrupted():
-                    process, connection = start(_work, job, ledger, home, loads_torch=False)
+                    process, connection = start(_work, job, ledger, loads_torch=False)
                     running[connection] = (job, process)
             on_news(listen(stopping=False))
     finally:
@@ -131,9 +129,8 @@ def _uninterrupted() -> Iterator[None]:
             signal.raise_signal(caught[0])
 
 
-def _work(connection: Connection, job: Job, ledger: Ledger, home: str) -> None:
+def _work(connection: Connection, job: Job, ledger: Ledger) -> None:
     die_with_parent()
-    set_hypothesis_home_dir(home)
     last_sent = 0.0
 
     def send(activity: str) -> None:

@@ -1,6 +1,7 @@
 """The child's main loop. The fork server imports this once, so a child starts with torch loaded."""
 
 import faulthandler
+import gc
 import os
 import resource
 import signal
@@ -43,6 +44,8 @@ def serve(connection: Connection, target: Target, log_path: str) -> None:
         host = Host(target)
         connection.send(host.info)
         host.warm_up()
+        # Otherwise every full collection walks all that torch and the library imported.
+        gc.freeze()
         compiles = CompileWatch(lambda on: connection.send(Phase.COMPILER if on else Phase.BACKEND))
         while True:
             encoded, explain = connection.recv()

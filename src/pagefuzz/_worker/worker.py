@@ -97,10 +97,6 @@ class Worker:
         """Loads the kernels that are built, and leaves others compiling. Nothing may be running."""
         return self._compile_for(scenario, may_leave=True)
 
-    def has_answered(self, within: float) -> bool:
-        assert self._child is not None
-        return self._child.has_answered(within)
-
     def collect(self, timeout: float | None = None) -> Verdict:
         assert self._child is not None
         verdict = self._child.collect(timeout or self.timeout)

@@ -81,7 +81,7 @@ class Pool(Record, frozen=True, kw_only=True):
     pages_per_block: int = 1
 
 
-class Row(Record, frozen=True, kw_only=True):
+class Row(Record, frozen=True, kw_only=True, gc=False):
     """The last `q_len` of a request's `kv_len` tokens, with its page ids in each pool."""
 
     request: int | None
