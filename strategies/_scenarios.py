@@ -26,12 +26,16 @@ from pagefuzz.strategies._sizes import BUDGETS, HISTORY, PROFILES, Budget, Profi
 _SEED_BYTES = 6
 # A seed, a byte that caps the size, and for each feature a byte that forbids it when it is zero.
 _DIALS = st.binary(min_size=_SEED_BYTES + 1 + len(Feature), max_size=_SEED_BYTES + 1 + len(Feature))
-_INTENTIONS = st.builds(
-    Intention,
-    st.sampled_from([*Event, Event.FINISH, Event.FINISH, Event.ADMIT, Event.REPLACE]),
-    st.sampled_from([*Mix, Mix.DECODE, Mix.MIXED]),
+_EVENTS = (*Event, Event.FINISH, Event.FINISH, Event.ADMIT, Event.REPLACE)
+_MIXES = (*Mix, Mix.DECODE, Mix.MIXED)
+# One draw for each, since Hypothesis's own work is a third of a scenario's.
+_INTENTIONS = st.lists(
+    st.sampled_from([Intention(event, mix) for event in _EVENTS for mix in _MIXES]),
+    min_size=1,
+    max_size=HISTORY.steps,
 )
-_HUGE_POOL_ELEMENTS = 2**31
+# Of the larger of K and V. That is past 2³¹ elements in any dtype.
+_HUGE_HALF_BYTES = 2**32
 _DRAFTS = (2, 3, 4, 5, 8)
 _LONG_ROW = 1024
 
@@ -52,7 +56,7 @@ def scenarios_within(
     draw: st.DrawFn, supports: Supports, budget: Budget, palette: Palette | None = None
 ) -> Scenario:
     dials = draw(_DIALS)
-    intentions = draw(st.lists(_INTENTIONS, min_size=1, max_size=HISTORY.steps))
+    intentions = draw(_INTENTIONS)
     # Most of Hypothesis's examples are small mutations of the last one. Size and features follow
     # from all that was drawn, so each mutation is a new scenario; the dials let it shrink them.
     rng = Random(f"{dials[:_SEED_BYTES].hex()} {intentions}")
@@ -202,7 +206,9 @@ def _pool_blocks(
     if Feature.LARGE_POOL in features:
         total = max(total, spread(rng, max(1, affordable // 16), max(1, affordable)))
         if budget.huge_pools and len(cached) == 1 and rng.random() < 0.3 and block_elements > 64:
-            total = used + 2 + _HUGE_POOL_ELEMENTS // block_elements
+            (layer,) = cached
+            widest = tokens * layer.kv_heads * max(layer.head_dim, layer.value_dim)
+            total = used + 2 + _HUGE_HALF_BYTES // (widest * (1 if layer.cache_dtype else 2))
     if supports.max_pool_tokens:
         total = min(total, supports.max_pool_tokens // tokens)
     return max(total, used + 1)

@@ -1,9 +1,13 @@
 """What lies in memory that a row does not own, at each level."""
 
+import numpy as np
 import pytest
 import torch
 from building import eager, layer, pool, row, scenario
-from scenario_data import calls_of, seen_by_a_backend
+from scenario_data import CPU, calls_of, seen_by_a_backend
+
+from pagefuzz._data.inputs import Inputs
+from pagefuzz._data.tokens import DECOY_PERIOD, decoy_ids
 
 # Request 1 finishes and leaves page 5; request 0 outgrows its window and leaves page 2.
 STEPS = (
@@ -85,3 +89,14 @@ def test_padding_tokens_carry_nan_only_at_the_level_that_allows_it(nan_free_page
     assert call.q.isfinite().all()
     for half in (call.k, call.v):
         assert half.isnan().flatten(1).any(1).tolist() == [False] * 4 + [nan_free_pages]
+
+
+@pytest.mark.parametrize("pages", [12, 3000, DECOY_PERIOD, DECOY_PERIOD + 5, 3 * DECOY_PERIOD + 5])
+@pytest.mark.parametrize(("storage", "layout"), [("separate", "NHD"), ("interleaved", "HND")])
+def test_every_free_slot_holds_its_own_decoy_in_a_pool_of_any_size(pages, storage, layout):
+    pools = [pool(3, pages, storage=storage, layout=layout)]
+    history = scenario(eager(row(0, 1, 1, [1])), layers=[layer(kv_heads=2)], pools=pools)
+    (call,), vectors = seen_by_a_backend(history), Inputs(history, CPU).vectors[0]
+    decoys = decoy_ids(np.arange(6, 3 * pages))
+    assert torch.equal(call.k[2:].flatten(0, 1), vectors.keys(decoys))
+    assert torch.equal(call.v[2:].flatten(0, 1), vectors.values(decoys))

@@ -8,6 +8,8 @@ from sampling import EVERY_FEATURE, EVERYTHING, sample
 
 from pagefuzz import Supports
 from pagefuzz._search.drawing import feed
+from pagefuzz.scenario._geometry import cached_layers
+from pagefuzz.scenario._validate import validate
 from pagefuzz.strategies._scenarios import scenarios_within
 from pagefuzz.strategies._sizes import BUDGETS
 
@@ -57,3 +59,18 @@ def test_on_a_gpu_live_pages_lie_past_2_to_the_31_elements():
         return row.pages[layer.pool][-1] * pool.page_size * layer.kv_heads * layer.head_dim >= 2**31
 
     assert reaches(EVERYTHING, replace(BUDGETS["cuda"], huge_pools=True), any_call(is_far))
+
+
+@pytest.mark.parametrize("cache_dtypes", [(), ["float8_e4m3fn"]])
+def test_a_huge_pool_has_4_gib_in_the_wider_of_k_and_v(cache_dtypes):
+    supports = Supports(head_dims=(), head_dim_pairs=[(64, 512)], cache_dtypes=cache_dtypes)
+
+    def is_huge(scenario):
+        (layer, *_), gib = cached_layers(scenario), 2**30
+        pool, element = scenario.pools[layer.pool], 1 if layer.cache_dtype else 2
+        values = pool.pages * pool.page_size * layer.kv_heads * layer.value_dim * element
+        assert values < 5 * gib
+        validate(scenario)
+        return values > 4 * gib and bool(layer.cache_dtype) == bool(cache_dtypes)
+
+    assert reaches(supports, replace(BUDGETS["cuda"], huge_pools=True), is_huge)

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pagefuzz._data.masks import step_mask
 from pagefuzz._data.queries import queries
 from pagefuzz._data.timeline import Timeline
+from pagefuzz._data.tokens import DECOY_PERIOD, decoy_ids
 from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
 from pagefuzz.scenario import Layer, Scenario
@@ -62,6 +64,8 @@ class Inputs:
         # By layer: an entry for each of its timeline's `tokens`, and each stretch's queries.
         self.stored: dict[int, Stored] = {}
         self.queries: dict[int, list[Tensor]] = {}
+        # By layer with a cache of its own: what its first slots hold, unless that is NaN.
+        self.decoys: dict[int, Stored] = {}
         self.calls: list[dict[int, CallInputs]] = [{} for _ in scenario.steps]
         self._given: dict[int, tuple[Tensor, Tensor]] = {}
         for layer in self.layers:
@@ -91,11 +95,15 @@ class Inputs:
             self._given[layer.id] = self._given[layer.shares_cache]
             self.stored[layer.id] = self.stored[layer.shares_cache]
             return
-        vectors, tokens = self.vectors[layer.id], self.timelines[layer.pool].tokens
+        vectors, timeline = self.vectors[layer.id], self.timelines[layer.pool]
+        slots = 0 if self.scenario.nan_free_pages else timeline.pool.pages * timeline.pool.page_size
+        tokens = np.concatenate([timeline.tokens, decoy_ids(np.arange(min(DECOY_PERIOD, slots)))])
         self._given[layer.id] = halves = vectors.keys(tokens), vectors.values(tokens)
         for half in halves:
             half[0] = torch.nan
-        self.stored[layer.id] = Stored(*vectors.stored(*halves))
+        self.stored[layer.id] = stored = Stored(*vectors.stored(*halves))
+        if slots:
+            self.decoys[layer.id] = Stored(*(half[len(timeline.tokens) :] for half in stored))
 
     def _add_calls(self, layer: Layer) -> None:
         timeline, steps = self.timelines[layer.pool], self.scenario.steps

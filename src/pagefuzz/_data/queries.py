@@ -143,5 +143,9 @@ def _targets(bits: Ints, first: Ints, last: Ints, kv_len: Ints, q_len: Ints, poo
         kv_len + side * (draw % (2 * pool.page_size)),
         np.where(side & (first > 0), draw % np.maximum(first, 1), last + 1 + draw % 64),
     ]
-    chosen: Ints = np.choose(kind, [*must_see, *must_not_see])
+    # Several times as quick as `np.choose`.
+    choices = np.empty((len(must_see) + len(must_not_see), *kind.shape), dtype=np.int32)
+    for choice, positions in zip(choices, (*must_see, *must_not_see), strict=True):
+        choice[...] = positions
+    chosen = choices.take(kind * kind.size + np.arange(kind.size).reshape(kind.shape))
     return np.where(kind < len(must_see), chosen.clip(first, last), chosen)

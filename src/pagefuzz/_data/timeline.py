@@ -6,7 +6,7 @@ valid when any step or row is dropped.
 """
 
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 
 import numpy as np
 
@@ -47,8 +47,9 @@ class Timeline:
         rows = chain.from_iterable(step.rows for step in scenario.steps)
         named = set(chain.from_iterable(row.pages[pool_index] for row in rows)) - {EVICTED}
         named.add(self.pool.scratch_page)
-        self._fillers = np.array(self._filler_pages(named))
-        self.pages: Ints = np.array(sorted(named.union(self._fillers.tolist()) - {EVICTED}))
+        fillers = self._filler_pages(named)
+        self._fillers = np.array(fillers)
+        self.pages: Ints = np.sort(np.fromiter(named.union(fillers) - {EVICTED}, np.int64))
         size = self.pool.page_size
         self.slots: Ints = (self.pages[:, None] * size + np.arange(size)).ravel()
         self._decoys = decoy_ids(self.slots)
@@ -78,12 +79,12 @@ class Timeline:
         if self.scenario.filler == "negative":
             return [EVICTED]
         span = self.pool.pages_per_block
-        used = {page // span for page in named}
+        used = {page // span for page in named} if span > 1 else named
         blocks = range(self.pool.pages // span if self.scenario.filler == "free" else 0)
         free = [
             block * span
             for order in (blocks, reversed(blocks))
-            for block in islice((block for block in order if block not in used), 2)
+            for block in islice(filterfalse(used.__contains__, order), 2)
         ]
         return free or [self.pool.scratch_page]
 
@@ -119,8 +120,12 @@ class Timeline:
         if self.scenario.nan_tails:
             ready[cells[in_tail]] = NAN
         missing = in_context & (position_of(finite[cells]) != positions)
-        missing_cells, first_user = np.unique(cells[missing], return_index=True)
-        ready[missing_cells] = tokens[missing][first_user]
+        # Of the rows that share a cell, the first decides.
+        users = np.flatnonzero(missing)
+        first_user = np.full_like(ready, len(cells))
+        np.minimum.at(first_user, cells[users], users)
+        filled = np.flatnonzero(first_user < len(cells))
+        ready[filled] = tokens[first_user[filled]]
         loaded = np.flatnonzero(ready != before)
 
         # A rejected draft may still lie in the slot, and its replacement must differ from it.

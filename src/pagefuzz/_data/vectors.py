@@ -17,44 +17,57 @@ from pagefuzz._data.tokens import NAN, Ints
 from pagefuzz._data.upload import upload
 from pagefuzz.oracle._cache import quantized
 from pagefuzz.scenario import Data, Layer
-from pagefuzz.scenario._geometry import cache_owner, cache_scales
+from pagefuzz.scenario._geometry import cache_owner, cache_scales, ceil_div
 from pagefuzz.scenario._types import EVEN_QUERIES
 
 Hashes: TypeAlias = NDArray[np.uint64]
 
-_TABLE_ROWS = 2048
+_TABLE_ROWS, _TABLE_CHANNELS = 2048, 256
 _KEYS, _VALUES, _QUERIES, _AIM = range(4)
 _DECOY_VALUE_SIZE = 4.0
 _SPIKE_NOISE = 2.0**-10
+_GAMMA, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
+_ROUNDS = (
+    (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)),
+    (np.uint64(27), np.uint64(0x94D049BB133111EB)),
+)
 
 
 def mix(words: Hashes) -> Hashes:
     """The SplitMix64 finaliser."""
-    words = words + np.uint64(0x9E3779B97F4A7C15)
-    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return words ^ words >> np.uint64(31)
+    words = words + _GAMMA
+    for shift, factor in _ROUNDS:
+        words ^= words >> shift
+        words *= factor
+    words ^= words >> _LAST_SHIFT
+    return words
 
 
 @cache
-def _channel_hashes(channels: int) -> Ints:
+def _widest_tables(channels: int) -> Tensor:
+    """Magnitudes and signs. Narrower tables are the first channels of these."""
     cells = np.add.outer(np.arange(_TABLE_ROWS) << 16, np.arange(channels))
-    return (mix(cells.astype(np.uint64)) >> np.uint64(1)).astype(np.int64)
-
-
-@lru_cache(maxsize=64)
-def _tables(channels: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    bits = (mix(cells.astype(np.uint64)) >> np.uint64(1)).astype(np.int16)
     # Magnitudes near 1 give every key about the same norm, so any of them can be aimed at.
-    bits = _channel_hashes(-(-channels // 64) * 64)[:, :channels]
     magnitudes = (32 + (bits & 63)) / 64 * (1 - (bits >> 6 & 2))
     signs = 1 - (bits >> 8 & 2)
-    return torch.tensor(magnitudes).to(device, dtype), torch.tensor(signs).to(device, dtype)
+    return torch.from_numpy(np.array([magnitudes, signs], dtype=np.float32))
+
+
+@cache
+def _widest_tables_on(channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _widest_tables(channels).to(device, dtype)
+
+
+@lru_cache(maxsize=32)
+def _tables(channels: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+    widest = ceil_div(channels, _TABLE_CHANNELS) * _TABLE_CHANNELS
+    return _widest_tables_on(widest, dtype, device)[..., :channels].contiguous().unbind()
 
 
 def warm_up() -> None:
     """Called before workers fork, so that each inherits the common tables."""
-    for channels in (64, 128, 192, 256):
-        _channel_hashes(channels)
+    _widest_tables(_TABLE_CHANNELS)
 
 
 class Vectors:
@@ -72,6 +85,9 @@ class Vectors:
         self.data, self.layer, self.dtype, self.device = data, layer, dtype, device
         self.cache_dtype: torch.dtype = getattr(torch, layer.cache_dtype or "", dtype)
         self.k_scale, self.v_scale = cache_scales(layer)
+        of_stream = [cache_owner(layer), cache_owner(layer), layer.id, layer.id]
+        seeds = [data.seed << 24 | id << 2 | stream for stream, id in enumerate(of_stream)]
+        self._salts = mix(np.array(seeds, dtype=np.uint64))
         # Channel 0 shifts every logit alike. The product is split so that fp16 holds both halves.
         self.anchor = 0.0
         if data.logit_shift:
@@ -120,11 +136,11 @@ class Vectors:
         values = self._lookup(hashes, channels)
         if self.data.values == "spiky":
             # With flat weights, each output channel then counts the tokens that were seen.
-            spikes = upload((hashes >> 24) % channels, self.device)
-            values.mul_(_SPIKE_NOISE).scatter_(-1, spikes[..., None], 1.0)
+            spikes = upload((hashes[..., None] >> 24) % channels, self.device)
+            values.mul_(_SPIKE_NOISE).scatter_(-1, spikes, 1.0)
         if self.data.value_scale != 1 or (tokens < 0).any():
             sizes = np.where(tokens < 0, _DECOY_VALUE_SIZE, 1.0) * self.data.value_scale
-            values *= upload(sizes, self.device).to(self.dtype)[:, None, None]
+            values *= upload(sizes[:, None, None], self.device).to(self.dtype)
         return values
 
     def plain_queries(self, tokens: Ints) -> Tensor:
@@ -137,20 +153,19 @@ class Vectors:
         return self._hash(_AIM, identities[:, None, None], lanes)
 
     def _hash(self, stream: int, tokens: Ints, heads: Ints) -> Ints:
-        layer = cache_owner(self.layer) if stream in (_KEYS, _VALUES) else self.layer.id
-        salt = mix(np.array([self.data.seed << 24 | layer << 2 | stream], dtype=np.uint64))
-        hashes = mix(mix(tokens.astype(np.uint64) ^ salt) + heads.astype(np.uint64))
-        return (hashes >> np.uint64(1)).astype(np.int64)
+        of_tokens = mix(tokens.view(np.uint64) ^ self._salts[stream])
+        hashes = mix(of_tokens + heads.view(np.uint64))
+        hashes >>= np.uint64(1)
+        return hashes.view(np.int64)
 
     def _lookup(self, hashes: Ints, channels: int) -> Tensor:
         magnitudes, signs = _tables(channels, self.dtype, self.device)
-        picks = np.stack([hashes.ravel(), hashes.ravel() >> 12]) % _TABLE_ROWS
-        first, second = upload(picks, self.device)
+        low = hashes.astype(np.int32).ravel()
+        first, second = upload(np.array([low, low >> 12]) & _TABLE_ROWS - 1, self.device).unbind()
         vectors = magnitudes.index_select(0, first).mul_(signs.index_select(0, second))
         return vectors.view(*hashes.shape, channels)
 
     def _with_nans(self, vectors: Tensor, tokens: Ints) -> Tensor:
         if (is_nan := tokens == NAN).any():
-            mask = upload(is_nan, self.device)[:, None, None]
-            vectors.masked_fill_(mask, torch.nan)
+            vectors.masked_fill_(upload(is_nan[:, None, None], self.device), torch.nan)
         return vectors

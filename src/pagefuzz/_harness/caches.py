@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pagefuzz._data.tokens import DECOY_PERIOD, decoy_ids
+from pagefuzz._data.inputs import Stored
 from pagefuzz._data.vectors import Vectors
 from pagefuzz._harness.frames import FLOAT_CANARY, aligned
 from pagefuzz.backends._protocol import KVCache
@@ -39,25 +38,13 @@ class GuardedCache:
     def views(self, memory: Tensor) -> KVCache:
         return KVCache(*(memory.as_strided(*placement) for placement in self._placements))
 
-    def fill(self, with_nan: bool) -> None:
-        """Puts junk in every slot, which also erases what graph captures wrote."""
-        size = self.pool.page_size
-        period = decoy_ids(np.arange(min(DECOY_PERIOD, self.pool.pages * size)))
-        vectors = self.vectors
-        halves = () if with_nan else vectors.stored(vectors.keys(period), vectors.values(period))
+    def fill(self, decoys: Stored | None) -> None:
+        """Puts junk in every slot, or else NaN, which also erases what graph captures wrote."""
         for half, cache in enumerate(self.expected):
-            if with_nan:
+            if decoys is None:
                 cache.fill_(torch.nan)
-                continue
-            decoys = halves[half].to(cache.device)
-            if len(period) < DECOY_PERIOD:
-                cache.copy_(decoys.reshape(cache.shape))
-                continue
-            stride = max(1, _FILL_ELEMENTS // cache[0].numel())
-            for start in range(0, self.pool.pages, stride):
-                pages = cache[start : start + stride]
-                slots = torch.arange(start * size, (start + len(pages)) * size, device=cache.device)
-                pages.copy_(decoys.index_select(0, slots % DECOY_PERIOD).view(pages.shape))
+            else:
+                _repeat_into(cache, decoys[half].to(cache.device))
         self.memory.copy_(self.expected_memory)
 
     def expect(self, write: Write) -> None:
@@ -77,6 +64,24 @@ class GuardedCache:
 
     def is_wrong(self) -> Tensor:
         return differs(self.memory, self.expected_memory)
+
+
+def _repeat_into(cache: Tensor, period: Tensor) -> None:
+    pages, size = cache.shape[:2]
+    if len(period) == pages * size:
+        cache.copy_(period.view(cache.shape))
+        return
+    # Pages repeat with the period too, so most of a huge pool is a copy of its start.
+    first = cache[: len(period)]
+    stride = max(1, _FILL_ELEMENTS // cache[0].numel())
+    for start in range(0, len(first), stride):
+        part = first[start : start + stride]
+        slots = torch.arange(start * size, (start + len(part)) * size, device=cache.device)
+        part.copy_(period.index_select(0, slots % len(period)).view(part.shape))
+    if len(first) < pages:
+        whole = pages // len(first) * len(first)
+        cache[len(first) : whole].unflatten(0, (pages // len(first) - 1, len(first))).copy_(first)
+        cache[whole:].copy_(first[: pages - whole])
 
 
 Placement = tuple[tuple[int, ...], tuple[int, ...], int]

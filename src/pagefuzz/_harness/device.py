@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib
+import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -15,7 +17,7 @@ from pagefuzz._worker.messages import Gpu
 T = TypeVar("T")
 
 # Long enough for the host to plan the next step before this one starts.
-_LAG_MICROSECONDS = 12_000
+_LAG_SECONDS = 0.012
 _RESERVED_BYTES_TO_KEEP = 2**31
 
 
@@ -77,13 +79,22 @@ def forget_failed_launch(device: torch.device) -> None:
             torch.ones(1, device=device)
 
 
-def lag(device: torch.device) -> None:
-    """Holds the stream up, as the rest of a model would, without taking the GPU from others."""
+def lag(device: torch.device, held_until: float) -> float:
+    """Holds the stream up, as the rest of a model would, without taking the GPU from others.
+
+    Returns a time before which it cannot resume. Given that, the next call adds only what is due.
+    """
+    now = time.monotonic()
     if device.type == "cuda":
         stream = ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
-        sleep, length = ctypes.CDLL(None).usleep, ctypes.c_void_p(_LAG_MICROSECONDS)
-        if status := ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(stream, sleep, length):
+        microseconds = math.ceil(1e6 * (now + _LAG_SECONDS - max(now, held_until)))
+        sleep, length = _library(None).usleep, ctypes.c_void_p(microseconds)
+        if status := _library("libcuda.so.1").cuLaunchHostFunc(stream, sleep, length):
             raise RuntimeError(f"cuLaunchHostFunc failed with status {status}")
+    return now + _LAG_SECONDS
+
+
+_library = cache(ctypes.CDLL)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -96,8 +107,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def release_memory(device: torch.device) -> None:
     """Workers share a GPU, so none may sit on the peak of its largest scenario."""
-    if device.type == "cuda" and torch.cuda.memory_reserved(device) > _RESERVED_BYTES_TO_KEEP:
-        torch.cuda.empty_cache()
+    if device.type == "cuda":
+        # `memory_reserved` flattens and sorts all the statistics, in half a millisecond.
+        reserved = torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]
+        if reserved["current"] > _RESERVED_BYTES_TO_KEEP:
+            torch.cuda.empty_cache()
 
 
 def capture(device: torch.device, work: Callable[[], T]) -> Callable[[], T]:

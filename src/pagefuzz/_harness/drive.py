@@ -51,6 +51,7 @@ class Driver:
         }
         self.observed: list[Observed] = []
         self.allocations = GuardedAllocations(self.device)
+        self._held_until = 0.0
         # Where the backend is, for reporting an exception.
         self.step: int | None = None
         self.layer: int | None = None
@@ -61,8 +62,8 @@ class Driver:
             cache = {layer.id: self.caches[cache_owner(layer)].actual for layer in self.layers}
             self.adapter = self.factory(self._model(), cache, self._limits())
         graphs = {bucket: self._capture(bucket) for bucket in self.stage.captures}
-        for guarded in self.caches.values():
-            guarded.fill(self.scenario.nan_free_pages)
+        for layer, guarded in self.caches.items():
+            guarded.fill(self.stage.inputs.decoys.get(layer))
 
         self.activity = ""
         for step, staged in enumerate(self.stage.steps):
@@ -111,7 +112,7 @@ class Driver:
                 cache.write(staged.loads[layer])
             (cache.expect if adapter_writes else cache.write)(staged.appends[layer])
         if self.scenario.overlap:
-            devices.lag(self.device)
+            self._held_until = devices.lag(self.device, self._held_until)
         staged.refresh()
         with backend_code():
             self.adapter.plan(staged.batch)

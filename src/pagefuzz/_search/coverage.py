@@ -33,7 +33,8 @@ def classes_of(scenario: Scenario) -> Iterator[str]:
         "masks": any(row.mask for row in rows),
         "extreme logits": abs(scenario.data.logit_shift) > 1000 or scenario.data.gain > 10,
         "pools past 2³¹ elements": any(
-            pool.pages * pool.page_size * layer.kv_heads * layer.head_dim > 2**31
+            pool.pages * pool.page_size * layer.kv_heads * max(layer.head_dim, layer.value_dim)
+            > 2**31
             for layer in layers
             for pool in [scenario.pools[layer.pool]]
         ),

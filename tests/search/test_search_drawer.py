@@ -1,0 +1,65 @@
+"""The process that draws a search's scenarios."""
+
+from contextlib import closing
+
+import pytest
+from building import layer
+from processes import all_end
+
+from pagefuzz import Supports
+from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._search.drawer import Drawer
+from pagefuzz._search.options import Options
+from pagefuzz._worker.messages import BackendInfo
+
+SUPPORTS = Supports(head_dims=[16], max_kv_len=40, max_rows=3)
+BACKEND = BackendInfo(
+    name="any",
+    version=None,
+    supports=SUPPORTS,
+    device="cpu",
+    device_name="cpu",
+    architecture="cpu",
+    torch_version="2",
+    free_bytes=0,
+)
+
+
+def drawing(**options):
+    return closing(Drawer(SUPPORTS, Options(**options), BACKEND))
+
+
+def taken(count, **options):
+    with drawing(**options) as drawer:
+        return [drawer.take() for _ in range(count)]
+
+
+def test_a_seed_and_a_stream_fix_the_scenarios_however_many_are_taken():
+    first = taken(50, seed=1)
+    assert len(set(map(repr, first))) > 40
+    assert taken(20, seed=1) == first[:20]
+    assert taken(20, seed=2) != first[:20]
+    assert taken(20, seed=1, stream="another") != first[:20]
+
+
+def test_it_ends_when_it_is_closed():
+    with drawing(seed=1) as drawer:
+        drawer.take()
+        pid = drawer._process.pid
+    assert all_end([pid])
+
+
+def test_a_killed_drawer_is_an_error_and_not_the_end_of_a_clean_search():
+    with drawing(seed=1) as drawer:
+        drawer.take()
+        drawer._process.kill()
+        with pytest.raises(ToolError, match="draws scenarios was killed"):
+            [drawer.take() for _ in range(100)]
+
+
+def test_its_complaint_reaches_the_search():
+    with (
+        drawing(seed=1, model=((layer(head_dim=64),),)) as drawer,
+        pytest.raises(UsageError, match="the model has head size 64"),
+    ):
+        drawer.take()
