@@ -1,6 +1,7 @@
 """vLLM's and SGLang's real kernels, under Triton's interpreter in a child process."""
 
 from importlib.util import find_spec
+from itertools import islice
 
 import pytest
 from building import eager, layer, pool, row, scenario
@@ -40,8 +41,10 @@ def is_quick_and_ordinary(case):
 
 @needs_the_interpreter
 def test_drawn_scenarios_agree_with_the_oracle(worker):
-    for case in sample(worker.info.supports, 3, keep=is_quick_and_ordinary):
-        assert_right(worker, case)
+    # An adapter may refuse what `Supports` cannot express, such as FP8 with grouped heads.
+    verdicts = map(worker.run, sample(worker.info.supports, 6, keep=is_quick_and_ordinary))
+    answered = list(islice((each for each in verdicts if each.failures or not each.refusal), 3))
+    assert [(each.failures, each.checked) for each in answered] == [((), True)] * 3
 
 
 @needs_the_interpreter
