@@ -4,6 +4,7 @@ python benchmarks/memory.py oracle
 python benchmarks/memory.py search --backend benchmarks/small.py:Small
 """
 
+import multiprocessing
 import re
 import tempfile
 from argparse import ArgumentParser, Namespace
@@ -55,13 +56,16 @@ def oracle(arguments: Namespace) -> None:
 
 def search(arguments: Namespace) -> None:
     report, every = BackendReport(backend=arguments.backend), max(1, arguments.scenarios // 20)
-    marks = list(range(every, arguments.scenarios, every))
-    print(f"{'scenarios':>9}  {'search':>7}  {'backend':>7}  (MiB resident)")
+    # The drawer has ended by the time that the last scenario is counted.
+    marks = [*range(every, arguments.scenarios, every), arguments.scenarios - 1]
+    print(f"{'scenarios':>9}  {'search':>7}  {'drawer':>7}  {'backend':>7}  (MiB resident)")
     with Worker(Target(arguments.backend)) as worker, tempfile.TemporaryDirectory() as folder:
 
         def show() -> None:
-            ours, theirs = (mebibytes(pid, "VmRSS") for pid in ("self", worker._child._process.pid))
-            print(f"{report.scenarios:9}  {ours:7.0f}  {theirs:7.0f}", flush=True)
+            backend = worker._child._process
+            (drawer,) = set(multiprocessing.active_children()) - {backend}
+            sizes = (f"{mebibytes(pid, 'VmRSS'):7.0f}" for pid in ("self", drawer.pid, backend.pid))
+            print(f"{report.scenarios:9}", *sizes, sep="  ", flush=True)
 
         def on_progress(activity: str) -> None:
             if activity == "searching" and marks and report.scenarios >= marks[0]:
@@ -70,7 +74,6 @@ def search(arguments: Namespace) -> None:
 
         options = Options(seed=1, examples=arguments.scenarios, regressions=Path(folder))
         Campaign(worker, options, load_ledger(_LEDGER), report, on_progress).run()
-        show()
     print(f"{len(report.findings)} findings")
 
 

@@ -9,12 +9,13 @@ import tempfile
 import time
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from threading import Barrier
 from typing import NamedTuple
 
 from pagefuzz._search.campaign import Campaign
+from pagefuzz._search.drawer import Drawer
 from pagefuzz._search.options import Options
 from pagefuzz._search.results import BackendReport
 from pagefuzz._store.ledger import load_ledger
@@ -26,6 +27,7 @@ from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._geometry import cached_layers
 
 _LEDGER = Path(__file__).parents[1] / "regressions"
+_DRAWS_TIMED = 100
 HEADER = f"{'processes':>9}  {'pagefuzz':>9}  {'baseline':>9}  {'ratio':>5}  calls"
 
 
@@ -75,10 +77,10 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate,
             )
             report = BackendReport(backend=arguments.backend)
             campaign = Recording(worker, options, load_ledger(_LEDGER), report)
-            campaign.checked, started = [], time.process_time()
+            campaign.checked = []
             campaign.run()
             if stream == "0.0":
-                print(time_of_a_scenario(campaign, time.process_time() - started), flush=True)
+                print(time_of_a_scenario(campaign), flush=True)
             return Rate(report.calls, report.seconds), campaign.checked
 
         def baseline(scenarios: list[Scenario]) -> Rate:
@@ -110,11 +112,18 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate,
         return rates[-1]
 
 
-def time_of_a_scenario(campaign: Recording, drawing: float) -> str:
-    report = campaign.report
-    whole, driving, drawing = (
-        1000 * seconds / report.scenarios for seconds in (report.seconds, campaign.driving, drawing)
-    )
+def seconds_to_draw(campaign: Campaign) -> float:
+    with closing(Drawer(campaign.supports, campaign.options, campaign.worker.info)) as drawer:
+        drawer.take()
+        started = time.monotonic()
+        for _ in range(_DRAWS_TIMED):
+            drawer.take()
+        return (time.monotonic() - started) / _DRAWS_TIMED
+
+
+def time_of_a_scenario(campaign: Recording) -> str:
+    report, drawing = campaign.report, 1000 * seconds_to_draw(campaign)
+    whole, driving = (1000 * each / report.scenarios for each in (report.seconds, campaign.driving))
     return (
         f"alone, a scenario has {report.calls / report.scenarios:.1f} calls and takes "
         f"{whole:.0f} ms: {driving:.0f} to play it to the backend, {whole - driving:.0f} for the "
