@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from building import eager, row, scenario
+from building import eager, layer, pool, row, scenario
 from culprits import BUSY, anywhere, in_a_call, shrunk
 from msgspec.structs import replace
 from sampling import EVERY_FEATURE, EVERYTHING, is_small, sample
@@ -12,6 +12,7 @@ from pagefuzz import Supports
 from pagefuzz._shrink.shrink import shrink
 from pagefuzz._shrink.trial import Trial, Untestable
 from pagefuzz._verdict import Failure
+from pagefuzz.scenario._geometry import pool_elements
 
 LONG = in_a_call(lambda facts: facts["max_kv_len"] > 37)
 
@@ -77,3 +78,23 @@ def test_an_invalid_or_refused_candidate_is_never_run():
     assert not trial.attempt(replace(start, steps=()))
     assert not trial.attempt(replace(start, spare_context=-1))
     assert tried == []
+
+
+def test_a_huge_pool_is_not_multiplied_to_make_its_sizes_plain():
+    pages, sizes = 2**25, []
+
+    def elements(candidate):
+        return pool_elements(candidate.layers[0], candidate.pools[0])
+
+    def past_4_gib(candidate):
+        sizes.append(elements(candidate))
+        return Failure(check="cache", message="wrong") if sizes[-1] > 2**31 else None
+
+    start = scenario(
+        eager(row(0, 2, 2, [pages]), row(1, 1, 1, [1])),
+        layers=[layer(q_heads=1, kv_heads=1, head_dim=16)],
+        pools=[pool(page_size=2, pages=pages + 1)],
+    )
+    best, _ = shrunk(past_4_gib, start)
+    assert [each.kv_len for each in best.steps[0].rows] == [1]
+    assert max(sizes) <= 1.25 * elements(start)

@@ -13,6 +13,9 @@ from pagefuzz._harness.wording import slot_owner
 from pagefuzz._verdict import Diagnosis, Failure
 from pagefuzz.oracle._cache import differs
 
+# Bounds the temporaries, since pools reach several GiB.
+_ELEMENTS_AT_ONCE = 2**26
+
 
 def changed(actual: Tensor, expected: Tensor) -> Tensor:
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
@@ -61,8 +64,7 @@ def frame_failure(staged: Staged, after: Frame, step: int) -> Failure:
 def cache_failure(inputs: Inputs, cache: GuardedCache, step: int, last_step: int) -> Failure:
     """`cache` is as it was after `last_step`, which is later than `step` if the host ran ahead."""
     layer, size = cache.layer, cache.pool.page_size
-    halves = zip(cache.actual, cache.expected, strict=True)
-    wrong_k, wrong_v = (changed(actual, expected).any(-1).any(-1) for actual, expected in halves)
+    wrong_k, wrong_v = map(_changed_slots, cache.actual, cache.expected)
     wrong = (wrong_k | wrong_v).flatten().nonzero().flatten().cpu().numpy()
     if not len(wrong):
         if cache.is_wrong():
@@ -89,6 +91,13 @@ def cache_failure(inputs: Inputs, cache: GuardedCache, step: int, last_step: int
         kind, text = "wrong_write", f"did not store the new token in slot {slot} of page {page}"
     diagnosis = Diagnosis(kind=kind, text=text, page=page, slot=slot)
     return Failure(check="cache", message=message, step=step, layer=layer.id, diagnosis=diagnosis)
+
+
+def _changed_slots(actual: Tensor, expected: Tensor) -> Tensor:
+    pages = max(1, _ELEMENTS_AT_ONCE // actual[0].numel())
+    return torch.cat(
+        [each.any(-1).any(-1) for each in map(changed, actual.split(pages), expected.split(pages))]
+    )
 
 
 def _source(inputs: Inputs, cache: GuardedCache, step: int, half: str, page: int, slot: int) -> str:

@@ -15,7 +15,7 @@ from pagefuzz._shrink.history import TWINS, Twin, likely_histories
 from pagefuzz._shrink.repair import repair
 from pagefuzz._shrink.shrink import Shrunk, shrink
 from pagefuzz._shrink.structure import drop_chunks
-from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable
+from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable, outgrows
 from pagefuzz._store.fixture import FORMAT, Fixture, Recurrence
 from pagefuzz._verdict import FATAL_CHECKS, Explain, Failure
 from pagefuzz._worker.messages import BackendInfo
@@ -106,8 +106,10 @@ class Investigation:
 
     def _with_more_heads(self, case: Case) -> Iterator[Case]:
         """Each head is another sample of what the kernel did, and adds no row or key."""
-        *earlier, last = wider = [*map(more_heads, (*case.preceded_by, case.scenario))]
-        if last != case.scenario and all(map(self._may_run, wider)):
+        originals = (*case.preceded_by, case.scenario)
+        *earlier, last = wider = [*map(more_heads, originals)]
+        fits = not any(map(outgrows, wider, originals))
+        if last != case.scenario and fits and all(map(self._may_run, wider)):
             yield replace(case, scenario=last, preceded_by=tuple(earlier))
 
     def _may_run(self, scenario: Scenario) -> bool:

@@ -10,11 +10,14 @@ from pagefuzz._shrink.edits import most_rows
 from pagefuzz._shrink.repair import repair
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._geometry import pool_elements
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import InvalidScenario, validate
 
 # More rows than this are too many to try one by one, and make every run slow.
 CROWD = 48
+_CACHE_BYTES_ALWAYS_ALLOWED = 2**30
+_MOST_GROWTH = 1.25
 
 
 class OutOfTime(Exception):
@@ -37,7 +40,7 @@ class Trial:
         self.best, self.failure, self.supports = scenario, failure, supports
         # When set, a candidate that passes gets other data too, in case only its aim was lost.
         self.varies_data = False
-        self._fails, self._deadline = fails, deadline
+        self._start, self._fails, self._deadline = scenario, fails, deadline
         self._been_best = {_key(scenario)}
         self._passed: set[bytes] = set()
         self._untestable: set[bytes] = set()
@@ -46,6 +49,8 @@ class Trial:
         """Adopts the candidate if it still fails."""
         candidate = repair(candidate, self.supports)
         if _key(candidate) in self._been_best or not is_runnable(candidate, self.supports):
+            return False
+        if outgrows(candidate, self._start):
             return False
         for variant in self._variants(candidate):
             key = _key(variant)
@@ -88,6 +93,20 @@ def is_runnable(candidate: Scenario, supports: Supports) -> bool:
     except InvalidScenario:
         return False
     return not refusal(supports, candidate)
+
+
+def outgrows(candidate: Scenario, start: Scenario) -> bool:
+    """A plainer page or head size multiplies a huge pool, and other workers share the GPU."""
+    allowed = max(_CACHE_BYTES_ALWAYS_ALLOWED, _MOST_GROWTH * _cache_bytes(start))
+    return _cache_bytes(candidate) > allowed
+
+
+def _cache_bytes(scenario: Scenario) -> int:
+    return sum(
+        pool_elements(layer, scenario.pools[layer.pool]) * (1 if layer.cache_dtype else 2)
+        for layer in scenario.layers
+        if layer.kv_heads and layer.shares_cache is None
+    )
 
 
 def _key(scenario: Scenario) -> bytes:
