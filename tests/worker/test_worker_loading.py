@@ -3,7 +3,8 @@ import multiprocessing
 import pytest
 from unruly_runs import worker_for
 
-from pagefuzz._errors import UsageError
+from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._worker import process
 from pagefuzz._worker.specs import checked_spec
 
 
@@ -64,3 +65,32 @@ def test_one_file_has_one_name(tmp_path, monkeypatch):
     (tmp_path / "kernel.py").touch()
     spellings = ("kernel.py:f", "./kernel.py:f", f"{tmp_path}/kernel.py:f")
     assert set(map(checked_spec, spellings)) == {"kernel.py:f"}
+
+
+def short_of_memory(folder, starts):
+    """A backend whose first `starts` imports find no memory."""
+    path = folder / "my_kernel.py"
+    path.write_text(
+        "import pathlib, torch\n"
+        "tally = pathlib.Path(__file__).with_name('starts')\n"
+        "with tally.open('a') as file: file.write('x')\n"
+        f"if len(tally.read_text()) <= {starts}:\n"
+        "    raise torch.OutOfMemoryError('CUDA out of memory.\\nSee the docs.')\n"
+        "def attention(q): ...\n"
+    )
+    return path
+
+
+def test_a_start_on_a_full_gpu_is_tried_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_SECONDS_BETWEEN_STARTS", (0, 0))
+    with worker_for(path=short_of_memory(tmp_path, starts=2)) as worker:
+        assert worker.info.name.endswith("my_kernel.py:attention")
+    assert (tmp_path / "starts").read_text() == "xxx"
+
+
+def test_a_gpu_that_stays_full_is_not_blamed_on_the_backend(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_SECONDS_BETWEEN_STARTS", (0, 0))
+    children = multiprocessing.active_children()
+    with pytest.raises(ToolError, match=r"^no memory is free to start .*: CUDA out of memory\.$"):
+        worker_for(path=short_of_memory(tmp_path, starts=3))
+    assert multiprocessing.active_children() == children

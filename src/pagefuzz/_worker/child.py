@@ -18,11 +18,20 @@ from pagefuzz._harness import device as devices
 from pagefuzz._worker.compiles import CompileWatch
 from pagefuzz._worker.context import die_with_parent
 from pagefuzz._worker.host import Host
-from pagefuzz._worker.messages import Phase, Target, Unavailable
+from pagefuzz._worker.messages import NoRoom, Phase, Target, Unavailable
 from pagefuzz.scenario import Scenario
 
 vectors.warm_up()
 devices.preload()
+
+
+def _host(target: Target) -> Host:
+    try:
+        return Host(target)
+    except (RuntimeError, MemoryError) as error:
+        if devices.is_out_of_memory(error):
+            raise NoRoom(str(error).strip().partition("\n")[0]) from None
+        raise
 
 
 def serve(connection: Connection, target: Target, log_path: str) -> None:
@@ -41,7 +50,7 @@ def serve(connection: Connection, target: Target, log_path: str) -> None:
         connection.send(Phase.BACKEND if backend_is_running else Phase.ORACLE)
 
     try:
-        host = Host(target)
+        host = _host(target)
         connection.send(host.info)
         host.warm_up()
         # Otherwise every full collection walks all that torch and the library imported.
@@ -54,7 +63,7 @@ def serve(connection: Connection, target: Target, log_path: str) -> None:
             verdict, compiling = host.run(scenario, explain, announce), compiles.take_seconds()
             running = max(0.0, verdict.backend_seconds - compiling)
             connection.send(replace(verdict, backend_seconds=running, compile_seconds=compiling))
-    except (Unavailable, UsageError, ToolError) as error:
+    except (NoRoom, Unavailable, UsageError, ToolError) as error:
         connection.send(error)
     except Exception:
         connection.send(ToolError(f"pagefuzz failed in its worker:\n{traceback.format_exc()}"))

@@ -119,6 +119,8 @@ def _load(spec: str, entry: _registry.Entry | None) -> _registry.Loaded:
     except AdapterMistake as mistake:
         raise UsageError(f"{spec}: {mistake}") from None
     except (Exception, SystemExit) as error:
+        if devices.is_out_of_memory(error):
+            raise
         if entry and entry.install and isinstance(error, ImportError):
             raise Unavailable(f"{error} ({entry.install})") from None
         frames = [

@@ -38,6 +38,10 @@ class Unavailable(Exception):
     """The backend is sound, but does not run on this machine."""
 
 
+class NoRoom(Exception):
+    """The child ran out of memory as it started. Others on its GPU may soon give some back."""
+
+
 class Phase(Enum):
     """Only the backend's share of a scenario is on the hang clock."""
 

@@ -8,15 +8,17 @@ import time
 from collections import deque
 from functools import cached_property
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._logs import is_ours, portable
 from pagefuzz._verdict import Explain, Failure, Verdict
 from pagefuzz._worker.context import start
-from pagefuzz._worker.messages import BackendInfo, Phase, Target
+from pagefuzz._worker.messages import BackendInfo, NoRoom, Phase, Target
 
 # For imports, compilers and the oracle. Running past it is the tool's fault or the machine's.
 _OWN_WORK_SECONDS = 900
+_SECONDS_BETWEEN_STARTS = (1, 2, 4, 8, 16)
 _LOG_LINES = 25
 _LOG_NOISE = ("<frozen importlib", "Extension modules:")
 
@@ -27,6 +29,16 @@ def _serve(connection: Connection, target: Target, log: str) -> None:
     serve(connection, target, log)
 
 
+def _end(process: BaseProcess, connection: Connection) -> None:
+    assert process.pid
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.kill()
+    process.join()
+    process.close()
+    connection.close()
+
+
 class _Died(Exception):
     pass
 
@@ -35,7 +47,7 @@ class Child:
     """Starts loading the backend at once; `info` waits for that."""
 
     def __init__(self, target: Target) -> None:
-        self._spec = target.spec
+        self._target = target
         # A scenario with an opt-in check has two runs.
         self.was_lost_in_second_run = False
         self._unread = deque[object]()
@@ -44,13 +56,27 @@ class Child:
 
     @cached_property
     def info(self) -> BackendInfo:
+        for pause in _SECONDS_BETWEEN_STARTS:
+            with contextlib.suppress(NoRoom):
+                return self._greeting()
+            time.sleep(pause)
+            failed = self._process, self._connection
+            self._process, self._connection = start(_serve, self._target, self._log.name)
+            _end(*failed)
+        try:
+            return self._greeting()
+        except NoRoom as shortage:
+            raise ToolError(f"no memory is free to start {self._target.spec}: {shortage}") from None
+
+    def _greeting(self) -> BackendInfo:
+        spec = self._target.spec
         try:
             info = self._receive(_OWN_WORK_SECONDS)
         except _Died:
             cause = f"{self._death()}\n{self._log_tail() or ''}".rstrip()
-            raise UsageError(f"{self._spec} could not be imported: {cause}") from None
+            raise UsageError(f"{spec} could not be imported: {cause}") from None
         except TimeoutError:
-            raise UsageError(f"{self._spec} took over {_OWN_WORK_SECONDS} s to import") from None
+            raise UsageError(f"{spec} took over {_OWN_WORK_SECONDS} s to import") from None
         assert isinstance(info, BackendInfo)
         return info
 
@@ -98,13 +124,7 @@ class Child:
         return Verdict(failures=(failure,), poisoned=True)
 
     def close(self) -> None:
-        assert self._process.pid
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        self._process.join()
-        self._process.close()
-        self._connection.close()
+        _end(self._process, self._connection)
         self._log.close()
 
     def _receive(self, timeout: float) -> object:
