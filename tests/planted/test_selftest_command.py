@@ -8,7 +8,7 @@ import pytest
 from pagefuzz._cli import selftest
 from pagefuzz._cli.arguments import build_parser
 from pagefuzz._cli.exits import Exit
-from pagefuzz._errors import UsageError
+from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import Inventory
 from pagefuzz._selftest.results import GridRun
@@ -84,14 +84,15 @@ def test_a_backend_that_cannot_load_is_an_error_and_no_miss(only, capsys):
     assert "no such planted backend" in capsys.readouterr().out
 
 
-def test_an_interrupted_run_still_writes_its_results(only, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("cause", "status"), [(KeyboardInterrupt, 130), (ToolError, 2)])
+def test_a_run_that_ends_early_still_writes_its_results(only, monkeypatch, tmp_path, cause, status):
     def interrupt(*arguments):
-        raise KeyboardInterrupt
+        raise cause
 
     only(EASY)
     monkeypatch.setattr(Bench, "search", interrupt)
-    assert run("--json", str(tmp_path / "results.json")) == Exit.INTERRUPTED
-    assert json.loads((tmp_path / "results.json").read_text())["exit"] == 130
+    assert run("--json", str(tmp_path / "results.json")) == status
+    assert json.loads((tmp_path / "results.json").read_text())["exit"] == status
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.outputs import require_writable_files, write_json
 from pagefuzz._cli.progress import Progress
-from pagefuzz._errors import UsageError
+from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._search.drawer import no_hypothesis_folder
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import inventory
@@ -29,7 +29,8 @@ def run(arguments: Namespace) -> Exit:
         raise UsageError("--device cuda: torch sees no CUDA GPU on this machine")
     chosen = _chosen(everything, arguments.only)
     seeds = list(dict.fromkeys(arguments.seed or [_DEFAULT_SEED]))
-    outcomes, table, interrupted = list[Outcome](), Table(chosen), False
+    outcomes, table = list[Outcome](), Table(chosen)
+    early_end: Exit | None = None
     with Progress() as progress, no_hypothesis_folder(), tempfile.TemporaryDirectory() as folder:
         bench = Bench(
             folder=Path(folder),
@@ -54,11 +55,14 @@ def run(arguments: Namespace) -> Exit:
                 outcomes.append(outcome)
                 progress.print(table.text(outcome))
         except KeyboardInterrupt:
-            interrupted = True
+            early_end = Exit.INTERRUPTED
+        except ToolError as error:
+            progress.print(f"{chosen[len(outcomes)].name}: {error}")
+            early_end = Exit.ERROR
 
     totals = Totals.of(outcomes)
     print(f"\n{totals_text(totals)}")
-    status = Exit.INTERRUPTED if interrupted else exit_status(totals)
+    status = early_end or exit_status(totals)
     if arguments.json:
         results = {"format": 1, "exit": status.value, "totals": totals, "backends": outcomes}
         write_json(arguments.json, results)
