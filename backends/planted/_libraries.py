@@ -149,6 +149,7 @@ def _plant(
 _TWO_STEPS, _PREFILL = Threshold(steps=2), Threshold(q_len=2)
 _LATENT = [(192, 128)]
 
+# FA3 gets windows only with heads of 64: past that, `fa3-window-sees-future-key` is its own fault.
 _plant("rtp-llm-980-fa3", StaleAppend, MISWRITTEN, _TWO_STEPS, scratch_page=True)
 _plant("trtllm-17643-pool-fa3", PoolOfLayer0, WRONG_PAGES)
 _plant("atom-1412-lengths-fa3", TemporaryLengths, STALE_LENGTHS)
@@ -166,8 +167,9 @@ _plant(
     WRONG_PAGES,
     Threshold(kv_len=3),
     window=True,
+    head_dims=[64],
 )
-_plant("correct-chunked-merge-fa3", ChunkedContext, window=True, head_dim_pairs=_LATENT)
+_plant("correct-chunked-merge-fa3", ChunkedContext, head_dim_pairs=_LATENT)
 
 _plant("rtp-llm-980-flashinfer", StaleFlashInferAppend, MISWRITTEN, _TWO_STEPS)
 _plant("trtllm-17643-pool-flashinfer", PoolOfLayer0, (*WRONG_PAGES, *MISWRITTEN))
