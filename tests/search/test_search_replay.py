@@ -18,13 +18,13 @@ def batch(rows):
     return scenario(step, layers=[layer(head_dim=32)])
 
 
-def replayed(defects, entry, name="crowded.json", case=(3,), **adapter):
+def replayed(defects, entry, name="crowded.json", case=(3,), others=(), **adapter):
     """`case` has the rows of each scenario; all but the last are its history."""
     write_adapter(*defects, **adapter)
     *earlier, last = map(batch, case)
     fixture = Fixture(format=1, backend=SPEC, scenario=last, preceded_by=tuple(earlier))
     with Worker(Target(SPEC, "cpu")) as worker:
-        return replay(worker, fixture, Path(name), Ledger(defects=(entry,)), Path())
+        return replay(worker, fixture, Path(name), Ledger(defects=(entry, *others)), Path())
 
 
 @pytest.mark.parametrize(
@@ -53,6 +53,13 @@ def test_an_entrys_own_fixture_must_fail_as_the_entry_says(defects, fields, outc
 )
 def test_another_fixture_may_fail_only_if_it_meets_the_condition(defects, when, outcome):
     assert replayed(defects, known("crowded", when), "other.json").outcome is outcome
+
+
+def test_another_known_failure_does_not_hide_that_the_fixtures_own_is_fixed():
+    fixed, other = known("crowded", "rows > 2", checks=("crash",)), known("scale", "rows > 2")
+    result = replayed([CROWDED_SCALE], fixed, others=[other])
+    assert result.outcome is Outcome.UNEXPECTEDLY_PASSED
+    assert "if crowded is fixed" in result.detail
 
 
 @pytest.mark.parametrize("case", [(3,), (3, 1)])

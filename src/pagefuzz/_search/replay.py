@@ -99,24 +99,20 @@ def _judged(
     verdict = _run(runner, fixture)
     if not verdict.checked:
         return Replayed(Outcome.SKIPPED, verdict.refusal or "out of memory")
-    if not verdict.failures:
-        if strict := next((defect for defect in own if not defect.intermittent), None):
-            advice = f"if {strict.id} is fixed, end its `versions` before {runner.info.version}"
-            return Replayed(Outcome.UNEXPECTEDLY_PASSED, advice)
-        return Replayed(Outcome.PASSED)
-
     # Another backend's fixture may meet one of this backend's known defects too.
     met = own + [defect for defect in defects if defect.steps_hit(fixture.scenario)]
     for failure in verdict.failures:
-        if not _excuse(met, failure):
+        if not any(defect.covers(failure) for defect in met):
             return Replayed(Outcome.FAILED, failure=failure)
-    known = _excuse(met, verdict.failures[0])
-    assert known is not None
-    return Replayed(Outcome.KNOWN, f"{known.id}: {known.summary}", verdict.failures[0])
-
-
-def _excuse(defects: list[Defect], failure: Failure) -> Defect | None:
-    return next((defect for defect in defects if defect.covers(failure)), None)
+    # Another defect's failure must not hide that the fixture's own is gone.
+    for defect in own:
+        if not defect.intermittent and not any(map(defect.covers, verdict.failures)):
+            advice = f"if {defect.id} is fixed, end its `versions` before {runner.info.version}"
+            return Replayed(Outcome.UNEXPECTEDLY_PASSED, advice)
+    for defect in met:
+        if failure := next(filter(defect.covers, verdict.failures), None):
+            return Replayed(Outcome.KNOWN, f"{defect.id}: {defect.summary}", failure)
+    return Replayed(Outcome.PASSED)
 
 
 def _run(runner: Runner, fixture: Fixture) -> Verdict:
