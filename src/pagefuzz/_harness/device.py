@@ -1,6 +1,7 @@
 """Every CUDA-only call. A port to another accelerator changes this file."""
 
 import ctypes
+import gc
 import importlib
 import math
 import time
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 # Long enough for the host to plan the next step before this one starts.
 _LAG_SECONDS = 0.012
-_RESERVED_BYTES_TO_KEEP = 2**31
+_BYTES_TO_KEEP = 2**31
 
 
 def preload() -> None:
@@ -109,8 +110,11 @@ def release_memory(device: torch.device) -> None:
     """Workers share a GPU, so none may sit on the peak of its largest scenario."""
     if device.type == "cuda":
         # `memory_reserved` flattens and sorts all the statistics, in half a millisecond.
-        reserved = torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]
-        if reserved["current"] > _RESERVED_BYTES_TO_KEEP:
+        statistics = torch.cuda.memory_stats_as_nested_dict(device)
+        if statistics["allocated_bytes"]["all"]["current"] > _BYTES_TO_KEEP:
+            # An adapter that refers to itself keeps its caches until the next full collection.
+            gc.collect()
+        if statistics["reserved_bytes"]["all"]["current"] > _BYTES_TO_KEEP:
             torch.cuda.empty_cache()
 
 

@@ -1,0 +1,27 @@
+"""What a worker gives back to a shared GPU between scenarios."""
+
+import gc
+import weakref
+
+import torch
+
+from pagefuzz._harness import device as devices
+
+
+class SelfReferring:
+    def __init__(self):
+        self.kernel = self.__init__
+
+
+def test_the_caches_of_an_adapter_that_refers_to_itself_are_given_back(monkeypatch, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    adapter, held_when_emptied = weakref.ref(SelfReferring()), []
+    statistics = {
+        name: {"all": {"current": 2**33}} for name in ("allocated_bytes", "reserved_bytes")
+    }
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda device: statistics)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: held_when_emptied.append(adapter()))
+    assert adapter() is not None
+    devices.release_memory(torch.device("cuda"))
+    assert held_when_emptied == [None]
