@@ -110,8 +110,8 @@ def _judged(
             advice = f"if {defect.id} is fixed, end its `versions` before {runner.info.version}"
             return Replayed(Outcome.UNEXPECTEDLY_PASSED, advice)
     for defect in met:
-        if failure := next(filter(defect.covers, verdict.failures), None):
-            return Replayed(Outcome.KNOWN, f"{defect.id}: {defect.summary}", failure)
+        if known := next(filter(defect.covers, verdict.failures), None):
+            return Replayed(Outcome.KNOWN, f"{defect.id}: {defect.summary}", known)
     return Replayed(Outcome.PASSED)
 
 
