@@ -91,3 +91,15 @@ FAULT = Failure(check="crash", message="CUDA error: an illegal memory access was
 )
 def test_what_counts_as_the_same_failure(failure, status, output, is_same):
     assert bool(shown_by(Ending(status, output), failure)) == is_same
+
+
+def test_an_error_from_a_cpp_frame_is_recognised():
+    function = "merge(ffi::View, ffi::View)::<lambda()>"
+    failure = Failure(
+        check="error",
+        message="RuntimeError: launch failed",
+        origin=f"RuntimeError in merge.cu:{function}",
+    )
+    output = '  File "csrc/merge.cu", line 95, in {}\nRuntimeError: launch failed\n'
+    assert shown_by(Ending(1, output.format(function)), failure) == "RuntimeError: launch failed"
+    assert not shown_by(Ending(1, output.format("split(ffi::View)::<lambda()>")), failure)

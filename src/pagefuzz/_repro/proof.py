@@ -87,10 +87,9 @@ def shown_by(ending: Ending, failure: Failure) -> str | None:
         pattern = _stem(failure.message.removeprefix("CUDA error: "))
     elif failure.check == "error":
         # The driver could raise the same kind of error, but not from the same function.
-        function = (failure.origin or "").rpartition(":")[2]
-        if function not in re.findall(r", in (\S+?)_*$", ending.output, re.M) + re.findall(
-            r", in (\S+)$", ending.output, re.M
-        ):
+        # A C++ frame's name has colons and spaces.
+        function = (failure.origin or "").partition(":")[2]
+        if not re.search(f", in {re.escape(function)}_*$", ending.output, re.M):
             return None
         kind, _, message = failure.message.partition(": ")
         pattern = rf"^([\w.]+\.)?{re.escape(kind)}_*(: |$){_stem(message)}"
