@@ -11,11 +11,14 @@ tiled.MAX_TILES = 1
 class Small(tiled.Tiled):
     supports = replace(
         tiled.Tiled.supports,
-        head_dims=[16, 32, 64],
+        head_dims=[16],
         head_dim_pairs=[],
         latent_dims=[],
-        groups=[1, 2, 4],
-        max_rows=8,
-        max_kv_len=128,
-        max_pool_tokens=4096,
+        cache_dtypes=[],
+        masks=[],
+        graphs=False,
+        groups=[1, 2],
+        max_rows=4,
+        max_kv_len=48,
+        max_pool_tokens=1024,
     )
