@@ -44,19 +44,19 @@ def _shipped(target: str, distribution: str, *architectures: str) -> Entry:
 
 
 def _flashinfer(target: str, *architectures: str, since: str | None = None) -> Entry:
-    entry = _shipped(f"flashinfer_{target}", "flashinfer-python", *architectures)
+    entry = _shipped(f"flashinfer.{target}", "flashinfer-python", *architectures)
     return replace(entry, least_version=since)
 
 
 _XQA = ("sm90", "sm100", "sm103", "sm107", "sm120", "sm121")
 _SHIPPED = {
     "tiled": _shipped("tiled:Tiled", "pagefuzz"),
-    "flex": _shipped("flex:Flex", "torch"),
-    "flex-compiled": replace(_shipped("flex_compiled:CompiledFlex", "torch"), gpu_only=True),
-    "fa2-varlen": _shipped("flash_attn2:Varlen", "flash-attn"),
-    "fa2-kvcache": _shipped("flash_attn2:WithKVCache", "flash-attn"),
-    "fa3": _shipped("flash_attn3:FlashAttention3", "vllm", "sm90"),
-    "fa3-chunked": _shipped("flash_attn3_chunked:ChunkedPrefill", "vllm", "sm90"),
+    "flex": _shipped("torch.flex:Flex", "torch"),
+    "flex-compiled": replace(_shipped("torch.flex_compiled:CompiledFlex", "torch"), gpu_only=True),
+    "fa2-varlen": _shipped("flash_attn.fa2:Varlen", "flash-attn"),
+    "fa2-kvcache": _shipped("flash_attn.fa2:WithKVCache", "flash-attn"),
+    "fa3": _shipped("flash_attn.fa3:FlashAttention3", "vllm", "sm90"),
+    "fa3-chunked": _shipped("flash_attn.fa3_chunked:ChunkedPrefill", "vllm", "sm90"),
     "flashinfer-decode": _flashinfer("decode:Decode"),
     "flashinfer-decode-tc": _flashinfer("decode:TensorCoreDecode"),
     "flashinfer-verify": _flashinfer("decode:Verify", since="0.7"),
@@ -69,15 +69,15 @@ _SHIPPED = {
     "flashinfer-mla-fa3": _flashinfer("mla:LatentFA3", "sm90"),
     "flashinfer-xqa": _flashinfer("xqa:Decode", *_XQA),
     "flashinfer-xqa-spec": _flashinfer("xqa:Speculative", *_XQA, since="0.7"),
-    "flashinfer-cudnn-decode": _flashinfer("cudnn:Decode"),
-    "flashinfer-cudnn-prefill": _flashinfer("cudnn:Prefill", since="0.7"),
+    "flashinfer-cudnn-decode": _flashinfer("cudnn_sdpa:Decode"),
+    "flashinfer-cudnn-prefill": _flashinfer("cudnn_sdpa:Prefill", since="0.7"),
 }
 
 _TRITON = {
-    "vllm-triton": _shipped("vllm_triton:UnifiedAttention", "vllm"),
-    "vllm-engine": _shipped("vllm_engine:Engine", "vllm"),
-    "sglang-decode": _shipped("sglang_triton:Decode", "sglang"),
-    "sglang-extend": _shipped("sglang_triton:Extend", "sglang"),
+    "vllm-triton": _shipped("vllm.triton_kernels:UnifiedAttention", "vllm"),
+    "vllm-engine": _shipped("vllm.engine:Engine", "vllm"),
+    "sglang-decode": _shipped("sglang.triton_kernels:Decode", "sglang"),
+    "sglang-extend": _shipped("sglang.triton_kernels:Extend", "sglang"),
 }
 
 
@@ -119,7 +119,7 @@ def load(spec: str) -> Loaded:
     """Raises what importing the backend raises, or AdapterMistake."""
     entry = registered().get(spec)
     if entry is None and is_registered(spec):
-        source = importlib.import_module("pagefuzz.backends.planted").by_name(spec)
+        source = importlib.import_module("pagefuzz._selftest.planted").by_name(spec)
     else:
         source = _resolve(entry.target if entry else spec)
     version = getattr(source, "version", None)

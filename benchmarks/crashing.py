@@ -6,7 +6,7 @@ pagefuzz fuzz --backend benchmarks/crashing.py:Crashing --seed 1 --time 5 --regr
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz.backends.flash_attn3 import FlashAttention3
+from pagefuzz.backends.flash_attn.fa3 import FlashAttention3
 
 
 class Crashing(FlashAttention3):

@@ -1,6 +1,6 @@
 """vLLM with block tables that a new request adds to, where it should replace them."""
 
-from pagefuzz.backends.vllm_engine import BlockTables, Engine
+from pagefuzz.backends.vllm.engine import BlockTables, Engine
 
 __all__ = ["Engine"]
 

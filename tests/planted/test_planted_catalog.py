@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from pagefuzz._selftest.planted import by_name
+from pagefuzz._selftest.planted._catalog import Family, catalog
 from pagefuzz.backends._protocol import AdapterMistake
-from pagefuzz.backends.planted import by_name
-from pagefuzz.backends.planted._catalog import Family, catalog
 
 KINDS = {
     "missed_keys", "saw_masked_keys", "read_foreign_slots", "counted_twice", "wrong_kv_head",
@@ -50,8 +50,8 @@ def test_an_unknown_name_gets_a_suggestion():
 @pytest.mark.parametrize(
     ("name", "library", "adapter"),
     [
-        ("rtp-llm-980-fa3", "vllm.vllm_flash_attn", "flash_attn3"),
-        ("rtp-llm-980-flashinfer", "flashinfer", "flashinfer"),
+        ("rtp-llm-980-fa3", "vllm.vllm_flash_attn", "flash_attn.fa3"),
+        ("rtp-llm-980-flashinfer", "flashinfer", "flashinfer.prefill"),
     ],
 )
 def test_a_missing_library_is_an_import_error(monkeypatch, name, library, adapter):

@@ -11,7 +11,7 @@ from pagefuzz.scenario._validate import validate
 
 ADAPTER = """
 import os, time
-from pagefuzz.backends.planted import by_name
+from pagefuzz._selftest.planted import by_name
 
 class Adapter(by_name("planted/correct-base")):
     def plan(self, batch):

@@ -11,8 +11,8 @@ from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import Inventory
+from pagefuzz._selftest.planted._catalog import Family, Threshold, catalog
 from pagefuzz._selftest.results import GridRun
-from pagefuzz.backends.planted._catalog import Family, Threshold, catalog
 
 # Fails the first padding token that it is given, and the cache check always explains it.
 EASY = catalog()["planted/trtllm-16714-write"]

@@ -14,10 +14,10 @@ from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._search.drawer import no_hypothesis_folder
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import inventory
+from pagefuzz._selftest.planted._catalog import Planted
 from pagefuzz._selftest.results import Outcome, Totals
 from pagefuzz._selftest.table import Table, totals_text
 from pagefuzz.backends._registry import PLANTED_PREFIX
-from pagefuzz.backends.planted._catalog import Planted
 
 _DEFAULT_SEED = 1
 

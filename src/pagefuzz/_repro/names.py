@@ -15,7 +15,7 @@ _PROTOCOL = (
     "pagefuzz.scenario._",
     "pagefuzz.backends._protocol",
     "pagefuzz.backends._function",
-    "pagefuzz.backends.planted._catalog",
+    "pagefuzz._selftest.planted._catalog",
 )
 
 

@@ -8,12 +8,12 @@ from pagefuzz._search.fuzzing import fuzz_backend
 from pagefuzz._search.options import Options
 from pagefuzz._search.results import BackendReport
 from pagefuzz._selftest.children import run_baseline
+from pagefuzz._selftest.planted._catalog import Planted
 from pagefuzz._selftest.results import Catch, GridRun, Search
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._values import DEFAULT_TIMEOUT
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import why_absent
-from pagefuzz.backends.planted._catalog import Planted
 
 # The default would spend twice a search's time on its first hang.
 _HANG_SECONDS = 3.0

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pagefuzz._errors import ToolError
+from pagefuzz._selftest.planted._catalog import Planted, catalog
 from pagefuzz._selftest.results import GridRun
 from pagefuzz._worker.context import start
-from pagefuzz.backends.planted._catalog import Planted, catalog
 
 T = TypeVar("T")
 

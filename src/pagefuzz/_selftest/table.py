@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from textwrap import indent
 
 from pagefuzz._report.text import plural, printable
+from pagefuzz._selftest.planted._catalog import Planted
 from pagefuzz._selftest.results import Outcome, Search, Totals
 from pagefuzz.backends._registry import PLANTED_PREFIX
-from pagefuzz.backends.planted._catalog import Planted
 
 _FAULT_COLUMNS = (
     "seed",

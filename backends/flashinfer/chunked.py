@@ -1,0 +1,129 @@
+"""Context in chunks, as in chunked prefill, put together by FlashInfer's merge operators."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import flashinfer
+import torch
+from torch import Tensor
+
+from pagefuzz import Batch, KVCache, Layer, Limits, Model
+from pagefuzz.backends.flashinfer.paged import (
+    COMMON,
+    Span,
+    in_memory_order,
+    row_spans,
+    span_lists,
+    workspace,
+)
+
+MERGE_STATES, MERGE_STATE, MERGE_STATE_IN_PLACE = range(3)
+# Each chunk has its own copy of the queries and of the output.
+MOST_REPEATED_TOKENS = 2**13
+
+
+def split_off_chunks(
+    rows: Sequence[Span], page_size: int, chunk_tokens: int, most_chunks: int
+) -> tuple[list[Span], list[Span]]:
+    """Every row's first chunk, every row's second and so on; and the rows' last pages.
+
+    All rows have as many chunks as the longest, so those of a short row are empty.
+    """
+    contexts = [row.context_pages(page_size) for row in rows]
+    longest = max(1, *map(len, contexts))
+    size = max(math.ceil(chunk_tokens / page_size), math.ceil(longest / most_chunks))
+    chunks = [
+        Span(row.q_len, len(pages := context[start : start + size]) * page_size, pages)
+        for start in range(0, longest, size)
+        for row, context in zip(rows, contexts, strict=True)
+    ]
+    tails = [
+        Span(row.q_len, row.kv_len - len(context) * page_size, row.pages[len(context) :])
+        for row, context in zip(rows, contexts, strict=True)
+    ]
+    return chunks, tails
+
+
+class Chunked:
+    supports = replace(
+        COMMON,
+        graphs=False,
+        window=False,
+        non_causal=True,
+        scratch_page=False,
+        shared_cache=True,
+        compiles_on=["dtype", "head_dim", "softcap"],
+        knobs={
+            "chunk_tokens": (256, 16, 100, 2048),
+            "merge": (MERGE_STATES, MERGE_STATE, MERGE_STATE_IN_PLACE),
+        },
+    )
+
+    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+        self.model, self.cache = model, in_memory_order(model, cache)
+        self.layers = [layer for layer in model.layers if layer.kv_heads]
+        self.merge = model.knobs["merge"]
+        self.wrappers = {
+            layer.id: [
+                flashinfer.BatchPrefillWithPagedKVCacheWrapper(
+                    workspace(model.device), model.pools[layer.pool].layout, backend="fa2"
+                )
+                for _ in ("chunks", "tails")
+            ]
+            for layer in self.layers
+        }
+        self.chunk_counts: dict[int, int] = {}
+
+    def plan(self, batch: Batch) -> None:
+        # Every merge rounds to 16 bits, and the bound allows four roundings. So the kernels do
+        # not split as well, and merging in pairs gets two chunks, which grow to fit.
+        most_chunks = 2
+        if self.merge == MERGE_STATES:
+            most_chunks = max(2, MOST_REPEATED_TOKENS // sum(row.q_len for row in batch.rows))
+        for layer in self.layers:
+            page_size = self.model.pools[layer.pool].page_size
+            parts = split_off_chunks(
+                row_spans(batch, layer.pool),
+                page_size,
+                self.model.knobs["chunk_tokens"],
+                most_chunks,
+            )
+            self.chunk_counts[layer.id] = len(parts[0]) // len(batch.rows)
+            calls = zip(self.wrappers[layer.id], parts, (False, layer.causal), strict=True)
+            for wrapper, spans, causal in calls:
+                wrapper.plan(
+                    *span_lists(spans, page_size),
+                    layer.q_heads,
+                    layer.kv_heads,
+                    layer.head_dim,
+                    page_size,
+                    causal=causal,
+                    sm_scale=layer.scale,
+                    logits_soft_cap=layer.softcap,
+                    q_data_type=self.model.dtype,
+                    disable_split_kv=True,
+                )
+
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+        (chunks, tails), cache = self.wrappers[layer.id], self.cache[layer.id]
+        outs, lses = chunks.run(q.repeat(self.chunk_counts[layer.id], 1, 1), cache, return_lse=True)
+        states = [
+            *zip(outs.split(len(q)), lses.split(len(q)), strict=True),
+            tails.run(q, cache, return_lse=True),
+        ]
+        result, lse_base_2 = self.merged(states)
+        return result, lse_base_2 * math.log(2)
+
+    def merged(self, states: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        total, *others = states
+        if self.merge == MERGE_STATES:
+            stacks = (torch.stack(each, 1) for each in zip(*states, strict=True))
+            total = flashinfer.merge_states(*stacks)
+        elif self.merge == MERGE_STATE:
+            for state in others:
+                total = flashinfer.merge_state(*total, *state)
+        else:
+            for state in others:
+                flashinfer.merge_state_in_place(*total, *state)
+        return total

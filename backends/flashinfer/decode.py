@@ -1,0 +1,60 @@
+"""FlashInfer's paged decode wrapper: on CUDA cores, on tensor cores, and verifying drafts."""
+
+from dataclasses import replace
+from typing import Any
+
+import flashinfer
+from torch import Tensor
+
+from pagefuzz import Layer
+from pagefuzz.backends.flashinfer.paged import BEFORE_0_7, FA2_KERNELS, OUTPUTS, Paged, workspace
+
+
+class TensorCoreDecode(Paged):
+    supports = replace(
+        FA2_KERNELS,
+        max_q_len=1,
+        padding=["no_context", "dummy_page"],
+        padding_tokens=False,
+        sinks=hasattr(flashinfer, "BatchDecodeWithAttentionSinkWrapper"),
+    )
+    tensor_cores = True
+
+    def wrapper_for(self, layer: Layer, graph_buffers: dict[str, Tensor]) -> Any:
+        graph_buffers.pop("qo_indptr", None)
+        arguments = workspace(self.model.device), self.model.pools[layer.pool].layout
+        options = {
+            "use_cuda_graph": bool(graph_buffers),
+            "backend": "fa2",
+            **{f"{name}_buffer": buffer for name, buffer in graph_buffers.items()},
+        }
+        if layer.sinks:
+            return flashinfer.BatchDecodeWithAttentionSinkWrapper(
+                *arguments, **options, **self.sink_variant(layer)
+            )
+        return flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            *arguments, **options, use_tensor_cores=self.tensor_cores
+        )
+
+    def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
+        wrapper.plan(*arguments, **options)
+
+
+class Decode(TensorCoreDecode):
+    supports = replace(
+        TensorCoreDecode.supports,
+        groups=(1, 2, 3, 4, 8) if BEFORE_0_7 else (1, 2, 3, 4, 6, 8, 16),
+        sinks=False,
+        knobs=OUTPUTS,
+    )
+    tensor_cores = False
+
+
+class Verify(TensorCoreDecode):
+    # With several queries a row, plan() refuses a row that has fewer keys.
+    supports = replace(
+        TensorCoreDecode.supports, max_q_len=64, uniform_q_len=True, padding=["dummy_page"]
+    )
+
+    def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
+        wrapper.plan(*arguments, **options, q_len_per_req=self.batch.max_q_len)

@@ -1,0 +1,100 @@
+"""FlashInfer's paged prefill wrapper, on its `fa2` and `fa3` kernels."""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import flashinfer
+import torch
+from torch import Tensor
+
+from pagefuzz import Layer, Unsupported
+from pagefuzz.backends.flashinfer.paged import (
+    BEFORE_0_7,
+    COMMON,
+    FA2_KERNELS,
+    OUTPUTS,
+    Paged,
+    offsets,
+    workspace,
+)
+
+
+class Prefill(Paged):
+    kernels: str
+
+    def wrapper_for(self, layer: Layer, graph_buffers: dict[str, Tensor]) -> Any:
+        arguments = workspace(self.model.device), self.model.pools[layer.pool].layout
+        options = {
+            "use_cuda_graph": bool(graph_buffers),
+            "backend": self.kernels,
+            **{f"{name}_buf": buffer for name, buffer in graph_buffers.items()},
+        }
+        if layer.sinks:
+            return flashinfer.BatchAttentionWithAttentionSinkWrapper(
+                *arguments, **options, **self.sink_variant(layer)
+            )
+        return flashinfer.BatchPrefillWithPagedKVCacheWrapper(*arguments, **options)
+
+    def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
+        qo_indptr = offsets(row.q_len for row in self.batch.rows)
+        wrapper.plan(
+            qo_indptr, *arguments, head_dim_vo=layer.value_dim, causal=layer.causal, **options
+        )
+
+
+class PrefillFA3(Prefill):
+    supports = replace(COMMON, non_causal=True, shared_cache=True, knobs=OUTPUTS)
+    kernels = "fa3"
+
+
+class PrefillFA2(Prefill):
+    supports = replace(
+        FA2_KERNELS,
+        head_dim_pairs=[(192, 128)],
+        non_causal=True,
+        masks=["tree", "custom"],
+        knobs={**FA2_KERNELS.knobs, "packed_mask": (0, 1)},
+    )
+    kernels = "fa2"
+
+    def wrapper_for(self, layer: Layer, graph_buffers: dict[str, Tensor]) -> Any:
+        k, v = self.cache[layer.id]
+        if BEFORE_0_7 and k.stride() != v.stride():
+            raise Unsupported("K and V must have the same strides")
+        if graph_buffers and self.batch.masks:
+            # Each row's bits start on a byte.
+            rows, mask = len(self.batch.rows), self.batch.masks[layer.id]
+            graph_buffers["custom_mask"] = mask.new_zeros(mask.numel() // 8 + rows).byte()
+            graph_buffers["mask_indptr"] = self.ints(rows + 1)
+        return super().wrapper_for(layer, graph_buffers)
+
+    def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
+        if not self.batch.masks:
+            super().plan_wrapper(wrapper, layer, *arguments, **options)
+            return
+        indptr, indices, last_page_len, *heads, page_size = arguments
+        # A row's mask is sized from (pages - 1) * page_size + last_page_len, even with no pages.
+        last_page_len = last_page_len.where(last_page_len > 0, page_size)
+        qo_indptr = offsets(row.q_len for row in self.batch.rows)
+        if layer.window:
+            # The mask has the window by depth. The kernel's goes by index, and must cut no more.
+            options["window_left"] += self.batch.max_q_len - 1
+        wrapper.plan(
+            *(each.to(self.model.device) for each in (qo_indptr, indptr, indices, last_page_len)),
+            *heads,
+            page_size,
+            head_dim_vo=layer.value_dim,
+            **self.flat_mask(layer, qo_indptr),
+            **options,
+        )
+
+    def flat_mask(self, layer: Layer, qo_indptr: Tensor) -> dict[str, Tensor]:
+        spans = zip(self.batch.rows, pairwise(qo_indptr.tolist()), strict=True)
+        whole = self.batch.masks[layer.id]
+        parts = [whole[start:end, : row.kv_len].flatten() for row, (start, end) in spans]
+        mask = torch.cat(parts)
+        if not self.model.knobs["packed_mask"]:
+            return {"custom_mask": mask}
+        # The docs ask for `packbits` over the whole batch; the kernel reads the low bit first.
+        return {"packed_custom_mask": flashinfer.packbits(mask, "little")}

@@ -1,0 +1,182 @@
+"""vLLM's Triton unified attention and cache write, called as its TRITON_ATTN backend calls them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
+
+# Finding no GPU driver, vLLM replaces Triton by a stub, unless the GPUs were hidden on purpose.
+with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED else {}):
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
+    from vllm.v1.attention.ops.triton_unified_attention import MAX_3D_QUERY_LEN, unified_attention
+    from vllm.v1.kv_cache_interface import KVQuantMode
+
+# The backend splits contexts into segments (its 3D path) when the 2D grid would be smaller.
+SMALLEST_2D_GRID = 128
+SEGMENTS = 4 if INTERPRETED else 16
+# Triton compiles apart for a stride that is 1, a multiple of this, or neither.
+STRIDE_UNIT = 16
+
+ON_A_GPU = Supports(
+    devices=["cuda"],
+    head_dims=range(32, 513, 8),
+    cache_dtypes=["float8_e4m3fn"],
+    page_sizes=range(16, 2**16, 16),
+    graphs=True,
+    window=True,
+    non_causal=True,
+    softcap=True,
+    sinks=True,
+    alibi=True,
+    masks=["tree"],
+    shared_cache=True,
+    tolerates=["nan_free_pages", "nan_tails"],
+    knobs={"split": (1, 0)},
+    compiles_on=["dtype", "shapes"],
+)
+# The interpreter is slow, and its bfloat16 dot product is wrong.
+IN_THE_INTERPRETER = replace(
+    ON_A_GPU,
+    devices=["cpu"],
+    dtypes=["float16"],
+    groups=(1, 2, 3, 4),
+    max_rows=3,
+    max_q_len=20,
+    max_kv_len=100,
+    compiles_on=[],
+)
+
+
+def refuse_other_conventions(layer: Layer, batch: Batch) -> None:
+    if not layer.causal and layer.window and batch.max_q_len > layer.window:
+        raise Unsupported("its non-causal window also hides keys that lie ahead")
+    if not layer.causal and layer.alibi and batch.max_q_len > 1:
+        raise Unsupported("its ALiBi favours keys that lie ahead")
+
+
+@contextmanager
+def some_gpu() -> Iterator[None]:
+    """The cache write asks the GPU for its generation, to choose a tile size and to allow FP8."""
+    if not INTERPRETED:
+        yield
+        return
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)),
+        mock.patch.object(current_platform, "has_device_capability", return_value=True),
+    ):
+        yield
+
+
+def common_tree(batch: Batch) -> Tensor:
+    """Which new tokens each new token sees. The kernel takes one such mask for all rows."""
+    tree = torch.ones(batch.max_q_len, batch.max_q_len, dtype=torch.bool).tril()
+    known = 0
+    for row in batch.rows:
+        if row.is_padding:
+            continue
+        own = torch.ones(row.q_len, row.q_len, dtype=torch.bool).tril()
+        if row.mask:
+            own = torch.tensor([[flag == "1" for flag in line] for line in row.mask])
+        both = min(known, row.q_len)
+        if not torch.equal(own[:both, :both], tree[:both, :both]):
+            raise Unsupported("rows with unlike trees")
+        tree[: row.q_len, : row.q_len], known = own, max(known, row.q_len)
+    return tree
+
+
+class UnifiedAttention:
+    supports = IN_THE_INTERPRETER if INTERPRETED else ON_A_GPU
+
+    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+        self.cache, self.device, self.max_kv_len = cache, model.device, limits.max_kv_len
+        layers = [layer for layer in model.layers if layer.kv_heads]
+        prepare_interpreter(layers)
+        self.scales = {
+            layer.id: (self.floats(layer.k_scale), self.floats(layer.v_scale)) for layer in layers
+        }
+        self.sinks = {layer.id: self.floats(layer.sinks) for layer in layers if layer.sinks}
+        self.slopes = {layer.id: self.floats(layer.alibi) for layer in layers if layer.alibi}
+        self.tree_biases: dict[int, Tensor] = {}
+        self.split_arguments = {
+            layer.id: self.split_scratch(layer, limits) if model.knobs["split"] else {}
+            for layer in layers
+        }
+
+    def floats(self, values: float | tuple[float, ...]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.device)
+
+    def split_scratch(self, layer: Layer, limits: Limits) -> dict[str, Any]:
+        threshold = SMALLEST_2D_GRID // layer.kv_heads
+        tokens = min(limits.max_tokens, threshold * MAX_3D_QUERY_LEN)
+        shape = (tokens, layer.q_heads, SEGMENTS)
+        padded_dim = triton.next_power_of_2(layer.head_dim)
+        return {
+            "seq_threshold_3D": threshold,
+            "num_par_softmax_segments": SEGMENTS,
+            "softmax_segm_output": torch.empty((*shape, padded_dim), device=self.device),
+            "softmax_segm_max": torch.empty(shape, device=self.device),
+            "softmax_segm_expsum": torch.empty(shape, device=self.device),
+        }
+
+    def plan(self, batch: Batch) -> None:
+        self.batch, size = batch, batch.max_q_len
+        if batch.masks:
+            if size not in self.tree_biases:
+                self.tree_biases[size] = self.zero_bias(size)
+            bias = torch.where(common_tree(batch), 0, -torch.inf)
+            self.tree_biases[size][:size, :size].copy_(bias, non_blocking=True)
+
+    def zero_bias(self, size: int) -> Tensor:
+        # A block of queries reads a line of the bias for each, also past the row's last.
+        room = (size // STRIDE_UNIT + 2) * STRIDE_UNIT
+        # The interpreter drops the left side of an `and`, and so reads before each line's start.
+        margin = self.max_kv_len if INTERPRETED else 0
+        return torch.zeros(room + 1, room + margin, device=self.device)[1:]
+
+    def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
+        slots, kind = self.batch.slots[layer.pool], "fp8" if layer.cache_dtype else "auto"
+        with some_gpu():
+            triton_reshape_and_cache_flash(
+                k, v, *self.cache[layer.id], slots, kind, *self.scales[layer.id]
+            )
+
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Tensor:
+        batch, table = self.batch, self.batch.page_tables[layer.pool]
+        refuse_other_conventions(layer, batch)
+        if batch.masks and (layer.window or not layer.causal):
+            raise Unsupported("a tree with a window, or without the causal mask")
+        k_scale, v_scale = self.scales[layer.id]
+        unified_attention(
+            q,
+            *self.cache[layer.id],
+            out,
+            cu_seqlens_q=batch.q_indptr,
+            max_seqlen_q=batch.max_q_len,
+            seqused_k=batch.kv_lens,
+            max_seqlen_k=batch.max_kv_len,
+            softmax_scale=layer.scale,
+            causal=layer.causal,
+            window_size=(layer.window - 1, 0) if layer.window else (-1, -1),
+            block_table=pad(table, (0, -table.shape[1] % STRIDE_UNIT)),
+            softcap=layer.softcap or 0,
+            q_descale=None,
+            k_descale=k_scale.expand(len(batch.rows), layer.kv_heads),
+            v_descale=v_scale.expand(len(batch.rows), layer.kv_heads),
+            kv_quant_mode=KVQuantMode.FP8_PER_TENSOR if layer.cache_dtype else KVQuantMode.NONE,
+            alibi_slopes=self.slopes.get(layer.id),
+            qq_bias=self.tree_biases[batch.max_q_len] if batch.masks else None,
+            sinks=self.sinks.get(layer.id),
+            **self.split_arguments[layer.id],
+        )
+        return out

@@ -1,0 +1,243 @@
+"""A correct backend in small steps, so that a fault is a change to one of them.
+
+`plan`, `write`, `attend` and `prepare` are the glue, which a graph runs only at capture. The rest
+is the kernel: it works a row at a time, and knows the batch only through its `Call`.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
+from pagefuzz._selftest.planted._launch import Launcher
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """A kernel's arguments."""
+
+    layer: Layer
+    q: Tensor
+    cache: KVCache
+    table: Tensor
+    kv_lens: Tensor
+    q_indptr: Tensor
+    max_q_len: int
+    in_graph: bool
+    out: Tensor
+    lse: Tensor
+    mask: Tensor | None = None
+
+
+class Work(NamedTuple):
+    """One row of a call. Its queries are tokens `start` to `start + q_len`."""
+
+    call: Call
+    number: int
+    start: int
+    q_len: int
+    kv_len: int
+    pages: Tensor
+
+    @property
+    def layer(self) -> Layer:
+        return self.call.layer
+
+    @property
+    def page_size(self) -> int:
+        return self.call.cache.k.shape[1]
+
+    @property
+    def page_count(self) -> int:
+        return -(-self.kv_len // self.page_size)
+
+    @property
+    def tokens(self) -> slice:
+        return slice(self.start, self.start + self.q_len)
+
+    @property
+    def first_key(self) -> int:
+        """The first that any of its queries sees."""
+        return max(0, self.kv_len - self.q_len + 1 - (self.layer.window or self.kv_len))
+
+    def arange(self, start: int, end: int) -> Tensor:
+        return torch.arange(start, max(start, end), device=self.pages.device)
+
+
+class Part(NamedTuple):
+    """Attention over some keys: `[q_heads, q_len, dim]`, and its LSE, `[q_heads, q_len]`."""
+
+    out: Tensor
+    lse: Tensor
+
+
+class Base:
+    """Gathers each row's keys and takes one softmax in float32."""
+
+    # Its kernel reads tensors from Python, which a CUDA graph cannot capture.
+    supports = Supports(
+        devices=["cpu"],
+        head_dim_pairs=[(192, 128), (576, 512)],
+        graphs=True,
+        window=True,
+        non_causal=True,
+        softcap=True,
+        sinks=True,
+        tolerates=["nan_free_pages", "nan_tails", "negative_entries"],
+    )
+    # Keys in each part that is computed on its own and merged by LSE; None for one part.
+    split: int | None = None
+
+    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+        self.model, self.cache, self.limits = model, cache, limits
+        self.layers = [layer for layer in model.layers if layer.kv_heads]
+        self.launch = Launcher()
+        self.start()
+
+    def start(self) -> None:
+        """Sets up whatever a subclass keeps between steps."""
+
+    def plan(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
+        self.launch(partial(self.append, layer, self.batch.slots[layer.pool], k, v), k)
+
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+        call = self.prepare(layer, q, out)
+        self.launch(partial(self.kernel, call), out)
+        return out, call.lse
+
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
+        return Call(
+            layer=layer,
+            q=q,
+            cache=self.cache[layer.id],
+            table=self.batch.page_tables[layer.pool],
+            kv_lens=self.batch.kv_lens,
+            q_indptr=self.batch.q_indptr,
+            max_q_len=self.batch.max_q_len,
+            in_graph=self.batch.bucket is not None,
+            out=out,
+            lse=q.new_empty(q.shape[:2], dtype=torch.float32),
+        )
+
+    def append(self, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        live = slots >= 0
+        slots, size = slots[live], self.model.pools[layer.pool].page_size
+        for half, new in zip(self.cache[layer.id], (k, v), strict=True):
+            half[slots // size, slots % size] = new[live]
+
+    def kernel(self, call: Call) -> None:
+        for row in self.rows(call):
+            if row.q_len > 0:
+                self.store(row, self.nothing(row) if self.is_padding(row) else self.answer(row))
+
+    def rows(self, call: Call) -> Iterator[Work]:
+        offsets = call.q_indptr.tolist()
+        for number, kv_len in enumerate(call.kv_lens.tolist()):
+            start, end = offsets[number : number + 2]
+            yield Work(call, number, start, end - start, kv_len, call.table[number])
+
+    def is_padding(self, row: Work) -> bool:
+        scratch = self.model.pools[row.layer.pool].scratch_page
+        return not row.kv_len or int(row.pages[row.page_count - 1]) == scratch
+
+    def nothing(self, row: Work) -> Part:
+        shape = (row.layer.q_heads, row.q_len)
+        lse = row.call.lse
+        return Part(lse.new_zeros((*shape, row.layer.value_dim)), lse.new_full(shape, -torch.inf))
+
+    def answer(self, row: Work) -> Part:
+        q = self.queries(row)
+        parts = [self.part(row, q, keys) for keys in self.splits(row, self.keys(row)) if len(keys)]
+        return self.add_sinks(row, self.merge(row, parts) if parts else self.nothing(row))
+
+    def queries(self, row: Work) -> Tensor:
+        """`[q_heads, q_len, dim]`"""
+        return row.call.q[row.tokens].transpose(0, 1).float()
+
+    def keys(self, row: Work) -> Tensor:
+        """The positions to load."""
+        return row.arange(row.first_key, row.kv_len)
+
+    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+        return list(keys.split(self.split)) if self.split else [keys]
+
+    def part(self, row: Work, q: Tensor, keys: Tensor) -> Part:
+        k, v = self.load(row, *self.locate(row, keys))
+        logits = self.cap(row, self.logits(row, q, k))
+        return self.softmax(row, self.mask(row, logits, self.visible(row, keys)), v)
+
+    def locate(self, row: Work, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """The page and slot of each key. A key past the table gets its last entry."""
+        entries = (keys // row.page_size).clamp_(max=len(row.pages) - 1)
+        return row.pages[entries], keys % row.page_size
+
+    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """K and V, `[kv_heads, keys, dim]`."""
+        k, v = (half[pages, slots].float().transpose(0, 1) for half in row.call.cache)
+        return k, v
+
+    def logits(self, row: Work, q: Tensor, k: Tensor) -> Tensor:
+        """`[q_heads, q_len, keys]`"""
+        return by_group(q, k.mT).mul_(row.layer.scale)
+
+    def cap(self, row: Work, logits: Tensor) -> Tensor:
+        cap = row.layer.softcap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def positions(self, row: Work) -> Tensor:
+        """Of the queries, `[q_len, 1]`."""
+        return row.arange(row.kv_len - row.q_len, row.kv_len)[:, None]
+
+    def visible(self, row: Work, keys: Tensor) -> Tensor:
+        """`[q_len, keys]`"""
+        positions, layer = self.positions(row), row.layer
+        seen = keys <= positions if layer.causal else (keys < row.kv_len).repeat(row.q_len, 1)
+        return seen & (keys > positions - layer.window) if layer.window else seen
+
+    def mask(self, row: Work, logits: Tensor, visible: Tensor) -> Tensor:
+        return logits.masked_fill_(~visible, -torch.inf)
+
+    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+        weights, lse = normalized(logits, -1)
+        return Part(by_group(weights, v), lse)
+
+    def merge(self, row: Work, parts: list[Part]) -> Part:
+        return merged(parts)
+
+    def add_sinks(self, row: Work, part: Part) -> Part:
+        if row.layer.sinks is None:
+            return part
+        sinks = part.lse.new_tensor(row.layer.sinks)[:, None].expand_as(part.lse)
+        return merged([part, Part(torch.zeros_like(part.out), sinks)])
+
+    def store(self, row: Work, part: Part) -> None:
+        row.call.out[row.tokens] = part.out.transpose(0, 1)
+        row.call.lse[row.tokens] = part.lse.T
+
+
+def by_group(of_queries: Tensor, of_keys: Tensor) -> Tensor:
+    """Multiplies each query head's matrix by its KV head's."""
+    grouped = of_queries.reshape(len(of_keys), -1, of_queries.shape[-1])
+    return torch.bmm(grouped, of_keys).view(*of_queries.shape[:2], -1)
+
+
+def normalized(logits: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Softmax and LSE. Where every logit is minus infinity, the weights are zero."""
+    peak = logits.amax(axis, keepdim=True).nan_to_num_(nan=torch.nan, neginf=0)
+    weights = (logits - peak).exp_()
+    total = weights.sum(axis, keepdim=True)
+    return weights.div_(total.clamp(min=1)), (peak + total.log()).squeeze(axis)
+
+
+def merged(parts: list[Part]) -> Part:
+    if len(parts) == 1:
+        return parts[0]
+    weights, lse = normalized(torch.stack([part.lse for part in parts]), 0)
+    return Part((torch.stack([part.out for part in parts]) * weights[..., None]).sum(0), lse)

@@ -1,0 +1,84 @@
+"""Cascade attention: rows that share a prefix attend to it in one pass, and merge by LSE."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import msgspec
+import torch
+from torch import Tensor
+
+from pagefuzz import Layer
+from pagefuzz._selftest.planted._base import Base, Call, Part, Work, merged
+from pagefuzz._selftest.planted._catalog import Family, correct, fault
+
+
+@correct("cascade")
+class Cascade(Base):
+    """Attends to a shared prefix once for all its rows, and rounds that output before the merge."""
+
+    def kernel(self, call: Call) -> None:
+        # By row: the length of its prefix, and its attention over that.
+        self.prefixes: dict[int, tuple[int, Part]] = {}
+        by_first_page = defaultdict(list)
+        for row in self.rows(call) if self.cascades(call.layer) else ():
+            if row.q_len and not self.is_padding(row):
+                by_first_page[int(row.pages[0])].append(row)
+        for group in by_first_page.values():
+            if len(group) > 1 and (length := self.shared_keys(group)):
+                self.attend_to_prefix(group, length)
+        super().kernel(call)
+
+    def cascades(self, layer: Layer) -> bool:
+        return not layer.window
+
+    def shared_keys(self, group: list[Work]) -> int:
+        """In whole pages that end before any row's first query, so that they need no mask."""
+        size = group[0].page_size
+        count = min(row.kv_len - row.q_len for row in group) // size
+        tables = torch.stack([row.pages[:count] for row in group])
+        return size * int((tables == tables[0]).all(0).cumprod(0).sum())
+
+    def attend_to_prefix(self, group: list[Work], length: int) -> None:
+        first, q_lens = group[0], [row.q_len for row in group]
+        unmasked = msgspec.structs.replace(first.layer, causal=False, window=None)
+        call = replace(first.call, layer=unmasked)
+        together = first._replace(call=call, q_len=sum(q_lens), kv_len=length)
+        q = torch.cat([self.queries(row) for row in group], 1)
+        out, lse = self.prefix_part(together, q)
+        outs, lses = out.to(self.model.dtype).float().split(q_lens, 1), lse.split(q_lens, 1)
+        for row, *part in zip(group, outs, lses, strict=True):
+            self.prefixes[row.number] = (length, Part(*part))
+
+    def prefix_part(self, together: Work, q: Tensor) -> Part:
+        return self.part(together, q, together.arange(0, together.kv_len))
+
+    def keys(self, row: Work) -> Tensor:
+        keys = super().keys(row)
+        return keys[keys >= self.prefixes[row.number][0]] if row.number in self.prefixes else keys
+
+    def merge(self, row: Work, parts: list[Part]) -> Part:
+        prefix = [self.prefixes[row.number][1]] if row.number in self.prefixes else []
+        return merged([*prefix, *parts])
+
+
+@fault(
+    "cascade-prefix-has-no-window",
+    Family.CASCADE,
+    ["saw_masked_keys", "option_ignored"],
+    rows=2,
+    kv_len=2,
+)
+class CascadePrefixHasNoWindow(Cascade):
+    """Cascades in layers with a window too, where the pass over the prefix sees all of it."""
+
+    def cascades(self, layer: Layer) -> bool:
+        # Where every layer of the pool has a window, the prefix may have been evicted.
+        return any(each.pool == layer.pool and not each.window for each in self.layers)
+
+
+@fault("cascade-sink-at-both-levels", Family.CASCADE, ["counted_twice"], rows=2, kv_len=2)
+class CascadeSinkAtBothLevels(Cascade):
+    """Adds the sink in the pass over the prefix, and again at the end."""
+
+    def prefix_part(self, together: Work, q: Tensor) -> Part:
+        return self.add_sinks(together, super().prefix_part(together, q))

@@ -1,0 +1,95 @@
+"""Correct backends that round differently. None may raise an alarm."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from pagefuzz._selftest.planted._base import Base, Part, Work, by_group
+from pagefuzz._selftest.planted._catalog import correct
+from pagefuzz._selftest.planted._chunked import CHUNK_KNOB, ChunkedContext
+from pagefuzz._selftest.planted._extended import Extended, PackedMasks
+
+correct("base")(Base)
+correct("extended")(Extended)
+
+
+@correct("split-kv")
+class SplitKV(Base):
+    """Cuts each context into equal splits, and merges them by LSE."""
+
+    supports = replace(Base.supports, knobs={"splits": (2, 3, 7, 32)})
+
+    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+        return list(keys.split(max(16, -(-len(keys) // self.model.knobs["splits"]))))
+
+    def merge(self, row: Work, parts: list[Part]) -> Part:
+        # As split kernels do. The LSE is rounded, so these weights do not quite sum to 1.
+        outs, lses = map(torch.stack, zip(*parts, strict=True))
+        lse = lses.logsumexp(0)
+        return Part(((lses - lse).exp()[..., None] * outs).sum(0), lse)
+
+
+@correct("online-softmax")
+class OnlineSoftmax(Base):
+    """Rescales a running sum tile by tile, from the last key to the first, in base 2."""
+
+    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+        sums, peak = self.nothing(row)
+        total = torch.zeros_like(peak)
+        tile = max(16, -(-logits.shape[-1] // 16))
+        for scores, values in reversed(
+            list(zip(logits.split(tile, -1), v.split(tile, 1), strict=True))
+        ):
+            scores = scores * math.log2(math.e)
+            previous, peak = peak, peak.maximum(scores.amax(-1))
+            shift = peak.nan_to_num(neginf=0)
+            weights, rescale = (scores - shift[..., None]).exp2(), (previous - shift).exp2()
+            total = total * rescale + weights.sum(-1)
+            sums = sums * rescale[..., None] + by_group(weights, values)
+        return Part(sums / total[..., None], (peak + total.log2()) * math.log(2))
+
+
+@correct("low-precision-weights")
+class LowPrecisionWeights(Base):
+    """Rounds the weights to the cache's type before it multiplies by V, as tensor cores need."""
+
+    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+        peak = logits.amax(-1, keepdim=True)
+        weights = (logits - peak).exp()
+        total = weights.sum(-1, keepdim=True)
+        return Part(
+            by_group(weights.to(self.model.dtype).float(), v) / total, (peak + total.log())[..., 0]
+        )
+
+
+@correct("chunked-merge")
+class ChunkedMerge(ChunkedContext, Base):
+    """Attends to context in chunks, rounds each output to the cache's type, and merges by LSE."""
+
+    supports = replace(Base.supports, knobs=CHUNK_KNOB)
+
+
+@correct("late-scales")
+class LateScales(PackedMasks, LowPrecisionWeights):
+    """Scales logits and output in place of an FP8 cache, and counts ALiBi from the row's start."""
+
+    split = 256
+
+    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        return Base.load(self, row, pages, slots)
+
+    def logits(self, row: Work, q: Tensor, k: Tensor) -> Tensor:
+        return super().logits(row, q, k).mul_(self.cache_scales(row)[0])
+
+    def distances(self, row: Work, keys: Tensor) -> Tensor:
+        # Under a causal mask, the query's position shifts all its logits alike.
+        return -keys if row.layer.causal else super().distances(row, keys)
+
+    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+        # A split may be hidden from a query altogether, and then weighs nothing.
+        out, lse = super().softmax(row, logits, v)
+        is_hidden = logits.amax(-1) == -torch.inf
+        out = out.masked_fill_(is_hidden[..., None], 0) * self.cache_scales(row)[1]
+        return Part(out, lse.masked_fill_(is_hidden, -torch.inf))

@@ -1,0 +1,47 @@
+"""One plan for layers that are not alike."""
+
+from dataclasses import replace
+
+import msgspec
+from torch import Tensor
+
+from pagefuzz import Layer
+from pagefuzz._selftest.planted._base import Base, Call, Work
+from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
+
+
+@fault(
+    "window-of-first-layer",
+    Family.LAYERS,
+    ["option_ignored", "saw_masked_keys", "missed_keys"],
+    kv_len=2,
+)
+class WindowOfFirstLayer(Base):
+    """Plans once for each pool, with the window of the pool's first layer."""
+
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
+        first = next(each for each in self.layers if each.pool == layer.pool)
+        return super().prepare(msgspec.structs.replace(layer, window=first.window), q, out)
+
+
+@fault("group-of-first-layer", Family.LAYERS, ["wrong_kv_head"])
+class GroupOfFirstLayer(Base):
+    """Maps query heads to KV heads by the first layer's group."""
+
+    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        (k, v), layer, group = super().load(row, pages, slots), row.layer, self.layers[0].group
+        if layer.group == group or layer.kv_heads == 1:
+            return k, v
+        heads = row.arange(0, layer.q_heads) // group % layer.kv_heads
+        return k[heads], v[heads]
+
+
+@fault("layer-id-as-index", Family.LAYERS, ["wrong_layout", *MISPLACED])
+class LayerIdAsIndex(Base):
+    """Indexes the list of caches by layer id, though ids are sparse, if a like cache is there."""
+
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
+        call, caches = super().prepare(layer, q, out), list(self.cache.values())
+        other = caches[layer.id] if layer.id < len(caches) else call.cache
+        alike = [half.shape for half in other] == [half.shape for half in call.cache]
+        return replace(call, cache=other) if alike else call

@@ -1,0 +1,63 @@
+"""Options that are accepted, and lost on one path."""
+
+from dataclasses import replace
+
+import msgspec
+from torch import Tensor
+
+from pagefuzz import Layer
+from pagefuzz._selftest.planted._base import Base, Call, Part, Work
+from pagefuzz._selftest.planted._catalog import FOREIGN, Family, fault
+
+
+@fault("scale-lost-in-decode-graph", Family.OPTIONS, ["wrong_scale"])
+class ScaleLostInDecodeGraph(Base):
+    """Decode graphs use the default scale."""
+
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
+        if self.batch.bucket and self.batch.max_q_len == 1:
+            layer = msgspec.structs.replace(layer, scale=layer.head_dim**-0.5)
+        return super().prepare(layer, q, out)
+
+
+@fault("softcap-lost-with-window", Family.OPTIONS, ["option_ignored"], kv_len=2)
+class SoftcapLostWithWindow(Base):
+    """The path for a context that has outgrown its window has no soft cap."""
+
+    def cap(self, row: Work, logits: Tensor) -> Tensor:
+        return logits if row.first_key else super().cap(row, logits)
+
+
+@fault("sinks-lost-in-mixed-batch", Family.OPTIONS, ["option_ignored"], rows=2, q_len=2)
+class SinksLostInMixedBatch(Base):
+    """Decode rows that share a batch with a prefill get no sinks."""
+
+    def add_sinks(self, row: Work, part: Part) -> Part:
+        mixed = row.q_len == 1 and row.call.q_indptr.diff().max() > 1
+        return part if mixed else super().add_sinks(row, part)
+
+
+@fault(
+    "window-lost-in-long-decode",
+    Family.OPTIONS,
+    ["option_ignored", "saw_masked_keys", *FOREIGN],
+    kv_len=4097,
+)
+class WindowLostInLongDecode(Base):
+    """Past 4096 keys, decode switches to a kernel that takes no window."""
+
+    def answer(self, row: Work) -> Part:
+        if row.q_len == 1 and row.kv_len > 4096:
+            layer = msgspec.structs.replace(row.layer, window=None)
+            row = row._replace(call=replace(row.call, layer=layer))
+        return super().answer(row)
+
+
+@fault("softcap-scales-q-in-place", Family.OPTIONS)
+class SoftcapScalesQInPlace(Base):
+    """With a soft cap, prefill leaves the caller's queries divided by it."""
+
+    def kernel(self, call: Call) -> None:
+        super().kernel(call)
+        if call.layer.softcap and call.max_q_len > 1:
+            call.q.div_(call.layer.softcap)

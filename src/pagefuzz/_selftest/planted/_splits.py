@@ -1,0 +1,69 @@
+"""Contexts that are cut into splits wrongly."""
+
+from torch import Tensor
+
+from pagefuzz._selftest.planted._base import Base, Part, Work, merged
+from pagefuzz._selftest.planted._catalog import Family, fault
+
+
+@fault("lost-remainder", Family.SPLITS, ["missed_keys"], kv_len=4097)
+class LostRemainder(Base):
+    """Past 4096 keys it makes 4 equal splits, and loses what is left over."""
+
+    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+        return list(keys.split(len(keys) // 4))[:4] if len(keys) > 4096 else [keys]
+
+
+@fault("hidden-split-weighs-1", Family.SPLITS, ["wrong_merge"], q_len=2, kv_len=257)
+class HiddenSplitWeighs1(Base):
+    """A split of 256 that the mask hides wholly from a query reports an LSE of 0."""
+
+    split = 256
+
+    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+        out, lse = super().softmax(row, logits, v)
+        return Part(out, lse.nan_to_num(neginf=0))
+
+
+@fault(
+    "ninth-split-stride-0",
+    Family.SPLITS,
+    ["wrong_merge", "missed_keys", "counted_twice"],
+    kv_len=8193,
+)
+class NinthSplitStride0(Base):
+    """Splits of 1024 past the eighth store their output over the eighth's."""
+
+    split = 1024
+
+    def merge(self, row: Work, parts: list[Part]) -> Part:
+        return merged(parts[:7] + [Part(parts[-1].out, lse) for _, lse in parts[7:]])
+
+
+@fault("splits-overlap-by-one", Family.SPLITS, ["counted_twice"], kv_len=16385)
+class SplitsOverlapByOne(Base):
+    """Each split of 16384 also takes the first key of the next."""
+
+    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+        return [keys[start : start + 16385] for start in range(0, len(keys), 16384)]
+
+
+@fault("uneven-split-edge", Family.SPLITS, ["missed_keys"], kv_len=3002)
+class UnevenSplitEdge(Base):
+    """Past 3000 keys it makes 3 splits, and rounding leaves a key between the first two."""
+
+    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+        count = len(keys)
+        if count <= 3000:
+            return [keys]
+        return [keys[: count // 3], keys[round(count / 3) : 2 * count // 3], keys[2 * count // 3 :]]
+
+
+@fault("sink-in-every-split", Family.SPLITS, ["counted_twice", "wrong_merge"], kv_len=513)
+class SinkInEverySplit(Base):
+    """Each split of 512 adds the sink to its own sum."""
+
+    split = 512
+
+    def merge(self, row: Work, parts: list[Part]) -> Part:
+        return merged([parts[0], *(self.add_sinks(row, part) for part in parts[1:])])

@@ -1,0 +1,155 @@
+"""The mistakes of five public reports, as glue that fits round any adapter."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate
+
+import msgspec
+import torch
+from torch import Tensor
+
+from pagefuzz import Batch, KVCache, Layer, Limits, Model
+from pagefuzz._selftest.planted._catalog import FOREIGN, MISPLACED
+from pagefuzz._selftest.planted._chunked import ChunkedContext
+from pagefuzz._selftest.planted._glue import Glue
+from pagefuzz.scenario import Bucket, Row
+
+STALE_LENGTHS = ("stale_metadata", "saw_masked_keys", "option_ignored", *MISPLACED)
+WRONG_PAGES = (*MISPLACED, "counted_twice", "saw_masked_keys")
+WIDER_WINDOW = ("saw_masked_keys", "option_ignored", *FOREIGN)
+
+
+class StaleAppend(Glue):
+    """A graph's append refreshes only the live part of its page table and per-token buffers, so
+    after the batch shrinks, padding tokens are written to live pages."""
+
+    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+        super().__init__(model, cache, limits)
+        self.on_host: dict[Bucket | None, list[Tensor]] = {}
+
+    def plan(self, batch: Batch) -> None:
+        super().plan(batch)
+        spare = len(batch.rows)
+        if not batch.bucket or batch.bucket not in self.on_host:
+            # Every token starts out in one more row, which names only the scratch page.
+            pools = zip(batch.page_tables, self.model.pools, strict=True)
+            self.on_host[batch.bucket] = [
+                torch.tensor([[spare, 0]] * len(batch.slots[0])),
+                *(torch.full((spare + 1, t.shape[1]), pool.scratch_page) for t, pool in pools),
+            ]
+        places, *tables = self.on_host[batch.bucket]
+        starts = accumulate((row.q_len for row in batch.rows), initial=0)
+        for number, (row, start) in enumerate(zip(batch.rows, starts, strict=False)):
+            if not row.is_padding:
+                places[start : start + row.q_len, 0] = number
+                places[start : start + row.q_len, 1] = torch.arange(
+                    row.kv_len - row.q_len, row.kv_len
+                )
+                for table, pages in zip(tables, row.pages, strict=True):
+                    table[number, : len(pages)] = torch.tensor(pages)
+        self.places, *self.tables = (
+            self.uploads.put(name, batch.bucket, values)
+            for name, values in enumerate([places, *tables])
+        )
+
+    def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
+        (rows, positions), size = self.places.unbind(1), self.model.pools[layer.pool].page_size
+        pages = self.tables[layer.pool][rows, positions // size]
+        for half, new in zip(self.caches[layer.id], (k, v), strict=True):
+            half[pages, positions % size] = new
+
+
+class PoolOfLayer0(Glue):
+    """Takes the primary pool's page ids from the first layer, even if that one has no cache."""
+
+    def plan(self, batch: Batch) -> None:
+        given = self.model.layers[0].pool
+        primary = next(layer.pool for layer in self.model.layers if layer.kv_heads)
+        if given != primary:
+            rows = [self._with_pages_of(row, given, primary) for row in batch.rows]
+            batch = self.uploads.with_rows("primary", batch, rows)
+        super().plan(batch)
+
+    def _with_pages_of(self, row: Row, given: int, primary: int) -> Row:
+        if row.is_padding:
+            return row
+        pages, own = list(row.pages), row.pages[primary]
+        # Kept inside the pool, so that a real kernel reads wrong memory but never faults.
+        ids = tuple(page % self.model.pools[primary].pages for page in row.pages[given])
+        pages[primary] = ids[: len(own)] + own[len(ids) :]
+        return msgspec.structs.replace(row, pages=tuple(pages))
+
+
+class TemporaryLengths(Glue):
+    """Each plan makes a new lengths tensor, but a graph is bound to the one of its capture."""
+
+    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+        super().__init__(model, cache, limits)
+        # Freed, the captured one could come to hold any number, and send a real kernel anywhere.
+        self.temporaries: list[Tensor] = []
+
+    def plan(self, batch: Batch) -> None:
+        self.temporaries.append(batch.kv_lens.clone())
+        super().plan(replace(batch, kv_lens=self.temporaries[-1]))
+
+
+class UnrefreshedTable(Glue):
+    """Where a block spans several pages, a graph's table of pages is built only for its capture."""
+
+    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+        super().__init__(model, cache, limits)
+        self.physical: dict[Bucket, tuple[Tensor, ...]] = {}
+
+    def plan(self, batch: Batch) -> None:
+        if batch.bucket:
+            pools = zip(batch.page_tables, self.model.pools, strict=True)
+            built = tuple(t.clone() if pool.pages_per_block > 1 else t for t, pool in pools)
+            batch = replace(batch, page_tables=self.physical.setdefault(batch.bucket, built))
+        super().plan(batch)
+
+
+class MergeInBase2(ChunkedContext):
+    """Feeds the base-2 LSEs of context chunks to a merge that takes natural logs."""
+
+    def lse_to_merge(self, lse: Tensor) -> Tensor:
+        return lse / math.log(2)
+
+
+class MergeByHead(ChunkedContext):
+    """Reads the `[heads, tokens]` LSEs of context chunks as `[tokens, heads]` to merge them."""
+
+    def lse_to_merge(self, lse: Tensor) -> Tensor:
+        # A padding token's LSE may be anything, and NaN from it would give the fault away.
+        return lse.nan_to_num(0, 0, 0).T.reshape(lse.shape)
+
+
+class HolesClosed(Glue):
+    """Drops evicted pages from a row's table, which shifts every later position."""
+
+    def holes(self, row: Row, pool: int) -> int:
+        return row.pages[pool].count(-1)
+
+    def plan(self, batch: Batch) -> None:
+        super().plan(self.uploads.with_rows("closed", batch, list(map(self._closed, batch.rows))))
+
+    def _closed(self, row: Row) -> Row:
+        pages = []
+        for pool, own in enumerate(row.pages):
+            holes = self.holes(row, pool)
+            pages.append(own[holes:] + own[-1:] * holes)
+        return msgspec.structs.replace(row, pages=tuple(pages))
+
+
+class WindowAsLeftWindow(Glue):
+    """Passes the window as the number of keys to the left of the query, which is one too many."""
+
+    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+        super().__init__(replace(model, layers=tuple(map(_widened, model.layers))), cache, limits)
+
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+        return super().attend(_widened(layer), q, out)
+
+
+def _widened(layer: Layer) -> Layer:
+    return msgspec.structs.replace(layer, window=layer.window and layer.window + 1)
