@@ -7,10 +7,15 @@ import inspect
 import os
 import re
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
+
+from packaging.version import Version
 
 from pagefuzz.backends._function import FunctionAdapter, class_supports, read_signature
 from pagefuzz.backends._protocol import AdapterFactory, AdapterMistake
@@ -29,55 +34,68 @@ _LIKE_WRITE = re.compile("wr[it]{2}|append|store|update|save")
 
 @dataclass(frozen=True)
 class Entry:
+    """A registered backend, and what must be there for it to run."""
+
     target: str
     distribution: str | None = None
+    # The library's import name. If the library is not installed, the backend is skipped.
+    package: str | None = None
     install: str | None = None
     gpu_only: bool = False
     architectures: tuple[str, ...] = ()
+    least_sm: int = 0
     least_version: str | None = None
 
 
-def _shipped(target: str, distribution: str, *architectures: str) -> Entry:
-    on_gpu = distribution not in ("pagefuzz", "torch")
-    install = f"pip install {distribution}"
-    return Entry(f"pagefuzz.backends.{target}", distribution, install, on_gpu, architectures)
+def _library(folder: str, distribution: str, package: str, **needs: Any) -> Callable[..., Entry]:
+    """Makes entries for the adapters in one folder."""
+    needs = {"install": f"pip install {distribution}", "gpu_only": True} | needs
+    return lambda target, **more: Entry(
+        f"pagefuzz.backends.{folder}.{target}", distribution, package, **needs | more
+    )
 
 
-def _flashinfer(target: str, *architectures: str, since: str | None = None) -> Entry:
-    entry = _shipped(f"flashinfer.{target}", "flashinfer-python", *architectures)
-    return replace(entry, least_version=since)
-
+# flash-attn's setup.py imports torch and the rest, and declares none of them to pip.
+_INSTALL_FA2 = (
+    "pip install ninja psutil setuptools wheel && pip install --no-build-isolation flash-attn"
+)
+_torch = _library("torch", "torch", "torch")
+_fa2 = _library("flash_attn", "flash-attn", "flash_attn", install=_INSTALL_FA2, least_sm=80)
+_fa3 = _library("flash_attn", "vllm", "vllm", architectures=("sm90",))
+_flashinfer = _library("flashinfer", "flashinfer-python", "flashinfer", least_sm=75)
+_vllm = _library("vllm", "vllm", "vllm")
+_sglang = _library("sglang", "sglang", "sglang")
 
 _XQA = ("sm90", "sm100", "sm103", "sm107", "sm120", "sm121")
 _SHIPPED = {
-    "tiled": _shipped("tiled:Tiled", "pagefuzz"),
-    "flex": _shipped("torch.flex:Flex", "torch"),
-    "flex-compiled": replace(_shipped("torch.flex_compiled:CompiledFlex", "torch"), gpu_only=True),
-    "fa2-varlen": _shipped("flash_attn.fa2:Varlen", "flash-attn"),
-    "fa2-kvcache": _shipped("flash_attn.fa2:WithKVCache", "flash-attn"),
-    "fa3": _shipped("flash_attn.fa3:FlashAttention3", "vllm", "sm90"),
-    "fa3-chunked": _shipped("flash_attn.fa3_chunked:ChunkedPrefill", "vllm", "sm90"),
+    "tiled": Entry("pagefuzz.backends.tiled:Tiled", "pagefuzz"),
+    "flex": _torch("flex:Flex", gpu_only=False),
+    "flex-compiled": _torch("flex_compiled:CompiledFlex"),
+    "fa2-varlen": _fa2("fa2:Varlen"),
+    "fa2-kvcache": _fa2("fa2:WithKVCache"),
+    "fa3": _fa3("fa3:FlashAttention3"),
+    "fa3-chunked": _fa3("fa3_chunked:ChunkedPrefill"),
     "flashinfer-decode": _flashinfer("decode:Decode"),
     "flashinfer-decode-tc": _flashinfer("decode:TensorCoreDecode"),
-    "flashinfer-verify": _flashinfer("decode:Verify", since="0.7"),
+    "flashinfer-verify": _flashinfer("decode:Verify", least_version="0.7"),
     "flashinfer-batch-attention": _flashinfer("batch:BatchAttention"),
     "flashinfer-cascade": _flashinfer("cascade:Cascade"),
     "flashinfer-chunked": _flashinfer("chunked:Chunked"),
     "flashinfer-prefill-fa2": _flashinfer("prefill:PrefillFA2"),
-    "flashinfer-prefill-fa3": _flashinfer("prefill:PrefillFA3", "sm90"),
+    "flashinfer-prefill-fa3": _flashinfer("prefill:PrefillFA3", architectures=("sm90",)),
     "flashinfer-mla-fa2": _flashinfer("mla:LatentFA2"),
-    "flashinfer-mla-fa3": _flashinfer("mla:LatentFA3", "sm90"),
-    "flashinfer-xqa": _flashinfer("xqa:Decode", *_XQA),
-    "flashinfer-xqa-spec": _flashinfer("xqa:Speculative", *_XQA, since="0.7"),
-    "flashinfer-cudnn-decode": _flashinfer("cudnn_sdpa:Decode"),
-    "flashinfer-cudnn-prefill": _flashinfer("cudnn_sdpa:Prefill", since="0.7"),
+    "flashinfer-mla-fa3": _flashinfer("mla:LatentFA3", architectures=("sm90",)),
+    "flashinfer-xqa": _flashinfer("xqa:Decode", architectures=_XQA),
+    "flashinfer-xqa-spec": _flashinfer("xqa:Speculative", architectures=_XQA, least_version="0.7"),
+    "flashinfer-cudnn-decode": _flashinfer("cudnn_sdpa:Decode", least_sm=80),
+    "flashinfer-cudnn-prefill": _flashinfer("cudnn_sdpa:Prefill", least_sm=80, least_version="0.7"),
 }
 
 _TRITON = {
-    "vllm-triton": _shipped("vllm.triton_kernels:UnifiedAttention", "vllm"),
-    "vllm-engine": _shipped("vllm.engine:Engine", "vllm"),
-    "sglang-decode": _shipped("sglang.triton_kernels:Decode", "sglang"),
-    "sglang-extend": _shipped("sglang.triton_kernels:Extend", "sglang"),
+    "vllm-triton": _vllm("triton_kernels:UnifiedAttention"),
+    "vllm-engine": _vllm("engine:Engine"),
+    "sglang-decode": _sglang("triton_kernels:Decode"),
+    "sglang-extend": _sglang("triton_kernels:Extend"),
 }
 
 
@@ -86,6 +104,32 @@ def _with_interpreter(entry: Entry) -> Entry:
     if os.environ.get("TRITON_INTERPRET") == "1":
         return replace(entry, gpu_only=False)
     return replace(entry, install=f"{entry.install}; TRITON_INTERPRET=1 runs it without a GPU")
+
+
+def why_unavailable(entry: Entry, architecture: str) -> str | None:
+    """Why a backend is skipped here. Nothing is imported, so a failed import is never a skip."""
+    if entry.gpu_only and architecture == "cpu":
+        return f"it needs a CUDA GPU, and the library ({entry.install})"
+    if entry.architectures and architecture not in entry.architectures:
+        return f"it needs {' or '.join(entry.architectures)}, not {architecture}"
+    if architecture.startswith("sm") and int(architecture[2:]) < entry.least_sm:
+        return f"it needs sm{entry.least_sm} or later, not {architecture}"
+    version = _installed_version(entry)
+    if entry.package and not version:
+        # A source checkout has no metadata. A folder without `__init__.py` is not the library.
+        found = importlib.util.find_spec(entry.package)
+        if not (found and found.origin):
+            return f"{entry.distribution} is not installed ({entry.install})"
+    if version and entry.least_version and Version(version) < Version(entry.least_version):
+        return f"it needs version {entry.least_version} of its library, and {version} is here"
+    return None
+
+
+def _installed_version(entry: Entry | None) -> str | None:
+    if entry and entry.distribution:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(entry.distribution)
+    return None
 
 
 def registered() -> dict[str, Entry]:
@@ -119,12 +163,13 @@ def load(spec: str) -> Loaded:
     """Raises what importing the backend raises, or AdapterMistake."""
     entry = registered().get(spec)
     if entry is None and is_registered(spec):
+        # By name, so that the backends do not depend on the selftest.
         source = importlib.import_module("pagefuzz._selftest.planted").by_name(spec)
     else:
         source = _resolve(entry.target if entry else spec)
     version = getattr(source, "version", None)
-    if version is None and entry and entry.distribution:
-        version = importlib.metadata.version(entry.distribution)
+    if version is None:
+        version = _installed_version(entry)
     factory, supports = _as_factory(source)
     return Loaded(factory, supports, None if version is None else str(version), source)
 

@@ -1,9 +1,10 @@
-"""Every CUDA-only call. A port to another accelerator changes this file."""
+"""Every GPU-only call, for CUDA and ROCm. A port to another accelerator changes this file."""
 
 import ctypes
 import gc
 import importlib
 import math
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +21,9 @@ T = TypeVar("T")
 # Long enough for the host to plan the next step before this one starts.
 _LAG_SECONDS = 0.012
 _BYTES_TO_KEEP = 2**31
+_OUT_OF_MEMORY = re.compile(
+    "(CUDA|HIP) error: out of memory|(CU|HIP)BLAS_STATUS_ALLOC_FAILED|can't allocate memory"
+)
 
 
 def preload() -> None:
@@ -52,6 +56,8 @@ def name_of(device: torch.device) -> str:
 def architecture(device: torch.device) -> str:
     if device.type == "cpu":
         return "cpu"
+    if torch.version.hip:  # Its capability would make gfx90a pass for sm90.
+        return str(torch.cuda.get_device_properties(device).gcnArchName).partition(":")[0]
     return "sm{}{}".format(*torch.cuda.get_device_capability(device))
 
 
@@ -81,17 +87,22 @@ def forget_failed_launch(device: torch.device) -> None:
 
 
 def lag(device: torch.device, held_until: float) -> float:
-    """Holds the stream up, as the rest of a model would, without taking the GPU from others.
+    """Delays the stream, as the rest of a model would, by a host callback that leaves the GPU free.
 
-    Returns a time before which it cannot resume. Given that, the next call adds only what is due.
+    Returns the earliest time at which it resumes. Pass that back, so that delays do not add up.
     """
     now = time.monotonic()
     if device.type == "cuda":
         stream = ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
         microseconds = math.ceil(1e6 * (now + _LAG_SECONDS - max(now, held_until)))
         sleep, length = _library(None).usleep, ctypes.c_void_p(microseconds)
-        if status := _library("libcuda.so.1").cuLaunchHostFunc(stream, sleep, length):
-            raise RuntimeError(f"cuLaunchHostFunc failed with status {status}")
+        if torch.version.hip:
+            # Found through torch's extension, so that it is in the runtime that torch has loaded.
+            launch = _library(torch._C.__file__).hipLaunchHostFunc
+        else:
+            launch = _library("libcuda.so.1").cuLaunchHostFunc
+        if status := launch(stream, sleep, length):
+            raise RuntimeError(f"queuing a delay on the stream failed with status {status}")
     return now + _LAG_SECONDS
 
 
@@ -99,15 +110,14 @@ _library = cache(ctypes.CDLL)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a shared GPU, the driver or cuBLAS may find it full before torch's allocator does."""
-    signs = ("CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+    """On a shared GPU, the driver or BLAS may find it full before torch's allocator does."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
     )
 
 
 def release_memory(device: torch.device) -> None:
-    """Workers share a GPU, so none may sit on the peak of its largest scenario."""
+    """Frees cached memory after a large scenario, since workers share the GPU."""
     if device.type == "cuda":
         # `memory_reserved` flattens and sorts all the statistics, in half a millisecond.
         statistics = torch.cuda.memory_stats_as_nested_dict(device)

@@ -34,17 +34,11 @@ class Host:
         has_gpu = target.device != "cpu" and devices.gpu_count() > 0
         if target.device == "cuda" and not has_gpu:
             raise UsageError("--device cuda: torch sees no CUDA GPU on this machine")
-        if entry and entry.gpu_only and not has_gpu:
-            raise Unavailable(f"it needs a CUDA GPU, and the library ({entry.install})")
         self.device = devices.select("cuda" if has_gpu else "cpu", target.gpu)
-        architecture = devices.architecture(self.device)
-        if entry and entry.architectures and architecture not in entry.architectures:
-            raise Unavailable(f"it needs {' or '.join(entry.architectures)}, not {architecture}")
+        if reason := entry and _registry.why_unavailable(entry, devices.architecture(self.device)):
+            raise Unavailable(reason)
 
-        self.backend = _load(target.spec, entry)
-        least, version = entry and entry.least_version, self.backend.version
-        if least and version and Version(version) < Version(least):
-            raise Unavailable(f"it needs version {least} of its library, and {version} is here")
+        self.backend = _load(target.spec)
         _require_working_interpreter()
         allowed = self.backend.supports.devices
         if self.device.type not in allowed:
@@ -113,7 +107,7 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
-def _load(spec: str, entry: _registry.Entry | None) -> _registry.Loaded:
+def _load(spec: str) -> _registry.Loaded:
     try:
         return _registry.load(spec)
     except AdapterMistake as mistake:
@@ -121,8 +115,6 @@ def _load(spec: str, entry: _registry.Entry | None) -> _registry.Loaded:
     except (Exception, SystemExit) as error:
         if devices.is_out_of_memory(error):
             raise
-        if entry and entry.install and isinstance(error, ImportError):
-            raise Unavailable(f"{error} ({entry.install})") from None
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
