@@ -86,7 +86,7 @@ def test_every_backend_is_listed_and_broken_ones_spoil_nothing(acme, capsys):
     assert status["acme-raises"].endswith(r"RuntimeError: no [bold]driver\x1b[2J")
     assert status["acme-dies"].endswith("the process exited with status 7")
     assert status["acme-module"].endswith("as module:object")
-    assert "pip install flash-attn" in status["fa2-varlen"]
+    assert "pip install --no-build-isolation flash-attn" in status["fa2-varlen"]
     assert "TRITON_INTERPRET=1" in status["vllm-triton"]
 
     assert list(features) == [name for name in status if status[name].startswith("yes")]
