@@ -1,6 +1,9 @@
-"""Tracebacks as they go into fixtures, which are committed and shared."""
+"""Text from backends and paths, as it goes into files that are committed and shared."""
 
 import re
+from typing import Any
+
+import msgspec
 
 _OUR_FRAMES = re.compile(r"pagefuzz/_harness/|backends/_(function|registry)\.py|/contextlib\.py")
 _DISPATCH_FRAMES = re.compile(r"/torch/(_ops|_compile|_library/|_dynamo/|autograd/|utils/_)")
@@ -18,4 +21,23 @@ def is_plumbing(filename: str) -> bool:
 
 def portable(log: str) -> str:
     """Keeps a file's name and its folder's, and drops the rest of this machine's paths."""
-    return re.sub(r"(?<![\w.])(?:/[\w.+-]+)+/([\w.+-]+/[\w.+-]+)", r"\1", log)[-_LONGEST_LOG:]
+    log = re.sub(r"(?<![\w.])(?:/[\w.+-]+)+/([\w.+-]+/[\w.+-]+)", r"\1", log)
+    return escaped(log)[-_LONGEST_LOG:]
+
+
+def escaped(text: str) -> str:
+    """Python reads a byte that is not UTF-8 as a lone surrogate, which no encoder takes."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def encodable(value: object) -> Any:
+    """A record as lists and dicts with all its text `escaped`, ready for JSON or MessagePack."""
+
+    def visit(part: object) -> object:
+        if isinstance(part, dict):
+            return {visit(key): visit(item) for key, item in part.items()}
+        if isinstance(part, list | tuple):
+            return [visit(item) for item in part]
+        return escaped(part) if isinstance(part, str) else part
+
+    return visit(msgspec.to_builtins(value))

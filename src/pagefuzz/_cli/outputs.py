@@ -4,17 +4,16 @@ from pathlib import Path
 
 import msgspec
 
-from pagefuzz._errors import UsageError
-from pagefuzz._store.files import require_writable, write_atomically
+from pagefuzz._logs import encodable
+from pagefuzz._store.files import require_writable_file, write_atomically
 
 
 def require_writable_files(*files: Path | None) -> None:
-    """Now, and not when there are results to lose."""
+    """Call it before the run, not when there are results to lose."""
     for file in filter(None, files):
-        if file.is_dir():
-            raise UsageError(f"{file}: it is a folder, but a file is to be written")
-        require_writable(file.parent)
+        require_writable_file(file)
 
 
 def write_json(path: Path, results: object) -> None:
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(results)).decode() + "\n")
+    compact = msgspec.json.encode(encodable(results))
+    write_atomically(path, msgspec.json.format(compact).decode() + "\n")

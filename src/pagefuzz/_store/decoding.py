@@ -1,12 +1,13 @@
 """From a parsed file to typed records, with errors that start with the field at fault."""
 
-import difflib
 import re
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
+
+from pagefuzz._spelling import closest
 
 T = TypeVar("T")
 
@@ -58,8 +59,8 @@ def convert(table: Any, record: type[T], synonyms: Mapping[str, str] | None = No
 def suggestion(key: str, keys: Collection[str], synonyms: Mapping[str, str] | None = None) -> str:
     meanings = {name: name for name in keys}
     meanings |= {name: meant for name, meant in (synonyms or {}).items() if meant in keys}
-    close = difflib.get_close_matches(key.lower(), meanings, n=1, cutoff=0.7)
-    return f"did you mean {meanings[close[0]]}?" if close else f"the keys are {', '.join(keys)}"
+    close = closest(key, meanings)
+    return f"did you mean {meanings[close]}?" if close else f"the keys are {', '.join(keys)}"
 
 
 def _types_at(record: type, place: str) -> list[inspect.Type]:

@@ -81,16 +81,50 @@ def require_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
 
 
-def write_atomically(path: Path, text: str) -> None:
-    # Not the process id, which runs in two containers that share the folder may have in common.
-    partial = path.with_name(f".{uuid.uuid4().hex}.part")
+def require_writable_file(path: Path) -> None:
     with blaming(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir():
+            raise UsageError(f"{path}: it is a folder, but a file is to be written")
+        if plain := _plain_file(path):
+            require_writable(plain.parent)
+        elif not os.access(path, os.W_OK):
+            raise UsageError(f"{path}: it is not writable")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A plain file is replaced whole or not at all. A link is followed, and a stream written to."""
+    # In JSON, this escape of a byte that is not UTF-8 reads back as that byte.
+    content = text.encode(errors="backslashreplace")
+    with blaming(path):
+        if not (plain := _plain_file(path)):
+            # Appending keeps what a redirected stdout already holds, and the seek what follows.
+            with path.open("ab") as stream:
+                stream.write(content)
+            for descriptor in _standard_streams(path) if path.is_file() else ():
+                os.lseek(descriptor, 0, os.SEEK_END)
+            return
+        plain.parent.mkdir(parents=True, exist_ok=True)
+        # Not the process id, which two containers that share the folder may have in common.
+        partial = plain.with_name(f".{uuid.uuid4().hex}.part")
         try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(text)
+            with partial.open("wb") as file:
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            partial.replace(plain)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _plain_file(path: Path) -> Path | None:
+    """Where `path` leads, unless that is a FIFO, a device or this process's own output."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return path.resolve()
+    return path.resolve() if path.resolve().is_file() and not _standard_streams(path) else None
+
+
+def _standard_streams(path: Path) -> list[int]:
+    names = {1: Path("/dev/stdout"), 2: Path("/dev/stderr")}
+    return [number for number, name in names.items() if name.exists() and name.samefile(path)]

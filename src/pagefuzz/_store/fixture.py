@@ -1,10 +1,10 @@
 """A fixture: a scenario, and the record of how a backend failed on it."""
 
-import difflib
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ import msgspec
 from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
+from pagefuzz._logs import encodable
+from pagefuzz._spelling import closest
 from pagefuzz._store.decoding import convert
 from pagefuzz._store.files import blaming, read_table, require_format, write_atomically
 from pagefuzz._store.incident import Incident, parse_incident
@@ -80,7 +82,7 @@ def _is_incident(table: dict[str, Any]) -> bool:
     if table.keys() & {"scenario", "failure"}:
         return False
     unknown = table.keys() - set(Incident.__struct_fields__)
-    return not difflib.get_close_matches("scenario", unknown, cutoff=0.8)
+    return not closest("scenario", unknown)
 
 
 def _without_stale_place(fixture: Fixture) -> Fixture:
@@ -112,21 +114,38 @@ def model_notes(path: Path) -> tuple[str, ...]:
 
 def fixture_paths(paths: Iterable[Path]) -> list[Path]:
     """Files stand for themselves, and folders for the fixtures and incidents under them."""
-    found = []
+    found: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
             raise UsageError(f"{path}: no such file or folder")
-        inside = (each for each in path.rglob("*") if _is_case(each.relative_to(path)))
-        found += sorted(each for each in inside if not each.is_dir()) if path.is_dir() else [path]
-    return list(dict.fromkeys(found))
+        for file in sorted(_cases_under(path)) if path.is_dir() else [path]:
+            found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+def _cases_under(folder: Path) -> Iterator[Path]:
+    """Follows symlinks, but last: what has several paths is given once, by the most direct."""
+    waiting, seen = deque([folder]), set()
+    while waiting:
+        path = waiting.popleft()
+        with blaming(path):
+            if path.is_symlink() and not path.exists():
+                raise UsageError(f"{path}: it is a broken link, which may hide fixtures; remove it")
+            if (real := path.resolve()) in seen or not (path.is_dir() or _is_case(path)):
+                continue
+            seen.add(real)
+            if not path.is_dir():
+                yield path
+                continue
+            # Hidden files are editors' and operating systems' own, such as `._name.json`.
+            for each in sorted(each for each in path.iterdir() if not each.name.startswith(".")):
+                (waiting.append if each.is_symlink() else waiting.appendleft)(each)
 
 
 def _is_case(path: Path) -> bool:
-    # Hidden files are editors' and operating systems' own, such as `._name.json`.
-    hidden = any(part.startswith(".") for part in path.parts)
     # A model's config may lie beside the incident that names it.
     other = path.name == LEDGER_NAME or re.fullmatch(r"(.*\.)?config\.json", path.name)
-    return path.suffix.lower() in (".json", ".toml") and not hidden and not other
+    return path.suffix.lower() in (".json", ".toml") and not other
 
 
 def file_name(fixture: Fixture) -> str:
@@ -136,7 +155,7 @@ def file_name(fixture: Fixture) -> str:
         backend = backend.rpartition("/")[2]
     slug = re.sub(r"[^A-Za-z0-9_]+", "-", backend).strip("-")[:60]
     fixture = _canonical(fixture)
-    case = msgspec.json.encode([fixture.backend, fixture.preceded_by, fixture.scenario])
+    case = msgspec.json.encode([encodable(fixture.backend), fixture.preceded_by, fixture.scenario])
     check = fixture.failure.check if fixture.failure else "case"
     return f"{slug}-{check}-{hashlib.sha256(case).hexdigest()[:8]}.json"
 
