@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 LIBRARIES = ("cudnn", "flash_attn", "flashinfer", "sglang", "vllm")
-ADAPTER_MODULES = ("pagefuzz.backends.flash", "pagefuzz.backends.sglang", "pagefuzz.backends.vllm")
+ADAPTER_MODULES = tuple(f"pagefuzz.backends.{name}" for name in ("_gpu", *LIBRARIES))
 
 
 class StandIns:
@@ -36,6 +36,7 @@ def take_modules():
 @pytest.fixture
 def stand_ins(monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", newest_version)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr(sys, "meta_path", [StandIns(), *sys.meta_path])
     real = take_modules()
     yield

@@ -63,7 +63,8 @@ class ChunkedPrefill:
             torch.cat([torch.arange(len(run)) + run.start for run in runs]),
             torch.tensor([0, *accumulate(lengths)], dtype=torch.int32),
         )
-        rows, positions, indptr = (each.to(self.batch.kv_lens.device) for each in on_host)
+        device = self.batch.kv_lens.device
+        rows, positions, indptr = (each.to(device, non_blocking=True) for each in on_host)
         queries = sum(row.q_len for row in self.batch.rows[: last + 1])
         return Keys(rows, positions, indptr, max(lengths), queries)
 

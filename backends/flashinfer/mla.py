@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._gpu import DTYPES
 from pagefuzz.backends.flashinfer.paged import (
     BEFORE_0_7,
     Paged,
@@ -29,6 +30,7 @@ DECLINED = {
 class LatentFA2(Paged):
     supports = Supports(
         devices=["cuda"],
+        dtypes=DTYPES,
         head_dims=(),
         latent_dims=[(576, 512)],
         cache_dtypes=[] if BEFORE_0_7 else ["float8_e4m3fn"],

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._gpu import DTYPES
 
 
 def release(distribution: str) -> tuple[int, ...]:
@@ -25,6 +26,7 @@ WORKSPACE_BYTES = 512 * 2**20
 
 COMMON = Supports(
     devices=["cuda"],
+    dtypes=DTYPES,
     head_dims=(64, 128, 256),
     graphs=True,
     window=True,

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._gpu import DTYPES, TRITON_E4M3, capability_at_least
 from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
 
 MAX_SPLITS = 3 if INTERPRETED else 8
@@ -22,10 +23,11 @@ MAX_SPLITS = 3 if INTERPRETED else 8
 # The cache is [slots, heads, dim], so a page must follow the last with no gap.
 ON_A_GPU = Supports(
     devices=["cuda"],
+    dtypes=DTYPES,
     head_dims=range(16, 257, 8),
     head_dim_pairs=[(192, 128)],
     latent_dims=[(576, 512)],
-    cache_dtypes=["float8_e4m3fn", "float8_e5m2"],
+    cache_dtypes=[*TRITON_E4M3, "float8_e5m2"],
     layouts=["NHD"],
     storages=["separate", "fused"],
     graphs=True,
@@ -102,20 +104,17 @@ class Paged:
             page_size = self.model.pools[layer.pool].page_size
             indptr, indices = slot_lists(batch, layer.pool, page_size, spans)
             self.slot_lists[layer.id] = (
-                self.upload(("kv_indptr", layer.id), self.with_spare_rows(indptr)),
+                self.upload(("kv_indptr", layer.id), indptr),
                 self.upload(("kv_indices", layer.id), indices, len(batch.rows) * batch.max_kv_len),
             )
 
-    def with_spare_rows(self, indptr: Tensor) -> Tensor:
-        return indptr
-
-    def upload(self, name: object, values: Tensor, room: int = 0) -> Tensor:
-        """In a bucket they keep one address, which has `room` for the most that there can be."""
+    def upload(self, name: object, values: Tensor, capacity: int = 0) -> Tensor:
+        """For a CUDA graph, into a static buffer of `capacity` elements."""
         if not self.batch.bucket:
             return values.to(self.model.device, non_blocking=True)
         key = (name, self.batch.bucket)
         if key not in self.buffers:
-            self.buffers[key] = values.new_zeros(room or len(values), device=self.model.device)
+            self.buffers[key] = values.new_zeros(capacity or len(values), device=self.model.device)
         self.buffers[key][: len(values)].copy_(values, non_blocking=True)
         return self.buffers[key]
 
@@ -138,8 +137,6 @@ class Decode(Paged):
         return max(0, kv_len - (layer.window or kv_len)), kv_len
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        if layer.cache_dtype and layer.group > 1:
-            raise Unsupported("with grouped heads, it rounds q and the weights to the cache's FP8")
         k_scale, v_scale = cache_scales(layer)
         splits = -(-self.batch.kv_lens // self.model.knobs["keys_per_split"])
         shape, lse = (len(q), layer.q_heads, MAX_SPLITS), torch.empty(q.shape[:2], device=q.device)
@@ -159,7 +156,7 @@ class Decode(Paged):
             logit_cap=layer.softcap or 0.0,
             sinks=self.sinks.get(layer.id),
             page_size=self.model.pools[layer.pool].page_size,
-            use_pdl=q.is_cuda and torch.cuda.get_device_capability(q.device)[0] >= 9,
+            use_pdl=q.is_cuda and not torch.version.hip and capability_at_least(9, 0),
             lse_out=lse,
         )
         return out, lse
@@ -169,26 +166,24 @@ class Extend(Paged):
     supports = replace(
         COMMON,
         masks=["tree", "custom"],
-        # At 0 a mask covers the new tokens and the kernel applies the window, as when the backend
-        # verifies drafts. At 1 the mask is the whole rule.
-        knobs={"whole_mask": (0, 1)},
+        knobs={
+            # At 0 a mask covers the new tokens and the kernel applies the window, as when the
+            # backend verifies drafts. At 1 the mask is the whole rule.
+            "whole_mask": (0, 1),
+            # The backend turns it on only for drafts on ROCm. Off, an FP8 cache's dots are FP8.
+            "bf16_dot": (0, 1),
+        },
     )
 
     def span(self, layer: Layer, q_len: int, kv_len: int) -> tuple[int, int]:
         prefix = max(0, kv_len - q_len)
         return max(0, prefix - (layer.window - 1)) if layer.window else 0, prefix
 
-    def with_spare_rows(self, indptr: Tensor) -> Tensor:
-        """Triton would compile again for 1 row and for 16n rows, a count that only ROCm reads."""
-        rows = len(indptr) - 1
-        return torch.cat([indptr, indptr[-1:]]) if rows == 1 or rows % 16 == 0 else indptr
-
     def plan(self, batch: Batch) -> None:
         super().plan(batch)
-        self.q_indptr = self.upload("q_indptr", self.with_spare_rows(batch.q_indptr))
-        self.rules = {layer.id: self.rule(layer) for layer in self.layers}
+        self.mask_arguments = {layer.id: self.plan_mask(layer) for layer in self.layers}
 
-    def rule(self, layer: Layer) -> dict[str, object]:
+    def plan_mask(self, layer: Layer) -> dict[str, object]:
         """The arguments that say which keys a query sees."""
         batch = self.batch
         starts = [self.span(layer, row.q_len, row.kv_len)[0] for row in batch.rows]
@@ -196,7 +191,7 @@ class Extend(Paged):
             masks = self.flat_masks(layer, starts)
             return {"is_causal": False, "skip_prefix_custom_mask": False, **masks}
         if not layer.causal and layer.window and batch.max_q_len > layer.window:
-            raise Unsupported("its non-causal window also hides keys that lie ahead")
+            raise Unsupported("its non-causal window also has a right edge")
         window = layer.window - 1 if layer.window else -1
         rule: dict[str, object] = {"is_causal": layer.causal, "sliding_window_size": window}
         if not batch.masks:
@@ -220,10 +215,10 @@ class Extend(Paged):
             for row, token, first in zip(batch.rows, tokens, first_keys, strict=False)
         ]
         indptr = torch.tensor([0, *accumulate(map(len, masks))])
-        room = len(whole) * max(batch.max_kv_len, batch.max_q_len)
+        capacity = len(whole) * max(batch.max_kv_len, batch.max_q_len)
         return {
-            "custom_mask": self.upload(("mask", layer.id), torch.cat(masks), room),
-            "mask_indptr": self.upload(("mask_indptr", layer.id), self.with_spare_rows(indptr)),
+            "custom_mask": self.upload(("mask", layer.id), torch.cat(masks), capacity),
+            "mask_indptr": self.upload(("mask_indptr", layer.id), indptr),
         }
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
@@ -238,7 +233,7 @@ class Extend(Paged):
             out,
             k_cache,
             v_cache,
-            self.q_indptr,
+            batch.q_indptr,
             *self.slot_lists[layer.id],
             max_len_extend=batch.max_q_len,
             k_scale=k_scale,
@@ -248,8 +243,7 @@ class Extend(Paged):
             sinks=self.sinks.get(layer.id),
             lse_extend=lse,
             page_size=self.model.pools[layer.pool].page_size,
-            # Otherwise it rounds q and the weights to the cache's FP8.
-            bf16_dot=layer.cache_dtype is not None,
-            **self.rules[layer.id],
+            bf16_dot=bool(layer.cache_dtype and self.model.knobs["bf16_dot"]),
+            **self.mask_arguments[layer.id],
         )
         return out, lse

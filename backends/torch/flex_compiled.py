@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 from torch.nn.functional import pad
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
+from pagefuzz.backends._gpu import DTYPES
 
 ROWS, SLOTS = 8, 2**14
 # The first two get the decoding kernel, if the group is a power of 2.
@@ -38,6 +39,7 @@ def compiled_attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple
 class CompiledFlex:
     supports = Supports(
         devices=["cuda"],
+        dtypes=DTYPES,
         head_dims=range(16, 257, 8),
         head_dim_pairs=[(192, 128)],
         page_sizes=[16, 32, 64, 128, 256, 512],

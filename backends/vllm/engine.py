@@ -1,4 +1,4 @@
-"""vLLM's own glue round its Triton attention, called as its model runner calls it.
+"""vLLM's attention layer on its TRITON_ATTN backend, called as its model runner calls it.
 
 vLLM keeps the block tables, maps tokens to slots, groups the layers, builds their metadata and
 writes the cache. pagefuzz stands in for the scheduler, the checkpoint and the cache's allocation.
@@ -7,7 +7,6 @@ writes the cache. pagefuzz stands in for the scheduler, the checkpoint and the c
 import os
 from collections import deque
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import accumulate, count
 from types import SimpleNamespace
@@ -21,8 +20,8 @@ from pagefuzz import Batch, KVCache, Layer, Limits, Model, Unsupported
 from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
 from pagefuzz.backends.vllm.triton_kernels import (
     UnifiedAttention,
+    pretend_hopper,
     refuse_other_conventions,
-    some_gpu,
 )
 
 with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED else {}):
@@ -42,6 +41,7 @@ with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED els
     from vllm.v1.worker.gpu import attn_utils, buffer_utils
     from vllm.v1.worker.gpu.block_table import BlockTables
 
+KERNEL = UnifiedAttention.supports
 CACHE_DTYPES = {None: "auto", "float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}
 # The scheduler runs no further ahead, and vLLM's pinned buffers rely on that.
 STEPS_IN_FLIGHT = 2
@@ -95,14 +95,14 @@ def attention_layer(layer: Layer) -> Any:
     return module
 
 
-def as_vllm_holds_it(cache: KVCache) -> Tensor:
+def vllm_cache_view(cache: KVCache) -> Tensor:
     """`[pages, heads, slots, K and V]`, and as bytes if it is FP8."""
     k = cache.k.transpose(1, 2)
     fused = k.as_strided((*k.shape[:3], 2 * k.shape[3]), k.stride())
     return fused.view(torch.uint8) if fused.itemsize == 1 else fused
 
 
-def refuse_unlike_readers(layers: list[Layer]) -> None:
+def check_kv_sharing(layers: list[Layer]) -> None:
     """A layer that reads another's cache gets that layer's block table and causal flag."""
     rules = {layer.id: (layer.window, layer.causal) for layer in layers}
     for layer in layers:
@@ -114,8 +114,9 @@ def refuse_unlike_readers(layers: list[Layer]) -> None:
 
 class Engine:
     supports = replace(
-        UnifiedAttention.supports,
-        cache_dtypes=["float8_e4m3fn", "float8_e5m2"],
+        KERNEL,
+        # It refuses both kinds of FP8 on a GPU that lacks e4m3.
+        cache_dtypes=["float8_e4m3fn", "float8_e5m2"] if KERNEL.cache_dtypes else [],
         storages=["fused"],
         masks=[],
         # With drafts, rows of several queries may take the split path too.
@@ -125,18 +126,20 @@ class Engine:
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         layers = [layer for layer in model.layers if layer.kv_heads]
         prepare_interpreter(layers)
-        refuse_unlike_readers(layers)
+        check_kv_sharing(layers)
         self.device, self.config = model.device, engine_config(model, limits)
         with set_current_vllm_config(self.config), set_default_torch_dtype(model.dtype):
             with model.device:
-                modules = {name_of(layer.id): attention_layer(layer) for layer in layers}
+                self.modules = modules = {
+                    name_of(layer.id): attention_layer(layer) for layer in layers
+                }
             owners = [layer for layer in layers if layer.shares_cache is None]
             groups = self.cache_groups(model, owners, modules)
             self.cache_config = KVCacheConfig(max(pool.pages for pool in model.pools), [], groups)
             self.attention_groups, *_ = attn_utils.init_attn_backend(
                 self.cache_config, self.config, model.device
             )
-        caches = {name_of(layer.id): as_vllm_holds_it(cache[layer.id]) for layer in owners}
+        caches = {name_of(layer.id): vllm_cache_view(cache[layer.id]) for layer in owners}
         every_group = [group for groups in self.attention_groups for group in groups]
         attn_utils.bind_kv_caches(caches, modules, self.cache_config, self.config, every_group)
 
@@ -150,8 +153,8 @@ class Engine:
             device=model.device,
             sliding_window_reach=[group.sliding_window_reach for group in groups],
         )
-        # Each row of vLLM's tables: the request that has it, and the blocks that it was sent.
-        self.places: dict[int | None, int] = {}
+        # Each request's row in vLLM's tables, and the blocks that each row was sent.
+        self.req_indices: dict[int | None, int] = {}
         self.sent: dict[int, list[tuple[int, ...]]] = {}
         self.seq_lens = torch.zeros(limits.max_rows, dtype=torch.int32, device=model.device)
         self.uncaptured = set(limits.buckets)
@@ -205,59 +208,57 @@ class Engine:
                 self.in_flight.popleft().synchronize()
 
     def tables_and_slots(self, batch: Batch) -> tuple[tuple[Tensor, ...], Tensor]:
-        places = self.send_blocks(batch)
+        req_indices = self.send_blocks(batch)
         computed = [0] * self.tables.max_num_reqs
         positions: list[int] = []
-        for row, place in zip(batch.rows, places, strict=True):
+        for row, index in zip(batch.rows, req_indices, strict=True):
             if not row.is_padding:
-                computed[place] = row.kv_len - row.q_len
+                computed[index] = row.kv_len - row.q_len
             positions += range(row.kv_len - row.q_len, row.kv_len)
         # A padding row is no request's. It may read any row's blocks, and gets no slots.
         tables = self.tables.gather_block_tables(
-            self.upload([max(0, place) for place in places]),
-            num_reqs_padded=len(places),
+            self.upload([max(0, index) for index in req_indices]),
+            num_reqs_padded=len(req_indices),
             num_computed_tokens=self.upload(computed),
         )
         slots = self.tables.compute_slot_mappings(
-            self.upload(places), batch.q_indptr, self.upload(positions, torch.int64), self.tokens
+            self.upload(req_indices),
+            batch.q_indptr,
+            self.upload(positions, torch.int64),
+            self.tokens,
         )
         return tables, slots
 
     def send_blocks(self, batch: Batch) -> list[int]:
-        """A request that stays keeps its place in vLLM's tables, and is sent only new blocks."""
+        """A request that stays keeps its row in vLLM's tables, and is sent only new blocks."""
         live = [row for row in batch.rows if not row.is_padding]
-        staying = self.places.keys() & {row.request for row in live}
-        self.places = {request: self.places[request] for request in staying}
-        free = (place for place in count() if place not in self.places.values())
+        staying = self.req_indices.keys() & {row.request for row in live}
+        self.req_indices = {request: self.req_indices[request] for request in staying}
+        free = (index for index in count() if index not in self.req_indices.values())
         for row in live:
             if row.request not in staying:
-                self.places[row.request] = next(free)
-            place, blocks = self.places[row.request], [row.pages[pool] for pool in self.pools]
-            pairs = list(zip(self.sent.get(place, blocks), blocks, strict=True))
+                self.req_indices[row.request] = next(free)
+            index, blocks = self.req_indices[row.request], [row.pages[pool] for pool in self.pools]
+            pairs = list(zip(self.sent.get(index, blocks), blocks, strict=True))
             grows = row.request in staying and all(now[: len(old)] == old for old, now in pairs)
             new = tuple(list(now[len(old) if grows else 0 :]) for old, now in pairs)
-            self.tables.append_block_ids(place, new, overwrite=not grows)
-            self.sent[place] = blocks
+            self.tables.append_block_ids(index, new, overwrite=not grows)
+            self.sent[index] = blocks
         self.tables.apply_staged_writes()
-        return [self.places.get(row.request, -1) for row in batch.rows]
+        return [self.req_indices.get(row.request, -1) for row in batch.rows]
 
     def upload(self, values: list[int], dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.tensor(values, dtype=dtype).to(self.device, non_blocking=True)
 
-    def forward_pass(self) -> AbstractContextManager[None]:
-        context: AbstractContextManager[None] = set_forward_context(
-            self.metadata, self.config, self.tokens, slot_mapping=self.slots
-        )
-        return context
-
-    # These are the two halves of `Attention.forward`. It would also round q to an FP8 cache's type.
-
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
-        with self.forward_pass(), some_gpu():
-            attention.unified_kv_cache_update(k, v, name_of(layer.id))
+        self.new_kv = k.flatten(1), v.flatten(1)
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Tensor:
         refuse_other_conventions(layer, self.batch)
-        with self.forward_pass():
-            attention.unified_attention_with_output(q, None, None, out, name_of(layer.id))
-        return out
+        k, v = self.new_kv if layer.shares_cache is None else (None, None)
+        forward_pass = set_forward_context(
+            self.metadata, self.config, self.tokens, slot_mapping=self.slots
+        )
+        with forward_pass, pretend_hopper():
+            result: Tensor = self.modules[name_of(layer.id)](q.flatten(1), k, v)
+        return result.view(out.shape)

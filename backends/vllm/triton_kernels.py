@@ -10,9 +10,9 @@ from unittest import mock
 import torch
 import triton
 from torch import Tensor
-from torch.nn.functional import pad
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._gpu import DTYPES, TRITON_E4M3
 from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
 
 # Finding no GPU driver, vLLM replaces Triton by a stub, unless the GPUs were hidden on purpose.
@@ -25,13 +25,12 @@ with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED els
 # The backend splits contexts into segments (its 3D path) when the 2D grid would be smaller.
 SMALLEST_2D_GRID = 128
 SEGMENTS = 4 if INTERPRETED else 16
-# Triton compiles apart for a stride that is 1, a multiple of this, or neither.
-STRIDE_UNIT = 16
 
 ON_A_GPU = Supports(
     devices=["cuda"],
+    dtypes=DTYPES,
     head_dims=range(32, 513, 8),
-    cache_dtypes=["float8_e4m3fn"],
+    cache_dtypes=TRITON_E4M3,
     page_sizes=range(16, 2**16, 16),
     graphs=True,
     window=True,
@@ -50,6 +49,7 @@ IN_THE_INTERPRETER = replace(
     ON_A_GPU,
     devices=["cpu"],
     dtypes=["float16"],
+    cache_dtypes=["float8_e4m3fn"],
     groups=(1, 2, 3, 4),
     max_rows=3,
     max_q_len=20,
@@ -60,14 +60,14 @@ IN_THE_INTERPRETER = replace(
 
 def refuse_other_conventions(layer: Layer, batch: Batch) -> None:
     if not layer.causal and layer.window and batch.max_q_len > layer.window:
-        raise Unsupported("its non-causal window also hides keys that lie ahead")
+        raise Unsupported("its non-causal window also has a right edge")
     if not layer.causal and layer.alibi and batch.max_q_len > 1:
-        raise Unsupported("its ALiBi favours keys that lie ahead")
+        raise Unsupported("its ALiBi is linear in the key's position, so it must be causal")
 
 
 @contextmanager
-def some_gpu() -> Iterator[None]:
-    """The cache write asks the GPU for its generation, to choose a tile size and to allow FP8."""
+def pretend_hopper() -> Iterator[None]:
+    """For the interpreter: the cache write picks its tile and allows FP8 by compute capability."""
     if not INTERPRETED:
         yield
         return
@@ -90,7 +90,7 @@ def common_tree(batch: Batch) -> Tensor:
             own = torch.tensor([[flag == "1" for flag in line] for line in row.mask])
         both = min(known, row.q_len)
         if not torch.equal(own[:both, :both], tree[:both, :both]):
-            raise Unsupported("rows with unlike trees")
+            raise Unsupported("rows with different trees")
         tree[: row.q_len, : row.q_len], known = own, max(known, row.q_len)
     return tree
 
@@ -100,7 +100,7 @@ class UnifiedAttention:
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.cache, self.device, self.max_kv_len = cache, model.device, limits.max_kv_len
-        layers = [layer for layer in model.layers if layer.kv_heads]
+        self.layers = layers = [layer for layer in model.layers if layer.kv_heads]
         prepare_interpreter(layers)
         self.scales = {
             layer.id: (self.floats(layer.k_scale), self.floats(layer.v_scale)) for layer in layers
@@ -132,30 +132,30 @@ class UnifiedAttention:
     def plan(self, batch: Batch) -> None:
         self.batch, size = batch, batch.max_q_len
         if batch.masks:
+            longest = max((row.kv_len for row in batch.rows if row.mask), default=0)
+            if any(not each.causal or longest > (each.window or longest) for each in self.layers):
+                raise Unsupported("a tree longer than its window, or without the causal mask")
             if size not in self.tree_biases:
                 self.tree_biases[size] = self.zero_bias(size)
             bias = torch.where(common_tree(batch), 0, -torch.inf)
-            self.tree_biases[size][:size, :size].copy_(bias, non_blocking=True)
+            self.tree_biases[size].copy_(bias, non_blocking=True)
 
     def zero_bias(self, size: int) -> Tensor:
-        # A block of queries reads a line of the bias for each, also past the row's last.
-        room = (size // STRIDE_UNIT + 2) * STRIDE_UNIT
-        # The interpreter drops the left side of an `and`, and so reads before each line's start.
-        margin = self.max_kv_len if INTERPRETED else 0
-        return torch.zeros(room + 1, room + margin, device=self.device)[1:]
+        if INTERPRETED:
+            # Unlike the compiler, it drops the left side of an `and`, and reads before each row.
+            return torch.zeros(size + 1, size + self.max_kv_len)[1:, :size]
+        return torch.zeros(size, size, device=self.device)
 
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
         slots, kind = self.batch.slots[layer.pool], "fp8" if layer.cache_dtype else "auto"
-        with some_gpu():
+        with pretend_hopper():
             triton_reshape_and_cache_flash(
                 k, v, *self.cache[layer.id], slots, kind, *self.scales[layer.id]
             )
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Tensor:
-        batch, table = self.batch, self.batch.page_tables[layer.pool]
+        batch = self.batch
         refuse_other_conventions(layer, batch)
-        if batch.masks and (layer.window or not layer.causal):
-            raise Unsupported("a tree with a window, or without the causal mask")
         k_scale, v_scale = self.scales[layer.id]
         unified_attention(
             q,
@@ -168,7 +168,7 @@ class UnifiedAttention:
             softmax_scale=layer.scale,
             causal=layer.causal,
             window_size=(layer.window - 1, 0) if layer.window else (-1, -1),
-            block_table=pad(table, (0, -table.shape[1] % STRIDE_UNIT)),
+            block_table=batch.page_tables[layer.pool],
             softcap=layer.softcap or 0,
             q_descale=None,
             k_descale=k_scale.expand(len(batch.rows), layer.kv_heads),

@@ -5,4 +5,4 @@ from pagefuzz.backends.vllm.engine import BlockTables, Engine
 __all__ = ["Engine"]
 
 append = BlockTables.append_block_ids
-BlockTables.append_block_ids = lambda self, place, ids, overwrite: append(self, place, ids, False)
+BlockTables.append_block_ids = lambda self, index, ids, overwrite: append(self, index, ids, False)

@@ -6,6 +6,7 @@ from itertools import islice
 import pytest
 from building import eager, layer, pool, row, scenario
 from interpreting import needs_the_interpreter
+from msgspec.structs import replace
 from sampling import sample
 
 from pagefuzz._worker.messages import Target, Unavailable
@@ -31,17 +32,18 @@ def assert_right(worker, case):
 
 
 def is_quick_and_ordinary(case):
-    """Defects of the libraries' own lie at a window of 1 and at extreme logits."""
+    """Defects of the libraries' own lie at a window of 1, extreme logits and FP8 dots."""
     heads = sum(each.q_heads for each in case.layers)
     rows = sum(len(step.rows) for step in case.steps)
     extreme = case.data.logit_shift or case.data.gain > 1
     odd_window = any(each.window and (each.window == 1 or not each.causal) for each in case.layers)
-    return heads <= 6 and 4 <= heads * rows <= 12 and not extreme and not odd_window
+    fp8 = any(each.cache_dtype for each in case.layers)
+    return heads <= 6 and 4 <= heads * rows <= 12 and not (extreme or odd_window or fp8)
 
 
 @needs_the_interpreter
 def test_drawn_scenarios_agree_with_the_oracle(worker):
-    # An adapter may refuse what `Supports` cannot express, such as FP8 with grouped heads.
+    # An adapter may refuse what `Supports` cannot express, such as rows with different trees.
     verdicts = map(worker.run, sample(worker.info.supports, 6, keep=is_quick_and_ordinary))
     answered = list(islice((each for each in verdicts if each.failures or not each.refusal), 3))
     assert [(each.failures, each.checked) for each in answered] == [((), True)] * 3
@@ -64,6 +66,34 @@ def test_every_option_at_once_agrees_on_each_path(worker):
             nan_tails=True,
         )
         assert_right(worker, case)
+
+
+@needs_the_interpreter
+def test_an_fp8_cache_is_exact_unless_sglang_computes_in_fp8(worker):
+    def failed(q_heads, **knobs):
+        case = scenario(
+            eager(row(0, 1, 20, [3, 1])),
+            layers=[layer(q_heads=q_heads, head_dim=32, cache_dtype="float8_e4m3fn", k_scale=0.5)],
+            pools=[pool(page_size=16, pages=4)],
+            knobs=knobs,
+        )
+        verdict = worker.run(case)
+        assert verdict.calls
+        return bool(verdict.failures)
+
+    name = worker.info.name
+    assert (failed(1), failed(2)) == (name == "sglang-extend", name != "vllm-triton")
+    if name == "sglang-extend":
+        assert not failed(2, bf16_dot=1)
+
+
+@needs_the_interpreter
+def test_a_tree_that_fits_its_window_agrees(worker):
+    if not worker.info.supports.masks:
+        pytest.skip("it takes no masks")
+    siblings = replace(row(0, 3, 20, [3, 1]), mask=("100", "110", "101"))
+    layers, pools = [layer(head_dim=32, window=20)], [pool(page_size=16, pages=4)]
+    assert_right(worker, scenario(eager(siblings), layers=layers, pools=pools))
 
 
 def test_with_no_gpu_and_no_interpreter_it_is_a_skip_that_says_what_to_do(monkeypatch):
