@@ -15,8 +15,8 @@ from threading import Barrier
 from typing import NamedTuple
 
 from pagefuzz._search.campaign import Campaign
-from pagefuzz._search.drawer import Drawer
 from pagefuzz._search.options import Options
+from pagefuzz._search.producer import ScenarioProducer
 from pagefuzz._search.results import BackendReport
 from pagefuzz._store.ledger import load_ledger
 from pagefuzz._verdict import Verdict
@@ -113,7 +113,8 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate,
 
 
 def seconds_to_draw(campaign: Campaign) -> float:
-    with closing(Drawer(campaign.supports, campaign.options, campaign.worker.info)) as drawer:
+    info = campaign.worker.info
+    with closing(ScenarioProducer(campaign.supports, campaign.options, info)) as drawer:
         drawer.take()
         started = time.monotonic()
         for _ in range(_DRAWS_TIMED):

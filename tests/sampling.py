@@ -3,8 +3,8 @@
 from hypothesis import HealthCheck, settings
 
 from pagefuzz import Supports
-from pagefuzz._search.drawing import feed
 from pagefuzz.strategies import scenarios
+from pagefuzz.strategies._feed import feed
 
 EVERY_FEATURE = {
     "head_dim_pairs": [(192, 128)],

@@ -1,7 +1,7 @@
 import pytest
 from newcomers import CONVENTIONS, MALFORMED, NO_LSE, PLAIN, changed, returns
 
-from pagefuzz._search.conventions import first_miss
+from pagefuzz._onboarding.conventions import first_miss
 from pagefuzz._verdict import PROTOCOL
 from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import Target

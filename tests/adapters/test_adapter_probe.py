@@ -2,7 +2,7 @@ import pytest
 from newcomers import BUGS, LIMITS, changed, checks, with_line
 from sampling import sample
 
-from pagefuzz._search.probe import Probe, as_advice
+from pagefuzz._onboarding.probe import Probe, as_advice
 
 DECLARATIONS = {
     "page_256s": {"page_sizes": [256, 512]},

@@ -9,8 +9,8 @@ from hypothesis import seed
 from sampling import is_small, sample
 
 import pagefuzz
-from pagefuzz._search.conventions import _rungs
-from pagefuzz._search.probe import as_advice
+from pagefuzz._onboarding.conventions import _rungs
+from pagefuzz._onboarding.probe import as_advice
 from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import Target
 from pagefuzz.backends._function import CORE_ARGUMENTS, EXTRA_ARGUMENTS, FEATURE_ARGUMENTS

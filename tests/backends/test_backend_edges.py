@@ -8,7 +8,7 @@ import pytest
 
 from pagefuzz import Supports
 from pagefuzz._cli.main import main
-from pagefuzz._search.edge_cases import cases_inside, cases_outside, edges, plain_case
+from pagefuzz._onboarding.edge_cases import cases_inside, cases_outside, edges, plain_case
 from pagefuzz._worker.reads import _names_in_class
 from pagefuzz.scenario._facts import all_call_facts
 from pagefuzz.scenario._supports import refusal

@@ -7,8 +7,9 @@ from building import eager, row, scenario
 from msgspec.structs import replace
 
 from pagefuzz._search.merging import Merger, stored_names, total
-from pagefuzz._search.results import BackendReport, Finding
+from pagefuzz._search.results import BackendReport
 from pagefuzz._store.fixture import Fixture, file_name, save_fixture
+from pagefuzz._triage.finding import Finding
 from pagefuzz._verdict import Failure
 
 

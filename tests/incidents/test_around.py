@@ -4,13 +4,13 @@ import pytest
 from building import eager, layer, pool, replay, row, scenario
 from incident_files import opened
 
-from pagefuzz._search.around import around
-from pagefuzz._search.drawing import feed
 from pagefuzz.scenario import Supports
 from pagefuzz.scenario._facts import shared_pages
 from pagefuzz.scenario._geometry import live_rows, mask_kind
 from pagefuzz.scenario._supports import JUNK_LEVELS, refusal
 from pagefuzz.scenario._validate import validate
+from pagefuzz.strategies._around import around
+from pagefuzz.strategies._feed import feed
 
 EVERYTHING = Supports(graphs=True, window=True, tolerates=JUNK_LEVELS, knobs={"splits": [1, 4]})
 DECODE_ONLY = Supports(max_q_len=1, max_rows=3, max_kv_len=12, padding=[], strided_q=False)

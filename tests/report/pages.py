@@ -3,8 +3,9 @@
 from xml.etree import ElementTree
 
 from pagefuzz._report.html import render
-from pagefuzz._search.results import BackendReport, Finding
+from pagefuzz._search.results import BackendReport
 from pagefuzz._store.fixture import Fixture
+from pagefuzz._triage.finding import Finding
 
 
 def report_of(case, failure, backend="tiled", path="regressions/a.json", **fields):

@@ -14,9 +14,9 @@ from defective import (
     search,
 )
 
-from pagefuzz._search.casebook import Casebook
-from pagefuzz._search.results import Finding
 from pagefuzz._store.fixture import FORMAT, Fixture
+from pagefuzz._triage.finding import Finding
+from pagefuzz._triage.finding_store import FindingStore
 from pagefuzz._verdict import Failure
 
 
@@ -54,7 +54,7 @@ def test_overruns_of_one_tensor_are_one_finding_whatever_each_needs(order):
         fixture = Fixture(format=FORMAT, backend="x", failure=failure, shrunk=True, scenario=case)
         return Finding(path=f"{q_len}.json", fixture=fixture, condition=(f"tokens = {q_len}",))
 
-    casebook = Casebook(Path(), [])
+    casebook = FindingStore(Path(), [])
     for q_len in order:
         casebook.add(overrun(q_len))
     assert {f.path: f.duplicates for f in casebook.findings} == {"1.json": 1, "3.json": 0}

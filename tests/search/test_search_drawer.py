@@ -8,8 +8,8 @@ from processes import all_end
 
 from pagefuzz import Supports
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._search.drawer import Drawer
 from pagefuzz._search.options import Options
+from pagefuzz._search.producer import ScenarioProducer
 from pagefuzz._worker.messages import BackendInfo
 
 SUPPORTS = Supports(head_dims=[16], max_kv_len=40, max_rows=3)
@@ -26,7 +26,7 @@ BACKEND = BackendInfo(
 
 
 def drawing(**options):
-    return closing(Drawer(SUPPORTS, Options(**options), BACKEND))
+    return closing(ScenarioProducer(SUPPORTS, Options(**options), BACKEND))
 
 
 def taken(count, **options):

@@ -6,9 +6,9 @@ import pytest
 from building import eager, layer, row, scenario
 from defective import CROWDED_CRASH, CROWDED_SCALE, SPEC, calls, known, write_adapter
 
-from pagefuzz._search.replay import Outcome, replay
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._store.ledger import Ledger
+from pagefuzz._triage.replay import Outcome, replay
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import Worker
 

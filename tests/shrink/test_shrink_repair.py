@@ -6,10 +6,10 @@ from msgspec.structs import replace
 from sampling import EVERY_FEATURE, EVERYTHING, is_small, sample
 
 from pagefuzz import Supports
-from pagefuzz._shrink import edits
 from pagefuzz._shrink.features import features, shape_features
-from pagefuzz._shrink.repair import repair
+from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import live_rows
+from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._validate import validate
 
 UNIFORM = Supports(**EVERY_FEATURE, uniform_q_len=True, padding_tokens=False)

@@ -29,7 +29,7 @@ EDITS = [
     ('"pages": 12, ', '"pages": 200000000, ', "scenario.pools: a total of 19200000000 cache"),
     ('"gain": 4.0', '"gain": NaN', "scenario.data.gain: nan is outside"),
     ('"scale": 0.5', '"scale": 1e999', "scenario.layers[0].scale: inf is outside"),
-    ("[1.0, -2.0]", "[1.0, NaN]", "scenario.layers[0].sinks: expected 2 logits"),
+    ("[1.0, -2.0]", "[1.0, NaN]", "scenario.layers[0].sinks: expected 2 numbers"),
     ('"splits": 3', f'"splits": {2**70}', "scenario.knobs.splits: "),
     ('"HND"', r'"\ud800"', r"'\ud800': half of a surrogate pair"),
     ('"seed": 5', '"seed": 5, "seed": 6', "seed: this key appears twice"),

@@ -7,12 +7,12 @@ from test_model_config import BLOOM, DEEPSEEK, GEMMA_3N
 
 from pagefuzz import Supports
 from pagefuzz._errors import UsageError
-from pagefuzz._search.drawing import feed
 from pagefuzz._search.sources import _fitting
 from pagefuzz._store.model_config import read_model
 from pagefuzz.scenario._facts import all_call_facts
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import validate
+from pagefuzz.strategies._feed import feed
 from pagefuzz.strategies._scenarios import scenarios_within
 from pagefuzz.strategies._sizes import BUDGETS
 

@@ -7,9 +7,9 @@ from input_classes import CLASSES, any_call
 from sampling import EVERY_FEATURE, EVERYTHING, sample
 
 from pagefuzz import Supports
-from pagefuzz._search.drawing import feed
 from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.scenario._validate import validate
+from pagefuzz.strategies._feed import feed
 from pagefuzz.strategies._scenarios import scenarios_within
 from pagefuzz.strategies._sizes import BUDGETS
 

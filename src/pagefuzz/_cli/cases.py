@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pagefuzz._errors import UsageError
 from pagefuzz._report.text import command, printable
-from pagefuzz._search.replay import Outcome, Replayed
 from pagefuzz._store.fixture import Fixture, model_notes
+from pagefuzz._triage.replay import Outcome, Replayed
 from pagefuzz.backends._registry import is_registered
 
 _ABOUT_NEGATIVE_ENTRIES = (

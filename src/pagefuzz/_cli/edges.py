@@ -7,8 +7,8 @@ from pagefuzz._cli.backend_tables import table_text
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import UsageError
+from pagefuzz._onboarding.edges import EdgeProbe, Outcome, Result
 from pagefuzz._report.text import printable
-from pagefuzz._search.edges import EdgeProbe, Outcome, Result
 from pagefuzz._store.ledger import Ledger, load_ledger
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.reads import names_read

@@ -10,9 +10,9 @@ from pagefuzz._cli.cases import own_backend, print_model_notes, with_advice
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import UsageError
 from pagefuzz._report.text import replay_text
-from pagefuzz._search.replay import Outcome, Replayed, Runner, replay
 from pagefuzz._store.fixture import fixture_paths, load_fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
+from pagefuzz._triage.replay import Outcome, Replayed, Runner, replay
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec
 from pagefuzz._worker.worker import Worker

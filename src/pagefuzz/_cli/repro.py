@@ -18,10 +18,10 @@ from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._report.text import plural, printable, title
 from pagefuzz._repro.order import Order, Script
 from pagefuzz._repro.proof import run_python, run_script, shown_by
-from pagefuzz._search.replay import replay
 from pagefuzz._store.files import blaming, write_atomically
 from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
+from pagefuzz._triage.replay import replay
 from pagefuzz._verdict import OPT_IN_CHECKS, PROTOCOL
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec

@@ -6,10 +6,10 @@ from functools import partial
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import UsageError
 from pagefuzz._report.text import finding_text, plural, printable
-from pagefuzz._search.drawer import no_hypothesis_folder
 from pagefuzz._search.jobs import Job, plan_jobs, run_jobs
 from pagefuzz._search.merging import Merger, stored_names, total
 from pagefuzz._search.options import Options
+from pagefuzz._search.producer import no_hypothesis_folder
 from pagefuzz._search.results import BackendReport
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._worker.messages import Target

@@ -11,7 +11,7 @@ from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.outputs import require_writable_files, write_json
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._search.drawer import no_hypothesis_folder
+from pagefuzz._search.producer import no_hypothesis_folder
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import inventory
 from pagefuzz._selftest.planted._catalog import Planted

@@ -9,14 +9,14 @@ from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import UsageError
 from pagefuzz._report.text import finding_text, printable
-from pagefuzz._search.casebook import Casebook
-from pagefuzz._search.investigation import Case, Investigation
-from pagefuzz._search.replay import Outcome, replay
-from pagefuzz._search.results import Finding
-from pagefuzz._search.steering import Steering
 from pagefuzz._store.files import require_writable
 from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import Ledger, ledger_folder_of, load_ledger
+from pagefuzz._triage.finding import Finding
+from pagefuzz._triage.finding_store import FindingStore
+from pagefuzz._triage.investigation import Case, Investigation
+from pagefuzz._triage.known_defects import KnownDefects
+from pagefuzz._triage.replay import Outcome, replay
 from pagefuzz._verdict import PROTOCOL
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> Exit:
             worker.on_compile = lambda what: progress.show(f"{spec}: compiling or loading: {what}")
             if seen := _first_run(worker, fixture, path, ledger, folder):
                 progress.show(f"{spec}: shrinking a failed `{seen.failure.check}` check")
-                _shrink(worker, seen, ledger, Casebook(arguments.regressions, findings))
+                _shrink(worker, seen, ledger, FindingStore(arguments.regressions, findings))
     except Unavailable as reason:
         raise UsageError(f"{spec} cannot run here: {reason}") from None
     finally:
@@ -69,7 +69,7 @@ def _first_run(
     return Case(fixture.scenario, result.failure, fixture.preceded_by)
 
 
-def _shrink(worker: Worker, seen: Case, ledger: Ledger, casebook: Casebook) -> None:
+def _shrink(worker: Worker, seen: Case, ledger: Ledger, casebook: FindingStore) -> None:
     """The finding is in the casebook from the start, so that an interrupt loses nothing."""
     info, defects = worker.info, ledger.for_backend(worker.info)
     met = [defect for defect in defects if defect.steps_hit(seen.scenario)]
@@ -83,7 +83,7 @@ def _shrink(worker: Worker, seen: Case, ledger: Ledger, casebook: Casebook) -> N
 
     # Keeps the case from turning into a known defect that it did not show as given.
     shown = [each for each in met if each.covers(seen.failure) or not each.harms_nothing_else]
-    steering = Steering([defect for defect in defects if defect not in shown], {})
+    steering = KnownDefects([defect for defect in defects if defect not in shown], {})
     simplest = one_step(info.supports)
     usual_seconds = 0.0
     if seen.failure.check == "hang" and not steering.is_off_limits(simplest):

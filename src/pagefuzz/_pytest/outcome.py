@@ -13,8 +13,9 @@ from pagefuzz._pytest.settings import from_root, settings_of
 from pagefuzz._report.html import render
 from pagefuzz._report.text import finding_text, printable, summary_text
 from pagefuzz._search.merging import Merger
-from pagefuzz._search.results import BackendReport, Finding
+from pagefuzz._search.results import BackendReport
 from pagefuzz._store.files import write_atomically
+from pagefuzz._triage.finding import Finding
 
 
 class Outcomes:

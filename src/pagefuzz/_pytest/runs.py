@@ -19,12 +19,12 @@ from pagefuzz._pytest.link import LINK, REPLAYED
 from pagefuzz._pytest.settings import Settings, from_root
 from pagefuzz._report.text import finding_text, printable, replay_text
 from pagefuzz._search.jobs import Job
-from pagefuzz._search.replay import Outcome, replay
 from pagefuzz._search.results import headlines
 from pagefuzz._store.files import require_writable
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
 from pagefuzz._store.model_config import read_model
+from pagefuzz._triage.replay import Outcome, replay
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.worker import Worker, why_absent
 from pagefuzz.backends._registry import is_registered

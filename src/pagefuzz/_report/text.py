@@ -9,9 +9,10 @@ from textwrap import indent
 from msgspec.structs import replace
 
 from pagefuzz._report.history import describe_history
-from pagefuzz._search.replay import Outcome, Replayed
-from pagefuzz._search.results import BackendReport, Finding
+from pagefuzz._search.results import BackendReport
 from pagefuzz._store.fixture import Fixture
+from pagefuzz._triage.finding import Finding
+from pagefuzz._triage.replay import Outcome, Replayed
 from pagefuzz._verdict import OPT_IN_CHECKS, Failure
 from pagefuzz.backends._registry import is_registered
 

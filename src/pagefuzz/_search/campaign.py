@@ -7,25 +7,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 
 from pagefuzz._errors import UsageError
-from pagefuzz._search.casebook import Casebook
-from pagefuzz._search.conventions import first_miss
+from pagefuzz._onboarding.conventions import first_miss
+from pagefuzz._onboarding.probe import Probe, as_advice
 from pagefuzz._search.coverage import classes_of
-from pagefuzz._search.drawer import Drawer
-from pagefuzz._search.identity import RACE, condition_of, may_explain
-from pagefuzz._search.investigation import Case, Investigation
 from pagefuzz._search.opt_ins import OptIns
 from pagefuzz._search.options import Options, declared_slack, narrowed
-from pagefuzz._search.probe import Probe, as_advice
-from pagefuzz._search.results import BackendReport, Finding
-from pagefuzz._search.steering import Steering
+from pagefuzz._search.producer import ScenarioProducer
+from pagefuzz._search.results import BackendReport
 from pagefuzz._store.ledger import Ledger
+from pagefuzz._triage.finding import Finding
+from pagefuzz._triage.finding_store import FindingStore
+from pagefuzz._triage.known_defects import KnownDefects
+from pagefuzz._triage.triage import Triage
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._supports import refusal
 
-# Which lookalikes of a finding are shrunk too, in case one of them is another defect.
-_RECHECKED_DUPLICATES = (3, 12, 48)
 _GIVE_UP_AFTER_UNCHECKED = 3000
 _COMPILING_WORTH_A_NOTE = 5.0
 _MOST_PARKED = 200
@@ -43,24 +41,25 @@ class Campaign:
         self.worker, self.options, self.report = worker, options, report
         self.on_progress = on_progress
         self.supports, notes = narrowed(worker.info.supports, options)
-        self.steering = Steering(ledger.for_backend(worker.info), report.steered)
-        self.casebook = Casebook(options.regressions, report.findings)
+        self.known = KnownDefects(ledger.for_backend(worker.info), report.steered)
+        store = FindingStore(options.regressions, report.findings)
+        self.triage = Triage(worker, self.known, store, on_progress)
         report.notes += [*notes, *declared_slack(self.supports)]
         report.opt_in_made = dict.fromkeys(options.checks, 0)
         report.version, report.device = worker.info.version, worker.info.device_name
         if self.supports.graphs:
             report.graphs = "cuda" if worker.info.device == "cuda" else "recorder"
         worker.on_compile = lambda what: on_progress(f"compiling or loading: {what}")
-        worker.keep_warm_ups_off(self.steering.must_never_run)
+        worker.keep_warm_ups_off(self.known.must_never_run)
         self._opt_ins = OptIns(options.checks)
         self._running: Scenario | None = None
         self._parked = deque[Scenario]()
         # A search by examples repeats exactly, so no clock may decide what it runs, or when.
         self._goes_by_clock = options.examples is None
         self._unchecked_in_a_row = 0
-        self._slowest_pass = self._compiling = 0.0
+        self._compiling = 0.0
         self._has_run = False
-        self._probe = Probe(worker, self.supports, lambda s: not self.steering.is_off_limits(s))
+        self._probe = Probe(worker, self.supports, lambda s: not self.known.is_off_limits(s))
         self._started, self._off_clock = time.monotonic(), worker.setup_seconds * -1
 
     def run(self) -> None:
@@ -69,7 +68,7 @@ class Campaign:
         elif not self.options.model and not self._check_conventions():
             return
         while self._goes_on():
-            with closing(Drawer(self.supports, self.options, self.worker.info)) as drawer:
+            with closing(ScenarioProducer(self.supports, self.options, self.worker.info)) as drawer:
                 while drawer.supports is self.supports and self._goes_on():
                     self._offer(drawer.take())
         # However late their kernels were ready, a clean run must have tried them.
@@ -135,10 +134,10 @@ class Campaign:
         return "shapes" in self.supports.compiles_on or self.worker.is_ready_for(scenario)
 
     def _steered(self, drawn: Scenario) -> Scenario | None:
-        scenario = self.steering.steer(self._opt_ins.added_to(drawn))
+        scenario = self.known.steer(self._opt_ins.added_to(drawn))
         if not scenario and self.options.checks:
             # A known failure of an opt-in check must not cost the other checks their scenario.
-            scenario = self.steering.steer(drawn)
+            scenario = self.known.steer(drawn)
         return scenario if scenario and not refusal(self.supports, scenario) else None
 
     def _submit(self, scenario: Scenario | None) -> None:
@@ -155,7 +154,7 @@ class Campaign:
         scenario, self._running = self._running, None
         if scenario is None:
             return False
-        verdict = self.steering.without_excused(scenario, self.worker.collect(), counted=True)
+        verdict = self._without_known(scenario, self.worker.collect())
         self._tally(scenario, verdict)
         self._read_clock()
         self._follow_up(scenario, verdict.failures)
@@ -165,8 +164,6 @@ class Campaign:
         self.report.add(scenario, self._classes, verdict)
         self._unchecked_in_a_row = 0 if verdict.checked else self._unchecked_in_a_row + 1
         self._compiling += verdict.compile_seconds
-        if not verdict.failures:
-            self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
 
     def _check_conventions(self) -> bool:
         """Returns whether a search is worth running."""
@@ -191,18 +188,17 @@ class Campaign:
         return not miss.spoils_all
 
     def _run_plain(self, scenario: Scenario) -> Verdict | None:
-        if refusal(self.supports, scenario) or self.steering.is_off_limits(scenario):
+        if refusal(self.supports, scenario) or self.known.is_off_limits(scenario):
             return None
         if self._has_run and self._goes_by_clock and not self._is_ready_for(scenario):
             self._parked.append(scenario)
             return None
         # A library loads much of itself in its first call.
         with nullcontext() if self._has_run else self._clock_stopped():
-            verdict = self.steering.without_excused(scenario, self.worker.run(scenario, True))
+            verdict = self.worker.run(scenario, True)
+        verdict = self._without_known(scenario, verdict)
         self._compiling += verdict.compile_seconds * self._has_run
         self._has_run = True
-        if not verdict.failures:
-            self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
         return verdict
 
     def _reject_adapter_that_never_runs(self, failure: Failure) -> None:
@@ -218,69 +214,19 @@ class Campaign:
             mistake = f"{self.worker.info.name} does not follow the adapter protocol"
             raise UsageError(f"{mistake}: {failure.message}\n{advice}".rstrip())
 
-    def _explanation(self, scenario: Scenario, failure: Failure) -> Finding | None:
-        return next((f for f in self.report.findings if may_explain(f, scenario, failure)), None)
+    def _without_known(self, scenario: Scenario, verdict: Verdict) -> Verdict:
+        with self._clock_stopped():
+            return self.triage.without_known(scenario, verdict, self.supports)
 
     def _follow_up(self, scenario: Scenario, failures: Sequence[Failure]) -> None:
         if not failures:
             return
         self._reject_protocol_mistake(failures[0])
-        for failure in failures:
-            if not self._explanation(scenario, failure):
-                self._investigate(Case(scenario, failure), avoid_known=True)
-                return
-        known = self._explanation(scenario, failures[0])
-        assert known is not None
-        known.duplicates += 1
-        restart_is_slow = failures[0].check == "crash" and self.worker.info.device != "cpu"
-        if restart_is_slow and known.duplicates == 2:
-            self.steering.avoid(known, known.condition)
-        cheap = known.shrink_seconds < 5 and known.fixture.shrunk and not known.fixture.intermittent
-        if known.duplicates in _RECHECKED_DUPLICATES and cheap:
-            known.duplicates -= 1
-            self._investigate(Case(scenario, failures[0]), avoid_known=False)
-
-    def _investigate(self, seen: Case, avoid_known: bool) -> None:
-        started, info = time.monotonic(), self.worker.info
-        self.on_progress(f"shrinking a failed `{seen.failure.check}` check")
-        finding = Finding(
-            path="",
-            fixture=seen.as_fixture(info),
-            found_after_seconds=self.report.seconds,
-            found_after_scenarios=self.report.scenarios,
-        )
-
-        def save(case: Case) -> None:
-            previous, finding.fixture = finding.path, case.as_fixture(info)
-            try:
-                finding.path = self.casebook.write(finding.fixture)
-            except UsageError as error:
-                unsaved = f"`{case.failure.check}` failed: {case.failure.message}"
-                raise UsageError(f"{error}\nThis finding could not be saved. {unsaved}") from None
-            finding.condition = condition_of(finding.fixture, self.supports)
-            if previous != finding.path:
-                self.casebook.discard(previous)
-
-        def is_known(scenario: Scenario, failure: Failure) -> bool:
-            return avoid_known and bool(self._explanation(scenario, failure))
-
-        investigation = Investigation(
-            self.worker, self.supports, self.steering, is_known, self._slowest_pass
-        )
+        found_after = (self.report.seconds, self.report.scenarios)
         with self._clock_stopped():
-            # Saved at once, so that an interrupt or a lost machine loses nothing.
-            save(seen)
-            try:
-                save(investigation.run(seen, save))
-            finally:
-                finding.shrink_seconds = time.monotonic() - started
-                standing = self.casebook.add(finding)
-        # A race or a wild write hits anything, so it would come back as one finding after another.
-        wild = seen.failure.check == "guards" and info.device != "cpu"
-        is_new = standing is finding
-        if wild or (is_new and (seen.failure.check == "hang" or finding.condition == RACE)):
-            self.steering.avoid(standing, finding.condition)
-        if is_new and seen.failure.check == "error" and self.supports is self._probe.supports:
+            finding = self.triage.follow_up(scenario, failures, self.supports, found_after)
+        raised = finding and finding.fixture.failure and finding.fixture.failure.check == "error"
+        if finding and raised and self.supports is self._probe.supports:
             self._narrow_to_what_runs(finding)
 
     def _narrow_to_what_runs(self, finding: Finding) -> None:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pagefuzz._search.identity import explains
-from pagefuzz._search.results import BackendReport, Finding, count, headlines
+from pagefuzz._search.results import BackendReport, count, headlines
 from pagefuzz._store.files import blaming
 from pagefuzz._store.fixture import file_name, fixture_paths, save_fixture
+from pagefuzz._triage.finding import Finding
+from pagefuzz._triage.identity import explains
 
 
 def total(backend: str, parts: Iterable[BackendReport]) -> BackendReport:

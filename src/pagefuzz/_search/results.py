@@ -5,22 +5,10 @@ from typing import Literal
 
 import msgspec
 
-from pagefuzz._store.fixture import Fixture
+from pagefuzz._triage.finding import Finding
 from pagefuzz._verdict import Verdict
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._geometry import context_limit
-
-
-class Finding(msgspec.Struct, kw_only=True):
-    path: str
-    fixture: Fixture
-    # Holds of the shrunk case, and of any larger one with the same features.
-    condition: tuple[str, ...] = ()
-    duplicates: int = 0
-    found_after_seconds: float = 0.0
-    found_after_scenarios: int = 0
-    shrink_seconds: float = 0.0
-    advice: str | None = None
 
 
 class BackendReport(msgspec.Struct, kw_only=True):

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from hypothesis.strategies import SearchStrategy
 
 from pagefuzz._errors import UsageError
-from pagefuzz._search.around import around, conformed
 from pagefuzz._search.options import Options
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Layer, Scenario, Supports
 from pagefuzz.scenario._supports import layer_refusal, refusal
+from pagefuzz.strategies._around import around, conformed
 from pagefuzz.strategies._palette import Palette, of_model, to_compile
 from pagefuzz.strategies._scenarios import scenarios_within
 from pagefuzz.strategies._sizes import BUDGETS

@@ -7,8 +7,8 @@ from typing import Literal, Self
 
 import msgspec
 
-from pagefuzz._search.results import Finding
 from pagefuzz._selftest.planted._catalog import Planted, Threshold
+from pagefuzz._triage.finding import Finding
 from pagefuzz._verdict import Diagnosis, Failure
 from pagefuzz.scenario import Scenario, Step
 

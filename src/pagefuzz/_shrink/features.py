@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink import edits
 from pagefuzz.scenario import Layer, Row, Scenario, Step, Supports
+from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import cached_layers, query_tokens
 from pagefuzz.scenario._simple import preferred, usual_head_sizes
 from pagefuzz.scenario._types import EVICTED, NO_SCALE

@@ -6,8 +6,8 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink import edits
 from pagefuzz.scenario import Layer, Row, Scenario
+from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import cached_layers
 
 Twin = Callable[[Scenario], Scenario]

@@ -1,10 +1,10 @@
 """Brings masks as near to the causal one as the failure allows."""
 
-from pagefuzz._shrink import edits
 from pagefuzz._shrink.numbers import lower
 from pagefuzz._shrink.structure import drop_chunks
 from pagefuzz._shrink.trial import CROWD, Trial
 from pagefuzz.scenario import Scenario
+from pagefuzz.scenario import _edits as edits
 
 Mask = tuple[str, ...]
 

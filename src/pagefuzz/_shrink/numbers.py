@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink import edits
 from pagefuzz._shrink.trial import CROWD, Trial
 from pagefuzz.scenario import Layer, Row, Scenario
+from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._simple import preferred, usual_head_sizes
 from pagefuzz.scenario._supports import admits

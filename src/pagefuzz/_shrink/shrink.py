@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink import crowds, masks, numbers, structure
+from pagefuzz._shrink import large_batches, masks, numbers, structure
 from pagefuzz._shrink.features import Feature, features, shape_features
-from pagefuzz._shrink.repair import repair
 from pagefuzz._shrink.trial import OutOfTime, Trial
 from pagefuzz._store.conditions import all_hold
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._facts import all_call_facts
+from pagefuzz.scenario._repair import repair
 
 
 class Shrunk(NamedTuple):
@@ -23,7 +23,7 @@ def shrink(trial: Trial) -> Shrunk:
     """Leaves the result in `trial.best`. It needs a feature if it was seen to pass without."""
     try:
         structure.isolate_failure(trial)
-        crowds.thin_out(trial)
+        large_batches.thin_out(trial)
         for trial.varies_data in (False, True):
             before: Scenario | None = None
             while trial.best is not before:
@@ -48,12 +48,12 @@ def _one_round(trial: Trial) -> None:
     structure.make_padding_live(trial)
     structure.compact_pools(trial)
     numbers.shorten_all_rows(trial)
-    crowds.shorten_bystanders(trial)
+    large_batches.shorten_bystanders(trial)
     numbers.choose_page_size(trial)
     structure.tighten_buckets(trial)
     numbers.shorten_each_row(trial)
     masks.simplify_masks(trial)
-    crowds.merge_rows(trial)
+    large_batches.merge_rows(trial)
     structure.drop_widening_rows(trial)
     numbers.lower_spare_context(trial)
     _remove(trial, *shape_features(trial.supports))

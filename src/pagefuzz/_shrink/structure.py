@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink import edits
 from pagefuzz._shrink.numbers import lower
 from pagefuzz._shrink.trial import CROWD, Trial
 from pagefuzz.scenario import Bucket, Row, Scenario, Step
+from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import buckets, layer_by_id, query_tokens
 
 T = TypeVar("T")

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 from msgspec.structs import replace
 
-from pagefuzz._shrink.edits import most_rows
-from pagefuzz._shrink.repair import repair
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._edits import most_rows
 from pagefuzz.scenario._geometry import pool_elements
+from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import InvalidScenario, validate
 

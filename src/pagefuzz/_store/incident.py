@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 from pagefuzz._store.decoding import convert, require
 from pagefuzz._values import DTYPE_NAMES
+from pagefuzz.scenario._features import MAX_CONTEXT
 from pagefuzz.scenario._types import CacheDType, DType, Filler, Layout, PaddingKind, Record
-from pagefuzz.scenario._validate import MAX_CONTEXT, MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS, in_range
+from pagefuzz.scenario._validate import MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS, in_range
 
 PADDING_REQUEST = -1
 

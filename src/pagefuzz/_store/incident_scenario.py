@@ -11,6 +11,7 @@ from pagefuzz._store.decoding import BadField, require
 from pagefuzz._store.incident import Incident, Lengths, batches_of
 from pagefuzz._store.incident_layers import layers_of
 from pagefuzz.scenario import Bucket, Data, Layer, Pool, Row, Scenario, Step
+from pagefuzz.scenario._features import MAX_CONTEXT
 from pagefuzz.scenario._geometry import (
     ceil_div,
     padding_row,
@@ -20,7 +21,6 @@ from pagefuzz.scenario._geometry import (
 )
 from pagefuzz.scenario._validate import (
     MAX_CACHE_ELEMENTS,
-    MAX_CONTEXT,
     MAX_CONTEXT_TOKENS,
     MAX_STEP_TOKENS,
     InvalidScenario,

@@ -14,9 +14,9 @@ from pagefuzz._store.decoding import BadField, convert, require
 from pagefuzz._store.files import blaming, read_table
 from pagefuzz._store.model_families import FAMILY_DEFAULTS, in_usual_keys
 from pagefuzz.scenario import Layer
+from pagefuzz.scenario._features import MAX_CONTEXT
 from pagefuzz.scenario._types import DType
 from pagefuzz.scenario._validate import (
-    MAX_CONTEXT,
     MAX_HEAD_DIM,
     MAX_HEADS,
     MAX_LAYERS,

@@ -18,7 +18,7 @@ def start(
 ) -> tuple[BaseProcess, Connection]:
     """Calls `main(connection, *arguments)` in a new process, and returns this end of the pipe."""
     forking, spawning = map(multiprocessing.get_context, ("forkserver", "spawn"))
-    forking.set_forkserver_preload(["pagefuzz._worker.child", "pagefuzz._search.drawer"])
+    forking.set_forkserver_preload(["pagefuzz._worker.child", "pagefuzz._search.producer"])
     context = forking if loads_torch else spawning
     ours, theirs = context.Pipe()
     everything = (dict(os.environ), main, theirs, *arguments)

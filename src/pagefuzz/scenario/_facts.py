@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pagefuzz.scenario._features import FEATURES, Feature
 from pagefuzz.scenario._geometry import (
     buffer_tokens,
     cached_layers,
@@ -110,6 +111,14 @@ def _sees_later_keys(row: Row, layer: Layer) -> bool:
     return any("1" in line[index + 1 - row.q_len :] for index, line in enumerate(row.mask[:-1]))
 
 
+def _feature_fact(feature: Feature, layer: Layer) -> Fact:
+    """A number, which is 0 when it is off; a field that is a bool; or else whether it is on."""
+    value: Fact | None = getattr(layer, feature.field)
+    if feature.fact_is_number:
+        return value or 0
+    return value if isinstance(value, bool) else feature.is_on(layer)
+
+
 def layer_facts(scenario: Scenario, layer: Layer) -> Facts:
     pool = scenario.pools[layer.pool]
     return {
@@ -123,16 +132,9 @@ def layer_facts(scenario: Scenario, layer: Layer) -> Facts:
         "scale": layer.scale,
         "default_scale": layer.scale == layer.head_dim**-0.5,
         "qk_shift": abs(scenario.data.logit_shift) / layer.scale,
-        "window": layer.window or 0,
-        "causal": layer.causal,
-        "softcap": layer.softcap or 0.0,
-        "sinks": layer.sinks is not None,
-        "alibi": layer.alibi is not None,
+        **{each.fact: _feature_fact(each, layer) for each in FEATURES if not each.per_row},
         "cache_dtype": layer.cache_dtype or "same",
-        "fp8": layer.cache_dtype is not None,
         "cache_scales": (layer.k_scale, layer.v_scale) != (1, 1),
-        "latent": layer.latent,
-        "shared_cache": layer.shares_cache is not None,
         "page_size": pool.page_size,
         "pool_pages": pool.pages,
         "pool_elements": pool.pages * pool.page_size * layer.kv_heads * layer.head_dim,

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TypeGuard, get_args
 
+from pagefuzz.scenario._features import FEATURES, MAX_CONTEXT, features_of
 from pagefuzz.scenario._geometry import (
     buffer_tokens,
     cached_layers,
@@ -13,29 +14,30 @@ from pagefuzz.scenario._geometry import (
     query_tokens,
 )
 from pagefuzz.scenario._types import (
-    CacheDType,
     DType,
     Layer,
     Layout,
-    MaskKind,
     PaddingKind,
     Scenario,
     Step,
     Storage,
 )
-from pagefuzz.scenario._validate import MAX_CONTEXT, MAX_HEAD_DIM, MAX_HEADS
+from pagefuzz.scenario._validate import MAX_HEAD_DIM, MAX_HEADS
 
 JUNK_LEVELS = ("nan_free_pages", "nan_tails", "negative_entries")
 COMPILE_AXES = (
-    *("dtype", "head_dim", "page_size", "group", "window", "softcap", "sinks"),
-    *("alibi", "fp8", "masks", "shapes"),
+    *("dtype", "head_dim", "page_size", "group", "shapes"),
+    *(feature.compile_axis for feature in FEATURES if feature.compile_axis),
 )
-_LARGEST = {"head_dims": MAX_HEAD_DIM, "groups": MAX_HEADS, "page_sizes": MAX_CONTEXT}
+_LARGEST = {
+    "head_dims": MAX_HEAD_DIM,
+    **dict.fromkeys(("q_heads", "kv_heads", "groups"), MAX_HEADS),
+    "page_sizes": MAX_CONTEXT,
+}
 _CHOICES = {
     "devices": ("cpu", "cuda"),
     "dtypes": get_args(DType),
-    "cache_dtypes": get_args(CacheDType),
-    "masks": get_args(MaskKind),
+    **{feature.switch: feature.kinds for feature in FEATURES if feature.kinds},
     "layouts": get_args(Layout),
     "storages": get_args(Storage),
     "padding": get_args(PaddingKind),
@@ -55,6 +57,8 @@ class Supports:
     head_dim_pairs: Collection[tuple[int, int]] = ()
     latent_dims: Collection[tuple[int, int]] = ()
     cache_dtypes: Collection[object] = ()
+    q_heads: Collection[int] | None = None
+    kv_heads: Collection[int] | None = None
     groups: Collection[int] | None = None
     page_sizes: Collection[int] | None = None
     layouts: Collection[str] = _CHOICES["layouts"]
@@ -215,13 +219,11 @@ def _layer_demands(supports: Supports, layer: Layer) -> Iterator[tuple[str, bool
     else:
         yield f"head sizes {pair[0]}/{pair[1]}", pair in supports.head_dim_pairs
     yield f"a group of {layer.group}", admits(supports.groups, layer.group)
-    yield "a window", supports.window or layer.window is None
-    yield "non-causal attention", supports.non_causal or layer.causal
-    yield "a soft cap", supports.softcap or layer.softcap is None
-    yield "sinks", supports.sinks or layer.sinks is None
-    yield "ALiBi", supports.alibi or layer.alibi is None
+    yield f"{layer.q_heads} query heads", admits(supports.q_heads, layer.q_heads)
+    yield f"{layer.kv_heads} KV heads", admits(supports.kv_heads, layer.kv_heads)
     yield f"a {layer.cache_dtype} cache", layer.cache_dtype in (None, *supports.cache_dtypes)
-    yield "a shared cache", supports.shared_cache or layer.shares_cache is None
+    for feature in features_of(layer):
+        yield feature.label, bool(getattr(supports, feature.switch))
 
 
 def _step_demands(supports: Supports, step: Step) -> Iterator[tuple[str, bool]]:

@@ -1,5 +1,6 @@
 """What makes a scenario one that an engine could produce. A backend is given no other."""
 
+from pagefuzz.scenario._features import BY_FIELD, MAX_CONTEXT, conflicts_of, features_of
 from pagefuzz.scenario._geometry import (
     CACHE_FIELDS,
     buffer_tokens,
@@ -15,7 +16,6 @@ from pagefuzz.scenario._geometry import (
 )
 from pagefuzz.scenario._types import EVICTED, Data, Layer, Pool, Row, Scenario, Step
 
-MAX_CONTEXT = 2**20
 MAX_HEAD_DIM = 576
 MAX_HEADS = 256
 MAX_LAYERS = 1024
@@ -145,24 +145,17 @@ def validate_layer(layer: Layer, pools: int, field: str) -> None:
     )
     if layer.v_head_dim is not None:
         in_range(f"{field}.v_head_dim", layer.v_head_dim, 1, MAX_HEAD_DIM)
-    if layer.window is not None:
-        in_range(f"{field}.window", layer.window, 1, MAX_CONTEXT)
-    if layer.softcap is not None:
-        in_range(f"{field}.softcap", layer.softcap, 1e-3, 1e6)
-    if layer.sinks is not None:
-        _require(
-            len(layer.sinks) == layer.q_heads and all(abs(sink) <= 1e6 for sink in layer.sinks),
-            f"{field}.sinks",
-            f"expected {layer.q_heads} logits within ±1e6, one a query head",
-        )
-    if layer.alibi is not None:
-        _require(
-            len(layer.alibi) == layer.q_heads and all(0 <= slope <= 16 for slope in layer.alibi),
-            f"{field}.alibi",
-            f"expected {layer.q_heads} slopes from 0 to 16, one a query head",
-        )
-        # Kernels shift the bias as suits them, which changes only a sink's weight.
-        _require(layer.sinks is None, f"{field}.alibi", "ALiBi with sinks has no one meaning")
+    for feature in features_of(layer):
+        value, where = getattr(layer, feature.field), f"{field}.{feature.field}"
+        if feature.limits and feature.per_head:
+            low, high = feature.limits
+            fits = len(value) == layer.q_heads and all(low <= each <= high for each in value)
+            cause = f"expected {layer.q_heads} numbers from {low:g} to {high:g}, one a query head"
+            _require(fits, where, cause)
+        elif feature.limits:
+            in_range(where, value, *feature.limits)
+        for other in map(BY_FIELD.__getitem__, feature.conflicts):
+            _require(not other.is_on(layer), where, _conflict(feature.field, other.field))
     in_range(f"{field}.k_scale", layer.k_scale, 2**-12, 2**6)
     in_range(f"{field}.v_scale", layer.v_scale, 2**-12, 2**6)
     if layer.latent:
@@ -171,6 +164,10 @@ def validate_layer(layer: Layer, pools: int, field: str) -> None:
         _require(holds_v, f"{field}.latent", cause)
         cause = "a latent cache has one scale, so it must equal k_scale"
         _require(layer.v_scale == layer.k_scale, f"{field}.v_scale", cause)
+
+
+def _conflict(field: str, other: str) -> str:
+    return f"{BY_FIELD[field].label} with {BY_FIELD[other].label} has no one meaning"
 
 
 def _validate_step(scenario: Scenario, step: Step, field: str) -> None:
@@ -209,8 +206,9 @@ def _validate_row(scenario: Scenario, row: Row, field: str) -> None:
     )
     if row.mask is not None:
         _validate_mask(row, row.mask, f"{field}.mask")
-        cause = "a mask gives no positions for the ALiBi of a layer"
-        _require(not any(layer.alibi for layer in scenario.layers), f"{field}.mask", cause)
+        for other in sorted(conflicts_of("mask")):
+            is_on = BY_FIELD[other].is_in(scenario)
+            _require(not is_on, f"{field}.mask", _conflict(other, "mask"))
     _require(
         len(row.pages) == len(scenario.pools),
         f"{field}.pages",

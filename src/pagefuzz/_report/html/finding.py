@@ -6,7 +6,7 @@ from pagefuzz._report.html.markup import Content, Html, sampled, tag
 from pagefuzz._report.html.mask import mask_grid
 from pagefuzz._report.html.steps import Picture
 from pagefuzz._report.text import command, evidence, plural, title
-from pagefuzz._search.results import Finding
+from pagefuzz._triage.finding import Finding
 
 _MOST_SETTINGS = 10
 

@@ -12,16 +12,16 @@ from functools import cached_property, partial
 from itertools import chain, product
 from typing import Any
 
-from pagefuzz._search.drawing import feed
-from pagefuzz._search.identity import error_site
+from pagefuzz._onboarding.plain import Lengths, Plain
 from pagefuzz._search.options import Options
-from pagefuzz._search.plain import Lengths, Plain
-from pagefuzz._search.replay import Runner
 from pagefuzz._search.sources import next_round
 from pagefuzz._shrink.trial import OutOfTime
+from pagefuzz._triage.identity import error_site
+from pagefuzz._triage.replay import Runner
 from pagefuzz._verdict import FATAL_CHECKS, Verdict
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import admits, refusal
+from pagefuzz.strategies._feed import feed
 
 _HEAD_DIMS = (4, 8, 16, 18, 20, 24, 32, 33, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256, 288)
 _SIZES = {

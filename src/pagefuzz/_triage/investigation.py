@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 from msgspec.structs import replace as with_fields
 
 from pagefuzz._diagnosis.consensus import consensus
-from pagefuzz._search.identity import is_like
-from pagefuzz._search.steering import Steering
-from pagefuzz._shrink.edits import more_heads
 from pagefuzz._shrink.history import TWINS, Twin, likely_histories
-from pagefuzz._shrink.repair import repair
 from pagefuzz._shrink.shrink import Shrunk, shrink
 from pagefuzz._shrink.structure import drop_chunks
 from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable, outgrows
 from pagefuzz._store.fixture import FORMAT, Fixture, Recurrence
+from pagefuzz._triage.identity import is_like
+from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._verdict import FATAL_CHECKS, Explain, Failure
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz._worker.worker import MANY_SPARES, Worker, decoded
 from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._edits import more_heads
+from pagefuzz.scenario._repair import repair
 
 SHRINK_SECONDS = {"crash": 150.0, "hang": 150.0}
 DEFAULT_SHRINK_SECONDS = 60.0
@@ -60,7 +60,7 @@ class Investigation:
         self,
         worker: Worker,
         supports: Supports,
-        steering: Steering,
+        steering: KnownDefects,
         is_known: Callable[[Scenario, Failure], bool],
         slowest_pass: float,
     ) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from pagefuzz._search.plain import Lengths, Plain
+from pagefuzz._onboarding.plain import Lengths, Plain
 from pagefuzz.scenario import Bucket, Data, Scenario, Supports
 from pagefuzz.scenario._geometry import ceil_div, query_tokens
 from pagefuzz.scenario._simple import preferred

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pagefuzz._search.identity import facts_at
-from pagefuzz._search.results import Finding, count
 from pagefuzz._store.conditions import all_hold
 from pagefuzz._store.ledger import Defect
+from pagefuzz._triage.finding import Finding
+from pagefuzz._triage.identity import facts_at
 from pagefuzz._verdict import Failure, Verdict
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._facts import Facts, all_call_facts
@@ -17,7 +17,7 @@ from pagefuzz.scenario._facts import Facts, all_call_facts
 Conditions = list[tuple[str, Callable[[Facts], bool]]]
 
 
-class Steering:
+class KnownDefects:
     def __init__(self, defects: list[Defect], tally: dict[str, int]) -> None:
         self._never = _conditions(each for each in defects if each.never_run)
         self._let_pass = [each for each in defects if each.harms_nothing_else]
@@ -38,7 +38,7 @@ class Steering:
         excuses = [(failure, self._excuse(scenario, failure)) for failure in verdict.failures]
         if counted:
             for name in sorted({defect.id for _, defect in excuses if defect}):
-                count(self._tally, f"{name} (run, and let pass)")
+                self._count(f"{name} (run, and let pass)")
         kept = tuple(failure for failure, defect in excuses if not defect)
         unjudged = sum(failure.check == "lse" for failure, defect in excuses if defect)
         return replace(verdict, failures=kept, lse_calls=verdict.lse_calls - unjudged)
@@ -49,6 +49,9 @@ class Steering:
             if any(map(defect.is_met_by, calls)):
                 return defect
         return None
+
+    def _count(self, name: str) -> None:
+        self._tally[name] = self._tally.get(name, 0) + 1
 
     def must_never_run(self, scenario: Scenario) -> bool:
         return bool(_hits(scenario, self._never))
@@ -62,7 +65,7 @@ class Steering:
             kept = (step for index, step in enumerate(scenario.steps) if index not in dropped)
             scenario = replace(scenario, steps=tuple(kept))
         for name in sorted(counted):
-            count(self._tally, name)
+            self._count(name)
         return scenario if scenario.steps else None
 
 

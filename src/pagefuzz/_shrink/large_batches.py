@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink import edits
 from pagefuzz._shrink.numbers import lower
 from pagefuzz._shrink.structure import drop_chunks
 from pagefuzz._shrink.trial import CROWD, Trial
 from pagefuzz.scenario import Row, Scenario, Step
+from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import live_rows, query_tokens
 
 _FEW_ROWS = 4

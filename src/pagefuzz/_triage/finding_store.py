@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from pagefuzz._search.identity import explains
-from pagefuzz._search.results import Finding
 from pagefuzz._store.fixture import Fixture, file_name, save_fixture
+from pagefuzz._triage.finding import Finding
+from pagefuzz._triage.identity import explains
 
 
-class Casebook:
+class FindingStore:
     """Deletes only files that it wrote itself, and never rewrites one that was already there."""
 
     def __init__(self, folder: Path, findings: list[Finding]) -> None:

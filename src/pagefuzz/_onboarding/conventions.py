@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, cast
 
-from pagefuzz._search.plain import Plain
+from pagefuzz._onboarding.plain import Plain
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._simple import preferred

@@ -7,10 +7,10 @@ from typing import Any
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from pagefuzz._shrink import edits
-from pagefuzz._shrink.repair import repair
 from pagefuzz.scenario import Bucket, Data, Row, Scenario, Step, Supports
+from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import live_rows, mask_kind, padding_kinds, padding_row
+from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import InvalidScenario, validate
 from pagefuzz.strategies._masks import with_masks

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from enum import Enum
 from typing import NamedTuple
 
-from pagefuzz._search.edge_cases import Edge, cases_inside, cases_outside, edges, plain_case
+from pagefuzz._onboarding.edge_cases import Edge, cases_inside, cases_outside, edges, plain_case
 from pagefuzz._search.options import Options, narrowed
-from pagefuzz._search.steering import Steering
 from pagefuzz._store.ledger import Ledger
+from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._verdict import PROTOCOL, Failure
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario, Supports
@@ -48,7 +48,7 @@ class EdgeProbe:
         self._compiling, self._may_compile = _compiling_axes(self.supports), compiles
         self._plain = plain_case(narrowed(self.supports, Options(seed=0))[0])
         self._defects = ledger.for_backend(worker.info)
-        self._steering = Steering(self._defects, {})
+        self._steering = KnownDefects(self._defects, {})
         worker.keep_warm_ups_off(self._steering.must_never_run)
 
     def inside(self) -> Outcome:

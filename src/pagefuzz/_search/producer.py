@@ -12,7 +12,6 @@ from multiprocessing.connection import Connection
 import msgspec
 
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._search.drawing import feed
 from pagefuzz._search.options import Options
 from pagefuzz._search.sources import Round, next_round
 from pagefuzz._search.variety import Variety
@@ -20,6 +19,7 @@ from pagefuzz._worker.context import die_with_parent, start
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz._worker.worker import decoded
 from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.strategies._feed import feed
 from pagefuzz.strategies._sizes import BUDGETS
 
 # Draws and runs both vary a hundredfold in length, so a short queue keeps both sides busy.
@@ -27,7 +27,7 @@ _MOST_DRAWN_AHEAD = 16
 _HYPOTHESIS_FOLDER = "HYPOTHESIS_STORAGE_DIRECTORY"
 
 
-class Drawer:
+class ScenarioProducer:
     """What it draws depends on its arguments alone, and not on when each scenario is taken."""
 
     def __init__(self, supports: Supports, options: Options, backend: BackendInfo) -> None:

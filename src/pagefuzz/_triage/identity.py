@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from pagefuzz._search.results import Finding
 from pagefuzz._shrink.features import features, shape_features
 from pagefuzz._store.conditions import all_hold
 from pagefuzz._store.fixture import Fixture
+from pagefuzz._triage.finding import Finding
 from pagefuzz._verdict import OPT_IN_CHECKS, Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._facts import Facts, all_call_facts, call_facts

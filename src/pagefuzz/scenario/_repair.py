@@ -5,7 +5,8 @@ from itertools import chain, count
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink.edits import (
+from pagefuzz.scenario import Bucket, Row, Scenario, Step, Supports
+from pagefuzz.scenario._edits import (
     map_layers,
     map_rows,
     map_steps,
@@ -13,7 +14,6 @@ from pagefuzz._shrink.edits import (
     with_pages,
     with_pool,
 )
-from pagefuzz.scenario import Bucket, Row, Scenario, Step, Supports
 from pagefuzz.scenario._geometry import (
     buckets,
     cached_layers,

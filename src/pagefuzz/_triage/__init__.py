@@ -1,0 +1,1 @@
+"""From a failure to a finding: known defects, confirmation, shrinking, duplicates and replay."""

@@ -1,0 +1,197 @@
+"""The optional features of attention, each declared once.
+
+Code that treats features alike goes through these rows. What a feature computes is in the oracle.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from pagefuzz.scenario._types import CacheDType, Layer, MaskKind, Scenario
+
+MAX_CONTEXT = 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feature:
+    # Of `Layer`, or of `Row` if `per_row`. It is also the incident's key.
+    field: str
+    # As in "it needs a window". Fixtures store it.
+    label: str
+    # As in "scenarios with windows". `--json` counts them under it.
+    plural: str
+    off: Any = None
+    # Values that show in a context of a few tokens, then others. Per head, one head's.
+    examples: tuple[Any, ...] = ()
+    per_head: bool = False
+    per_row: bool = False
+    # The least and greatest valid number.
+    limits: tuple[float, float] | None = None
+    # Fields that must be off wherever this is on.
+    conflicts: tuple[str, ...] = ()
+    # Whether libraries agree on the LSE of a call with it.
+    judges_lse: bool = True
+    # The field of `Supports` that declares it, and its kinds if that lists some.
+    switch: str = ""
+    kinds: tuple[str, ...] = ()
+    # Its name in ledger conditions.
+    fact: str = ""
+    # Its name in `compiles_on`, if kernels are compiled for it, and whether a search then draws it
+    # only if `--compile` names it.
+    compile_axis: str | None = None
+    compile_is_opt_in: bool = True
+    # A function adapter turns it on by naming all of these. Each has the names that libraries use.
+    arguments: tuple[tuple[str, ...], ...] = ()
+    # The convention, for an adapter that fails the plainest case with it.
+    rule: str = ""
+
+    def __post_init__(self) -> None:
+        for name in ("switch", "fact"):
+            object.__setattr__(self, name, getattr(self, name) or self.field)
+
+    @property
+    def is_option(self) -> bool:
+        """A value of the layer that adapters and the oracle are given under the field's name."""
+        return not self.per_row and [names[0] for names in self.arguments] == [self.field]
+
+    @property
+    def fact_is_number(self) -> bool:
+        return self.limits is not None and not self.per_head
+
+    @property
+    def condition(self) -> str:
+        """The ledger condition that holds of a call with it."""
+        if self.fact_is_number:
+            return f"{self.fact} > 0"
+        return f"{self.fact} = {'false' if self.off is True else 'true'}"
+
+    def example(self, q_heads: int, number: int = 0) -> Any:
+        return (self.examples[number],) * q_heads if self.per_head else self.examples[number]
+
+    def is_on(self, layer: Layer) -> bool:
+        return not self.per_row and getattr(layer, self.field) is not self.off
+
+    def is_in(self, scenario: Scenario) -> bool:
+        if self.per_row:
+            return any(getattr(row, self.field) for step in scenario.steps for row in step.rows)
+        return any(self.is_on(layer) for layer in scenario.layers if layer.kv_heads)
+
+
+FEATURES = (
+    Feature(
+        field="mask",
+        label="a mask",
+        plural="masks",
+        examples=(("100", "010", "101"),),
+        per_row=True,
+        switch="masks",
+        kinds=get_args(MaskKind),
+        fact="masked",
+        compile_axis="masks",
+        arguments=(("mask", "custom_mask", "attn_mask"),),
+        rule="`mask[token, position]` is True where the query sees the key, and is the whole rule.",
+    ),
+    Feature(
+        field="window",
+        label="a window",
+        plural="windows",
+        examples=(3, 64, 130),
+        limits=(1, MAX_CONTEXT),
+        compile_axis="window",
+        compile_is_opt_in=False,
+        arguments=(("window", "window_size", "window_left", "sliding_window"),),
+        rule="`window` counts the query's own key. FlashAttention's `window_size[0]` and "
+        "FlashInfer's `window_left` are `window - 1`.",
+    ),
+    Feature(
+        field="causal",
+        label="non-causal attention",
+        plural="non-causal",
+        off=True,
+        examples=(False,),
+        switch="non_causal",
+        arguments=(("causal", "is_causal"),),
+        rule="With `causal=False`, each query sees to the end of its row's context.",
+    ),
+    Feature(
+        field="softcap",
+        label="a soft cap",
+        plural="soft caps",
+        examples=(1.0, 30.0),
+        limits=(1e-3, 1e6),
+        compile_axis="softcap",
+        arguments=(("softcap", "logits_soft_cap", "logit_cap"),),
+        rule="The cap comes after the scale: `softcap * tanh(scale * dot(q, k) / softcap)`.",
+    ),
+    Feature(
+        field="sinks",
+        label="sinks",
+        plural="sinks",
+        examples=(2.0,),
+        per_head=True,
+        limits=(-1e6, 1e6),
+        # Libraries differ on whether the LSE includes the sink.
+        judges_lse=False,
+        compile_axis="sinks",
+        arguments=(("sinks", "s_aux"),),
+        rule="A sink is the logit of one more key, whose value is zero. It is not scaled.",
+    ),
+    Feature(
+        field="alibi",
+        label="ALiBi",
+        plural="ALiBi",
+        examples=(0.5,),
+        per_head=True,
+        limits=(0, 16),
+        # Kernels shift a query's bias by a constant of their choice, which moves the LSE and a
+        # sink's weight. A mask gives no positions to measure the distance by.
+        conflicts=("sinks", "mask"),
+        judges_lse=False,
+        compile_axis="alibi",
+        arguments=(("alibi", "alibi_slopes"),),
+        rule="A head's slope times the distance from query to key is taken off the scaled logit.",
+    ),
+    Feature(
+        field="cache_dtype",
+        label="an FP8 cache",
+        plural="FP8 caches",
+        examples=get_args(CacheDType),
+        switch="cache_dtypes",
+        kinds=get_args(CacheDType),
+        fact="fp8",
+        compile_axis="fp8",
+        arguments=(("k_scale", "k_descale"), ("v_scale", "v_descale")),
+        rule="A key is the stored number times `k_scale`, and a value likewise with `v_scale`.",
+    ),
+    Feature(
+        field="latent",
+        label="a latent cache",
+        plural="latent caches",
+        off=False,
+        switch="latent_dims",
+    ),
+    Feature(
+        field="shares_cache",
+        label="a shared cache",
+        plural="shared caches",
+        switch="shared_cache",
+        fact="shared_cache",
+    ),
+)
+BY_FIELD = {feature.field: feature for feature in FEATURES}
+OPTIONS = tuple(feature for feature in FEATURES if feature.is_option)
+PER_HEAD = tuple(feature.field for feature in FEATURES if feature.per_head)
+
+
+def features_of(layer: Layer) -> Iterator[Feature]:
+    return (feature for feature in FEATURES if feature.is_on(layer))
+
+
+def options_of(layer: Layer) -> dict[str, Any]:
+    return {option.field: getattr(layer, option.field) for option in OPTIONS}
+
+
+def conflicts_of(field: str) -> set[str]:
+    """Both ways, since a conflict is declared on one side only."""
+    others = {feature.field for feature in FEATURES if field in feature.conflicts}
+    return others | set(BY_FIELD[field].conflicts)
