@@ -87,7 +87,7 @@ ROW, SLOPES = row(0, 2, 3, [1]), (0.5, 0.25)
 READER = layer(id=1, shares_cache=0)
 BAD_LAYERS = {
     "layers[0].alibi: expected 2 slopes": [layer(alibi=(0.5,))],
-    "layers[0].alibi: expected 2 slopes from 0": [layer(alibi=(0.5, -1.0))],
+    "layers[0].alibi: expected 2 numbers from 0": [layer(alibi=(0.5, -1.0))],
     "layers[0].alibi: ALiBi with sinks": [layer(alibi=SLOPES, sinks=(0.0, 0.0))],
     "layers[0].k_scale: 0.0 is outside": [layer(k_scale=0.0)],
     "layers[0].v_scale: nan is outside": [layer(v_scale=float("nan"))],
