@@ -4,14 +4,16 @@ from collections.abc import Collection
 from random import Random
 from typing import NamedTuple, cast
 
+from hypothesis import assume
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Pool, Supports
 from pagefuzz.scenario._simple import HeadSizes, unequal_head_sizes
 from pagefuzz.scenario._supports import admits
 from pagefuzz.scenario._types import CacheDType, Layout, Storage
+from pagefuzz.scenario._validate import MAX_HEADS
 from pagefuzz.strategies._features import Feature
-from pagefuzz.strategies._sizes import Profile, near_edge, usual
+from pagefuzz.strategies._sizes import Profile, near_edge, spread, usual
 
 HEAD_DIMS = (64, 128, 64, 128, 128, 16, 32, 32, 8, 24, 40, 48, 72, 80, 96, 112, 160, 192, 256)
 GROUPS = (1, 2, 4, 8, 1, 2, 4, 1, 2, 3, 5, 6, 7, 12, 16, 32)
@@ -136,13 +138,30 @@ def _draw_heads(rng: Random, supports: Supports, profile: Profile, popular: bool
         sizes = HeadSizes(_size(rng, supports.head_dims, common, 300))
     if sizes.latent:
         groups = POPULAR_LATENT_GROUPS if popular else LATENT_GROUPS
-        return _Heads(1, _size(rng, supports.groups, groups, MAX_Q_HEADS), sizes)
+        return _declared(rng, supports, _Heads(1, _size(rng, supports.groups, groups, 128), sizes))
     group = _size(rng, supports.groups, POPULAR_GROUPS if popular else GROUPS, 40)
     counts = POPULAR_KV_HEADS if popular else KV_HEADS
     kv_heads = rng.choice([count for count in counts if count <= profile.kv_heads])
     if profile.kv_heads >= 8 and rng.random() < 0.04:
         kv_heads = rng.choice((6, 7, 12, 16, 32, 40))
-    return _Heads(max(1, min(kv_heads, MAX_Q_HEADS // group)), group, sizes)
+    heads = _Heads(max(1, min(kv_heads, MAX_Q_HEADS // group)), group, sizes)
+    return _declared(rng, supports, heads)
+
+
+def _declared(rng: Random, supports: Supports, heads: _Heads) -> _Heads:
+    """The same head counts if the backend takes them, or else others that it does take."""
+    kv_heads, group, sizes = heads
+    if admits(supports.kv_heads, kv_heads) and admits(supports.q_heads, kv_heads * group):
+        return heads
+    taken = [
+        _Heads(count, group, sizes)
+        for count in range(1, 2 if sizes.latent else MAX_HEADS + 1)
+        if admits(supports.kv_heads, count)
+        for group in range(1, MAX_HEADS // count + 1)
+        if admits(supports.groups, group) and admits(supports.q_heads, count * group)
+    ]
+    assume(taken)
+    return taken[spread(rng, 1, len(taken)) - 1]
 
 
 def draw_layer(
@@ -155,10 +174,10 @@ def draw_layer(
     popular = Feature.POPULAR_SIZES in features
     candidates = [_draw_heads(rng, supports, profile, popular) for _ in range(draws)]
     kv_heads, group, sizes = min(candidates, key=_Heads.cost)
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 and (kv_heads == 1 or not candidates[0].sizes.latent):
         # Tile sizes depend on the head size, so large heads must meet long rows too.
         sizes = candidates[0].sizes
-    head_dim, kv_heads = sizes.head_dim, 1 if sizes.latent else kv_heads
+    head_dim = sizes.head_dim
 
     scale, window, softcap, sinks = head_dim**-0.5, None, None, None
     if sizes.latent and rng.random() < 0.7:

@@ -23,6 +23,8 @@ NARROWINGS = {
     "large pages": {"page_sizes": range(256, 4097, 256), "head_dims": range(8, 257, 8)},
     "token pages": {"page_sizes": [1], "groups": [7], "head_dims": [72]},
     "latent heads": {"head_dims": [576], "head_dim_pairs": [(576, 512)], "groups": [128]},
+    "few query heads": {"q_heads": range(1, 7)},
+    "odd head counts": {"q_heads": [18, 36, 200], "kv_heads": [9, 25]},
     "small pool": {"max_pool_tokens": 256},
     "one layout": {
         "layouts": ["HND"],
@@ -51,6 +53,8 @@ def assert_within(supports, scenario):
         "dtypes": [scenario.dtype],
         "head_dims": [layer.head_dim for layer in layers if not layer.v_head_dim],
         "groups": [layer.q_heads // layer.kv_heads for layer in layers],
+        "q_heads": [layer.q_heads for layer in layers],
+        "kv_heads": [layer.kv_heads for layer in layers],
         "page_sizes": [pool.page_size for pool in scenario.pools],
         "layouts": [pool.layout for pool in scenario.pools],
         "storages": [pool.storage for pool in scenario.pools],
