@@ -11,35 +11,35 @@ import triton
 from pagefuzz import Layer, Unsupported
 
 INTERPRETED = triton.knobs.runtime.interpret
-MOST_INTERPRETED_HEADS = 12
+MAX_INTERPRETED_HEADS = 12
 
 
 def prepare_interpreter(layers: list[Layer]) -> None:
     if INTERPRETED:
-        if sum(layer.q_heads for layer in layers) > MOST_INTERPRETED_HEADS:
-            raise Unsupported(f"over {MOST_INTERPRETED_HEADS} heads are too slow to interpret")
+        if sum(layer.q_heads for layer in layers) > MAX_INTERPRETED_HEADS:
+            raise Unsupported(f"over {MAX_INTERPRETED_HEADS} heads are too slow to interpret")
         make_launches_recordable()
 
 
 @cache
 def make_launches_recordable() -> object:
-    """Makes each launch one torch operator, so that a CPU's stand-in for graphs can replay it.
+    """Makes each launch one torch operator, so that the CPU's graph recorder can replay it.
 
     As in a CUDA graph, the grid, the scalars and the tensors' addresses freeze at capture.
     """
     from triton.runtime.interpreter import InterpretedFunction
 
     run = InterpretedFunction.run
-    # An operator cannot take a function, so it takes a ticket. A launch lives as long as that does.
+    # An operator cannot take a function, so it takes a tensor whose storage is a weak key to one.
     launches: WeakKeyDictionary[object, Callable[[], None]] = WeakKeyDictionary()
     library: Any = torch.library.Library("interpreted", "FRAGMENT")
-    library.define("launch(Tensor(a!) ticket) -> ()")
-    library.impl("launch", lambda ticket: launches[ticket.untyped_storage()](), "CPU")
+    library.define("launch(Tensor(a!) handle) -> ()")
+    library.impl("launch", lambda handle: launches[handle.untyped_storage()](), "CPU")
 
     def launch(kernel: object, *args: object, **kwargs: object) -> None:
-        ticket = torch.zeros(1)
-        launches[ticket.untyped_storage()] = partial(run, kernel, *args, **kwargs)
-        torch.ops.interpreted.launch(ticket)
+        handle = torch.zeros(1)
+        launches[handle.untyped_storage()] = partial(run, kernel, *args, **kwargs)
+        torch.ops.interpreted.launch(handle)
 
     InterpretedFunction.run = launch
     # The operator lasts only while something holds its library.

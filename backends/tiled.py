@@ -14,7 +14,7 @@ from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
 MIN_TILE = 16
 MAX_TILES = 4
 # A skewed batch costs rows * max_q_len * max_kv_len here, and a graph keeps every temporary.
-MOST_ELEMENTS, MOST_IN_A_GRAPH = 2**29, 2**26
+MAX_ELEMENTS, MAX_GRAPH_ELEMENTS = 2**29, 2**26
 
 
 class Tiled:
@@ -61,8 +61,8 @@ class Tiled:
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch, (k_cache, v_cache) = self.batch, self.cache[layer.id]
         per_key = layer.q_heads * batch.max_q_len + layer.kv_heads * layer.head_dim
-        most = MOST_IN_A_GRAPH if batch.bucket else MOST_ELEMENTS
-        if len(batch.rows) * batch.max_kv_len * per_key > most:
+        limit = MAX_GRAPH_ELEMENTS if batch.bucket else MAX_ELEMENTS
+        if len(batch.rows) * batch.max_kv_len * per_key > limit:
             raise Unsupported("the batch is too large once every row is padded to the longest")
         page_size, table = k_cache.shape[1], batch.page_tables[layer.pool]
         starts, kv_lens = batch.q_indptr[:-1, None], batch.kv_lens[:, None]
@@ -77,11 +77,11 @@ class Tiled:
         positions = (kv_lens - q_lens + offsets)[:, None, None, :, None]
         first_key = kv_lens - q_lens + 1 - layer.window if layer.window else 0
 
-        peak = padded_q.new_full(padded_q.shape[:-1], -torch.inf)
-        total = torch.zeros_like(peak)
+        row_max = padded_q.new_full(padded_q.shape[:-1], -torch.inf)
+        row_sum = torch.zeros_like(row_max)
         if layer.id in self.sinks:
-            peak, total = peak.maximum(self.sinks[layer.id]), total + 1
-        sums = padded_q.new_zeros((*peak.shape, layer.value_dim))
+            row_max, row_sum = row_max.maximum(self.sinks[layer.id]), row_sum + 1
+        acc = padded_q.new_zeros((*row_max.shape, layer.value_dim))
         tile = max(MIN_TILE, -(-batch.max_kv_len // MAX_TILES))
         for start in range(0, batch.max_kv_len, tile):
             keys = torch.arange(start, min(start + tile, batch.max_kv_len), device=q.device)
@@ -105,15 +105,15 @@ class Tiled:
                 visible = visible & (keys > positions - layer.window)
             logits = logits.masked_fill(~visible, -torch.inf)
 
-            new_peak = peak.maximum(logits.amax(-1))
-            shift = new_peak.masked_fill(new_peak == -torch.inf, 0)
-            weights, rescale = (logits - shift[..., None]).exp(), (peak - shift).exp()
-            total = total * rescale + weights.sum(-1)
-            sums = sums * rescale[..., None] + torch.einsum("rhgqk,rkhd->rhgqd", weights, v)
-            peak = new_peak
+            new_max = row_max.maximum(logits.amax(-1))
+            shift = new_max.masked_fill(new_max == -torch.inf, 0)
+            weights, rescale = (logits - shift[..., None]).exp(), (row_max - shift).exp()
+            row_sum = row_sum * rescale + weights.sum(-1)
+            acc = acc * rescale[..., None] + torch.einsum("rhgqk,rkhd->rhgqd", weights, v)
+            row_max = new_max
 
         tokens = torch.arange(len(q), device=q.device, dtype=torch.int32)
         rows = torch.searchsorted(batch.q_indptr[1:], tokens, right=True).clamp(max=len(table) - 1)
         offset = (tokens - batch.q_indptr[rows]).clamp(max=batch.max_q_len - 1)
-        out.copy_((sums * v_scale / total[..., None])[rows, :, :, offset].flatten(1, 2))
-        return out, (peak + total.log())[rows, :, :, offset].flatten(1, 2)
+        out.copy_((acc * v_scale / row_sum[..., None])[rows, :, :, offset].flatten(1, 2))
+        return out, (row_max + row_sum.log())[rows, :, :, offset].flatten(1, 2)

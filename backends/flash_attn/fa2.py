@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
+from pagefuzz.backends._common import per_head, window_left
 
 COMMON = Supports(
     devices=["cuda"],
@@ -24,23 +25,11 @@ COMMON = Supports(
 )
 
 
-def window_size(layer: Layer) -> tuple[int, int]:
-    return (layer.window - 1 if layer.window else -1, -1)
-
-
-def slopes(model: Model) -> dict[int, Tensor]:
-    return {
-        layer.id: torch.tensor(layer.alibi, dtype=torch.float32, device=model.device)
-        for layer in model.layers
-        if layer.alibi
-    }
-
-
 class Varlen:
     supports = COMMON
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.cache, self.slopes = cache, slopes(model)
+        self.cache, self.slopes = cache, per_head(model, "alibi")
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
@@ -56,7 +45,7 @@ class Varlen:
             max_seqlen_k=batch.max_kv_len,
             softmax_scale=layer.scale,
             causal=layer.causal,
-            window_size=window_size(layer),
+            window_size=(window_left(layer), -1),
             softcap=layer.softcap or 0.0,
             alibi_slopes=self.slopes.get(layer.id),
             return_attn_probs=True,
@@ -78,7 +67,7 @@ class WithKVCache:
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.cache, self.num_splits = cache, model.knobs["num_splits"]
-        self.slopes = slopes(model)
+        self.slopes = per_head(model, "alibi")
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
@@ -99,7 +88,7 @@ class WithKVCache:
             block_table=batch.page_tables[layer.pool],
             softmax_scale=layer.scale,
             causal=layer.causal,
-            window_size=window_size(layer),
+            window_size=(window_left(layer), -1),
             softcap=layer.softcap or 0.0,
             alibi_slopes=self.slopes.get(layer.id),
             num_splits=self.num_splits,

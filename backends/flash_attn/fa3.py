@@ -8,15 +8,16 @@ from torch import Tensor
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._common import attention_layers, per_head, window_left
 
-# The knob `schedule`: who divides the work among thread blocks, and for which longest context.
-# vLLM captures for the longest that is allowed, then schedules each replay for its own batch.
-BY_EACH_CALL, AHEAD, AHEAD_FOR_LIVE_ROWS = range(3)
-# What vLLM passes in graphs, where a count that follows the batch would outgrow the buffers.
+# The knob `schedule`: no scheduler_metadata, or ahead-of-time metadata for the batch's max_kv_len,
+# or for its longest live row. vLLM does the last: it captures for max_model_len, and replays less.
+NO_AOT, AOT, AOT_FOR_LIVE_ROWS = range(3)
+# vLLM's fixed num_splits in CUDA graphs, where the heuristic could outgrow the captured buffers.
 SPLITS_IN_GRAPHS = 32
 
 
-class Shape(NamedTuple):
+class ScheduleKey(NamedTuple):
     """What a schedule depends on, under the library's names. Layers that agree share one."""
 
     num_heads_q: int
@@ -27,10 +28,6 @@ class Shape(NamedTuple):
     causal: bool
     window_size: tuple[int, int]
     has_softcap: bool
-
-
-def window_size(layer: Layer) -> tuple[int, int]:
-    return (layer.window - 1 if layer.window else -1, -1)
 
 
 class FlashAttention3:
@@ -48,7 +45,7 @@ class FlashAttention3:
         shared_cache=True,
         knobs={
             "num_splits": (0, 1, 2, 3, 7, 32),
-            "schedule": (BY_EACH_CALL, AHEAD, AHEAD_FOR_LIVE_ROWS),
+            "schedule": (NO_AOT, AOT, AOT_FOR_LIVE_ROWS),
             "allocates_out": (0, 1),
         },
         tanh_error=2**-11,  # the hardware's tanh.approx
@@ -62,37 +59,32 @@ class FlashAttention3:
                 raise Unsupported("sinks need bfloat16, equal head sizes and at most 64 heads")
             if layer.sinks and tuple(torch.tensor(layer.sinks).bfloat16().tolist()) != layer.sinks:
                 raise Unsupported("sinks must be exact in bfloat16, the only dtype it takes")
-        self.sinks = {
-            layer.id: torch.tensor(layer.sinks, dtype=model.dtype, device=model.device)
-            for layer in model.layers
-            if layer.sinks
-        }
-        self.shapes = {
-            layer.id: Shape(
+        self.sinks = per_head(model, "sinks", model.dtype)
+        self.schedule_keys = {
+            layer.id: ScheduleKey(
                 num_heads_q=layer.q_heads,
                 num_heads_kv=layer.kv_heads,
                 headdim=layer.head_dim - layer.value_dim if layer.latent else layer.head_dim,
                 headdim_v=layer.value_dim,
                 page_size=model.pools[layer.pool].page_size,
                 causal=layer.causal,
-                window_size=window_size(layer),
+                window_size=(window_left(layer), -1),
                 has_softcap=layer.softcap is not None,
             )
-            for layer in model.layers
-            if layer.kv_heads
+            for layer in attention_layers(model)
         }
         # Up to four vectors of rows, each padded to a multiple of 4, and a semaphore.
         size = 4 * (limits.max_rows + 3) + 1
         self.schedule_buffers = {
             shape: torch.zeros(size, dtype=torch.int32, device=model.device)
-            for shape in self.shapes.values()
-            if self.knobs["schedule"] != BY_EACH_CALL
+            for shape in self.schedule_keys.values()
+            if self.knobs["schedule"] != NO_AOT
         }
 
     def plan(self, batch: Batch) -> None:
         self.batch, self.num_splits = batch, self.knobs["num_splits"]
         max_kv_len = batch.max_kv_len
-        if self.knobs["schedule"] == AHEAD_FOR_LIVE_ROWS and batch.bucket:
+        if self.knobs["schedule"] == AOT_FOR_LIVE_ROWS and batch.bucket:
             self.num_splits = self.num_splits or SPLITS_IN_GRAPHS
             if not all(row.is_padding for row in batch.rows):
                 max_kv_len = max(row.kv_len for row in batch.rows)
@@ -126,12 +118,12 @@ class FlashAttention3:
             seqused_k=batch.kv_lens,
             softmax_scale=layer.scale,
             causal=layer.causal,
-            window_size=window_size(layer),
+            window_size=(window_left(layer), -1),
             softcap=layer.softcap or 0.0,
             block_table=batch.page_tables[layer.pool],
             return_softmax_lse=True,
             out=None if self.knobs["allocates_out"] else out,
-            scheduler_metadata=self.schedules.get(self.shapes[layer.id]),
+            scheduler_metadata=self.schedules.get(self.schedule_keys[layer.id]),
             num_splits=self.num_splits,
             s_aux=self.sinks.get(layer.id),
             fa_version=3,

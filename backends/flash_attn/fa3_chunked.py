@@ -1,5 +1,5 @@
 """Prefill in the manner of vLLM's MLA: the context is gathered a chunk at a time, FlashAttention 3
-attends to each chunk unpaged, and vLLM's Triton kernel merges the answers by their LSEs."""
+attends to each chunk unpaged, and vLLM's Triton kernel merges the outputs by their LSEs."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -13,24 +13,24 @@ from vllm.vllm_flash_attn import flash_attn_varlen_func
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
 
 # Chunks grow past the knob's size where a long context would need more than this.
-MOST_CHUNKS = 24
+MAX_CHUNKS = 24
 
 
-class Keys(NamedTuple):
-    """A run of each row's keys, which may be empty, laid end to end."""
+class Chunk(NamedTuple):
+    """A range of each row's keys, which may be empty, packed as for a varlen call."""
 
     rows: Tensor
     positions: Tensor
     indptr: Tensor
-    longest: int
+    max_kv_len: int
     # The queries from here on belong to rows with none of these keys.
-    queries: int
+    tokens_with_context: int
 
 
 class ChunkedPrefill:
     supports = Supports(
         devices=["cuda"],
-        # The merge compiles for each, so these stand for all multiples of 8.
+        # A sample of the multiples of 8, since the merge kernel compiles for each.
         head_dims=[64, 80, 128, 256],
         head_dim_pairs=[(192, 128)],
         non_causal=True,
@@ -48,14 +48,14 @@ class ChunkedPrefill:
         self.batch = batch
         ends = [0 if row.is_padding else row.kv_len for row in batch.rows]
         contexts = [max(0, end - row.q_len) for end, row in zip(ends, batch.rows, strict=True)]
-        size = max(self.knobs["chunk"], -(-max(contexts) // MOST_CHUNKS))
+        size = max(self.knobs["chunk"], -(-max(contexts) // MAX_CHUNKS))
         self.new_keys = self._keys(list(map(range, contexts, ends)))
         self.chunks = [
             self._keys([range(context)[start : start + size] for context in contexts])
             for start in range(0, max(contexts), size)
         ]
 
-    def _keys(self, runs: list[range]) -> Keys:
+    def _keys(self, runs: list[range]) -> Chunk:
         lengths = [len(run) for run in runs]
         last = max(number for number, run in enumerate(runs) if run)
         on_host = (
@@ -65,8 +65,8 @@ class ChunkedPrefill:
         )
         device = self.batch.kv_lens.device
         rows, positions, indptr = (each.to(device, non_blocking=True) for each in on_host)
-        queries = sum(row.q_len for row in self.batch.rows[: last + 1])
-        return Keys(rows, positions, indptr, max(lengths), queries)
+        tokens_with_context = sum(row.q_len for row in self.batch.rows[: last + 1])
+        return Chunk(rows, positions, indptr, max(lengths), tokens_with_context)
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         total, lse = self._attend_to(self.new_keys, layer, q, causal=layer.causal)
@@ -75,12 +75,14 @@ class ChunkedPrefill:
         for chunk in self.chunks:
             merged, merged_lse = torch.empty_like(total), torch.empty_like(lse)
             part, part_lse = self._attend_to(chunk, layer, q, causal=False)
-            merge_attn_states(merged, part, part_lse, total, lse, merged_lse, chunk.queries)
+            merge_attn_states(
+                merged, part, part_lse, total, lse, merged_lse, chunk.tokens_with_context
+            )
             total, lse = merged, merged_lse
         return out.copy_(total), lse.T
 
     def _attend_to(
-        self, keys: Keys, layer: Layer, q: Tensor, *, causal: bool
+        self, keys: Chunk, layer: Layer, q: Tensor, *, causal: bool
     ) -> tuple[Tensor, Tensor]:
         batch, (k, v) = self.batch, self.cache[layer.id]
         page_size = k.shape[1]
@@ -92,7 +94,7 @@ class ChunkedPrefill:
             v[slots],
             max_seqlen_q=batch.max_q_len,
             cu_seqlens_q=batch.q_indptr,
-            max_seqlen_k=keys.longest,
+            max_seqlen_k=keys.max_kv_len,
             cu_seqlens_k=keys.indptr,
             softmax_scale=layer.scale,
             causal=causal,

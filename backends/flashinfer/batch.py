@@ -6,20 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 import flashinfer
-import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
+from pagefuzz.backends._common import GraphBuffers, attention_layers
 from pagefuzz.backends.flashinfer.paged import (
     COMMON,
     FP8,
     cache_dtype,
-    cache_scales,
     host_ints,
     in_memory_order,
     offsets,
     page_lists,
     refusing_overflows,
+    scale_options,
 )
 
 
@@ -43,12 +43,12 @@ class BatchAttention:
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.model, self.cache = model, in_memory_order(model, cache)
-        self.layers = {planned_shape(layer): layer for layer in model.layers if layer.kv_heads}
+        self.layers = {planned_shape(layer): layer for layer in attention_layers(model)}
         self.wrappers = {
             shape: flashinfer.BatchAttention(model.pools[layer.pool].layout, str(model.device))
             for shape, layer in self.layers.items()
         }
-        self.graph_indices: dict[object, Tensor] = {}
+        self.buffers = GraphBuffers(model.device)
 
     def plan(self, batch: Batch) -> None:
         qo_indptr = offsets(row.q_len for row in batch.rows)
@@ -75,12 +75,8 @@ class BatchAttention:
     def table(self, batch: Batch, pool: int) -> tuple[Tensor, Tensor]:
         """The wrapper keeps the caller's page ids, so a graph's must stay at one address."""
         indptr, indices, _ = page_lists(batch, pool, self.model.pools[pool].page_size)
-        if not batch.bucket:
-            return indptr, indices.to(self.model.device)
-        key = batch.bucket, pool
-        if key not in self.graph_indices:
-            self.graph_indices[key] = torch.zeros_like(batch.page_tables[pool]).flatten()
-        return indptr, self.graph_indices[key][: len(indices)].copy_(indices)
+        static = self.buffers.upload(pool, batch.bucket, indices, batch.page_tables[pool].numel())
+        return indptr, static[: len(indices)]
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         options: dict[str, Any] = {} if self.model.knobs["outputs"] else {"out": out}
@@ -88,7 +84,7 @@ class BatchAttention:
             q,
             self.cache[layer.id],
             logits_soft_cap=layer.softcap or 0.0,
-            **cache_scales(layer),
+            **scale_options(layer),
             **options,
         )
         return result, lse_base_2 * math.log(2)

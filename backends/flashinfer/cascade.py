@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
+from pagefuzz.backends._common import attention_layers, window_left
 from pagefuzz.backends.flashinfer.paged import (
     COMMON,
     Span,
@@ -17,7 +18,6 @@ from pagefuzz.backends.flashinfer.paged import (
     refusing_overflows,
     row_spans,
     span_lists,
-    window_left,
     workspace,
 )
 
@@ -48,7 +48,7 @@ class Cascade:
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.model, self.cache = model, in_memory_order(model, cache)
-        self.layers = [layer for layer in model.layers if layer.kv_heads]
+        self.layers = attention_layers(model)
         self.levels = model.knobs["levels"]
         self.wrappers: dict[object, Any] = {}
 

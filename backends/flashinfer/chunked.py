@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
+from pagefuzz.backends._common import attention_layers
 from pagefuzz.backends.flashinfer.paged import (
     COMMON,
     Span,
@@ -20,11 +21,11 @@ from pagefuzz.backends.flashinfer.paged import (
 
 MERGE_STATES, MERGE_STATE, MERGE_STATE_IN_PLACE = range(3)
 # Each chunk has its own copy of the queries and of the output.
-MOST_REPEATED_TOKENS = 2**13
+MAX_REPEATED_TOKENS = 2**13
 
 
 def split_off_chunks(
-    rows: Sequence[Span], page_size: int, chunk_tokens: int, most_chunks: int
+    rows: Sequence[Span], page_size: int, chunk_tokens: int, max_chunks: int
 ) -> tuple[list[Span], list[Span]]:
     """Every row's first chunk, every row's second and so on; and the rows' last pages.
 
@@ -32,7 +33,7 @@ def split_off_chunks(
     """
     contexts = [row.context_pages(page_size) for row in rows]
     longest = max(1, *map(len, contexts))
-    size = max(math.ceil(chunk_tokens / page_size), math.ceil(longest / most_chunks))
+    size = max(math.ceil(chunk_tokens / page_size), math.ceil(longest / max_chunks))
     chunks = [
         Span(row.q_len, len(pages := context[start : start + size]) * page_size, pages)
         for start in range(0, longest, size)
@@ -62,7 +63,7 @@ class Chunked:
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.model, self.cache = model, in_memory_order(model, cache)
-        self.layers = [layer for layer in model.layers if layer.kv_heads]
+        self.layers = attention_layers(model)
         self.merge = model.knobs["merge"]
         self.wrappers = {
             layer.id: [
@@ -78,16 +79,16 @@ class Chunked:
     def plan(self, batch: Batch) -> None:
         # Every merge rounds to 16 bits, and the bound allows four roundings. So the kernels do
         # not split as well, and merging in pairs gets two chunks, which grow to fit.
-        most_chunks = 2
+        max_chunks = 2
         if self.merge == MERGE_STATES:
-            most_chunks = max(2, MOST_REPEATED_TOKENS // sum(row.q_len for row in batch.rows))
+            max_chunks = max(2, MAX_REPEATED_TOKENS // sum(row.q_len for row in batch.rows))
         for layer in self.layers:
             page_size = self.model.pools[layer.pool].page_size
             parts = split_off_chunks(
                 row_spans(batch, layer.pool),
                 page_size,
                 self.model.knobs["chunk_tokens"],
-                most_chunks,
+                max_chunks,
             )
             self.chunk_counts[layer.id] = len(parts[0]) // len(batch.rows)
             calls = zip(self.wrappers[layer.id], parts, (False, layer.causal), strict=True)

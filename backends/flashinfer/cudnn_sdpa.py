@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from cudnn import backend_version, cudnnGraphNotSupportedError
 from flashinfer.cudnn import cudnn_batch_decode_with_kv_cache, cudnn_batch_prefill_with_kv_cache
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
-from pagefuzz.backends.flashinfer.paged import BEFORE_0_7, release, window_left, workspace
+from pagefuzz.backends._common import attention_layers, per_head, window_left
+from pagefuzz.backends.flashinfer.paged import BEFORE_0_7, release, workspace
 
-# FlashInfer 0.7 asks for this frontend. An older one serves, but for sinks and the hint for graphs.
+# FlashInfer 0.7 requires this frontend. Older ones lack only sinks and is_cuda_graph_compatible.
 CURRENT_FRONTEND = release("nvidia-cudnn-frontend") >= (1, 34)
 BACKEND = int(backend_version())
 
@@ -32,11 +32,7 @@ COMMON = Supports(
 class Cudnn:
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.model, self.cache = model, cache
-        self.sinks = {
-            layer.id: torch.tensor(layer.sinks, dtype=torch.float32, device=model.device)
-            for layer in model.layers
-            if layer.sinks
-        }
+        self.sinks = per_head(model, "sinks")
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
@@ -49,7 +45,7 @@ class Cudnn:
             result, lse_base_2 = self.call(
                 layer,
                 q,
-                *(half.transpose(1, 2) for half in self.cache[layer.id]),
+                *(k_or_v.transpose(1, 2) for k_or_v in self.cache[layer.id]),
                 layer.scale,
                 workspace(self.model.device),
                 actual_seq_lens_kv=self.batch.kv_lens.view(-1, 1, 1, 1),
@@ -109,7 +105,7 @@ class Prefill(Cudnn):
     def plan(self, batch: Batch) -> None:
         super().plan(batch)
         # FlashInfer refuses this when it is called, but a replay does not call it.
-        grouped = any(layer.group > 1 for layer in self.model.layers if layer.kv_heads)
+        grouped = any(layer.group > 1 for layer in attention_layers(self.model))
         tokens = {len(batch.slots[0]), sum(row.q_len for row in batch.rows)}
         if BACKEND < 92700 and grouped and batch.max_q_len == 1 and tokens != {len(batch.rows)}:
             raise Unsupported("a grouped decode step's LSE, unless tokens and rows are one to one")

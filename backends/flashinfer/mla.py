@@ -58,7 +58,7 @@ class LatentFA2(Paged):
             sizes = {
                 "qo_indptr": rows + 1,
                 "kv_indptr": rows + 1,
-                "kv_indices": self.most_pages(layer.pool),
+                "kv_indices": self.max_pages(layer.pool),
                 "kv_len_arr": rows,
             }
             self.wrappers[layer.id, bucket] = flashinfer.BatchMLAPagedAttentionWrapper(
@@ -69,10 +69,8 @@ class LatentFA2(Paged):
             )
         return self.wrappers[layer.id, bucket]
 
-    def plan(self, batch: Batch) -> None:
-        self.batch = batch
+    def plan_attention(self, batch: Batch) -> None:
         tables = [page_lists(batch, i, pool.page_size) for i, pool in enumerate(self.model.pools)]
-        self.appends = [self.plan_append(index, *table) for index, table in enumerate(tables)]
         for layer in self.layers:
             kv_indptr, kv_indices, _ = tables[layer.pool]
             try:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._common import GraphBuffers, attention_layers, per_head, window_left
 from pagefuzz.backends._gpu import DTYPES
 
 
@@ -23,6 +24,7 @@ def release(distribution: str) -> tuple[int, ...]:
 
 BEFORE_0_7 = release("flashinfer-python") < (0, 7)
 WORKSPACE_BYTES = 512 * 2**20
+APPEND_HEAD_DIMS = (64, 128, 256, 512)
 
 COMMON = Supports(
     devices=["cuda"],
@@ -103,23 +105,18 @@ def in_memory_order(model: Model, cache: Mapping[int, KVCache]) -> dict[int, tup
     """FlashInfer's layouts name the order of a cache's axes."""
     return {
         layer.id: tuple(
-            half.transpose(1, 2) if model.pools[layer.pool].layout == "HND" else half
-            for half in cache[layer.id]
+            k_or_v.transpose(1, 2) if model.pools[layer.pool].layout == "HND" else k_or_v
+            for k_or_v in cache[layer.id]
         )
-        for layer in model.layers
-        if layer.kv_heads
+        for layer in attention_layers(model)
     }
-
-
-def window_left(layer: Layer) -> int:
-    return layer.window - 1 if layer.window else -1
 
 
 def cache_dtype(model: Model, layer: Layer) -> torch.dtype:
     return getattr(torch, layer.cache_dtype) if layer.cache_dtype else model.dtype
 
 
-def cache_scales(layer: Layer) -> dict[str, float]:
+def scale_options(layer: Layer) -> dict[str, float]:
     return {"k_scale": layer.k_scale, "v_scale": layer.v_scale} if layer.cache_dtype else {}
 
 
@@ -146,24 +143,17 @@ class Paged:
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.model, self.limits = model, limits
-        self.layers = [layer for layer in model.layers if layer.kv_heads]
+        self.layers = attention_layers(model)
         for layer in self.layers:
             if layer.alibi:
                 check_alibi(layer)
         self.views, self.cache = cache, in_memory_order(model, cache)
-        self.sinks = {
-            layer.id: torch.tensor(layer.sinks, device=model.device)
-            for layer in self.layers
-            if layer.sinks
-        }
+        self.sinks = per_head(model, "sinks")
         self.wrappers: dict[object, Any] = {}
-        self.buffers: dict[object, Tensor] = {}
-
-    def new_wrapper(self, layout: str, **graph_buffers: Tensor) -> Any:
-        raise NotImplementedError
+        self.buffers = GraphBuffers(model.device)
 
     def wrapper_for(self, layer: Layer, graph_buffers: dict[str, Tensor]) -> Any:
-        return self.new_wrapper(self.model.pools[layer.pool].layout, **graph_buffers)
+        raise NotImplementedError
 
     def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
         raise NotImplementedError
@@ -171,13 +161,16 @@ class Paged:
     def ints(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32, device=self.model.device)
 
-    def most_pages(self, pool: int) -> int:
+    def max_pages(self, pool: int) -> int:
         return self.batch.page_tables[pool].numel() + 1
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
+        self.appends = [self.plan_append(pool) for pool in range(len(self.model.pools))]
+        self.plan_attention(batch)
+
+    def plan_attention(self, batch: Batch) -> None:
         tables = [page_lists(batch, i, pool.page_size) for i, pool in enumerate(self.model.pools)]
-        self.appends = [self.plan_append(index, *table) for index, table in enumerate(tables)]
         for layer in self.layers:
             pool = self.model.pools[layer.pool]
             if (layer.id, batch.bucket) not in self.wrappers:
@@ -185,7 +178,7 @@ class Paged:
                 sizes = {
                     "qo_indptr": rows + 1,
                     "paged_kv_indptr": rows + 1,
-                    "paged_kv_indices": self.most_pages(layer.pool),
+                    "paged_kv_indices": self.max_pages(layer.pool),
                     "paged_kv_last_page_len": rows,
                 }
                 buffers = {name: self.ints(size) for name, size in sizes.items() if batch.bucket}
@@ -227,52 +220,44 @@ class Paged:
             "window_left": window_left(layer),
         }
 
-    def plan_append(
-        self, index: int, indptr: Tensor, indices: Tensor, last: Tensor
-    ) -> list[Tensor]:
+    def plan_append(self, index: int) -> list[Tensor]:
         """The append cannot skip a token, so padding goes to one more row, on the scratch page."""
         batch, spare_row = self.batch, len(self.batch.rows)
-        places = [
+        token_positions = [
             (spare_row, 0) if row.is_padding else (number, position)
             for number, row in enumerate(batch.rows)
             for position in range(row.kv_len - row.q_len, row.kv_len)
         ]
-        places += [(spare_row, 0)] * (len(batch.slots[index]) - len(places))
-        on_host = [
-            *map(host_ints, zip(*places, strict=True)),
-            torch.cat([indices, host_ints([self.model.pools[index].scratch_page])]),
-            torch.cat([indptr, indptr[-1:] + 1]),
-            torch.cat([last, host_ints([1])]),
+        token_positions += [(spare_row, 0)] * (len(batch.slots[index]) - len(token_positions))
+        pool = self.model.pools[index]
+        spans = [*row_spans(batch, index), Span(0, 1, (pool.scratch_page,))]
+        _, indptr, indices, last_page_len = span_lists(spans, pool.page_size)
+        rows, positions = map(host_ints, zip(*token_positions, strict=True))
+        upload = self.buffers.upload
+        return [
+            upload(("batch_indices", index), batch.bucket, rows),
+            upload(("positions", index), batch.bucket, positions),
+            upload(("indices", index), batch.bucket, indices, self.max_pages(index)),
+            upload(("indptr", index), batch.bucket, indptr),
+            upload(("last_page_len", index), batch.bucket, last_page_len),
         ]
-        if not batch.bucket:
-            return [values.to(self.model.device, non_blocking=True) for values in on_host]
-        static = []
-        for number, values in enumerate(on_host):
-            key = (batch.bucket, index, number)
-            if key not in self.buffers:
-                self.buffers[key] = self.ints(
-                    self.most_pages(index) if number == 2 else len(values)
-                )
-            self.buffers[key][: len(values)].copy_(values, non_blocking=True)
-            static.append(self.buffers[key])
-        return static
 
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
         pool = self.model.pools[layer.pool]
         if layer.cache_dtype:
             dtype = cache_dtype(self.model, layer)
             k, v = (k.float() / layer.k_scale).to(dtype), (v.float() / layer.v_scale).to(dtype)
-        if layer.value_dim == layer.head_dim:
+        if layer.value_dim == layer.head_dim and layer.head_dim in APPEND_HEAD_DIMS:
             rows, positions, *table = self.appends[layer.pool]
             flashinfer.append_paged_kv_cache(
                 k, v, rows, positions, self.cache[layer.id], *table, pool.layout
             )
             return
-        # The append takes one head size.
+        # The library's append does not take these head sizes.
         slots = self.batch.slots[layer.pool]
         slots = slots.where(slots >= 0, pool.scratch_page * pool.page_size)
-        for half, new in zip(self.views[layer.id], (k, v), strict=True):
-            half[slots // pool.page_size, slots % pool.page_size] = new
+        for k_or_v, new in zip(self.views[layer.id], (k, v), strict=True):
+            k_or_v[slots // pool.page_size, slots % pool.page_size] = new
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor | None]:
         outputs = self.model.knobs.get("outputs", INTO_OUT)
@@ -282,7 +267,7 @@ class Paged:
             *((self.sinks[layer.id], layer.scale) if layer.sinks else ()),
             out=None if outputs == ALLOCATED else out,
             return_lse=outputs != WITHOUT_LSE,
-            **cache_scales(layer),
+            **scale_options(layer),
         )
         if outputs == WITHOUT_LSE:
             return result, None

@@ -74,11 +74,11 @@ class PrefillFA2(Prefill):
             super().plan_wrapper(wrapper, layer, *arguments, **options)
             return
         indptr, indices, last_page_len, *heads, page_size = arguments
-        # A row's mask is sized from (pages - 1) * page_size + last_page_len, even with no pages.
+        # last_page_len is documented as at least 1: masks span (pages - 1) * page_size + it.
         last_page_len = last_page_len.where(last_page_len > 0, page_size)
         qo_indptr = offsets(row.q_len for row in self.batch.rows)
         if layer.window:
-            # The mask has the window by depth. The kernel's goes by index, and must cut no more.
+            # The mask holds the window by tree depth. The kernel's is by index, so widen it.
             options["window_left"] += self.batch.max_q_len - 1
         wrapper.plan(
             *(each.to(self.model.device) for each in (qo_indptr, indptr, indices, last_page_len)),

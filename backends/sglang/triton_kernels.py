@@ -15,13 +15,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._common import (
+    GraphBuffers,
+    attention_layers,
+    kv_scales,
+    per_head,
+    window_left,
+)
 from pagefuzz.backends._gpu import DTYPES, TRITON_E4M3, capability_at_least
 from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
 
 MAX_SPLITS = 3 if INTERPRETED else 8
 
 # The cache is [slots, heads, dim], so a page must follow the last with no gap.
-ON_A_GPU = Supports(
+ON_GPU = Supports(
     devices=["cuda"],
     dtypes=DTYPES,
     head_dims=range(16, 257, 8),
@@ -40,8 +47,8 @@ ON_A_GPU = Supports(
     compiles_on=["dtype", "shapes"],
 )
 # The interpreter is slow. It is wrong in a bfloat16 dot product, and with e5m2's subnormals.
-IN_THE_INTERPRETER = replace(
-    ON_A_GPU,
+ON_INTERPRETER = replace(
+    ON_GPU,
     devices=["cpu"],
     dtypes=["float16"],
     cache_dtypes=["float8_e4m3fn"],
@@ -51,7 +58,7 @@ IN_THE_INTERPRETER = replace(
     max_kv_len=140,
     compiles_on=[],
 )
-COMMON = IN_THE_INTERPRETER if INTERPRETED else ON_A_GPU
+COMMON = ON_INTERPRETER if INTERPRETED else ON_GPU
 
 
 def slot_lists(batch: Batch, pool: int, page_size: int, spans: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,10 +74,6 @@ def slot_lists(batch: Batch, pool: int, page_size: int, spans: Tensor) -> tuple[
     return indptr.int(), pages * page_size + positions % page_size
 
 
-def cache_scales(layer: Layer) -> tuple[float, float]:
-    return (layer.k_scale, layer.v_scale) if layer.cache_dtype else (1.0, 1.0)
-
-
 def is_draft_mask(mask: tuple[str, ...]) -> bool:
     """It covers only the new tokens, and none of them sees a later one."""
     return len(mask[0]) == len(mask) and all(line.rfind("1") == n for n, line in enumerate(mask))
@@ -79,19 +82,15 @@ def is_draft_mask(mask: tuple[str, ...]) -> bool:
 class Paged:
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.model = model
-        self.layers = [layer for layer in model.layers if layer.kv_heads]
+        self.layers = attention_layers(model)
         prepare_interpreter(self.layers)
         self.cache = {
-            layer: [half.view(-1, *half.shape[2:]) for half in halves]
-            for layer, halves in cache.items()
+            layer: [k_or_v.view(-1, *k_or_v.shape[2:]) for k_or_v in k_and_v]
+            for layer, k_and_v in cache.items()
         }
-        self.sinks = {
-            layer.id: torch.tensor(layer.sinks, device=model.device)
-            for layer in self.layers
-            if layer.sinks
-        }
+        self.sinks = per_head(model, "sinks")
         self.slot_lists: dict[int, tuple[Tensor, Tensor]] = {}
-        self.buffers: dict[object, Tensor] = {}
+        self.buffers = GraphBuffers(model.device)
 
     def span(self, layer: Layer, q_len: int, kv_len: int) -> tuple[int, int]:
         """The positions that the kernel is to read from the cache."""
@@ -109,14 +108,7 @@ class Paged:
             )
 
     def upload(self, name: object, values: Tensor, capacity: int = 0) -> Tensor:
-        """For a CUDA graph, into a static buffer of `capacity` elements."""
-        if not self.batch.bucket:
-            return values.to(self.model.device, non_blocking=True)
-        key = (name, self.batch.bucket)
-        if key not in self.buffers:
-            self.buffers[key] = values.new_zeros(capacity or len(values), device=self.model.device)
-        self.buffers[key][: len(values)].copy_(values, non_blocking=True)
-        return self.buffers[key]
+        return self.buffers.upload(name, self.batch.bucket, values, capacity)
 
 
 class Decode(Paged):
@@ -137,7 +129,7 @@ class Decode(Paged):
         return max(0, kv_len - (layer.window or kv_len)), kv_len
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        k_scale, v_scale = cache_scales(layer)
+        k_scale, v_scale = kv_scales(layer)
         splits = -(-self.batch.kv_lens // self.model.knobs["keys_per_split"])
         shape, lse = (len(q), layer.q_heads, MAX_SPLITS), torch.empty(q.shape[:2], device=q.device)
         decode_attention_fwd(
@@ -192,7 +184,7 @@ class Extend(Paged):
             return {"is_causal": False, "skip_prefix_custom_mask": False, **masks}
         if not layer.causal and layer.window and batch.max_q_len > layer.window:
             raise Unsupported("its non-causal window also has a right edge")
-        window = layer.window - 1 if layer.window else -1
+        window = window_left(layer)
         rule: dict[str, object] = {"is_causal": layer.causal, "sliding_window_size": window}
         if not batch.masks:
             return rule | {"custom_mask": None, "mask_indptr": None}
@@ -223,7 +215,7 @@ class Extend(Paged):
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch, lse = self.batch, torch.empty(q.shape[:2], device=q.device)
-        (k_cache, v_cache), (k_scale, v_scale) = self.cache[layer.id], cache_scales(layer)
+        (k_cache, v_cache), (k_scale, v_scale) = self.cache[layer.id], kv_scales(layer)
         # The new tokens are passed apart from the prefix; the backend can gather them so too.
         new_slots = batch.slots[layer.pool].long().clamp(min=0)
         extend_attention_fwd(

@@ -37,8 +37,8 @@ class Flex:
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.pools = model.pools
         self.cache = {
-            layer: [half.view(1, -1, *half.shape[2:]).transpose(1, 2) for half in halves]
-            for layer, halves in cache.items()
+            layer: [k_or_v.view(1, -1, *k_or_v.shape[2:]).transpose(1, 2) for k_or_v in k_and_v]
+            for layer, k_and_v in cache.items()
         }
 
     def plan(self, batch: Batch) -> None:
@@ -58,9 +58,9 @@ class Flex:
             if not row.is_padding:
                 new = slice(*self.batch.q_indptr[number : number + 2])
                 positions = torch.arange(row.kv_len - row.q_len, row.kv_len)[None]
-                halves = (half[None, new].transpose(1, 2) for half in (k, v))
+                k_and_v = (k_or_v[None, new].transpose(1, 2) for k_or_v in (k, v))
                 self.paging[layer.pool].assign(
-                    torch.tensor([number]), positions, *halves, *self.cache[layer.id]
+                    torch.tensor([number]), positions, *k_and_v, *self.cache[layer.id]
                 )
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Tensor:

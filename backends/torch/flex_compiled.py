@@ -43,7 +43,7 @@ class CompiledFlex:
         head_dims=range(16, 257, 8),
         head_dim_pairs=[(192, 128)],
         page_sizes=[16, 32, 64, 128, 256, 512],
-        # The copy makes all other layouts the same.
+        # Other layouts would add nothing, since the pool is copied.
         layouts=["NHD"],
         storages=["separate"],
         max_rows=ROWS,
@@ -89,7 +89,7 @@ class CompiledFlex:
         return paging
 
     def _visible(self, layer: Layer) -> Tensor:
-        """`[rows, queries, keys]`. As a table, the rule can change without a compile."""
+        """`[rows, queries, keys]`. As a tensor, the mask can change without a recompile."""
         keys = torch.arange(self.batch.max_kv_len, device=self.model.device)
         positions = self.positions[..., None]
         if self.batch.masks:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Unsupported
+from pagefuzz.backends._common import attention_layers
 from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
 from pagefuzz.backends.vllm.triton_kernels import (
     UnifiedAttention,
@@ -124,7 +125,7 @@ class Engine:
     )
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        layers = [layer for layer in model.layers if layer.kv_heads]
+        layers = attention_layers(model)
         prepare_interpreter(layers)
         check_kv_sharing(layers)
         self.device, self.config = model.device, engine_config(model, limits)

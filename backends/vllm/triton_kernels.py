@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -12,6 +13,7 @@ import triton
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._common import attention_layers, per_head
 from pagefuzz.backends._gpu import DTYPES, TRITON_E4M3
 from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
 
@@ -23,10 +25,10 @@ with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED els
     from vllm.v1.kv_cache_interface import KVQuantMode
 
 # The backend splits contexts into segments (its 3D path) when the 2D grid would be smaller.
-SMALLEST_2D_GRID = 128
+MIN_2D_GRID = 128
 SEGMENTS = 4 if INTERPRETED else 16
 
-ON_A_GPU = Supports(
+ON_GPU = Supports(
     devices=["cuda"],
     dtypes=DTYPES,
     head_dims=range(32, 513, 8),
@@ -45,8 +47,8 @@ ON_A_GPU = Supports(
     compiles_on=["dtype", "shapes"],
 )
 # The interpreter is slow, and its bfloat16 dot product is wrong.
-IN_THE_INTERPRETER = replace(
-    ON_A_GPU,
+ON_INTERPRETER = replace(
+    ON_GPU,
     devices=["cpu"],
     dtypes=["float16"],
     cache_dtypes=["float8_e4m3fn"],
@@ -96,28 +98,23 @@ def common_tree(batch: Batch) -> Tensor:
 
 
 class UnifiedAttention:
-    supports = IN_THE_INTERPRETER if INTERPRETED else ON_A_GPU
+    supports = ON_INTERPRETER if INTERPRETED else ON_GPU
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.cache, self.device, self.max_kv_len = cache, model.device, limits.max_kv_len
-        self.layers = layers = [layer for layer in model.layers if layer.kv_heads]
+        self.layers = layers = attention_layers(model)
         prepare_interpreter(layers)
-        self.scales = {
-            layer.id: (self.floats(layer.k_scale), self.floats(layer.v_scale)) for layer in layers
-        }
-        self.sinks = {layer.id: self.floats(layer.sinks) for layer in layers if layer.sinks}
-        self.slopes = {layer.id: self.floats(layer.alibi) for layer in layers if layer.alibi}
+        scalar = partial(torch.tensor, dtype=torch.float32, device=model.device)
+        self.scales = {layer.id: (scalar(layer.k_scale), scalar(layer.v_scale)) for layer in layers}
+        self.sinks, self.slopes = per_head(model, "sinks"), per_head(model, "alibi")
         self.tree_biases: dict[int, Tensor] = {}
         self.split_arguments = {
             layer.id: self.split_scratch(layer, limits) if model.knobs["split"] else {}
             for layer in layers
         }
 
-    def floats(self, values: float | tuple[float, ...]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self.device)
-
     def split_scratch(self, layer: Layer, limits: Limits) -> dict[str, Any]:
-        threshold = SMALLEST_2D_GRID // layer.kv_heads
+        threshold = MIN_2D_GRID // layer.kv_heads
         tokens = min(limits.max_tokens, threshold * MAX_3D_QUERY_LEN)
         shape = (tokens, layer.q_heads, SEGMENTS)
         padded_dim = triton.next_power_of_2(layer.head_dim)

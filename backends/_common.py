@@ -1,0 +1,53 @@
+"""Conversions that the adapters of several libraries need."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from pagefuzz import Layer, Model
+from pagefuzz.scenario import Bucket
+
+
+def attention_layers(model: Model) -> list[Layer]:
+    return [layer for layer in model.layers if layer.kv_heads]
+
+
+def window_left(layer: Layer) -> int:
+    """Keys to the left of the query, or -1 for no window."""
+    return layer.window - 1 if layer.window else -1
+
+
+def kv_scales(layer: Layer) -> tuple[float, float]:
+    return (layer.k_scale, layer.v_scale) if layer.cache_dtype else (1.0, 1.0)
+
+
+def per_head(
+    model: Model, field: Literal["sinks", "alibi"], dtype: torch.dtype = torch.float32
+) -> dict[int, Tensor]:
+    """By layer id, for the layers that have it."""
+    return {
+        layer.id: torch.tensor(values, dtype=dtype, device=model.device)
+        for layer in attention_layers(model)
+        if (values := getattr(layer, field))
+    }
+
+
+class GraphBuffers:
+    """Uploads metadata. For a CUDA graph it goes to a static buffer, whose address is captured."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.buffers: dict[object, Tensor] = {}
+
+    def upload(
+        self, name: object, bucket: Bucket | None, values: Tensor, capacity: int = 0
+    ) -> Tensor:
+        """Give a `capacity` if the length of `values` can change between replays."""
+        if not bucket:
+            return values.to(self.device, non_blocking=True)
+        if (name, bucket) not in self.buffers:
+            shape = (capacity or len(values), *values.shape[1:])
+            self.buffers[name, bucket] = values.new_zeros(shape, device=self.device)
+        self.buffers[name, bucket][: len(values)].copy_(values, non_blocking=True)
+        return self.buffers[name, bucket]
