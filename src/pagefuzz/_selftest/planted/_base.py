@@ -1,7 +1,7 @@
 """A correct backend in small steps, so that a fault is a change to one of them.
 
-`plan`, `write`, `attend` and `prepare` are the glue, which a graph runs only at capture. The rest
-is the kernel: it works a row at a time, and knows the batch only through its `Call`.
+`write`, `attend` and `prepare` are host code, which a graph runs only at capture. The rest, but for
+`plan`, is the kernel: it works a row at a time, and sees the batch only in its `KernelArgs`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ from pagefuzz._selftest.planted._launch import Launcher
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class KernelArgs:
     """A kernel's arguments."""
 
     layer: Layer
@@ -33,10 +33,10 @@ class Call:
     mask: Tensor | None = None
 
 
-class Work(NamedTuple):
+class KernelRow(NamedTuple):
     """One row of a call. Its queries are tokens `start` to `start + q_len`."""
 
-    call: Call
+    args: KernelArgs
     number: int
     start: int
     q_len: int
@@ -45,11 +45,11 @@ class Work(NamedTuple):
 
     @property
     def layer(self) -> Layer:
-        return self.call.layer
+        return self.args.layer
 
     @property
     def page_size(self) -> int:
-        return self.call.cache.k.shape[1]
+        return self.args.cache.k.shape[1]
 
     @property
     def page_count(self) -> int:
@@ -68,7 +68,7 @@ class Work(NamedTuple):
         return torch.arange(start, max(start, end), device=self.pages.device)
 
 
-class Part(NamedTuple):
+class State(NamedTuple):
     """Attention over some keys: `[q_heads, q_len, dim]`, and its LSE, `[q_heads, q_len]`."""
 
     out: Tensor
@@ -89,7 +89,7 @@ class Base:
         sinks=True,
         tolerates=["nan_free_pages", "nan_tails", "negative_entries"],
     )
-    # Keys in each part that is computed on its own and merged by LSE; None for one part.
+    # Keys in each KV split; None for no splitting.
     split: int | None = None
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
@@ -108,12 +108,12 @@ class Base:
         self.launch(partial(self.append, layer, self.batch.slots[layer.pool], k, v), k)
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        call = self.prepare(layer, q, out)
-        self.launch(partial(self.kernel, call), out)
-        return out, call.lse
+        args = self.prepare(layer, q, out)
+        self.launch(partial(self.kernel, args), out)
+        return out, args.lse
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
-        return Call(
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
+        return KernelArgs(
             layer=layer,
             q=q,
             cache=self.cache[layer.id],
@@ -129,97 +129,100 @@ class Base:
     def append(self, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
         live = slots >= 0
         slots, size = slots[live], self.model.pools[layer.pool].page_size
-        for half, new in zip(self.cache[layer.id], (k, v), strict=True):
-            half[slots // size, slots % size] = new[live]
+        for k_or_v, new in zip(self.cache[layer.id], (k, v), strict=True):
+            k_or_v[slots // size, slots % size] = new[live]
 
-    def kernel(self, call: Call) -> None:
-        for row in self.rows(call):
+    def kernel(self, args: KernelArgs) -> None:
+        for row in self.rows(args):
             if row.q_len > 0:
-                self.store(row, self.nothing(row) if self.is_padding(row) else self.answer(row))
+                state = self.empty_state(row) if self.is_padding(row) else self.attend_row(row)
+                self.store(row, state)
 
-    def rows(self, call: Call) -> Iterator[Work]:
-        offsets = call.q_indptr.tolist()
-        for number, kv_len in enumerate(call.kv_lens.tolist()):
+    def rows(self, args: KernelArgs) -> Iterator[KernelRow]:
+        offsets = args.q_indptr.tolist()
+        for number, kv_len in enumerate(args.kv_lens.tolist()):
             start, end = offsets[number : number + 2]
-            yield Work(call, number, start, end - start, kv_len, call.table[number])
+            yield KernelRow(args, number, start, end - start, kv_len, args.table[number])
 
-    def is_padding(self, row: Work) -> bool:
+    def is_padding(self, row: KernelRow) -> bool:
         scratch = self.model.pools[row.layer.pool].scratch_page
         return not row.kv_len or int(row.pages[row.page_count - 1]) == scratch
 
-    def nothing(self, row: Work) -> Part:
+    def empty_state(self, row: KernelRow) -> State:
         shape = (row.layer.q_heads, row.q_len)
-        lse = row.call.lse
-        return Part(lse.new_zeros((*shape, row.layer.value_dim)), lse.new_full(shape, -torch.inf))
+        lse = row.args.lse
+        return State(lse.new_zeros((*shape, row.layer.value_dim)), lse.new_full(shape, -torch.inf))
 
-    def answer(self, row: Work) -> Part:
+    def attend_row(self, row: KernelRow) -> State:
         q = self.queries(row)
-        parts = [self.part(row, q, keys) for keys in self.splits(row, self.keys(row)) if len(keys)]
-        return self.add_sinks(row, self.merge(row, parts) if parts else self.nothing(row))
+        states = [
+            self.attend_keys(row, q, keys) for keys in self.splits(row, self.keys(row)) if len(keys)
+        ]
+        return self.add_sinks(row, self.merge(row, states) if states else self.empty_state(row))
 
-    def queries(self, row: Work) -> Tensor:
+    def queries(self, row: KernelRow) -> Tensor:
         """`[q_heads, q_len, dim]`"""
-        return row.call.q[row.tokens].transpose(0, 1).float()
+        return row.args.q[row.tokens].transpose(0, 1).float()
 
-    def keys(self, row: Work) -> Tensor:
+    def keys(self, row: KernelRow) -> Tensor:
         """The positions to load."""
         return row.arange(row.first_key, row.kv_len)
 
-    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+    def splits(self, row: KernelRow, keys: Tensor) -> list[Tensor]:
         return list(keys.split(self.split)) if self.split else [keys]
 
-    def part(self, row: Work, q: Tensor, keys: Tensor) -> Part:
+    def attend_keys(self, row: KernelRow, q: Tensor, keys: Tensor) -> State:
         k, v = self.load(row, *self.locate(row, keys))
         logits = self.cap(row, self.logits(row, q, k))
         return self.softmax(row, self.mask(row, logits, self.visible(row, keys)), v)
 
-    def locate(self, row: Work, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def locate(self, row: KernelRow, keys: Tensor) -> tuple[Tensor, Tensor]:
         """The page and slot of each key. A key past the table gets its last entry."""
         entries = (keys // row.page_size).clamp_(max=len(row.pages) - 1)
         return row.pages[entries], keys % row.page_size
 
-    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         """K and V, `[kv_heads, keys, dim]`."""
-        k, v = (half[pages, slots].float().transpose(0, 1) for half in row.call.cache)
+        k, v = (k_or_v[pages, slots].float().transpose(0, 1) for k_or_v in row.args.cache)
         return k, v
 
-    def logits(self, row: Work, q: Tensor, k: Tensor) -> Tensor:
+    def logits(self, row: KernelRow, q: Tensor, k: Tensor) -> Tensor:
         """`[q_heads, q_len, keys]`"""
         return by_group(q, k.mT).mul_(row.layer.scale)
 
-    def cap(self, row: Work, logits: Tensor) -> Tensor:
+    def cap(self, row: KernelRow, logits: Tensor) -> Tensor:
         cap = row.layer.softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def positions(self, row: Work) -> Tensor:
+    def positions(self, row: KernelRow) -> Tensor:
         """Of the queries, `[q_len, 1]`."""
         return row.arange(row.kv_len - row.q_len, row.kv_len)[:, None]
 
-    def visible(self, row: Work, keys: Tensor) -> Tensor:
+    def visible(self, row: KernelRow, keys: Tensor) -> Tensor:
         """`[q_len, keys]`"""
         positions, layer = self.positions(row), row.layer
         seen = keys <= positions if layer.causal else (keys < row.kv_len).repeat(row.q_len, 1)
         return seen & (keys > positions - layer.window) if layer.window else seen
 
-    def mask(self, row: Work, logits: Tensor, visible: Tensor) -> Tensor:
+    def mask(self, row: KernelRow, logits: Tensor, visible: Tensor) -> Tensor:
         return logits.masked_fill_(~visible, -torch.inf)
 
-    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+    def softmax(self, row: KernelRow, logits: Tensor, v: Tensor) -> State:
         weights, lse = normalized(logits, -1)
-        return Part(by_group(weights, v), lse)
+        return State(by_group(weights, v), lse)
 
-    def merge(self, row: Work, parts: list[Part]) -> Part:
-        return merged(parts)
+    def merge(self, row: KernelRow, states: list[State]) -> State:
+        return merged(states)
 
-    def add_sinks(self, row: Work, part: Part) -> Part:
+    def add_sinks(self, row: KernelRow, state: State) -> State:
         if row.layer.sinks is None:
-            return part
-        sinks = part.lse.new_tensor(row.layer.sinks)[:, None].expand_as(part.lse)
-        return merged([part, Part(torch.zeros_like(part.out), sinks)])
+            return state
+        sinks = state.lse.new_tensor(row.layer.sinks)[:, None].expand_as(state.lse)
+        return merged([state, State(torch.zeros_like(state.out), sinks)])
 
-    def store(self, row: Work, part: Part) -> None:
-        row.call.out[row.tokens] = part.out.transpose(0, 1)
-        row.call.lse[row.tokens] = part.lse.T
+    def store(self, row: KernelRow, state: State) -> None:
+        row.args.out[row.tokens] = state.out.transpose(0, 1)
+        row.args.lse[row.tokens] = state.lse.T
 
 
 def by_group(of_queries: Tensor, of_keys: Tensor) -> Tensor:
@@ -230,14 +233,14 @@ def by_group(of_queries: Tensor, of_keys: Tensor) -> Tensor:
 
 def normalized(logits: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Softmax and LSE. Where every logit is minus infinity, the weights are zero."""
-    peak = logits.amax(axis, keepdim=True).nan_to_num_(nan=torch.nan, neginf=0)
-    weights = (logits - peak).exp_()
-    total = weights.sum(axis, keepdim=True)
-    return weights.div_(total.clamp(min=1)), (peak + total.log()).squeeze(axis)
+    row_max = logits.amax(axis, keepdim=True).nan_to_num_(nan=torch.nan, neginf=0)
+    weights = (logits - row_max).exp_()
+    row_sum = weights.sum(axis, keepdim=True)
+    return weights.div_(row_sum.clamp(min=1)), (row_max + row_sum.log()).squeeze(axis)
 
 
-def merged(parts: list[Part]) -> Part:
-    if len(parts) == 1:
-        return parts[0]
-    weights, lse = normalized(torch.stack([part.lse for part in parts]), 0)
-    return Part((torch.stack([part.out for part in parts]) * weights[..., None]).sum(0), lse)
+def merged(states: list[State]) -> State:
+    if len(states) == 1:
+        return states[0]
+    weights, lse = normalized(torch.stack([state.lse for state in states]), 0)
+    return State((torch.stack([state.out for state in states]) * weights[..., None]).sum(0), lse)

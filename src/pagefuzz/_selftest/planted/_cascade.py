@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz._selftest.planted._base import Base, Call, Part, Work, merged
+from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State, merged
 from pagefuzz._selftest.planted._catalog import Family, correct, fault
 
 
@@ -16,49 +16,49 @@ from pagefuzz._selftest.planted._catalog import Family, correct, fault
 class Cascade(Base):
     """Attends to a shared prefix once for all its rows, and rounds that output before the merge."""
 
-    def kernel(self, call: Call) -> None:
+    def kernel(self, args: KernelArgs) -> None:
         # By row: the length of its prefix, and its attention over that.
-        self.prefixes: dict[int, tuple[int, Part]] = {}
+        self.prefixes: dict[int, tuple[int, State]] = {}
         by_first_page = defaultdict(list)
-        for row in self.rows(call) if self.cascades(call.layer) else ():
+        for row in self.rows(args) if self.cascades(args.layer) else ():
             if row.q_len and not self.is_padding(row):
                 by_first_page[int(row.pages[0])].append(row)
         for group in by_first_page.values():
             if len(group) > 1 and (length := self.shared_keys(group)):
                 self.attend_to_prefix(group, length)
-        super().kernel(call)
+        super().kernel(args)
 
     def cascades(self, layer: Layer) -> bool:
         return not layer.window
 
-    def shared_keys(self, group: list[Work]) -> int:
+    def shared_keys(self, group: list[KernelRow]) -> int:
         """In whole pages that end before any row's first query, so that they need no mask."""
         size = group[0].page_size
         count = min(row.kv_len - row.q_len for row in group) // size
         tables = torch.stack([row.pages[:count] for row in group])
         return size * int((tables == tables[0]).all(0).cumprod(0).sum())
 
-    def attend_to_prefix(self, group: list[Work], length: int) -> None:
+    def attend_to_prefix(self, group: list[KernelRow], length: int) -> None:
         first, q_lens = group[0], [row.q_len for row in group]
         unmasked = msgspec.structs.replace(first.layer, causal=False, window=None)
-        call = replace(first.call, layer=unmasked)
-        together = first._replace(call=call, q_len=sum(q_lens), kv_len=length)
+        args = replace(first.args, layer=unmasked)
+        together = first._replace(args=args, q_len=sum(q_lens), kv_len=length)
         q = torch.cat([self.queries(row) for row in group], 1)
-        out, lse = self.prefix_part(together, q)
+        out, lse = self.prefix_state(together, q)
         outs, lses = out.to(self.model.dtype).float().split(q_lens, 1), lse.split(q_lens, 1)
-        for row, *part in zip(group, outs, lses, strict=True):
-            self.prefixes[row.number] = (length, Part(*part))
+        for row, *state in zip(group, outs, lses, strict=True):
+            self.prefixes[row.number] = (length, State(*state))
 
-    def prefix_part(self, together: Work, q: Tensor) -> Part:
-        return self.part(together, q, together.arange(0, together.kv_len))
+    def prefix_state(self, together: KernelRow, q: Tensor) -> State:
+        return self.attend_keys(together, q, together.arange(0, together.kv_len))
 
-    def keys(self, row: Work) -> Tensor:
+    def keys(self, row: KernelRow) -> Tensor:
         keys = super().keys(row)
         return keys[keys >= self.prefixes[row.number][0]] if row.number in self.prefixes else keys
 
-    def merge(self, row: Work, parts: list[Part]) -> Part:
+    def merge(self, row: KernelRow, states: list[State]) -> State:
         prefix = [self.prefixes[row.number][1]] if row.number in self.prefixes else []
-        return merged([*prefix, *parts])
+        return merged([*prefix, *states])
 
 
 @fault(
@@ -80,5 +80,5 @@ class CascadePrefixHasNoWindow(Cascade):
 class CascadeSinkAtBothLevels(Cascade):
     """Adds the sink in the pass over the prefix, and again at the end."""
 
-    def prefix_part(self, together: Work, q: Tensor) -> Part:
-        return self.add_sinks(together, super().prefix_part(together, q))
+    def prefix_state(self, together: KernelRow, q: Tensor) -> State:
+        return self.add_sinks(together, super().prefix_state(together, q))

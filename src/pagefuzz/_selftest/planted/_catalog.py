@@ -44,7 +44,9 @@ _MODULES = (
 FOREIGN = ("read_foreign_slots", "nan_leak")
 # A row that reads other slots in place of its own also misses those.
 MISPLACED = (*FOREIGN, "missed_keys")
-# A write that goes elsewhere is also missing where it was due.
+# The wrong page may also be one of the row's own.
+WRONG_PAGES = (*MISPLACED, "counted_twice", "saw_masked_keys")
+# A write that goes elsewhere is also missing from its own slot.
 MISWRITTEN = ("stray_write", "wrong_write")
 
 

@@ -1,4 +1,4 @@
-"""Prefill that attends to its context in chunks and merges them by LSE, round any adapter."""
+"""Prefill that attends to its context in chunks and merges them by LSE, on any adapter."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
-from pagefuzz._selftest.planted._base import Part, merged, normalized
+from pagefuzz._selftest.planted._base import State, merged, normalized
 from pagefuzz._selftest.planted._glue import Glue
 from pagefuzz.scenario import Row
 
@@ -46,10 +46,10 @@ class ChunkedContext(Glue):
         for number, rows in enumerate(zip(*map(self._pieces, batch.rows), strict=True)):
             given = rows if number == _CONTEXT_CHUNKS else list(map(self._never_empty, rows))
             self.adapters[number].plan(self.uploads.with_rows(number, batch, given))
-            # One a token: NaN where the chunk has keys, and otherwise the LSE to give it.
-            stand_ins = [math.nan if row.kv_len else self.lse_of_empty(rows) for row in rows]
+            # For each token: NaN where the chunk has keys, and otherwise the LSE to give it.
+            empty_lses = [math.nan if row.kv_len else self.lse_of_empty(rows) for row in rows]
             by_token = [
-                lse for lse, row in zip(stand_ins, rows, strict=True) for _ in range(row.q_len)
+                lse for lse, row in zip(empty_lses, rows, strict=True) for _ in range(row.q_len)
             ]
             by_token += [math.nan] * (len(batch.slots[0]) - len(by_token))
             self.empty.append(
@@ -83,16 +83,18 @@ class ChunkedContext(Glue):
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         if self.batch.max_q_len == 1 or layer.id not in self.chunked:
             return super().attend(layer, q, out)
-        parts, to_merge = [], []
-        for adapter, stand_in in zip(self.adapters, self.empty, strict=True):
+        states, to_merge = [], []
+        for adapter, empty_lse in zip(self.adapters, self.empty, strict=True):
             seen_as = layer if adapter is self.adapters[-1] else _unmasked(layer)
             result, lse = adapter.attend(seen_as, q, torch.zeros_like(out))
-            has_keys, stand_in = stand_in.isnan()[:, None], stand_in[:, None]
-            parts.append(
-                Part(result.float().where(has_keys[..., None], 0), lse.where(has_keys, stand_in))
+            has_keys, empty_lse = empty_lse.isnan()[:, None], empty_lse[:, None]
+            states.append(
+                State(result.float().where(has_keys[..., None], 0), lse.where(has_keys, empty_lse))
             )
-            to_merge.append(Part(parts[-1].out, self.lse_to_merge(lse).where(has_keys, stand_in)))
-        lses = torch.stack([part.lse for part in parts])
+            to_merge.append(
+                State(states[-1].out, self.lse_to_merge(lse).where(has_keys, empty_lse))
+            )
+        lses = torch.stack([state.lse for state in states])
         return out.copy_(merged(to_merge).out), normalized(lses, 0)[1]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pagefuzz._selftest.planted._base import Base, Part, Work, by_group
+from pagefuzz._selftest.planted._base import Base, KernelRow, State, by_group
 from pagefuzz._selftest.planted._catalog import correct
 from pagefuzz._selftest.planted._chunked import CHUNK_KNOB, ChunkedContext
 from pagefuzz._selftest.planted._extended import Extended, PackedMasks
@@ -21,46 +21,47 @@ class SplitKV(Base):
 
     supports = replace(Base.supports, knobs={"splits": (2, 3, 7, 32)})
 
-    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+    def splits(self, row: KernelRow, keys: Tensor) -> list[Tensor]:
         return list(keys.split(max(16, -(-len(keys) // self.model.knobs["splits"]))))
 
-    def merge(self, row: Work, parts: list[Part]) -> Part:
+    def merge(self, row: KernelRow, states: list[State]) -> State:
         # As split kernels do. The LSE is rounded, so these weights do not quite sum to 1.
-        outs, lses = map(torch.stack, zip(*parts, strict=True))
+        outs, lses = map(torch.stack, zip(*states, strict=True))
         lse = lses.logsumexp(0)
-        return Part(((lses - lse).exp()[..., None] * outs).sum(0), lse)
+        return State(((lses - lse).exp()[..., None] * outs).sum(0), lse)
 
 
 @correct("online-softmax")
 class OnlineSoftmax(Base):
     """Rescales a running sum tile by tile, from the last key to the first, in base 2."""
 
-    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
-        sums, peak = self.nothing(row)
-        total = torch.zeros_like(peak)
+    def softmax(self, row: KernelRow, logits: Tensor, v: Tensor) -> State:
+        acc, row_max = self.empty_state(row)
+        row_sum = torch.zeros_like(row_max)
         tile = max(16, -(-logits.shape[-1] // 16))
         for scores, values in reversed(
             list(zip(logits.split(tile, -1), v.split(tile, 1), strict=True))
         ):
             scores = scores * math.log2(math.e)
-            previous, peak = peak, peak.maximum(scores.amax(-1))
-            shift = peak.nan_to_num(neginf=0)
+            previous, row_max = row_max, row_max.maximum(scores.amax(-1))
+            shift = row_max.nan_to_num(neginf=0)
             weights, rescale = (scores - shift[..., None]).exp2(), (previous - shift).exp2()
-            total = total * rescale + weights.sum(-1)
-            sums = sums * rescale[..., None] + by_group(weights, values)
-        return Part(sums / total[..., None], (peak + total.log2()) * math.log(2))
+            row_sum = row_sum * rescale + weights.sum(-1)
+            acc = acc * rescale[..., None] + by_group(weights, values)
+        return State(acc / row_sum[..., None], (row_max + row_sum.log2()) * math.log(2))
 
 
 @correct("low-precision-weights")
 class LowPrecisionWeights(Base):
     """Rounds the weights to the cache's type before it multiplies by V, as tensor cores need."""
 
-    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
-        peak = logits.amax(-1, keepdim=True)
-        weights = (logits - peak).exp()
-        total = weights.sum(-1, keepdim=True)
-        return Part(
-            by_group(weights.to(self.model.dtype).float(), v) / total, (peak + total.log())[..., 0]
+    def softmax(self, row: KernelRow, logits: Tensor, v: Tensor) -> State:
+        row_max = logits.amax(-1, keepdim=True)
+        weights = (logits - row_max).exp()
+        row_sum = weights.sum(-1, keepdim=True)
+        return State(
+            by_group(weights.to(self.model.dtype).float(), v) / row_sum,
+            (row_max + row_sum.log())[..., 0],
         )
 
 
@@ -77,19 +78,19 @@ class LateScales(PackedMasks, LowPrecisionWeights):
 
     split = 256
 
-    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         return Base.load(self, row, pages, slots)
 
-    def logits(self, row: Work, q: Tensor, k: Tensor) -> Tensor:
+    def logits(self, row: KernelRow, q: Tensor, k: Tensor) -> Tensor:
         return super().logits(row, q, k).mul_(self.cache_scales(row)[0])
 
-    def distances(self, row: Work, keys: Tensor) -> Tensor:
+    def distances(self, row: KernelRow, keys: Tensor) -> Tensor:
         # Under a causal mask, the query's position shifts all its logits alike.
         return -keys if row.layer.causal else super().distances(row, keys)
 
-    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+    def softmax(self, row: KernelRow, logits: Tensor, v: Tensor) -> State:
         # A split may be hidden from a query altogether, and then weighs nothing.
         out, lse = super().softmax(row, logits, v)
         is_hidden = logits.amax(-1) == -torch.inf
         out = out.masked_fill_(is_hidden[..., None], 0) * self.cache_scales(row)[1]
-        return Part(out, lse.masked_fill_(is_hidden, -torch.inf))
+        return State(out, lse.masked_fill_(is_hidden, -torch.inf))

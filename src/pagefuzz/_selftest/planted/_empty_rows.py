@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from pagefuzz import Batch
-from pagefuzz._selftest.planted._base import Base, Call, Work
+from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow
 from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
 
 
@@ -13,8 +13,8 @@ from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
 class StopsAtEmptyRow(Base):
     """Takes the first row with no queries and no context for the end of the batch."""
 
-    def rows(self, call: Call) -> Iterator[Work]:
-        for row in super().rows(call):
+    def rows(self, args: KernelArgs) -> Iterator[KernelRow]:
+        for row in super().rows(args):
             if not row.q_len and not row.kv_len:
                 return
             yield row
@@ -34,9 +34,9 @@ class NegativeContext(Base):
 class LengthsClampedInPlace(Base):
     """Raises lengths of 0 to 1 in the caller's own tensor."""
 
-    def kernel(self, call: Call) -> None:
-        super().kernel(call)
-        call.kv_lens.clamp_(min=1)
+    def kernel(self, args: KernelArgs) -> None:
+        super().kernel(args)
+        args.kv_lens.clamp_(min=1)
 
 
 @fault(
@@ -49,7 +49,7 @@ class LengthsClampedInPlace(Base):
 class DecodeByTokenCount(Base):
     """Takes as many tokens as rows for decode, though an empty row may balance a long one."""
 
-    def rows(self, call: Call) -> Iterator[Work]:
-        decode = int(call.q_indptr[-1]) == len(call.kv_lens)
-        for row in super().rows(call):
+    def rows(self, args: KernelArgs) -> Iterator[KernelRow]:
+        decode = int(args.q_indptr[-1]) == len(args.kv_lens)
+        for row in super().rows(args):
             yield row._replace(start=row.number, q_len=1) if decode else row

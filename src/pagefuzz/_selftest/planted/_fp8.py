@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import KVCache, Layer
-from pagefuzz._selftest.planted._base import Call, Work
+from pagefuzz._selftest.planted._base import KernelArgs, KernelRow
 from pagefuzz._selftest.planted._catalog import Family, fault
 from pagefuzz._selftest.planted._extended import Extended
 
@@ -18,7 +18,7 @@ class Fp8VScaleLostInSplits(Extended):
 
     split = 512
 
-    def cache_scales(self, row: Work) -> tuple[float, float]:
+    def cache_scales(self, row: KernelRow) -> tuple[float, float]:
         k_scale, v_scale = super().cache_scales(row)
         return k_scale, 1 if row.kv_len - row.first_key > self.split else v_scale
 
@@ -27,7 +27,7 @@ class Fp8VScaleLostInSplits(Extended):
 class Fp8KScaleTwiceWithSoftcap(Extended):
     """The path with a soft cap folds the K scale into the logits, though the keys have it."""
 
-    def cap(self, row: Work, logits: Tensor) -> Tensor:
+    def cap(self, row: KernelRow, logits: Tensor) -> Tensor:
         k_scale = self.cache_scales(row)[0]
         return super().cap(row, logits.mul_(k_scale) if row.layer.softcap else logits)
 
@@ -46,17 +46,17 @@ class Fp8ScalesSwappedInHndWrite(Extended):
 class Fp8E5m2AsE4m3InGraphs(Extended):
     """Graphs are planned for one type of FP8, and read an e5m2 cache as e4m3."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
-        call = super().prepare(layer, q, out)
-        if not (call.in_graph and layer.cache_dtype):
-            return call
-        return replace(call, cache=KVCache(*(h.view(torch.float8_e4m3fn) for h in call.cache)))
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
+        args = super().prepare(layer, q, out)
+        if not (args.in_graph and layer.cache_dtype):
+            return args
+        return replace(args, cache=KVCache(*(h.view(torch.float8_e4m3fn) for h in args.cache)))
 
 
 @fault("fp8-scales-on-16-bit-cache", Family.FP8, ["wrong_scale"])
 class Fp8ScalesOn16BitCache(Extended):
     """Decode applies a checkpoint's scales even to a cache that is not quantized."""
 
-    def cache_scales(self, row: Work) -> tuple[float, float]:
+    def cache_scales(self, row: KernelRow) -> tuple[float, float]:
         layer = row.layer
         return (layer.k_scale, layer.v_scale) if row.q_len == 1 else super().cache_scales(row)

@@ -1,4 +1,4 @@
-"""What an engine's glue does round any adapter: it derives batches and keeps them in place."""
+"""Engine-side glue that wraps any adapter: derived batches, in static buffers for graphs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, Layer
-from pagefuzz._selftest.planted._base import Base, Part, Work, merged
+from pagefuzz._selftest.planted._base import Base, KernelRow, State, merged
 from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
 from pagefuzz.scenario import Bucket
 
@@ -38,17 +38,17 @@ class SplitsFixedAtCapture(Base):
     """Launches as many splits of 512 as the captured batch needed, however long a replay is."""
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        call = self.prepare(layer, q, out)
+        args = self.prepare(layer, q, out)
         count = -(-max(row.kv_len for row in self.batch.rows) // 512)
 
         def kernel() -> None:
             self.launched = count
-            self.kernel(call)
+            self.kernel(args)
 
         self.launch(kernel, out)
-        return out, call.lse
+        return out, args.lse
 
-    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+    def splits(self, row: KernelRow, keys: Tensor) -> list[Tensor]:
         return list(keys.split(512))[: self.launched]
 
 
@@ -65,13 +65,13 @@ class DirtyWorkspace(Base):
     split = 128
 
     def start(self) -> None:
-        self.workspace: dict[tuple[int, int], list[Part]] = {}
+        self.workspace: dict[tuple[int, int], list[State]] = {}
 
-    def merge(self, row: Work, parts: list[Part]) -> Part:
-        if not row.call.in_graph or row.call.max_q_len > 1:
-            return merged(parts)
+    def merge(self, row: KernelRow, states: list[State]) -> State:
+        if not row.args.in_graph or row.args.max_q_len > 1:
+            return merged(states)
         kept = self.workspace.setdefault((row.layer.id, row.number), [])
-        kept[: len(parts)] = parts
+        kept[: len(states)] = states
         return merged(kept)
 
 

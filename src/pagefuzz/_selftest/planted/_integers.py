@@ -7,47 +7,47 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz._selftest.planted._base import Base, Call, Part, Work
-from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, Family, fault
+from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State
+from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, WRONG_PAGES, Family, fault
 
-_ON_A_GPU = replace(Base.supports, devices=["cuda"], graphs=False)
+_ON_GPU = replace(Base.supports, devices=["cuda"], graphs=False)
 
 
-def _wrapped(half: Tensor, pages: Tensor, bits: int) -> Tensor:
+def _wrapped(k_or_v: Tensor, pages: Tensor, bits: int) -> Tensor:
     """The page in which a page's offset lands once it has lost its high bits."""
-    return pages.long() * half.stride(0) % (1 << bits) // half.stride(0)
+    return pages.long() * k_or_v.stride(0) % (1 << bits) // k_or_v.stride(0)
 
 
-@fault("page-id-in-15-bits", Family.INTEGERS, [*MISPLACED, "counted_twice", "saw_masked_keys"])
+@fault("page-id-in-15-bits", Family.INTEGERS, WRONG_PAGES)
 class PageIdIn15Bits(Base):
     """Keeps 15 bits of a page id, so page 32768 is page 0."""
 
-    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         return super().load(row, pages & 0x7FFF, slots)
 
 
-@fault("page-offset-in-22-bits", Family.INTEGERS, [*MISPLACED, "counted_twice", "saw_masked_keys"])
+@fault("page-offset-in-22-bits", Family.INTEGERS, WRONG_PAGES)
 class PageOffsetIn22Bits(Base):
     """Page id times stride wraps at 2**22 elements: an int32 overflow at a size a CPU can hold."""
 
     bits = 22
 
-    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-        return super().load(row, _wrapped(row.call.cache.k, pages, self.bits), slots)
+    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        return super().load(row, _wrapped(row.args.cache.k, pages, self.bits), slots)
 
 
-@fault("read-past-4-gib", Family.INTEGERS, [*MISPLACED, "counted_twice", "saw_masked_keys"])
+@fault("read-past-4-gib", Family.INTEGERS, WRONG_PAGES)
 class ReadPast4GiB(PageOffsetIn22Bits):
     """Page id times stride wraps at 2**31 elements when it reads."""
 
-    supports, bits = _ON_A_GPU, 31
+    supports, bits = _ON_GPU, 31
 
 
 @fault("write-past-4-gib", Family.INTEGERS, MISWRITTEN)
 class WritePast4GiB(Base):
     """Page id times stride wraps at 2**31 elements when it appends."""
 
-    supports, bits = _ON_A_GPU, 31
+    supports, bits = _ON_GPU, 31
 
     def append(self, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
         size = self.model.pools[layer.pool].page_size
@@ -59,41 +59,31 @@ class WritePast4GiB(Base):
 class RowIn8Bits(Base):
     """Keeps 8 bits of the row number that selects a page table."""
 
-    def answer(self, row: Work) -> Part:
-        return super().answer(row._replace(pages=row.call.table[row.number & 0xFF]))
+    def attend_row(self, row: KernelRow) -> State:
+        return super().attend_row(row._replace(pages=row.args.table[row.number & 0xFF]))
 
 
 @fault("grid-of-1024-rows", Family.INTEGERS, ["unwritten"], rows=1025)
 class GridOf1024Rows(Base):
     """Launches no more than 1024 rows."""
 
-    def rows(self, call: Call) -> Iterator[Work]:
-        return (row for row in super().rows(call) if row.number < 1024)
+    def rows(self, args: KernelArgs) -> Iterator[KernelRow]:
+        return (row for row in super().rows(args) if row.number < 1024)
 
 
-@fault(
-    "table-of-4096-pages",
-    Family.INTEGERS,
-    [*MISPLACED, "counted_twice", "saw_masked_keys"],
-    kv_len=4097,
-)
+@fault("table-of-4096-pages", Family.INTEGERS, WRONG_PAGES, kv_len=4097)
 class TableOf4096Pages(Base):
     """Stages 4096 table entries, and uses the last of them for every later page."""
 
-    def answer(self, row: Work) -> Part:
-        return super().answer(row._replace(pages=row.pages[:4096]))
+    def attend_row(self, row: KernelRow) -> State:
+        return super().attend_row(row._replace(pages=row.pages[:4096]))
 
 
-@fault(
-    "position-in-16-bits",
-    Family.INTEGERS,
-    [*MISPLACED, "counted_twice", "saw_masked_keys"],
-    kv_len=65537,
-)
+@fault("position-in-16-bits", Family.INTEGERS, WRONG_PAGES, kv_len=65537)
 class PositionIn16Bits(Base):
     """Keeps 16 bits of a key's position, so key 65536 is key 0."""
 
-    def locate(self, row: Work, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def locate(self, row: KernelRow, keys: Tensor) -> tuple[Tensor, Tensor]:
         return super().locate(row, keys & 0xFFFF)
 
 

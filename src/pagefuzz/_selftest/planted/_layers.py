@@ -1,4 +1,4 @@
-"""One plan for layers that are not alike."""
+"""One plan for layers that are not the same."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ import msgspec
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz._selftest.planted._base import Base, Call, Work
+from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow
 from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
 
 
@@ -19,7 +19,7 @@ from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
 class WindowOfFirstLayer(Base):
     """Plans once for each pool, with the window of the pool's first layer."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
         first = next(each for each in self.layers if each.pool == layer.pool)
         return super().prepare(msgspec.structs.replace(layer, window=first.window), q, out)
 
@@ -28,7 +28,7 @@ class WindowOfFirstLayer(Base):
 class GroupOfFirstLayer(Base):
     """Maps query heads to KV heads by the first layer's group."""
 
-    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         (k, v), layer, group = super().load(row, pages, slots), row.layer, self.layers[0].group
         if layer.group == group or layer.kv_heads == 1:
             return k, v
@@ -38,10 +38,10 @@ class GroupOfFirstLayer(Base):
 
 @fault("layer-id-as-index", Family.LAYERS, ["wrong_layout", *MISPLACED])
 class LayerIdAsIndex(Base):
-    """Indexes the list of caches by layer id, though ids are sparse, if a like cache is there."""
+    """Indexes the list of caches by layer id, though ids are sparse, if the shapes match."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
-        call, caches = super().prepare(layer, q, out), list(self.cache.values())
-        other = caches[layer.id] if layer.id < len(caches) else call.cache
-        alike = [half.shape for half in other] == [half.shape for half in call.cache]
-        return replace(call, cache=other) if alike else call
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
+        args, caches = super().prepare(layer, q, out), list(self.cache.values())
+        other = caches[layer.id] if layer.id < len(caches) else args.cache
+        alike = [k_or_v.shape for k_or_v in other] == [k_or_v.shape for k_or_v in args.cache]
+        return replace(args, cache=other) if alike else args

@@ -1,4 +1,4 @@
-"""The five public reports as wrong glue round real kernels. A library is imported on first use."""
+"""The five public reports as faulty glue on real kernels. A library is imported on first use."""
 
 import importlib
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from pagefuzz import Batch, KVCache, Layer, Limits, Model
 from pagefuzz._selftest.planted._catalog import (
     MISPLACED,
     MISWRITTEN,
+    WRONG_PAGES,
     Family,
     Planted,
     Threshold,
@@ -24,7 +25,6 @@ from pagefuzz._selftest.planted._glue import Glue
 from pagefuzz._selftest.planted._wrong_glue import (
     STALE_LENGTHS,
     WIDER_WINDOW,
-    WRONG_PAGES,
     HolesClosed,
     MergeByHead,
     MergeInBase2,
@@ -42,7 +42,7 @@ _LIBRARIES = {
     "fa3": ("fa3", "flash_attn.fa3", "FlashAttention3"),
     "flashinfer": ("flashinfer-prefill-fa2", "flashinfer.prefill", "PrefillFA2"),
 }
-# Only well-trodden paths of a library, so that a finding is the glue's, and one compile serves.
+# Only the common paths of a library, so that a finding is the glue's, and one compile serves.
 _PLAIN: dict[str, Any] = {
     "dtypes": ["bfloat16"],
     "head_dims": [128],
@@ -73,13 +73,13 @@ class StaleFlashInferAppend(StaleAppend):
 
     def plan(self, batch: Batch) -> None:
         super().plan(batch)
-        places, *tables = self.on_host[batch.bucket]
+        token_positions, *tables = self.on_host[batch.bucket]
         self.appends = []
         for pool, table in enumerate(tables):
             rows, width = table.shape
             last_page_lens = torch.full((rows,), self.model.pools[pool].page_size)
             on_host = (
-                *places.unbind(1),
+                *token_positions.unbind(1),
                 table.flatten(),
                 torch.arange(rows + 1) * width,
                 last_page_lens,
@@ -111,7 +111,7 @@ class PlannedOnlyForCapture(Glue):
 class PagesBehindWindowDropped(HolesClosed):
     """Drops the pages behind the window from a row's table, which shifts every later position."""
 
-    def holes(self, row: Row, pool: int) -> int:
+    def evicted_pages(self, row: Row, pool: int) -> int:
         layers = (layer for layer in self.model.layers if layer.kv_heads and layer.pool == pool)
         window = max(layer.window or row.kv_len for layer in layers)
         return max(0, row.kv_len - row.q_len + 1 - window) // self.model.pools[pool].page_size

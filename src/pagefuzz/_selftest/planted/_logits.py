@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pagefuzz._selftest.planted._base import Base, Part, Work, by_group
+from pagefuzz._selftest.planted._base import Base, KernelRow, State, by_group
 from pagefuzz._selftest.planted._catalog import Family, fault
 
 
@@ -11,7 +11,7 @@ from pagefuzz._selftest.planted._catalog import Family, fault
 class FiniteMaskValue(Base):
     """Masks with -50000, which outweighs logits that are lower still."""
 
-    def mask(self, row: Work, logits: Tensor, visible: Tensor) -> Tensor:
+    def mask(self, row: KernelRow, logits: Tensor, visible: Tensor) -> Tensor:
         return logits.masked_fill_(~visible, -50_000)
 
 
@@ -19,18 +19,20 @@ class FiniteMaskValue(Base):
 class RunningMaxStartsFinite(Base):
     """Starts its running maximum at -10000, so the weights of lower logits all underflow."""
 
-    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
-        peak = logits.amax(-1, keepdim=True).clamp(min=-10_000)
-        weights = (logits - peak).exp()
-        total = weights.sum(-1, keepdim=True)
-        return Part(by_group(weights / total.clamp(min=1e-38), v), (peak + total.log())[..., 0])
+    def softmax(self, row: KernelRow, logits: Tensor, v: Tensor) -> State:
+        row_max = logits.amax(-1, keepdim=True).clamp(min=-10_000)
+        weights = (logits - row_max).exp()
+        row_sum = weights.sum(-1, keepdim=True)
+        return State(
+            by_group(weights / row_sum.clamp(min=1e-38), v), (row_max + row_sum.log())[..., 0]
+        )
 
 
 @fault("softcap-overflows", Family.LOGITS)
 class SoftcapOverflows(Base):
     """Takes tanh from exp(2x), which is infinite for a logit of 45 times the cap."""
 
-    def cap(self, row: Work, logits: Tensor) -> Tensor:
+    def cap(self, row: KernelRow, logits: Tensor) -> Tensor:
         if not row.layer.softcap:
             return logits
         grown = (2 * logits / row.layer.softcap).exp()
@@ -41,7 +43,7 @@ class SoftcapOverflows(Base):
 class SumOverflowsFloat16(Base):
     """Holds the sum of weighted values in the output's type before it divides."""
 
-    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+    def softmax(self, row: KernelRow, logits: Tensor, v: Tensor) -> State:
         out, lse = super().softmax(row, logits, v)
         held = (out * (lse - logits.amax(-1)).exp()[..., None]).to(self.model.dtype)
-        return Part(torch.where(held.isinf(), held, out), lse)
+        return State(torch.where(held.isinf(), held, out), lse)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz._selftest.planted._base import Base, Call, Part, Work, merged
+from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State, merged
 from pagefuzz._selftest.planted._catalog import Family, fault
 
 
@@ -17,35 +17,35 @@ class SplitLseInBase2(Base):
 
     split = 512
 
-    def merge(self, row: Work, parts: list[Part]) -> Part:
-        out, lse = merged(parts)
-        return Part(out, lse / math.log(2) if len(parts) > 1 else lse)
+    def merge(self, row: KernelRow, states: list[State]) -> State:
+        out, lse = merged(states)
+        return State(out, lse / math.log(2) if len(states) > 1 else lse)
 
 
 @fault("two-empty-sides", Family.MERGING, ["wrong_merge"], q_len=65, kv_len=65)
 class TwoEmptySides(Base):
     """Merges tiles of 32 in pairs, and gets NaN where a query's window misses the first two."""
 
-    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+    def splits(self, row: KernelRow, keys: Tensor) -> list[Tensor]:
         return [keys[:32], keys[32:64], keys[64:]]
 
-    def merge(self, row: Work, parts: list[Part]) -> Part:
-        def pair(one: Part, other: Part) -> Part:
+    def merge(self, row: KernelRow, states: list[State]) -> State:
+        def pair(one: State, other: State) -> State:
             share = torch.sigmoid(one.lse - other.lse)[..., None]
-            return Part(other.out.lerp(one.out, share), one.lse.logaddexp(other.lse))
+            return State(other.out.lerp(one.out, share), one.lse.logaddexp(other.lse))
 
-        return reduce(pair, parts)
+        return reduce(pair, states)
 
 
 @fault("empty-row-lse", Family.MERGING, ["misplaced_lse"], rows=2)
 class EmptyRowLse(Base):
     """A row without queries stores an LSE of minus infinity, on the next row's first token."""
 
-    def kernel(self, call: Call) -> None:
-        super().kernel(call)
-        for row in self.rows(call):
+    def kernel(self, args: KernelArgs) -> None:
+        super().kernel(args)
+        for row in self.rows(args):
             if not row.q_len:
-                call.lse[row.start : row.start + 1] = -torch.inf
+                args.lse[row.start : row.start + 1] = -torch.inf
 
 
 @fault("square-lse-transposed", Family.MERGING, ["misplaced_lse"])
@@ -63,6 +63,6 @@ class PartialLseInBfloat16(Base):
 
     split = 1024
 
-    def merge(self, row: Work, parts: list[Part]) -> Part:
-        rounded = [Part(out, lse.bfloat16().float()) for out, lse in parts]
-        return Part(merged(rounded).out, merged(parts).lse)
+    def merge(self, row: KernelRow, states: list[State]) -> State:
+        rounded = [State(out, lse.bfloat16().float()) for out, lse in states]
+        return State(merged(rounded).out, merged(states).lse)

@@ -6,7 +6,7 @@ import msgspec
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz._selftest.planted._base import Base, Call, Part, Work
+from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State
 from pagefuzz._selftest.planted._catalog import FOREIGN, Family, fault
 
 
@@ -14,7 +14,7 @@ from pagefuzz._selftest.planted._catalog import FOREIGN, Family, fault
 class ScaleLostInDecodeGraph(Base):
     """Decode graphs use the default scale."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
         if self.batch.bucket and self.batch.max_q_len == 1:
             layer = msgspec.structs.replace(layer, scale=layer.head_dim**-0.5)
         return super().prepare(layer, q, out)
@@ -24,7 +24,7 @@ class ScaleLostInDecodeGraph(Base):
 class SoftcapLostWithWindow(Base):
     """The path for a context that has outgrown its window has no soft cap."""
 
-    def cap(self, row: Work, logits: Tensor) -> Tensor:
+    def cap(self, row: KernelRow, logits: Tensor) -> Tensor:
         return logits if row.first_key else super().cap(row, logits)
 
 
@@ -32,9 +32,9 @@ class SoftcapLostWithWindow(Base):
 class SinksLostInMixedBatch(Base):
     """Decode rows that share a batch with a prefill get no sinks."""
 
-    def add_sinks(self, row: Work, part: Part) -> Part:
-        mixed = row.q_len == 1 and row.call.q_indptr.diff().max() > 1
-        return part if mixed else super().add_sinks(row, part)
+    def add_sinks(self, row: KernelRow, state: State) -> State:
+        mixed = row.q_len == 1 and row.args.q_indptr.diff().max() > 1
+        return state if mixed else super().add_sinks(row, state)
 
 
 @fault(
@@ -46,18 +46,18 @@ class SinksLostInMixedBatch(Base):
 class WindowLostInLongDecode(Base):
     """Past 4096 keys, decode switches to a kernel that takes no window."""
 
-    def answer(self, row: Work) -> Part:
+    def attend_row(self, row: KernelRow) -> State:
         if row.q_len == 1 and row.kv_len > 4096:
             layer = msgspec.structs.replace(row.layer, window=None)
-            row = row._replace(call=replace(row.call, layer=layer))
-        return super().answer(row)
+            row = row._replace(args=replace(row.args, layer=layer))
+        return super().attend_row(row)
 
 
 @fault("softcap-scales-q-in-place", Family.OPTIONS)
 class SoftcapScalesQInPlace(Base):
     """With a soft cap, prefill leaves the caller's queries divided by it."""
 
-    def kernel(self, call: Call) -> None:
-        super().kernel(call)
-        if call.layer.softcap and call.max_q_len > 1:
-            call.q.div_(call.layer.softcap)
+    def kernel(self, args: KernelArgs) -> None:
+        super().kernel(args)
+        if args.layer.softcap and args.max_q_len > 1:
+            args.q.div_(args.layer.softcap)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, Layer
-from pagefuzz._selftest.planted._base import Base, Call, Work
+from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow
 from pagefuzz._selftest.planted._catalog import FOREIGN, MISWRITTEN, Family, fault
 
 
@@ -32,7 +32,7 @@ class NanInScratchPage(Base):
         if (slots < 0).any():
             self.cache[layer.id].v[self.model.pools[layer.pool].scratch_page, 0] = torch.nan
 
-    def keys(self, row: Work) -> Tensor:
+    def keys(self, row: KernelRow) -> Tensor:
         return row.arange(row.first_key, -(-row.kv_len // 32) * 32)
 
 
@@ -63,7 +63,7 @@ class OldQueryOffsets(Base):
 class LastRowTakesPaddingTokens(Base):
     """Ends the last row at the end of the query buffer, and not at `q_indptr[-1]`."""
 
-    def rows(self, call: Call) -> Iterator[Work]:
-        *others, last = super().rows(call)
+    def rows(self, args: KernelArgs) -> Iterator[KernelRow]:
+        *others, last = super().rows(args)
         yield from others
-        yield last._replace(q_len=len(call.q) - last.start)
+        yield last._replace(q_len=len(args.q) - last.start)

@@ -8,50 +8,35 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, Layer
-from pagefuzz._selftest.planted._base import Base, Call, Part, Work
-from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, Family, fault
+from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State
+from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, WRONG_PAGES, Family, fault
 from pagefuzz.scenario import Row
 
 
-@fault(
-    "block-size-as-page-size",
-    Family.PAGE_TABLES,
-    [*MISPLACED, "counted_twice", "saw_masked_keys"],
-    kv_len=2,
-)
+@fault("block-size-as-page-size", Family.PAGE_TABLES, WRONG_PAGES, kv_len=2)
 class BlockSizeAsPageSize(Base):
     """A decode batch divides positions by the allocator's block size to find a table entry."""
 
-    def locate(self, row: Work, keys: Tensor) -> tuple[Tensor, Tensor]:
-        span = self.model.pools[row.layer.pool].pages_per_block if row.call.max_q_len == 1 else 1
+    def locate(self, row: KernelRow, keys: Tensor) -> tuple[Tensor, Tensor]:
+        span = self.model.pools[row.layer.pool].pages_per_block if row.args.max_q_len == 1 else 1
         return row.pages[keys // (row.page_size * span)], keys % row.page_size
 
 
-@fault(
-    "blocks-of-3-pages",
-    Family.PAGE_TABLES,
-    [*MISPLACED, "counted_twice", "saw_masked_keys"],
-    kv_len=2,
-)
+@fault("blocks-of-3-pages", Family.PAGE_TABLES, WRONG_PAGES, kv_len=2)
 class BlocksOf3Pages(Base):
     """Finds a page within its block with a bit mask, as if every block held a power of two."""
 
-    def locate(self, row: Work, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def locate(self, row: KernelRow, keys: Tensor) -> tuple[Tensor, Tensor]:
         pages, slots = super().locate(row, keys)
         span = self.model.pools[row.layer.pool].pages_per_block
         return pages // span * span + (keys // row.page_size & span - 1), slots
 
 
-@fault(
-    "page-size-by-shift",
-    Family.PAGE_TABLES,
-    [*MISPLACED, "counted_twice", "saw_masked_keys"],
-    kv_len=3,
-)
+@fault("page-size-by-shift", Family.PAGE_TABLES, WRONG_PAGES, kv_len=3)
 class PageSizeByShift(Base):
     """Finds a table entry with a shift, as if every page size were a power of two."""
 
-    def locate(self, row: Work, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def locate(self, row: KernelRow, keys: Tensor) -> tuple[Tensor, Tensor]:
         entries = (keys >> row.page_size.bit_length() - 1).clamp(max=len(row.pages) - 1)
         return row.pages[entries], keys % row.page_size
 
@@ -84,23 +69,18 @@ class FreedPageStillNamed(Base):
         super().plan(batch)
 
 
-@fault(
-    "contiguous-by-its-ends",
-    Family.PAGE_TABLES,
-    [*MISPLACED, "counted_twice", "saw_masked_keys"],
-    kv_len=8,
-)
+@fault("contiguous-by-its-ends", Family.PAGE_TABLES, WRONG_PAGES, kv_len=8)
 class ContiguousByItsEnds(Base):
     """Takes 8 or more pages for one run if the first and the last are the right distance apart."""
 
-    def answer(self, row: Work) -> Part:
+    def attend_row(self, row: KernelRow) -> State:
         first, last = int(row.pages[0]), int(row.pages[row.page_count - 1])
         if row.page_count >= 8 and last - first == row.page_count - 1:
             row = row._replace(pages=row.arange(first, last + 1))
-        return super().answer(row)
+        return super().attend_row(row)
 
 
-def _common_pages(one: Work, other: Work) -> int:
+def _common_pages(one: KernelRow, other: KernelRow) -> int:
     count = min(one.page_count, other.page_count)
     return int((one.pages[:count] == other.pages[:count]).cumprod(0).sum())
 
@@ -109,9 +89,9 @@ def _common_pages(one: Work, other: Work) -> int:
 class PrefixOfFirstTwoRows(Base):
     """Gives the prefix that rows 0 and 1 share to every row that starts with the same page."""
 
-    def rows(self, call: Call) -> Iterator[Work]:
-        rows = list(super().rows(call))
-        usable = len(rows) > 2 and not call.layer.window and not self.is_padding(rows[0])
+    def rows(self, args: KernelArgs) -> Iterator[KernelRow]:
+        rows = list(super().rows(args))
+        usable = len(rows) > 2 and not args.layer.window and not self.is_padding(rows[0])
         shared = _common_pages(rows[0], rows[1]) if usable else 0
         for row in rows:
             if shared and _common_pages(rows[0], row):
@@ -123,12 +103,12 @@ class PrefixOfFirstTwoRows(Base):
 class SharedPageCountedTwice(Base):
     """Where neighbours share 4 pages or more, the prefix pass and the row's own overlap by one."""
 
-    def keys(self, row: Work) -> Tensor:
+    def keys(self, row: KernelRow) -> Tensor:
         keys = super().keys(row)
         if not row.number or row.page_count <= 4 or row.layer.window:
             return keys
         before = row._replace(
-            pages=row.call.table[row.number - 1], kv_len=int(row.call.kv_lens[row.number - 1])
+            pages=row.args.table[row.number - 1], kv_len=int(row.args.kv_lens[row.number - 1])
         )
         shared = _common_pages(before, row)
         return torch.cat([keys, keys[keys // row.page_size == shared - 1]]) if shared >= 4 else keys

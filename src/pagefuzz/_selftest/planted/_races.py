@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Limits, Model
-from pagefuzz._selftest.planted._base import Base, Part, Work
+from pagefuzz._selftest.planted._base import Base, KernelRow, State
 from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
 from pagefuzz._selftest.planted._glue import host_table
 from pagefuzz.backends.tiled import Tiled
@@ -18,10 +18,10 @@ from pagefuzz.backends.tiled import Tiled
 class KeylessTileHangs(Base):
     """A row with several queries and no keys waits for a tile that never comes."""
 
-    def nothing(self, row: Work) -> Part:
+    def empty_state(self, row: KernelRow) -> State:
         while row.q_len > 1 and not row.kv_len:
             time.sleep(1)
-        return super().nothing(row)
+        return super().empty_state(row)
 
 
 class PinnedUploads(Tiled):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz._selftest.planted._base import Call
+from pagefuzz._selftest.planted._base import KernelArgs
 from pagefuzz._selftest.planted._catalog import Family, fault
 from pagefuzz._selftest.planted._extended import Extended
 
@@ -25,13 +25,13 @@ class _Readers(Extended):
 
 @fault("shared-cache-of-nearest-layer", Family.SHARED_CACHES, ["wrong_layout"])
 class SharedCacheOfNearestLayer(_Readers):
-    """A layer without a cache of its own reads the nearest like one, whichever it names."""
+    """A layer without a cache of its own reads the nearest of that shape, not the named one."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
-        call = super().prepare(layer, q, out)
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
+        args = super().prepare(layer, q, out)
         if layer.shares_cache is None:
-            return call
-        return replace(call, cache=self.cache[self.nearest_like(layer)])
+            return args
+        return replace(args, cache=self.cache[self.nearest_like(layer)])
 
 
 @fault("shared-cache-written-twice", Family.SHARED_CACHES, ["wrong_write"])

@@ -1,4 +1,4 @@
-"""Reconstructions of five public reports, round the base backend."""
+"""Reconstructions of five public reports, on the base backend."""
 
 import math
 from dataclasses import replace
@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz._selftest.planted._base import Base, Work
-from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, Family, fault
+from pagefuzz._selftest.planted._base import Base, KernelRow
+from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, WRONG_PAGES, Family, fault
 from pagefuzz._selftest.planted._chunked import CHUNK_KNOB, ChunkedContext
 from pagefuzz._selftest.planted._wrong_glue import (
     STALE_LENGTHS,
     WIDER_WINDOW,
-    WRONG_PAGES,
     HolesClosed,
     MergeByHead,
     MergeInBase2,
@@ -62,7 +61,7 @@ class Atom1412Lengths(TemporaryLengths, Base):
 
 @fault("atom-1412-table", Family.SOURCES, ["stale_metadata", *MISPLACED])
 class Atom1412Table(UnrefreshedTable, Base):
-    def is_padding(self, row: Work) -> bool:
+    def is_padding(self, row: KernelRow) -> bool:
         # The captured table names the scratch page, and a real kernel would read it.
         return not row.kv_len
 
@@ -87,12 +86,7 @@ class VllmAscend5704LogBase(MergeInBase2, LatentOnly, Base):
     supports = _CHUNKED
 
 
-@fault(
-    "vllm-ascend-5704-lse-layout",
-    Family.SOURCES,
-    ["wrong_merge", "misplaced_lse"],
-    q_len=2,
-)
+@fault("vllm-ascend-5704-lse-layout", Family.SOURCES, ["wrong_merge", "misplaced_lse"], q_len=2)
 class VllmAscend5704LseLayout(MergeByHead, LatentOnly, Base):
     supports = _CHUNKED
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pagefuzz._selftest.planted._base import Base, Part, Work, merged
+from pagefuzz._selftest.planted._base import Base, KernelRow, State, merged
 from pagefuzz._selftest.planted._catalog import Family, fault
 
 
@@ -10,7 +10,7 @@ from pagefuzz._selftest.planted._catalog import Family, fault
 class LostRemainder(Base):
     """Past 4096 keys it makes 4 equal splits, and loses what is left over."""
 
-    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+    def splits(self, row: KernelRow, keys: Tensor) -> list[Tensor]:
         return list(keys.split(len(keys) // 4))[:4] if len(keys) > 4096 else [keys]
 
 
@@ -20,9 +20,9 @@ class HiddenSplitWeighs1(Base):
 
     split = 256
 
-    def softmax(self, row: Work, logits: Tensor, v: Tensor) -> Part:
+    def softmax(self, row: KernelRow, logits: Tensor, v: Tensor) -> State:
         out, lse = super().softmax(row, logits, v)
-        return Part(out, lse.nan_to_num(neginf=0))
+        return State(out, lse.nan_to_num(neginf=0))
 
 
 @fault(
@@ -36,15 +36,15 @@ class NinthSplitStride0(Base):
 
     split = 1024
 
-    def merge(self, row: Work, parts: list[Part]) -> Part:
-        return merged(parts[:7] + [Part(parts[-1].out, lse) for _, lse in parts[7:]])
+    def merge(self, row: KernelRow, states: list[State]) -> State:
+        return merged(states[:7] + [State(states[-1].out, lse) for _, lse in states[7:]])
 
 
 @fault("splits-overlap-by-one", Family.SPLITS, ["counted_twice"], kv_len=16385)
 class SplitsOverlapByOne(Base):
     """Each split of 16384 also takes the first key of the next."""
 
-    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+    def splits(self, row: KernelRow, keys: Tensor) -> list[Tensor]:
         return [keys[start : start + 16385] for start in range(0, len(keys), 16384)]
 
 
@@ -52,7 +52,7 @@ class SplitsOverlapByOne(Base):
 class UnevenSplitEdge(Base):
     """Past 3000 keys it makes 3 splits, and rounding leaves a key between the first two."""
 
-    def splits(self, row: Work, keys: Tensor) -> list[Tensor]:
+    def splits(self, row: KernelRow, keys: Tensor) -> list[Tensor]:
         count = len(keys)
         if count <= 3000:
             return [keys]
@@ -65,5 +65,5 @@ class SinkInEverySplit(Base):
 
     split = 512
 
-    def merge(self, row: Work, parts: list[Part]) -> Part:
-        return merged([parts[0], *(self.add_sinks(row, part) for part in parts[1:])])
+    def merge(self, row: KernelRow, states: list[State]) -> State:
+        return merged([states[0], *(self.add_sinks(row, state) for state in states[1:])])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, Layer
-from pagefuzz._selftest.planted._base import Base, Call
+from pagefuzz._selftest.planted._base import Base, KernelArgs
 from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
 
 
@@ -21,7 +21,7 @@ class ScaleCachedByShape(Base):
     def key(self, layer: Layer) -> object:
         return (layer.q_heads, layer.kv_heads, layer.head_dim)
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
         scale = self.scales.setdefault(self.key(layer), layer.scale)
         return super().prepare(msgspec.structs.replace(layer, scale=scale), q, out)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from pagefuzz import KVCache, Layer
-from pagefuzz._selftest.planted._base import Base, Call
+from pagefuzz._selftest.planted._base import Base, KernelArgs
 from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
 
 
@@ -13,7 +13,7 @@ from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
 class DecodeQTakenAsDense(Base):
     """Decode ignores the token stride of a Q that is sliced from a fused QKV."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
         if self.batch.max_q_len == 1:
             q = q.as_strided(q.shape, (layer.q_heads * layer.head_dim, layer.head_dim, 1))
         return super().prepare(layer, q, out)
@@ -32,13 +32,13 @@ class NewVTakenAsDense(Base):
 class InterleavedVStride(Base):
     """Where each page holds its K and then its V, it steps through V as if K were not between."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
-        call = super().prepare(layer, q, out)
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
+        args = super().prepare(layer, q, out)
         if self.model.pools[layer.pool].storage != "interleaved":
-            return call
-        k, v = call.cache
+            return args
+        k, v = args.cache
         return replace(
-            call, cache=KVCache(k, v.as_strided(v.shape, (v[0].numel(), *v.stride()[1:])))
+            args, cache=KVCache(k, v.as_strided(v.shape, (v[0].numel(), *v.stride()[1:])))
         )
 
 
@@ -46,8 +46,8 @@ class InterleavedVStride(Base):
 class LayoutToldFromShape(Base):
     """Tells HND from NHD by shape, which fails with as many KV heads as slots in a page."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> Call:
-        call, pool = super().prepare(layer, q, out), self.model.pools[layer.pool]
+    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
+        args, pool = super().prepare(layer, q, out), self.model.pools[layer.pool]
         if pool.layout != "HND" or pool.page_size != layer.kv_heads:
-            return call
-        return replace(call, cache=KVCache(*(half.transpose(1, 2) for half in call.cache)))
+            return args
+        return replace(args, cache=KVCache(*(k_or_v.transpose(1, 2) for k_or_v in args.cache)))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pagefuzz._selftest.planted._base import Base, Part, Work
+from pagefuzz._selftest.planted._base import Base, KernelRow, State
 from pagefuzz._selftest.planted._catalog import Family, fault
 
 
@@ -11,7 +11,7 @@ from pagefuzz._selftest.planted._catalog import Family, fault
 class HeadSize72(Base):
     """Past 64 channels, q·k covers only whole vectors of 16, so a head of 72 loses 8."""
 
-    def logits(self, row: Work, q: Tensor, k: Tensor) -> Tensor:
+    def logits(self, row: KernelRow, q: Tensor, k: Tensor) -> Tensor:
         size = row.layer.head_dim
         covered = size // 16 * 16 if size > 64 else size
         return super().logits(row, q[..., :covered], k[..., :covered])
@@ -21,7 +21,7 @@ class HeadSize72(Base):
 class ScaleOfPaddedHead(Base):
     """Pads heads of 80 and 96 to 128, and takes the default scale from the padded size."""
 
-    def logits(self, row: Work, q: Tensor, k: Tensor) -> Tensor:
+    def logits(self, row: KernelRow, q: Tensor, k: Tensor) -> Tensor:
         size = row.layer.head_dim
         padded = size in (80, 96) and row.layer.scale == size**-0.5
         return super().logits(row, q * (size / 128) ** 0.5 if padded else q, k)
@@ -31,7 +31,7 @@ class ScaleOfPaddedHead(Base):
 class GroupOf7(Base):
     """Rounds a group of 7 up to 8 when it looks for a query head's KV head."""
 
-    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         k, v = super().load(row, pages, slots)
         if row.layer.group != 7:
             return k, v
@@ -43,7 +43,7 @@ class GroupOf7(Base):
 class ValueHeadsAtKeyPitch(Base):
     """Steps from one V head to the next by K's head size, which matters where the two differ."""
 
-    def load(self, row: Work, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         (k, v), layer = super().load(row, pages, slots), row.layer
         if layer.head_dim == layer.value_dim:
             return k, v
@@ -56,7 +56,7 @@ class ValueHeadsAtKeyPitch(Base):
 class PackedGroupOrder(Base):
     """A group of 3 or 5 that fits a tile of 16 is packed by token and unpacked by head."""
 
-    def queries(self, row: Work) -> Tensor:
+    def queries(self, row: KernelRow) -> Tensor:
         q, layer = super().queries(row), row.layer
         if layer.group not in (3, 5) or layer.group * row.q_len > 16:
             return q
@@ -69,7 +69,7 @@ class PackedGroupOrder(Base):
 class SecondQueryTile(Base):
     """The first query of each later tile of 128 does not see its own key."""
 
-    def visible(self, row: Work, keys: Tensor) -> Tensor:
+    def visible(self, row: KernelRow, keys: Tensor) -> Tensor:
         seen = super().visible(row, keys)
         seen[128::128] &= keys != self.positions(row)[128::128]
         return seen
@@ -79,7 +79,7 @@ class SecondQueryTile(Base):
 class Key2048(Base):
     """Loses key 2048, where its ring of 16 tiles first wraps."""
 
-    def keys(self, row: Work) -> Tensor:
+    def keys(self, row: KernelRow) -> Tensor:
         keys = super().keys(row)
         return keys[keys != 2048]
 
@@ -88,11 +88,11 @@ class Key2048(Base):
 class LastHeadLosesTileEdge(Base):
     """The last query head alone loses the last key of tile 55, with tiles of 96."""
 
-    def part(self, row: Work, q: Tensor, keys: Tensor) -> Part:
+    def attend_keys(self, row: KernelRow, q: Tensor, keys: Tensor) -> State:
         self.lost = keys == 56 * 96 - 1
-        return super().part(row, q, keys)
+        return super().attend_keys(row, q, keys)
 
-    def mask(self, row: Work, logits: Tensor, visible: Tensor) -> Tensor:
+    def mask(self, row: KernelRow, logits: Tensor, visible: Tensor) -> Tensor:
         logits[-1].masked_fill_(self.lost, -torch.inf)
         return super().mask(row, logits, visible)
 
@@ -101,7 +101,7 @@ class LastHeadLosesTileEdge(Base):
 class LoneKeyInLastTile(Base):
     """Past 1024 keys, it skips a last tile of 128 that holds only one."""
 
-    def keys(self, row: Work) -> Tensor:
+    def keys(self, row: KernelRow) -> Tensor:
         keys = super().keys(row)
         return keys[:-1] if row.kv_len > 1024 and row.kv_len % 128 == 1 else keys
 
@@ -110,8 +110,8 @@ class LoneKeyInLastTile(Base):
 class StorePastOutput(Base):
     """A last tile of 31 queries is stored as 32, and its first vector lands past the output."""
 
-    def store(self, row: Work, part: Part) -> None:
-        super().store(row, part)
-        out = row.call.out
+    def store(self, row: KernelRow, state: State) -> None:
+        super().store(row, state)
+        out = row.args.out
         if row.q_len % 32 == 31 and row.tokens.stop == len(out) and not self.is_padding(row):
             out.as_strided((8,), (1,), out.storage_offset() + out.numel()).zero_()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch
-from pagefuzz._selftest.planted._base import Work
+from pagefuzz._selftest.planted._base import KernelRow
 from pagefuzz._selftest.planted._catalog import FOREIGN, Family, fault
 from pagefuzz._selftest.planted._extended import Extended, PackedMasks
 
@@ -18,19 +18,19 @@ _OTHER_KEYS = ("saw_masked_keys", "missed_keys")
 class TreeWindowByIndex(Extended):
     """Counts a window back from a node's index in its tree, not from its depth."""
 
-    def given_mask(self, row: Work, lines: Tensor) -> Tensor:
+    def given_mask(self, row: KernelRow, row_mask: Tensor) -> Tensor:
         window = row.layer.window or row.kv_len
-        return lines & (row.arange(0, row.kv_len) > self.positions(row) - window)
+        return row_mask & (row.arange(0, row.kv_len) > self.positions(row) - window)
 
 
 @fault("tree-in-32-bits", Family.TREES, _OTHER_KEYS, q_len=33, kv_len=33)
 class TreeIn32Bits(Extended):
     """Keeps a node's ancestors in one 32-bit word, so in a tree of up to 64 its shifts wrap."""
 
-    def given_mask(self, row: Work, lines: Tensor) -> Tensor:
+    def given_mask(self, row: KernelRow, row_mask: Tensor) -> Tensor:
         if not 32 < row.q_len <= 64:
-            return lines
-        context, nodes = lines.split([row.kv_len - row.q_len, row.q_len], 1)
+            return row_mask
+        context, nodes = row_mask.split([row.kv_len - row.q_len, row.q_len], 1)
         return torch.cat([context, nodes[:, row.arange(0, row.q_len) % 32]], 1)
 
 
@@ -59,9 +59,9 @@ def _drafts(batch: Batch) -> list[int]:
 def _trees(batch: Batch) -> list[Tensor]:
     """Views of what each request's new tokens see of each other, in every layer."""
     return [
-        lines[:, row.kv_len - row.q_len : row.kv_len]
+        row_mask[:, row.kv_len - row.q_len : row.kv_len]
         for mask in batch.masks.values()
-        for row, lines in zip(batch.rows, mask.split([r.q_len for r in batch.rows]), strict=True)
+        for row, row_mask in zip(batch.rows, mask.split([r.q_len for r in batch.rows]), strict=True)
         if not row.is_padding
     ]
 
@@ -80,11 +80,11 @@ class TreeRejectsStillSeen(Extended):
         self.tree_ends = {row.request: row.kv_len for row in batch.rows if row.mask}
         super().plan(batch)
 
-    def keys(self, row: Work) -> Tensor:
+    def keys(self, row: KernelRow) -> Tensor:
         end = min(int(self.old_ends[row.number]), row.page_count * row.page_size)
         return row.arange(row.first_key, max(row.kv_len, end * (row.q_len == 1)))
 
-    def visible(self, row: Work, keys: Tensor) -> Tensor:
+    def visible(self, row: KernelRow, keys: Tensor) -> Tensor:
         return super().visible(row, keys.clamp(max=row.kv_len - 1))
 
 
@@ -92,8 +92,8 @@ class TreeRejectsStillSeen(Extended):
 class PackedMaskOffsetInBits(PackedMasks):
     """Finds a row's packed mask by the bits before it, though every row starts at a byte."""
 
-    def first_bit(self, row: Work) -> int:
-        return int((row.call.q_indptr.diff() * row.call.kv_lens)[: row.number].sum())
+    def first_bit(self, row: KernelRow) -> int:
+        return int((row.args.q_indptr.diff() * row.args.kv_lens)[: row.number].sum())
 
 
 @fault(
@@ -106,6 +106,6 @@ class PackedMaskOffsetInBits(PackedMasks):
 class CustomMaskSkipsLaterTiles(Extended):
     """Under a mask, a causal layer's tile of 16 queries still stops at its own last key."""
 
-    def given_mask(self, row: Work, lines: Tensor) -> Tensor:
+    def given_mask(self, row: KernelRow, row_mask: Tensor) -> Tensor:
         tile_ends = row.kv_len - row.q_len + (row.arange(0, row.q_len)[:, None] | 15)
-        return lines & (row.arange(0, row.kv_len) <= tile_ends) if row.layer.causal else lines
+        return row_mask & (row.arange(0, row.kv_len) <= tile_ends) if row.layer.causal else row_mask

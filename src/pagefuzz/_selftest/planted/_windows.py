@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pagefuzz._selftest.planted._base import Base, Work
+from pagefuzz._selftest.planted._base import Base, KernelRow
 from pagefuzz._selftest.planted._catalog import Family, fault
 
 
@@ -10,7 +10,7 @@ from pagefuzz._selftest.planted._catalog import Family, fault
 class WindowStartsInLastSlot(Base):
     """Skips a page of 16 or more if only its last slot is in the window."""
 
-    def keys(self, row: Work) -> Tensor:
+    def keys(self, row: KernelRow) -> Tensor:
         keys = super().keys(row)
         return (
             keys[1:] if row.page_size >= 16 and (row.first_key + 1) % row.page_size == 0 else keys
@@ -27,7 +27,7 @@ class WindowStartsInLastSlot(Base):
 class WideWindowOneTooMany(Base):
     """With a window of 256 or more, every query but a row's first sees one key too many."""
 
-    def visible(self, row: Work, keys: Tensor) -> Tensor:
+    def visible(self, row: KernelRow, keys: Tensor) -> Tensor:
         seen, window = super().visible(row, keys), row.layer.window or 0
         return seen | (keys == self.positions(row) - window) if window >= 256 else seen
 
@@ -36,6 +36,6 @@ class WideWindowOneTooMany(Base):
 class PagesSkippedByLastQuery(Base):
     """Skips the pages behind the last query's window, though earlier queries still see them."""
 
-    def keys(self, row: Work) -> Tensor:
+    def keys(self, row: KernelRow) -> Tensor:
         skipped = row._replace(q_len=1).first_key // row.page_size * row.page_size
         return row.arange(max(row.first_key, skipped), row.kv_len)

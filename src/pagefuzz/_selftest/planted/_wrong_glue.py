@@ -1,4 +1,4 @@
-"""The mistakes of five public reports, as glue that fits round any adapter."""
+"""The mistakes of five public reports, as glue that wraps any adapter."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,6 @@ from pagefuzz._selftest.planted._glue import Glue
 from pagefuzz.scenario import Bucket, Row
 
 STALE_LENGTHS = ("stale_metadata", "saw_masked_keys", "option_ignored", *MISPLACED)
-WRONG_PAGES = (*MISPLACED, "counted_twice", "saw_masked_keys")
 WIDER_WINDOW = ("saw_masked_keys", "option_ignored", *FOREIGN)
 
 
@@ -38,26 +37,27 @@ class StaleAppend(Glue):
                 torch.tensor([[spare, 0]] * len(batch.slots[0])),
                 *(torch.full((spare + 1, t.shape[1]), pool.scratch_page) for t, pool in pools),
             ]
-        places, *tables = self.on_host[batch.bucket]
+        token_positions, *tables = self.on_host[batch.bucket]
         starts = accumulate((row.q_len for row in batch.rows), initial=0)
         for number, (row, start) in enumerate(zip(batch.rows, starts, strict=False)):
             if not row.is_padding:
-                places[start : start + row.q_len, 0] = number
-                places[start : start + row.q_len, 1] = torch.arange(
+                token_positions[start : start + row.q_len, 0] = number
+                token_positions[start : start + row.q_len, 1] = torch.arange(
                     row.kv_len - row.q_len, row.kv_len
                 )
                 for table, pages in zip(tables, row.pages, strict=True):
                     table[number, : len(pages)] = torch.tensor(pages)
-        self.places, *self.tables = (
+        self.token_positions, *self.tables = (
             self.uploads.put(name, batch.bucket, values)
-            for name, values in enumerate([places, *tables])
+            for name, values in enumerate([token_positions, *tables])
         )
 
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
-        (rows, positions), size = self.places.unbind(1), self.model.pools[layer.pool].page_size
+        rows, positions = self.token_positions.unbind(1)
+        size = self.model.pools[layer.pool].page_size
         pages = self.tables[layer.pool][rows, positions // size]
-        for half, new in zip(self.caches[layer.id], (k, v), strict=True):
-            half[pages, positions % size] = new
+        for k_or_v, new in zip(self.caches[layer.id], (k, v), strict=True):
+            k_or_v[pages, positions % size] = new
 
 
 class PoolOfLayer0(Glue):
@@ -127,7 +127,7 @@ class MergeByHead(ChunkedContext):
 class HolesClosed(Glue):
     """Drops evicted pages from a row's table, which shifts every later position."""
 
-    def holes(self, row: Row, pool: int) -> int:
+    def evicted_pages(self, row: Row, pool: int) -> int:
         return row.pages[pool].count(-1)
 
     def plan(self, batch: Batch) -> None:
@@ -136,8 +136,8 @@ class HolesClosed(Glue):
     def _closed(self, row: Row) -> Row:
         pages = []
         for pool, own in enumerate(row.pages):
-            holes = self.holes(row, pool)
-            pages.append(own[holes:] + own[-1:] * holes)
+            evicted = self.evicted_pages(row, pool)
+            pages.append(own[evicted:] + own[-1:] * evicted)
         return msgspec.structs.replace(row, pages=tuple(pages))
 
 
