@@ -49,10 +49,9 @@ class Entry:
 
 def _library(folder: str, distribution: str, package: str, **needs: Any) -> Callable[..., Entry]:
     """Makes entries for the adapters in one folder."""
-    needs = {"install": f"pip install {distribution}", "gpu_only": True} | needs
-    return lambda target, **more: Entry(
-        f"pagefuzz.backends.{folder}.{target}", distribution, package, **needs | more
-    )
+    base = Entry("", distribution, package, f"pip install {distribution}", gpu_only=True)
+    prefix = f"pagefuzz.backends.{folder}."
+    return lambda target, **more: replace(base, target=prefix + target, **needs | more)
 
 
 # flash-attn's setup.py imports torch and the rest, and declares none of them to pip.
