@@ -1,18 +1,55 @@
-"""Rejects arguments outside the contract, for which any answer would mislead."""
+"""Makes a `Call` of a user's arguments. Outside the contract, any answer would mislead."""
 
+from typing import Any
+
+import numpy as np
 from torch import Tensor
 
+from pagefuzz.oracle._call import Call
+from pagefuzz.scenario import Layer
+from pagefuzz.scenario._features import BY_FIELD
 
-def check_arguments(
-    page_table: Tensor, kv_lens: Tensor, q_indptr: Tensor, page_size: int, window: int | None
-) -> None:
-    if window is not None and window < 1:
-        raise ValueError(f"window is {window}, but it counts the query's own key; None is off")
-    q_lens = q_indptr.diff().tolist()
-    for row, (q_len, kv_len) in enumerate(zip(q_lens, kv_lens.tolist(), strict=True)):
+
+def checked_call(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    page_table: Tensor,
+    kv_lens: Tensor,
+    q_indptr: Tensor,
+    scale: float,
+    *,
+    mask: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    **options: Any,
+) -> Call:
+    """`options` are fields of `Layer`."""
+    (_, q_heads, head_dim), (_, page_size, kv_heads, _) = q.shape, k_cache.shape
+    options = {field: _checked_option(field, value) for field, value in options.items()}
+    layer = Layer(
+        id=0, q_heads=q_heads, kv_heads=kv_heads, head_dim=head_dim, scale=scale, **options
+    )
+    lengths, offsets = (np.array(each.tolist(), dtype=np.int64) for each in (kv_lens, q_indptr))
+    call = Call(layer, q, k_cache, v_cache, page_table, lengths, offsets, mask, k_scale, v_scale)
+    for row, (q_len, kv_len) in enumerate(zip(np.diff(offsets), lengths, strict=True)):
         if 0 < kv_len < q_len:
             raise ValueError(f"kv_lens[{row}] is {kv_len}, but includes the row's {q_len} queries")
-        first_key = max(0, kv_len - q_len + 1 - window) if window else 0
-        seen = page_table[row, first_key // page_size : -(-kv_len // page_size)]
-        if q_len and bool((seen < 0).any()):
-            raise ValueError(f"page_table[{row}] has a negative entry that a query sees")
+        if q_len and kv_len:
+            first_page = call.queries.first[offsets[row]] // page_size
+            if bool((page_table[row, first_page : -(-kv_len // page_size)] < 0).any()):
+                raise ValueError(f"page_table[{row}] has a negative entry that a query sees")
+    return call
+
+
+def _checked_option(field: str, value: Any) -> Any:
+    feature = BY_FIELD[field]
+    if value is None:
+        return None
+    if feature.per_head:
+        return tuple(value.tolist() if isinstance(value, Tensor) else map(float, value))
+    # For a count of keys, libraries write "off" as 0 or -1.
+    if feature.limits and isinstance(feature.examples[0], int) and value < feature.limits[0]:
+        least = f"the least is {feature.limits[0]} and None is off"
+        raise ValueError(f"{field} is {value}, but {least}. {feature.rule}")
+    return value

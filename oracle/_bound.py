@@ -44,12 +44,12 @@ def bounded(
     underflow = unit * torch.finfo(dtype).tiny
     magnitude = v.abs()
     out = weights @ v
-    rounding = (4 * unit + keys * FLOAT32_ROUNDING) * weights
+    rounding = torch.add(4 * unit, keys, alpha=FLOAT32_ROUNDING) * weights
     out_bound = rounding.add_(weights.clamp(max=underflow), alpha=2) @ magnitude
     spread = (weights @ magnitude.square_()).addcmul_(out, out, value=-1).clamp_(min=0).sqrt_()
     out_bound.addcmul_(delta, spread).add_(4 * underflow * max(1.0, v_scale))
     out_bound.addcmul_(lse.abs(), out.abs(), value=MERGE_ROUNDINGS * FLOAT32_ROUNDING)
-    return Reference(out, lse, out_bound, LSE_SLACK + 2 * delta)
+    return Reference(out, lse, out_bound, torch.add(LSE_SLACK, delta, alpha=2))
 
 
 def error_ratio(actual: Tensor, exact: Tensor, bound: Tensor) -> Tensor:

@@ -7,14 +7,6 @@ from torch import Tensor
 _CHUNK = 2**26
 
 
-def quantized(tokens: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
-    """As a cache of `dtype` holds them: for FP8, divided by the scale, and saturated."""
-    if dtype.itemsize > 1:
-        return tokens
-    largest = torch.finfo(dtype).max
-    return (tokens.float() / scale).clamp_(-largest, largest).to(dtype)
-
-
 def store(cache: Tensor, pages: Tensor, slots: Tensor, tokens: Tensor) -> None:
     """Writes `tokens[i]` to slot `slots[i]` of page `pages[i]`."""
     cache.index_put_((pages, slots), tokens)

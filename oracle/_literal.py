@@ -1,4 +1,4 @@
-"""The definition. It is meant to be verified by eye, so it is slow."""
+"""The definition, to be verified by eye. It is slow, and shares no rule with `Call`."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from pagefuzz.oracle._arguments import check_arguments
+from pagefuzz.oracle._arguments import checked_call
 
 
 def paged_attention(
@@ -31,7 +31,7 @@ def paged_attention(
     """Returns (out, lse) in float64. Both are NaN for tokens that have no context."""
     tokens, q_heads, _ = q.shape
     page_size, kv_heads = k_cache.shape[1:3]
-    check_arguments(page_table, kv_lens, q_indptr, page_size, window)
+    checked_call(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window=window)
     out = q.new_full((tokens, q_heads, v_cache.shape[-1]), torch.nan, dtype=torch.float64)
     lse = q.new_full((tokens, q_heads), torch.nan, dtype=torch.float64)
 

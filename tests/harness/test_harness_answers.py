@@ -93,14 +93,14 @@ def test_with_sinks_the_lse_is_not_judged_and_not_counted():
 
 
 def test_an_oracle_that_gives_no_answer_is_a_tool_error_not_a_pass(monkeypatch):
-    honest = answers.unchecked_reference
+    honest = answers.evaluate
 
     def silent(*arguments, **options):
         answer = honest(*arguments, **options)
         answer.out[0, 0, 0] = torch.nan
         return answer
 
-    monkeypatch.setattr(answers, "unchecked_reference", silent)
+    monkeypatch.setattr(answers, "evaluate", silent)
     with pytest.raises(ToolError, match="the oracle answered 1 of 2 tokens"):
         run(Tiled)
 

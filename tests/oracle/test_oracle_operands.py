@@ -14,7 +14,7 @@ from sampling import seeded
 
 from pagefuzz._data.masks import row_mask
 from pagefuzz.oracle import paged_attention, reference
-from pagefuzz.oracle._cache import quantized
+from pagefuzz.oracle._quantization import quantized
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 

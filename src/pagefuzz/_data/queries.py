@@ -13,6 +13,7 @@ from pagefuzz._data.timeline import Timeline
 from pagefuzz._data.tokens import NAN, Ints, token_ids
 from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
+from pagefuzz.oracle._visibility import key_range
 from pagefuzz.scenario import Layer, Pool
 
 _TILES = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -50,9 +51,12 @@ def _live_queries(q_lens: Ints, requests: Ints) -> tuple[Ints, Ints]:
 def _combed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) -> Tensor:
     layer, (q_lens, kv_lens, requests) = vectors.layer, timeline.columns(steps)
     rows, from_end = _live_queries(q_lens, requests)
-    keys = kv_lens[rows].clip(max=layer.window) if layer.window else kv_lens[rows]
+    position = kv_lens[rows] - 1 - from_end
+    # The most keys that any query of a row looks back over.
+    keys = np.zeros_like(kv_lens)
+    np.maximum.at(keys, rows, position + 1 - key_range(layer, position, kv_lens[rows])[0])
     dtype, seed = timeline.scenario.dtype, vectors.data.seed
-    signs = comb.signs(layer, dtype, seed, keys, q_lens[rows], from_end)
+    signs = comb.signs(layer, dtype, seed, keys[rows], q_lens[rows], from_end)
     teeth = upload((signs * (comb.TOOTH / layer.scale)).astype(np.float32), plain.device)
     return pad(teeth, (layer.head_dim - signs.shape[-1], 0))
 
@@ -66,8 +70,7 @@ def _aimed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) ->
 
     rows, from_end = rows[:, None, None], from_end[:, None, None]
     position = kv_lens[rows] - 1 - from_end
-    first = np.maximum(0, position + 1 - layer.window) if layer.window else 0 * position
-    last = position if layer.causal else kv_lens[rows] - 1
+    first, last = key_range(layer, position, kv_lens[rows])
     targets = _targets(bits, first, last, kv_lens[rows], q_lens[rows], pool)
     masks = [
         each for i in steps for each in (*(r.mask for r in timeline.scenario.steps[i].rows), None)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pagefuzz._data.tokens import NAN, Ints
 from pagefuzz._data.upload import upload
-from pagefuzz.oracle._cache import quantized
+from pagefuzz.oracle._quantization import quantized
 from pagefuzz.scenario import Data, Layer
 from pagefuzz.scenario._geometry import cache_owner, cache_scales, ceil_div
 from pagefuzz.scenario._types import EVEN_QUERIES

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +11,10 @@ from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.upload import upload
 from pagefuzz._errors import ToolError
 from pagefuzz.oracle import Reference, paged_attention
-from pagefuzz.oracle._batched import unchecked_reference
+from pagefuzz.oracle._batched import evaluate
+from pagefuzz.oracle._call import Call
 from pagefuzz.scenario import Layer, Supports
+from pagefuzz.scenario._features import options_of
 from pagefuzz.scenario._geometry import cache_scales
 
 
@@ -26,33 +27,29 @@ class OracleCall:
     """One layer in some steps, as one batch. Each step has its own copy of the pages."""
 
     steps: range
-    layer: Layer
-    arguments: tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, float]
+    call: Call
     live_tokens: int
-    mask: Tensor | None
+
+    @property
+    def layer(self) -> Layer:
+        return self.call.layer
 
     def answer(self, supports: Supports, literal: bool) -> Reference:
-        layer, (k_scale, v_scale) = self.layer, cache_scales(self.layer)
-        options: dict[str, Any] = {
-            "window": layer.window,
-            "causal": layer.causal,
-            "softcap": layer.softcap,
-            "sinks": layer.sinks,
-            "alibi": layer.alibi,
-            "mask": self.mask,
-            "k_scale": k_scale,
-            "v_scale": v_scale,
-        }
-        answer = unchecked_reference(
-            *self.arguments,
-            **options,
-            logit_error=supports.logit_error,
-            tanh_error=supports.tanh_error,
+        call = self.call
+        answer = evaluate(call, supports.logit_error, supports.tanh_error)
+        if not literal:
+            return answer
+        out, lse = paged_attention(
+            *(call.q, call.k_cache, call.v_cache, call.page_table),
+            kv_lens=torch.from_numpy(call.kv_lens),
+            q_indptr=torch.from_numpy(call.q_indptr),
+            scale=call.layer.scale,
+            mask=call.mask,
+            k_scale=call.k_scale,
+            v_scale=call.v_scale,
+            **options_of(call.layer),
         )
-        if literal:
-            out, lse = paged_attention(*self.arguments, **options)
-            answer = answer._replace(out=out, lse=lse)
-        return answer
+        return answer._replace(out=out, lse=lse)
 
     def require_answered(self, answered_tokens: int) -> None:
         """NaN in the oracle's answer means "not judged", so it must not spread to live tokens."""
@@ -94,8 +91,11 @@ def _call(inputs: Inputs, steps: range, layer: Layer, q: Tensor) -> OracleCall:
         half.index_select(0, origins).unflatten(0, (-1, timeline.pool.page_size))
         for half in inputs.stored[layer.id]
     )
-    judged_lens = torch.from_numpy(np.where(requests < 0, 0, kv_lens))
-    q_indptr = torch.from_numpy(np.concatenate([[0], q_lens.cumsum()]))
-    arguments = (q, k_cache, v_cache, upload(table, q.device), judged_lens, q_indptr, layer.scale)
-    live_tokens = int(q_lens[requests >= 0].sum())
-    return OracleCall(steps, layer, arguments, live_tokens, inputs.calls[steps[0]][layer.id].mask)
+    call = Call(
+        *(layer, q, k_cache, v_cache, upload(table, q.device)),
+        np.where(requests < 0, 0, kv_lens),
+        np.concatenate([[0], q_lens.cumsum()]),
+        inputs.calls[steps[0]][layer.id].mask,
+        *cache_scales(layer),
+    )
+    return OracleCall(steps, call, int(q_lens[requests >= 0].sum()))

@@ -17,7 +17,7 @@ from pagefuzz._selftest.grid import grid
 from pagefuzz.backends._protocol import AdapterFactory
 from pagefuzz.backends._registry import load
 from pagefuzz.oracle import paged_attention
-from pagefuzz.oracle._cache import quantized
+from pagefuzz.oracle._quantization import quantized
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._geometry import cache_scales
 from pagefuzz.scenario._supports import refusal

@@ -1,0 +1,91 @@
+"""One attention call: its tensors, and the rules that its layer's options turn on."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Generic, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pagefuzz.oracle._logits import modify_logits
+from pagefuzz.oracle._quantization import dequantized
+from pagefuzz.oracle._visibility import Positions, key_range
+from pagefuzz.scenario import Layer
+from pagefuzz.scenario._features import PER_HEAD
+
+
+class Queries(NamedTuple, Generic[Positions]):
+    """Each one's index in `q`, its position in its row, and the first and last key it may see."""
+
+    token: Positions
+    position: Positions
+    first: Positions
+    last: Positions
+
+
+@dataclass(frozen=True)
+class Call:
+    layer: Layer
+    q: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    page_table: Tensor
+    # On the host, so that planning the work never waits for the device.
+    kv_lens: NDArray[np.int64]
+    q_indptr: NDArray[np.int64]
+    mask: Tensor | None = None
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+
+    @cached_property
+    def queries(self) -> Queries[NDArray[Any]]:
+        token = np.arange(self.q_indptr[-1])
+        row = self.q_indptr[1:].searchsorted(token, side="right")
+        kv_len, end = self.kv_lens[row], self.q_indptr[row + 1]
+        position = kv_len - end + token
+        if self.mask is None:
+            return Queries(token, position, *key_range(self.layer, position, kv_len))
+        # In a tree, any query may lie as early as the row's first.
+        first, _ = key_range(self.layer, kv_len - end + self.q_indptr[row], kv_len)
+        return Queries(token, position, first, kv_len - 1)
+
+    def visible(self, q: Queries[Tensor], k: Tensor) -> Tensor:
+        """Whether each of some `queries` sees the key at each position `k`."""
+        seen = k <= q.last
+        if np.count_nonzero(self.queries.first):
+            seen &= k >= q.first
+        if self.mask is not None:
+            seen &= self.mask[q.token, k.minimum(q.last)]
+        return seen
+
+    def logits(self, products: Tensor, q: Queries[Tensor], k: Tensor) -> Tensor:
+        """From scale·q·k, which is `[..., q_heads, queries, keys]`."""
+        return modify_logits(self.layer, products, q.position, k)
+
+    def gather(self, rows: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """K and V at positions `[rows, keys]`, dequantized, as `[rows, heads, keys, dim]`."""
+        page_size = self.k_cache.shape[1]
+        pages, slots = self.page_table[rows, k.floor_divide(page_size)], k.remainder(page_size)
+        return (
+            dequantized(self.k_cache[pages, slots].transpose(1, 2), self.k_scale),
+            dequantized(self.v_cache[pages, slots].transpose(1, 2), self.v_scale),
+        )
+
+    def of_kv_head(self, head: int) -> "Call":
+        kv, group = slice(head, head + 1), self.layer.group
+        heads = slice(head * group, (head + 1) * group)
+        return replace(
+            self,
+            layer=head_group(self.layer, heads),
+            q=self.q[:, heads],
+            k_cache=self.k_cache[:, :, kv],
+            v_cache=self.v_cache[:, :, kv],
+        )
+
+
+def head_group(layer: Layer, heads: slice) -> Layer:
+    """The layer cut down to some query heads that share a KV head."""
+    own = {field: values[heads] for field in PER_HEAD if (values := getattr(layer, field))}
+    return msgspec.structs.replace(layer, q_heads=heads.stop - heads.start, kv_heads=1, **own)
