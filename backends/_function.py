@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import inspect
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Never, TypeVar, cast, get_args
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Never, TypeVar, cast
 
-from pagefuzz.backends._protocol import AdapterMistake, Batch, KVCache, Limits, Model, Result
+from pagefuzz._spelling import closest
+from pagefuzz.backends._protocol import (
+    METHODS,
+    AdapterMistake,
+    Batch,
+    KVCache,
+    Limits,
+    Model,
+    Result,
+)
 from pagefuzz.scenario import Layer, Supports
+from pagefuzz.scenario._features import FEATURES, PER_HEAD, options_of
 from pagefuzz.scenario._geometry import cache_scales
-from pagefuzz.scenario._types import CacheDType, MaskKind
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,18 +29,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 CORE_ARGUMENTS = ("q", "k_cache", "v_cache", "page_table", "kv_lens", "q_indptr", "scale")
 EXTRA_ARGUMENTS = ("max_q_len", "max_kv_len", "out")
-FEATURE_ARGUMENTS = {
-    "window": "window",
-    "causal": "non_causal",
-    "softcap": "softcap",
-    "sinks": "sinks",
-    "alibi": "alibi",
-    "mask": "masks",
-    "k_scale": "cache_dtypes",
-    "v_scale": "cache_dtypes",
-}
-# What naming an argument turns on, where that is a list and no switch.
-_ALL_KINDS = {"masks": get_args(MaskKind), "cache_dtypes": get_args(CacheDType)}
+FEATURE_ARGUMENTS = {names[0]: feature for feature in FEATURES for names in feature.arguments}
+ARGUMENTS = (*CORE_ARGUMENTS, *EXTRA_ARGUMENTS, *FEATURE_ARGUMENTS)
 # What libraries call the same arguments.
 _OTHER_NAMES = {
     "q": ("query",),
@@ -43,16 +42,15 @@ _OTHER_NAMES = {
     "scale": ("sm_scale", "softmax_scale"),
     "max_q_len": ("max_seqlen_q",),
     "max_kv_len": ("max_seqlen_k",),
-    "window": ("window_size", "window_left", "sliding_window"),
-    "causal": ("is_causal",),
-    "softcap": ("logits_soft_cap", "logit_cap"),
-    "sinks": ("s_aux",),
-    "alibi": ("alibi_slopes",),
-    "mask": ("custom_mask", "attn_mask"),
-    "k_scale": ("k_descale",),
-    "v_scale": ("v_descale",),
+    **{names[0]: names[1:] for feature in FEATURES for names in feature.arguments},
 }
+# The defaults by which libraries leave a feature off.
+_OFF_VALUES = ("None", "False", "True", "0", "0.0", "-1", "(-1, -1)", "[-1, -1]", "(None, None)")
 _DECLARATION = "_pagefuzz_supports"
+_NAME_THE_ARGUMENTS = (
+    "If a decorator hides it, give that decorator functools.wraps. Otherwise call it from a "
+    f"function, which must name its arguments: {', '.join(CORE_ARGUMENTS)}, and any optional ones."
+)
 
 
 def supports(*misplaced: Never, **declared: Any) -> Callable[[F], F]:
@@ -64,7 +62,8 @@ def supports(*misplaced: Never, **declared: Any) -> Callable[[F], F]:
         raise TypeError("supports() takes keywords only, as in @pagefuzz.supports(max_q_len=1)")
     fields = [field.name for field in dataclasses.fields(Supports)]
     for name in sorted(declared.keys() - fields):
-        meant = FEATURE_ARGUMENTS.get(name) or _closest(name, fields, 0.5)
+        feature = FEATURE_ARGUMENTS.get(name)
+        meant = feature.switch if feature else closest(name, fields)
         hint = f"did you mean {meant!r}?" if meant else f"the arguments are {', '.join(fields)}"
         raise TypeError(f"supports() has no argument {name!r}; {hint}")
     Supports(**declared)
@@ -86,24 +85,14 @@ def class_supports(adapter: type) -> Supports:
     return found
 
 
-def _closest(name: str, known: list[str], likeness: float) -> str | None:
-    return next(iter(difflib.get_close_matches(name, known, n=1, cutoff=likeness)), None)
-
-
-def _meant(name: str, unnamed: list[str], likeness: float) -> str | None:
-    renamed = (each for each in unnamed if name in _OTHER_NAMES.get(each, ()))
-    return next(renamed, None) or _closest(name, unnamed, likeness)
-
-
 def read_signature(function: Callable[..., Result]) -> tuple[Supports, list[str]]:
     """What the function takes, and the names of the arguments to pass."""
     declared = getattr(function, _DECLARATION, {})
-    known = [*CORE_ARGUMENTS, *EXTRA_ARGUMENTS, *FEATURE_ARGUMENTS]
-    for knob in declared.get("knobs", ()):
-        if knob in known:
+    knobs = declared.get("knobs", ())
+    for knob in knobs:
+        if knob in ARGUMENTS:
             raise AdapterMistake(f"the knob {knob!r} has the name of an argument; rename it")
-        known.append(knob)
-    parameters = inspect.signature(function).parameters
+    known, parameters = [*ARGUMENTS, *knobs], _readable_parameters(function, declared)
     unnamed = [name for name in known if name not in parameters]
     names: list[str] = []
     for name, parameter in parameters.items():
@@ -114,9 +103,9 @@ def read_signature(function: Callable[..., Result]) -> tuple[Supports, list[str]
         elif name in known:
             names.append(name)
         elif parameter.default is not parameter.empty:
-            _reject_lookalike(name, unnamed, declared)
+            _reject_lookalike(parameter, unnamed, declared)
         elif parameter.kind is not parameter.VAR_POSITIONAL:
-            meant = _meant(name, unnamed, 0.5)
+            meant = _likely_name(name, unnamed) or _feature_named_in(name, unnamed)
             hint = f"; did you mean {meant!r}?" if meant else "."
             raise AdapterMistake(
                 f"pagefuzz passes no argument {name!r}{hint} The arguments are {', '.join(known)}."
@@ -124,33 +113,114 @@ def read_signature(function: Callable[..., Result]) -> tuple[Supports, list[str]
     if "q" not in names:
         raise AdapterMistake(f"the function must name its arguments: {', '.join(CORE_ARGUMENTS)}")
     for argument, feature in FEATURE_ARGUMENTS.items():
-        if declared.get(feature) and argument not in names:
+        if (value := declared.get(feature.switch)) and argument not in names:
             raise AdapterMistake(
-                f"it declares {feature}={declared[feature]!r} but has no argument {argument!r}"
+                f"it declares {feature.switch}={value!r} but has no argument {argument!r}"
             )
-    for knob in declared.get("knobs", ()):
+    for knob in knobs:
         if knob not in names:
             raise AdapterMistake(f"it declares the knob {knob!r} but has no such argument")
-    lacking = {feature for name, feature in FEATURE_ARGUMENTS.items() if name not in names}
     named: dict[str, Any] = {
-        feature: _ALL_KINDS.get(feature, True)
+        feature.switch: feature.kinds or True
         for feature in FEATURE_ARGUMENTS.values()
-        if feature not in lacking
+        if all(spellings[0] in names for spellings in feature.arguments)
     }
     return Supports(**named | declared), names
 
 
-def _reject_lookalike(name: str, unnamed: list[str], declared: Mapping[str, Any]) -> None:
-    """It would keep its default, and a clean run would not have tested what its author meant."""
-    meant = _meant(name, [each for each in unnamed if each not in EXTRA_ARGUMENTS], 0.8)
-    feature = FEATURE_ARGUMENTS.get(meant or "")
-    if meant and feature not in declared:
-        off = "()" if feature in _ALL_KINDS else "False"
-        way_out = f" To leave it untested, declare @pagefuzz.supports({feature}={off})."
+def unpassed_arguments(adapter: Any) -> tuple[str, ...]:
+    """The arguments of a function, or of a class's methods, that always keep their defaults."""
+    if inspect.isclass(adapter):
+        methods = [(inspect.getattr_static(adapter, name, None), name) for name in METHODS]
+        rest = [
+            parameter
+            for method, name in methods
+            if inspect.isfunction(method)
+            for parameter in [*inspect.signature(method).parameters.values()][
+                1 + len(METHODS[name]) :
+            ]
+        ]
+    else:
+        names, parameters = read_signature(adapter)[1], inspect.signature(adapter).parameters
+        rest = [parameter for name, parameter in parameters.items() if name not in names]
+    return tuple(dict.fromkeys(each.name for each in rest if each.default is not each.empty))
+
+
+def _readable_parameters(
+    function: Callable[..., Result], declared: Mapping[str, Any]
+) -> Mapping[str, inspect.Parameter]:
+    """A wrapper that hides the real arguments would leave their features untested."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        raise AdapterMistake(f"its signature cannot be read. {_NAME_THE_ARGUMENTS}") from None
+    parameters = signature.parameters
+    kinds = {parameter.kind for parameter in parameters.values()}
+    if parameters.keys() >= set(CORE_ARGUMENTS):
+        return parameters
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
         raise AdapterMistake(
-            f"pagefuzz passes no argument {name!r}, so it would keep its default; "
-            f"did you mean {meant!r}?{way_out if feature else ''}"
+            f"its signature cannot be read from {signature}. {_NAME_THE_ARGUMENTS}"
         )
+    if inspect.Parameter.VAR_KEYWORD in kinds:
+        for name in _wrapped_arguments(function):
+            feature = FEATURE_ARGUMENTS.get(name)
+            if feature and name not in parameters and feature.switch not in declared:
+                raise AdapterMistake(
+                    f"its signature cannot be read from {signature}: the function that it wraps "
+                    f"takes {name!r}, which would never be passed. {_NAME_THE_ARGUMENTS}"
+                )
+    return parameters
+
+
+def _wrapped_arguments(wrapper: object) -> list[str]:
+    """Of the functions that a closure or a callable object holds."""
+    if inspect.isfunction(wrapper):
+        held = inspect.getclosurevars(wrapper).nonlocals
+    else:
+        held = getattr(wrapper, "__dict__", {})
+    names: list[str] = []
+    for each in held.values():
+        with suppress(TypeError, ValueError):
+            names += inspect.signature(each).parameters
+    return names
+
+
+def _likely_name(name: str, candidates: Collection[str]) -> str | None:
+    renamed = (each for each in candidates if name in _OTHER_NAMES.get(each, ()))
+    return next(renamed, None) or closest(name, candidates)
+
+
+def _feature_named_in(name: str, candidates: Collection[str]) -> str | None:
+    """As `window` is in `sliding_window_size`, or `sinks` in `sink_logits`."""
+    letters = name.lower().replace("_", "")
+    for each in filter(FEATURE_ARGUMENTS.__contains__, candidates):
+        if any(
+            spelling.replace("_", "").removesuffix("s") in letters
+            for spelling in (each, *_OTHER_NAMES[each])
+        ):
+            return each
+    return None
+
+
+def _reject_lookalike(
+    parameter: inspect.Parameter, unnamed: list[str], declared: Mapping[str, Any]
+) -> None:
+    """It would keep its default, and a clean run would not have tested what its author meant."""
+    name = parameter.name
+    meant = _likely_name(name, [each for each in unnamed if each not in EXTRA_ARGUMENTS])
+    # `mask_value=-1e9` is a setting, and no switch for masks.
+    if not meant and repr(parameter.default) in _OFF_VALUES:
+        meant = _feature_named_in(name, unnamed)
+    feature = FEATURE_ARGUMENTS.get(meant or "")
+    if not meant or (feature and feature.switch in declared):
+        return
+    message = f"pagefuzz passes no argument {name!r}, so it would keep its default; "
+    message += f"did you mean {meant!r}?"
+    if feature:
+        off = "()" if feature.kinds else "False"
+        message += f" To leave it untested, declare @pagefuzz.supports({feature.switch}={off})."
+    raise AdapterMistake(message)
 
 
 class FunctionAdapter:
@@ -164,43 +234,41 @@ class FunctionAdapter:
         cache: Mapping[int, KVCache],
         limits: Limits,
     ) -> None:
-        self.function, self.names, self.knobs, self.cache = function, names, model.knobs, cache
         import torch
 
-        self.by_head = {
-            (name, layer.id): torch.tensor(values, dtype=torch.float32, device=model.device)
-            for layer in model.layers
-            for name, values in (("sinks", layer.sinks), ("alibi", layer.alibi))
-            if layer.kv_heads and values
-        }
+        self.function, self.names, self.cache = function, names, cache
+        self.layer_arguments = {}
+        for layer in model.layers:
+            values = options_of(layer)
+            for name in PER_HEAD:
+                if layer.kv_heads and values[name]:
+                    values[name] = torch.tensor(
+                        values[name], dtype=torch.float32, device=model.device
+                    )
+            values["k_scale"], values["v_scale"] = cache_scales(layer)
+            self.layer_arguments[layer.id] = {**model.knobs, **values, "scale": layer.scale}
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
 
-    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Result:
-        k_scale, v_scale = cache_scales(layer)
-        arguments = {
-            **self.knobs,
+    def arguments(self, layer: Layer, q: Tensor, out: Tensor) -> dict[str, Any]:
+        everything = {
+            **self.layer_arguments[layer.id],
             "q": q,
             "k_cache": self.cache[layer.id].k,
             "v_cache": self.cache[layer.id].v,
             "page_table": self.batch.page_tables[layer.pool],
             "kv_lens": self.batch.kv_lens,
             "q_indptr": self.batch.q_indptr,
-            "scale": layer.scale,
             "max_q_len": self.batch.max_q_len,
             "max_kv_len": self.batch.max_kv_len,
             "out": out,
-            "window": layer.window,
-            "causal": layer.causal,
-            "softcap": layer.softcap,
-            "sinks": self.by_head.get(("sinks", layer.id)),
-            "alibi": self.by_head.get(("alibi", layer.id)),
             "mask": self.batch.masks.get(layer.id),
-            "k_scale": k_scale,
-            "v_scale": v_scale,
         }
-        result = self.function(**{name: arguments[name] for name in self.names})
+        return {name: everything[name] for name in self.names}
+
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Result:
+        result = self.function(**self.arguments(layer, q, out))
         if result is None and "out" not in self.names:
             raise AdapterMistake(
                 "the function returned None; return out or (out, lse), or name the argument `out` "

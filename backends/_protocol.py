@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Result: TypeAlias = "Tensor | tuple[Tensor, Tensor | None] | None"
+# The methods of a class adapter, and their arguments. Only `write` is optional.
+METHODS = {
+    "plan": ("batch",),
+    "attend": ("layer", "q", "out"),
+    "write": ("layer", "k", "v"),
+    "__init__": ("model", "cache", "limits"),
+}
 
 
 class Unsupported(Exception):

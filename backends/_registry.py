@@ -18,17 +18,11 @@ from typing import Any
 from packaging.version import Version
 
 from pagefuzz.backends._function import FunctionAdapter, class_supports, read_signature
-from pagefuzz.backends._protocol import AdapterFactory, AdapterMistake
+from pagefuzz.backends._protocol import METHODS, AdapterFactory, AdapterMistake
 from pagefuzz.scenario import Supports
 
 ENTRY_POINT_GROUP = "pagefuzz.backends"
 PLANTED_PREFIX = "planted/"
-_METHODS = {
-    "plan": ("batch",),
-    "attend": ("layer", "q", "out"),
-    "write": ("layer", "k", "v"),
-    "__init__": ("model", "cache", "limits"),
-}
 _LIKE_WRITE = re.compile("wr[it]{2}|append|store|update|save")
 
 
@@ -218,7 +212,7 @@ def _as_factory(source: object) -> tuple[AdapterFactory, Supports]:
     if not inspect.isclass(source):
         supports, names = read_signature(source)
         return partial(FunctionAdapter, source, names), supports
-    for method, arguments in _METHODS.items():
+    for method, arguments in METHODS.items():
         form = f"{method}({', '.join(arguments)})"
         if not hasattr(source, method):
             if method != "write":
@@ -237,7 +231,7 @@ def _reject_lookalikes(source: type) -> None:
         if isinstance(value, Supports) and not hasattr(source, "supports"):
             raise AdapterMistake(f"pagefuzz reads no `{name}`; did you mean `supports`?")
         writes = inspect.isfunction(value) and _LIKE_WRITE.search(name)
-        if writes and not hasattr(source, "write") and _takes(source, name, _METHODS["write"]):
+        if writes and not hasattr(source, "write") and _takes(source, name, METHODS["write"]):
             raise AdapterMistake(
                 f"pagefuzz calls no `{name}`, and would write the cache itself; did you mean "
                 "`write`? If it is a helper, start its name with an underscore."

@@ -19,7 +19,7 @@ from pagefuzz._harness.run import run_scenario
 from pagefuzz._verdict import Explain, Verdict
 from pagefuzz._worker.messages import BackendInfo, Target, Unavailable
 from pagefuzz.backends import _registry
-from pagefuzz.backends._function import FunctionAdapter
+from pagefuzz.backends._function import FunctionAdapter, unpassed_arguments
 from pagefuzz.backends._protocol import AdapterMistake
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._simple import one_step
@@ -54,6 +54,8 @@ class Host:
             architecture=devices.architecture(self.device),
             torch_version=str(torch.__version__),
             free_bytes=devices.free_bytes(self.device),
+            unpassed=unpassed_arguments(self.backend.source),
+            writes_cache=hasattr(self.backend.factory, "write"),
         )
 
     def warm_up(self) -> None:

@@ -32,6 +32,10 @@ class BackendInfo:
     architecture: str
     torch_version: str
     free_bytes: int
+    # Arguments that keep their defaults, so that whatever they switch on goes untested.
+    unpassed: tuple[str, ...] = ()
+    # If not, pagefuzz appends the new tokens, and no cache write is tested.
+    writes_cache: bool = False
 
 
 class Unavailable(Exception):

@@ -6,7 +6,8 @@ from typing import NamedTuple, cast
 from msgspec.structs import replace
 
 from pagefuzz.scenario._geometry import ceil_div
-from pagefuzz.scenario._supports import Supports, admits
+from pagefuzz.scenario._logits import within_logits
+from pagefuzz.scenario._supports import Supports, admits, head_counts
 from pagefuzz.scenario._types import DType, Layer, Layout, Pool, Row, Scenario, Step, Storage
 
 
@@ -30,6 +31,11 @@ def usual_head_sizes(supports: Supports) -> HeadSizes:
     if supports.head_dims == ():
         return unequal_head_sizes(supports)[0]
     return HeadSizes(preferred(supports.head_dims, 64, 128))
+
+
+def usual_heads(supports: Supports, kv_heads: int = 1, group: int = 1) -> tuple[int, int]:
+    """The (kv_heads, group) that the backend takes and that is nearest to those given."""
+    return min(head_counts(supports), key=lambda c: (abs(c[0] - kv_heads), abs(c[1] - group)))
 
 
 def plain_layer(head_dim: int, group: int = 1, kv_heads: int = 1) -> Layer:
@@ -59,11 +65,13 @@ def one_step(
         layout=cast(Layout, next(iter(supports.layouts))),
         storage=cast(Storage, next(iter(supports.storages))),
     )
-    sizes = usual_head_sizes(supports)
-    usual = replace(plain_layer(sizes.head_dim, preferred(supports.groups, 1)), **sizes._asdict())
-    return Scenario(
+    if layer is None:
+        sizes, (kv_heads, group) = usual_head_sizes(supports), usual_heads(supports)
+        layer = replace(plain_layer(sizes.head_dim, group, kv_heads), **sizes._asdict())
+    scenario = Scenario(
         dtype=dtype or cast(DType, next(iter(supports.dtypes))),
-        layers=(layer or usual,),
+        layers=(layer,),
         pools=(pool,),
         steps=(Step(rows=tuple(rows)),),
     )
+    return within_logits(scenario, supports.max_logit)

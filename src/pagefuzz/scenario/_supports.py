@@ -13,6 +13,7 @@ from pagefuzz.scenario._geometry import (
     padding_kinds,
     query_tokens,
 )
+from pagefuzz.scenario._logits import largest_logit
 from pagefuzz.scenario._types import (
     DType,
     Layer,
@@ -44,7 +45,9 @@ _CHOICES = {
     "tolerates": JUNK_LEVELS,
     "compiles_on": COMPILE_AXES,
 }
-_MAY_BE_EMPTY = ("cache_dtypes", "masks", "padding", "tolerates", "compiles_on")
+_NEVER_EMPTY = ("devices", "dtypes", "layouts", "storages")
+# Below this no query can single out one key, so a search would see little.
+_LEAST_MAX_LOGIT = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +72,11 @@ class Supports:
     max_kv_len: int | None = None
     max_rows: int | None = None
     max_pool_tokens: int | None = None
+    max_logit: float | None = None
     padding: Collection[str] = _CHOICES["padding"]
     padding_tokens: bool = True
     scratch_page: bool = False
+    clears_tail: bool = False
     graphs: bool = False
     window: bool = False
     non_causal: bool = False
@@ -107,6 +112,16 @@ class Supports:
             limit = getattr(self, name)
             if limit is not None and not (type(limit) is int and limit > 0):
                 raise ValueError(f"{name} must be a positive integer or None, not {limit!r}")
+        if not next(head_counts(self), None):
+            raise ValueError(
+                "no layer meets q_heads, kv_heads and groups: q_heads is kv_heads times the group, "
+                f"at most {MAX_HEADS}, and a latent cache has one KV head"
+            )
+        logit = self.max_logit
+        if logit is not None and not (isinstance(logit, int | float) and logit >= _LEAST_MAX_LOGIT):
+            raise ValueError(
+                f"max_logit must be None or at least {_LEAST_MAX_LOGIT}, not {logit!r}"
+            )
         for name in ("logit_error", "tanh_error"):
             error = getattr(self, name)
             if not (isinstance(error, int | float) and 0 <= error <= 2**-7):
@@ -148,7 +163,7 @@ def _names(name: str, given: object, choices: Sequence[str]) -> tuple[str, ...]:
     names = {str(value).removeprefix("torch.") for value in _as_collection(name, given)}
     if unknown := names - set(choices):
         raise ValueError(f"{name} has {min(unknown)!r}; the choices are {', '.join(choices)}")
-    if not names and name not in _MAY_BE_EMPTY:
+    if not names and name in _NEVER_EMPTY:
         raise ValueError(f"{name} is empty")
     return tuple(choice for choice in choices if choice in names)
 
@@ -170,6 +185,17 @@ def _sizes(name: str, given: object, largest: int) -> Sequence[int]:
 
 def admits(sizes: Collection[int] | None, size: int) -> bool:
     return sizes is None or size in sizes
+
+
+def head_counts(supports: Supports) -> Iterator[tuple[int, int]]:
+    """Each (kv_heads, group) that the backend takes, smallest first."""
+    only_latent = supports.head_dims == () and not supports.head_dim_pairs
+    for kv_heads in supports.kv_heads or range(1, MAX_HEADS + 1):
+        for group in (
+            range(1, MAX_HEADS // kv_heads + 1) if kv_heads == 1 or not only_latent else ()
+        ):
+            if admits(supports.groups, group) and admits(supports.q_heads, kv_heads * group):
+                yield kv_heads, group
 
 
 def refusal(supports: Supports, scenario: Scenario) -> str | None:
@@ -208,6 +234,9 @@ def _demands(supports: Supports, scenario: Scenario) -> Iterator[tuple[str, bool
         yield from _layer_demands(supports, layer)
     for step in scenario.steps:
         yield from _step_demands(supports, step)
+    if supports.max_logit is not None:
+        largest = largest_logit(scenario)
+        yield f"logits of up to {largest:,.0f}", largest <= supports.max_logit
 
 
 def _layer_demands(supports: Supports, layer: Layer) -> Iterator[tuple[str, bool]]:
