@@ -70,7 +70,7 @@ def test_an_empty_folder_is_an_error(pagefuzz):
 def test_it_says_what_a_model_leaves_out_and_what_to_do_about_negative_entries(
     pagefuzz, tmp_path, verb
 ):
-    model = {"model_type": "llama", "num_attention_heads": 2, "head_dim": 64}
+    model = {"model_type": "qwen3_next", "num_attention_heads": 2, "head_dim": 64}
     model |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     case = 'model = "config.json"\npage_size = 4\nkv_lens = [6]\nfiller = "negative"'
     write(tmp_path, {"my_kernel.py": FIXED, "config.json": json.dumps(model), "case.toml": case})

@@ -27,8 +27,8 @@ CASES = [
     (ONE | {"page_size": 0}, "page_size: 0 is outside"),
     (ONE | {"kv_heads": 0}, "kv_heads: 0 is outside"),
     (ONE | {"kv_heads": 3}, "q_heads: 4 is not a multiple of kv_heads, 3"),
-    (ONE | {"sinks": [1]}, "sinks: expected 4 logits"),
-    (ONE | {"alibi": [1]}, "alibi: expected 4 slopes"),
+    (ONE | {"sinks": [1]}, "sinks: expected 4 numbers"),
+    (ONE | {"alibi": [1]}, "alibi: expected 4 numbers"),
     (ONE | {"alibi": True, "sinks": True}, "alibi: ALiBi with sinks"),
     (ONE | {"cache_dtype": "int8"}, "cache_dtype: 'int8' is not one of"),
     (ONE | {"kv_cache_dtype": "fp8"}, "kv_cache_dtype: there is no such key; did you mean cache_d"),
@@ -81,5 +81,5 @@ def test_the_message_names_file_key_and_cause(tmp_path, keys, message):
 
 def test_a_mistake_in_the_model_names_both_files(tmp_path):
     (tmp_path / "config.json").write_text('{"num_hidden_layers": 2}')
-    with pytest.raises(UsageError, match=r"incident.json: model: .*config.json: num_attention_h"):
+    with pytest.raises(UsageError, match=r"incident.json: model: .*config.json: model_type: "):
         load_fixture(written(tmp_path, kv_lens=[5], model="config.json"))

@@ -110,7 +110,7 @@ def test_steps_keep_their_requests_pages_and_share_a_graph(tmp_path):
 
 @pytest.fixture
 def of_model(tmp_path):
-    kinds = ["linear_attention", "sliding_attention", "sliding_attention", "full_attention"]
+    kinds = ["sliding_attention", "sliding_attention", "sliding_attention", "full_attention"]
     config = {"model_type": "gpt_oss", "num_hidden_layers": 4, "layer_types": kinds}
     (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "float16"}))
     shape = {"model": "config.json", "q_heads": ..., "kv_heads": ..., "head_dim": ...}
@@ -120,7 +120,7 @@ def of_model(tmp_path):
 def test_a_model_gives_the_first_layer_of_each_kind(of_model):
     case = of_model()
     seen = [(each.id, each.kv_heads, each.window, each.pool) for each in case.layers]
-    assert seen == [(0, 0, None, 0), (1, 8, 128, 0), (3, 8, None, 1)]
+    assert seen == [(0, 8, 128, 0), (3, 8, None, 1)]
     assert (case.dtype, len(case.pools)) == ("float16", 2)
 
 

@@ -6,14 +6,18 @@ import pytest
 from incident_files import opened
 
 from pagefuzz._errors import UsageError
+from pagefuzz._store.incident import LAYER_FEATURES
 from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import Target
 
 BATCH = {"kv_lens": [21, 6], "q_lens": [3, 1]}
 FROM_MODEL = {"model": "config.json", "q_heads": ..., "kv_heads": ..., "head_dim": ...}
-MODEL = {"num_hidden_layers": 4, "num_attention_heads": 4, "head_dim": 16}
-MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-READERS = {"sliding_window": 5, "sliding_window_pattern": 2, "num_kv_shared_layers": 2}
+MODEL = {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 4}
+BLOOM = {"model_type": "bloom", "hidden_size": 64}
+MLA = {"model_type": "deepseek_v3"}
+READERS = {"model_type": "gemma3n_text", "sliding_window": 5, "num_kv_shared_layers": 2} | {
+    "layer_types": ["sliding_attention", "full_attention"] * 2
+}
 LATENT = {"latent": True, "kv_heads": ..., "head_dim": 576, "v_head_dim": 512}
 
 # name: (the model's keys, the incident's, a field of each layer, its values)
@@ -21,12 +25,12 @@ CASES = {
     "usual slopes": (None, {"alibi": True}, "alibi", [(2**-2, 2**-4, 2**-6, 2**-8)]),
     "given slopes": (None, {"alibi": [1, 0, 0.5, 2]}, "alibi", [(1, 0, 0.5, 2)]),
     "one rank's slopes": (
-        {"alibi": True},
+        BLOOM,
         {"q_heads": 2, "kv_heads": 2},
         "alibi",
         [(2**-2, 2**-4)],
     ),
-    "slopes switched off": ({"alibi": True}, {"alibi": False}, "alibi", [None]),
+    "slopes switched off": (BLOOM, {"alibi": False}, "alibi", [None]),
     "vLLM's name": (None, {"cache_dtype": "fp8"}, "cache_dtype", ["float8_e4m3fn"]),
     "torch's name": (None, {"cache_dtype": "torch.float8_e5m2"}, "cache_dtype", ["float8_e5m2"]),
     "no FP8": (None, {"cache_dtype": "auto"}, "cache_dtype", [None]),
@@ -66,9 +70,16 @@ def test_the_layers_are_as_written_and_a_correct_backend_passes(tmp_path, name):
 @pytest.mark.parametrize("key", ["latent", "shared_cache"])
 def test_a_model_must_have_the_cache_that_is_asked_for(tmp_path, key):
     with pytest.raises(UsageError, match=f"incident.json: {key}: "):
-        with_model(tmp_path, {}, **{key: True})
+        with_model(tmp_path, BLOOM, **{key: True})
 
 
 def test_each_row_gets_its_own_mask_and_a_graphs_padding_none(tmp_path):
     case = opened(tmp_path, **BATCH, masks=[["100", "110", "101"], []], graph_rows=3)
     assert [row.mask for row in case.steps[0].rows] == [("100", "110", "101"), None, None]
+
+
+@pytest.mark.parametrize("feature", LAYER_FEATURES, ids=lambda each: each.field)
+def test_each_feature_of_the_table_is_a_key_that_is_off_by_default(tmp_path, feature):
+    (plain,) = opened(tmp_path, **BATCH).layers
+    (layer,) = opened(tmp_path, **BATCH, **{feature.field: feature.example(4)}).layers
+    assert (feature.is_on(plain), getattr(layer, feature.field)) == (False, feature.example(4))

@@ -90,7 +90,8 @@ def test_the_table_alone_fuzzes_and_replays(pytest_in):
 
 
 def test_the_tables_model_sets_the_layers_and_its_notes_are_shown(pytest_in):
-    model = {"model_type": "llama", "num_attention_heads": 3, "head_dim": 64}
+    model = {"model_type": "qwen3_next", "num_attention_heads": 3, "head_dim": 64}
+    model |= {"num_key_value_heads": 3}
     model |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     adapter = with_hook(FIXED, "assert given['q'].shape[1] == 3")
     files = PROJECT | {"my_kernel.py": adapter, "config.json": json.dumps(model)}

@@ -1,11 +1,16 @@
 """The settings are the attention fields of each named model."""
 
 import json
+import subprocess
+import sys
 
 import pytest
+import transformers
 
 from pagefuzz._errors import UsageError
+from pagefuzz._store.decoding import BadField
 from pagefuzz._store.model_config import read_model
+from pagefuzz._store.model_layers import layout_of as read
 
 
 def config(model_type, layers, q_heads, kv_heads, **more):
@@ -70,29 +75,24 @@ FALCON = {"model_type": "falcon", "num_hidden_layers": 24, "num_attention_heads"
 }
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(table):
-        (tmp_path / "config.json").write_text(json.dumps(table))
-        return read_model(tmp_path / "config.json")
-
-    return read
+def saved(family, **settings):
+    """A config as transformers writes it."""
+    return json.loads(transformers.AutoConfig.for_model(family, **settings).to_json_string())
 
 
 def shapes(model):
     return {(each.q_heads, each.kv_heads, each.head_dim, each.value_dim) for each in model.layers}
 
 
-def test_llama(read, tmp_path):
+def test_llama():
     model = read(LLAMA)
     assert [layer.id for layer in model.layers] == list(range(32))
     assert shapes(model) == {(32, 8, 128, 128)}
     assert {(each.scale, each.window, each.pool) for each in model.layers} == {(128**-0.5, None, 0)}
     assert (model.dtype, model.notes) == ("bfloat16", ())
-    assert read_model(tmp_path) == model
 
 
-def test_gemma_2(read):
+def test_gemma_2():
     model = read(GEMMA_2)
     assert shapes(model) == {(32, 16, 128, 128)}
     assert [(each.window, each.pool) for each in model.layers] == [(4096, 0), (None, 1)] * 23
@@ -105,7 +105,7 @@ def test_gemma_2(read):
     ("text", "shape", "scalar"),
     [(GEMMA_3_27B, (32, 16, 128, 128), 168), (GEMMA_3_4B, (8, 4, 256, 256), 256)],
 )
-def test_gemma_3(read, text, shape, scalar):
+def test_gemma_3(text, shape, scalar):
     model = read({"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": text})
     assert shapes(model) == {shape}
     assert [each.window for each in model.layers[:12]] == [*[1024] * 5, None] * 2
@@ -113,7 +113,7 @@ def test_gemma_3(read, text, shape, scalar):
     assert model.dtype == "bfloat16"
 
 
-def test_gpt_oss(read):
+def test_gpt_oss():
     model = read(GPT_OSS)
     assert shapes(model) == {(64, 8, 64, 64)}
     assert [(each.window, each.pool) for each in model.layers] == [(128, 0), (None, 1)] * 12
@@ -122,7 +122,7 @@ def test_gpt_oss(read):
     assert "stand-ins" in model.notes[0]
 
 
-def test_qwen3_next(read):
+def test_qwen3_next():
     model = read(QWEN3_NEXT)
     assert [each.kv_heads for each in model.layers] == [0, 0, 0, 2] * 12
     assert {(each.q_heads, each.head_dim, each.pool) for each in model.layers} == {(16, 256, 0)}
@@ -130,7 +130,7 @@ def test_qwen3_next(read):
     assert read(QWEN3_NEXT | {"layer_types": listed}) == model
 
 
-def test_deepseek(read):
+def test_deepseek():
     model = read(DEEPSEEK)
     assert shapes(model) == {(128, 128, 192, 128)}
     assert model.layers[60].scale == pytest.approx(0.1352337788608801)
@@ -146,13 +146,13 @@ def test_deepseek(read):
     assert (decode.latent, decode.scale) == (True, model.layers[60].scale)
 
 
-def test_a_latent_cache_past_the_limit_is_left_out_and_said_to_be(read):
+def test_a_latent_cache_past_the_limit_is_left_out_and_said_to_be():
     model = read(DEEPSEEK | {"kv_lora_rank": 1024})
     assert model.forms == (model.layers,)
     assert "cannot represent" in model.notes[-1]
 
 
-def test_gemma_3n(read):
+def test_gemma_3n():
     model = read({"model_type": "gemma3n", "text_config": GEMMA_3N})
     assert shapes(model) == {(8, 2, 256, 256)}
     assert [each.shares_cache for each in model.layers] == [None] * 20 + [18, 18, 18, 18, 19] * 3
@@ -170,58 +170,112 @@ def test_gemma_3n(read):
         (FALCON, (32, 32, 64, 64), {31: 2**-8 / 8}),
     ],
 )
-def test_alibi_models(read, table, shape, slopes):
+def test_alibi_models(table, shape, slopes):
     model = read(table)
     assert (shapes(model), model.notes) == ({shape}, ())
     assert {head: model.layers[-1].alibi[head] for head in slopes} == pytest.approx(slopes)
 
 
 @pytest.mark.parametrize(("new", "kv_heads"), [(False, 1), (True, 8)])
-def test_falcon_counts_its_kv_heads_in_two_ways(read, new, kv_heads):
+def test_falcon_counts_its_kv_heads_in_two_ways(new, kv_heads):
     keys = {"alibi": False, "multi_query": True, "num_kv_heads": 8, "new_decoder_architecture": new}
     layer = read(FALCON | keys).layers[0]
     assert (layer.kv_heads, layer.alibi) == (kv_heads, None)
 
 
-def test_a_window_that_is_switched_off_is_no_window(read):
+def test_a_window_that_is_switched_off_is_no_window():
     qwen = LLAMA | {"model_type": "qwen2", "sliding_window": 512, "max_window_layers": 30}
     assert {each.window for each in read(qwen | {"use_sliding_window": False}).layers} == {None}
     windows = [each.window for each in read(qwen | {"use_sliding_window": True}).layers]
     assert windows == [None] * 30 + [512] * 2
 
 
-def test_gpt2s_names_are_read_in_any_family(read):
+def test_gpt2s_names():
     model = read({"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12})
     assert [(each.kv_heads, each.head_dim) for each in model.layers] == [(12, 64)] * 12
-    assert len(model.notes) == 1
 
 
-def test_an_unknown_family_is_told_what_was_not_read(read):
-    model = read(LLAMA | {"model_type": "novel", "attn_layer_period": 8, "attention_bias": True})
-    assert "'novel'" in model.notes[0]
-    assert model.notes[1].endswith("not read: attn_layer_period")
+def test_gemma_4_has_wider_heads_in_its_full_layers():
+    model = read(saved("gemma4", text_config={"num_hidden_layers": 12}))
+    kinds = [(each.head_dim, each.window, each.pool) for each in model.layers]
+    assert kinds == [*[(256, 512, 0)] * 5, (512, None, 1)] * 2
+    assert {each.scale for each in model.layers} == {1}
+
+
+def test_mimo_has_more_kv_heads_and_sinks_in_its_sliding_layers():
+    kinds = ["sliding_attention", "full_attention", "sliding_attention"]
+    model = read(saved("mimo_v2_flash", num_hidden_layers=3, layer_types=kinds, sliding_window=96))
+    found = [(each.kv_heads, each.window, bool(each.sinks)) for each in model.layers]
+    assert found == [(8, 96, True), (4, None, False), (8, 96, True)]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "cached"),
+    [
+        (
+            "kimi_linear",
+            {"linear_attn_config": {"full_attn_layers": [2], "kda_layers": [1, 3]}},
+            [1],
+        ),
+        ("nemotron_h", {"hybrid_override_pattern": "*M-"}, [0]),
+    ],
+)
+def test_a_hybrids_own_keys_say_which_layers_have_a_cache(family, settings, cached):
+    model = read({"model_type": family, "num_hidden_layers": 3} | settings)
+    assert [each.id for each in model.layers if each.kv_heads] == cached
+    assert "2 of 3 layers have no KV cache and are not run" in model.notes
+
+
+def test_what_a_config_leaves_out_is_its_familys_default():
+    assert shapes(read(saved("llava", text_config={"model_type": "llama"}))) == {(32, 32, 128, 128)}
+    qwen = read(saved("qwen2_moe", num_hidden_layers=2, use_sliding_window=False))
+    assert (shapes(qwen), qwen.layers[0].window) == ({(16, 16, 128, 128)}, None)
 
 
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ({"heads": 12}, "num_attention_heads: this key is missing"),
-        (LLAMA | {"num_key_value_heads": 5}, "num_key_value_heads: 5 does not divide"),
-        (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers: expected `int` <= 1024"),
-        (LLAMA | {"hidden_size": None}, "head_dim: it is missing"),
-        (LLAMA | {"hidden_size": 2**20}, "the attention layers' head_dim: 32768 is outside"),
-        (LLAMA | {"layer_types": ["full_attention"]}, "layer_types: it lists 1 layers"),
-        (LLAMA | {"layer_types": ["indexed_attention"] * 32}, "layer_types[0]: pagefuzz cannot"),
-        (LLAMA | {"layer_types": ["sliding_attention"] * 32}, "sliding_window: it is missing"),
-        (LLAMA | {"layer_types": ["mamba"] * 32}, "layer_types: no layer has a KV cache"),
-        (GEMMA_2 | {"query_pre_attn_scalar": float("nan")}, "query_pre_attn_scalar: expected"),
-        (DEEPSEEK | {"rope_scaling": {"mscale_all_dim": 1e308}}, "rope_scaling.mscale_all_dim: "),
-        (GEMMA_3N | {"num_kv_shared_layers": 35}, "num_kv_shared_layers: it must be less than"),
-        (GEMMA_3N | {"num_kv_shared_layers": 32}, "num_kv_shared_layers: no layer of the kind"),
-        ({"text_config": LLAMA | {"head_dim": "128"}}, "text_config.head_dim: expected `int"),
+        (saved("deepseek_v32", index_topk=512), "layer 0 has sparse attention, over the top 512"),
+        (saved("llama4_text", attention_chunk_size=4000), "chunked local .* chunks of 4000"),
+        (GEMMA_3_4B | {"use_bidirectional_attention": True}, "attends in both directions"),
+        (LLAMA | {"is_causal": False}, "attends in both directions"),
+        (saved("whisper"), "it is an encoder-decoder"),
+        (saved("mamba", num_hidden_layers=1), "no layer has a KV cache"),
+        ({"heads": 12}, "model_type: this key is missing"),
+        (LLAMA | {"model_type": "lama"}, "does not know 'lama'.*did you mean llama"),
+        (LLAMA | {"sliding_window": 64}, "its cache a window of 64 and its mask none"),
+        (LLAMA | {"alibi": True}, "alibi: it is set, but llama .* ignores it"),
+        (LLAMA | {"kv_lora_rank": 512}, "kv_lora_rank: it is set"),
+        (MPT | {"attn_config": {"prefix_lm": True}}, "attn_config.prefix_lm: "),
+        (LLAMA | {"num_key_value_heads": 5}, "32 is not a multiple of kv_heads, 5"),
+        (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers: 1000000000 is outside"),
+        (LLAMA | {"head_dim": 1024}, "head_dim: 1024 is outside"),
+        (LLAMA | {"head_dim": "128"}, "cannot build a model from it: .*head_dim"),
+        (LLAMA | {"layer_types": ["full_attention"]}, "cannot build .*layer_types"),
+        (LLAMA | {"layer_types": ["mamba"] * 32}, "cannot build"),
     ],
 )
-def test_what_cannot_be_represented_is_an_error(read, tmp_path, table, message):
-    with pytest.raises(UsageError) as error:
+def test_what_cannot_be_read_rightly_is_refused(table, message):
+    with pytest.raises(BadField, match=message):
         read(table)
-    assert str(error.value).startswith(f"{tmp_path / 'config.json'}: {message}")
+
+
+def test_a_read_loads_no_torch_here_and_none_of_the_models_code(tmp_path):
+    own_code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"auto_map": own_code}))
+    program = (
+        "import sys, pathlib; from pagefuzz._store.model_config import read_model\n"
+        "model = read_model(pathlib.Path())\n"
+        "print(len(model.layers), {'torch', 'transformers'} & set(sys.modules), *model.notes)"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert shown.startswith("32 set() its own code (auto_map) is not run")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_refusal_names_the_file(tmp_path):
+    unknown = {"model_type": "novel", "auto_map": {"AutoConfig": "own.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(unknown))
+    with pytest.raises(UsageError, match=r"config.json: model_type: .* does not know 'novel'"):
+        read_model(tmp_path)

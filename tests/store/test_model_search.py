@@ -1,14 +1,12 @@
 """`--model` searches each form of a model that the backend takes."""
 
-import json
-
 import pytest
 from test_model_config import BLOOM, DEEPSEEK, GEMMA_3N
 
 from pagefuzz import Supports
 from pagefuzz._errors import UsageError
 from pagefuzz._search.sources import _fitting
-from pagefuzz._store.model_config import read_model
+from pagefuzz._store.model_layers import layout_of
 from pagefuzz.scenario._facts import all_call_facts
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import validate
@@ -19,9 +17,8 @@ from pagefuzz.strategies._sizes import BUDGETS
 PREFILL, DECODE = {"head_dim_pairs": [(192, 128)]}, {"latent_dims": [(576, 512)]}
 
 
-def drawn(folder, config, supports):
-    (folder / "config.json").write_text(json.dumps(config))
-    palette, found = _fitting(read_model(folder).forms, supports, supports), []
+def drawn(config, supports):
+    palette, found = _fitting(layout_of(config).forms, supports, supports), []
     strategy = scenarios_within(supports, BUDGETS["cpu"], palette)
     feed(strategy, "tests", lambda each: found.append(each) or len(found) < 30)
     return found
@@ -38,15 +35,15 @@ def drawn(folder, config, supports):
         (BLOOM, {"alibi": True}, "alibi", {True}),
     ],
 )
-def test_the_forms_that_are_taken_are_drawn(tmp_path, config, declared, fact, values):
+def test_the_forms_that_are_taken_are_drawn(config, declared, fact, values):
     supports = Supports(**declared)
-    found = drawn(tmp_path, config, supports)
+    found = drawn(config, supports)
     for each in found:
         validate(each)
         assert refusal(supports, each) is None
     assert {facts[fact] for each in found for *_, facts in all_call_facts(each)} == values
 
 
-def test_a_model_with_no_such_form_is_an_error(tmp_path):
+def test_a_model_with_no_such_form_is_an_error():
     with pytest.raises(UsageError, match="the model has ALiBi"):
-        drawn(tmp_path, BLOOM, Supports())
+        drawn(BLOOM, Supports())

@@ -1,14 +1,20 @@
 """An incident: a batch as a person writes it down. Keys and defaults never change meaning."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_type_hints
+
+import msgspec
 
 from pagefuzz._store.decoding import convert, require
 from pagefuzz._values import DTYPE_NAMES
-from pagefuzz.scenario._features import MAX_CONTEXT
-from pagefuzz.scenario._types import CacheDType, DType, Filler, Layout, PaddingKind, Record
+from pagefuzz.scenario._features import FEATURES, MAX_CONTEXT, OPTIONS
+from pagefuzz.scenario._types import DType, Filler, Layer, Layout, PaddingKind, Record
 from pagefuzz.scenario._validate import MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS, in_range
 
 PADDING_REQUEST = -1
+# Each is a key, and sets that field in every layer. The other features also choose the layers.
+LAYER_FEATURES = tuple(
+    each for each in FEATURES if not each.per_row and each.field not in ("latent", "shares_cache")
+)
 
 # What flash-attn, FlashInfer, vLLM and Transformers call the same things.
 _SYNONYMS = {
@@ -22,10 +28,7 @@ _SYNONYMS = {
         "q_heads": "heads num_heads num_qo_heads num_attention_heads",
         "kv_heads": "num_kv_heads num_key_value_heads",
         "head_dim": "head_size",
-        "window": "sliding_window",
         "scale": "sm_scale softmax_scale",
-        "softcap": "logits_soft_cap",
-        "alibi": "alibi_slopes",
         "cache_dtype": "kv_cache_dtype kv_data_type",
         "k_scale": "k_descale",
         "v_scale": "v_descale",
@@ -36,7 +39,7 @@ _SYNONYMS = {
         "note": "comment description",
     }.items()
     for name in names.split()
-}
+} | {name: option.field for option in OPTIONS for name in option.arguments[0]}
 _CACHE_DTYPE_NAMES = {
     **dict.fromkeys(("fp8", "fp8_e4m3", "e4m3"), "float8_e4m3fn"),
     **dict.fromkeys(("fp8_e5m2", "e5m2"), "float8_e5m2"),
@@ -56,7 +59,23 @@ class Batch(Record, frozen=True, kw_only=True):
     graph_tokens: int | None = None
 
 
-class Incident(Batch, frozen=True, kw_only=True):
+def _with_feature_keys() -> type:
+    """A key that is left out is None. One with a number for each head may be `true` or `false`."""
+    types = get_type_hints(Layer)
+    keys = [
+        (each.field, types[each.field] | (bool if each.per_head else None) | None, None)
+        for each in LAYER_FEATURES
+    ]
+    return msgspec.defstruct("FeatureKeys", keys, bases=(Batch,), frozen=True, kw_only=True)
+
+
+if TYPE_CHECKING:
+    _FeatureKeys = Batch
+else:
+    _FeatureKeys = _with_feature_keys()
+
+
+class Incident(_FeatureKeys, frozen=True, kw_only=True):
     format: Literal[1] = 1
     note: str = ""
     backend: str | None = None
@@ -69,12 +88,6 @@ class Incident(Batch, frozen=True, kw_only=True):
     v_head_dim: int | None = None
     dtype: DType | None = None
     scale: float | None = None
-    window: int | None = None
-    causal: bool = True
-    softcap: float | None = None
-    sinks: tuple[float, ...] | bool | None = None
-    alibi: tuple[float, ...] | bool | None = None
-    cache_dtype: CacheDType | None = None
     k_scale: float | None = None
     v_scale: float | None = None
     latent: bool = False

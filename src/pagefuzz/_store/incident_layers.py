@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
 from pagefuzz._store.decoding import BadField, require
-from pagefuzz._store.incident import Incident
-from pagefuzz._store.model_config import ModelLayout, alibi_slopes, read_model, stand_in_sinks
+from pagefuzz._store.incident import LAYER_FEATURES, Incident
+from pagefuzz._store.model_config import ModelLayout, read_model
+from pagefuzz._store.model_families import usual_values
 from pagefuzz.scenario import Layer
+from pagefuzz.scenario._features import Feature
 from pagefuzz.scenario._types import DType
 from pagefuzz.scenario._validate import MAX_HEAD_DIM, MAX_HEADS, in_range, validate_layer
 
@@ -67,7 +69,7 @@ def _chosen(model: ModelLayout, incident: Incident) -> list[Layer]:
     require(readers or not incident.shared_cache, "shared_cache", cause)
     if ids is None:
         among = readers if incident.shared_cache else layers
-        ids = tuple({(each.kv_heads, each.window): each.id for each in reversed(among)}.values())
+        ids = tuple({(each.kv_heads, each.pool): each.id for each in reversed(among)}.values())
     for index, layer_id in enumerate(ids):
         in_range(f"layers[{index}]", layer_id, 0, len(layers) - 1)
     wanted = {*ids, *(layers[layer_id].shares_cache for layer_id in ids)}
@@ -77,38 +79,26 @@ def _chosen(model: ModelLayout, incident: Incident) -> list[Layer]:
 
 
 def _overridden(layer: Layer, incident: Incident) -> Layer:
-    keys: tuple[str, ...] = (
-        "q_heads",
-        "kv_heads",
-        "head_dim",
-        "v_head_dim",
-        "scale",
-        "window",
-        "softcap",
-    )
-    keys += ("cache_dtype", "k_scale", "v_scale")
-    given: dict[str, Any] = {key: getattr(incident, key) for key in keys}
-    given = {key: value for key, value in given.items() if value is not None}
-    # The libraries' own ways to say "off".
-    given |= {key: None for key, off in (("window", -1), ("softcap", 0)) if given.get(key) == off}
+    keys = ("q_heads", "kv_heads", "head_dim", "v_head_dim", "scale", "k_scale", "v_scale")
+    given = {key: value for key in keys if (value := getattr(incident, key)) is not None}
     if incident.head_dim and layer.scale == layer.head_dim**-0.5:
         given.setdefault("scale", incident.head_dim**-0.5)
     if layer.latent and incident.k_scale is not None:
         given.setdefault("v_scale", incident.k_scale)
-    layer = replace(layer, causal=incident.causal, **given)
-    layer = replace(layer, alibi=_slopes(layer, incident.alibi))
-
-    sinks = layer.sinks is not None if incident.sinks is None else incident.sinks
-    if isinstance(sinks, tuple):
-        return replace(layer, sinks=sinks)
-    return replace(layer, sinks=stand_in_sinks(layer.q_heads, layer.id) if sinks else None)
+    layer = replace(layer, **given)
+    return replace(layer, **{each.field: _value(each, layer, incident) for each in LAYER_FEATURES})
 
 
-def _slopes(layer: Layer, given: tuple[float, ...] | bool | None) -> tuple[float, ...] | None:
-    if isinstance(given, tuple):
-        return given
-    if not (layer.alibi if given is None else given):
-        return None
-    # With fewer heads than the model has, those of the first tensor-parallel rank.
-    own = (layer.alibi or ())[: layer.q_heads]
-    return own if len(own) == layer.q_heads else alibi_slopes(layer.q_heads)
+def _value(feature: Feature, layer: Layer, incident: Incident) -> Any:
+    own, given = getattr(layer, feature.field), getattr(incident, feature.field)
+    if feature.per_head and not isinstance(given, tuple):
+        if not (own if given is None else given):
+            return feature.off
+        # With fewer heads than the model has, those of the first tensor-parallel rank.
+        if own and len(own) >= layer.q_heads:
+            return own[: layer.q_heads]
+        return usual_values(feature.field, layer.q_heads, layer.id)
+    # The libraries' own ways to say "off": -1 for a count of keys, and 0 for a real number.
+    if feature.fact_is_number and given == (-1 if isinstance(given, int) else 0):
+        return feature.off
+    return own if given is None else given

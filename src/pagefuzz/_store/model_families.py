@@ -1,61 +1,59 @@
-"""What model families keep in their code, or under keys of their own, said in the usual keys."""
+"""What a run of transformers' model does not show: its weights, and attention written inline."""
 
 from typing import Any
 
+from pagefuzz._store.decoding import require
+from pagefuzz.scenario import Layer
+from pagefuzz.scenario._features import BY_FIELD
+from pagefuzz.scenario._validate import MAX_HEADS, in_range
 
-def _heads(q_heads: int, kv_heads: int, head_dim: int) -> dict[str, Any]:
-    return {"num_attention_heads": q_heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+INLINE_FAMILIES = ("bloom", "codegen", "falcon", "gpt_neox_japanese", "gptj", "mpt", "xglm")
 
-
-# A config may leave out what equals its class's default, as Gemma 3's do with their head counts.
-_GEMMA = _heads(8, 4, 256) | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
-_QWEN = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
-FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    **{name: {} for name in ("llama", "deepseek_v2", "deepseek_v3")},
-    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
-    "mixtral": {"num_key_value_heads": 8},
-    "qwen2": _QWEN,
-    "qwen3": _QWEN | {"head_dim": 128},
-    "qwen3_moe": _QWEN | {"num_key_value_heads": 4},
-    "gemma2": _GEMMA | {"sliding_window_pattern": 2, "attn_logit_softcapping": 50.0},
-    "gemma3_text": _GEMMA | {"sliding_window_pattern": 6},
-    "gemma3n_text": _heads(8, 2, 256)
-    | {"sliding_window": 512, "sliding_window_pattern": 5, "num_kv_shared_layers": 15}
-    | {"attention_multiplier": 1.0},
-    "gpt_oss": _heads(64, 8, 64) | {"sliding_window": 128, "sliding_window_pattern": 2},
-    "qwen3_next": _heads(16, 2, 256) | {"full_attention_interval": 4},
-    "bloom": {"alibi": True},
-    "mpt": {"alibi": True},
-    "falcon": {"multi_query": True},
-}
-# GPT-2's names, which many later families kept.
-_OLDER_NAMES = {
-    "n_head": "num_attention_heads",
-    "n_layer": "num_hidden_layers",
-    "n_embd": "hidden_size",
-    "n_embed": "hidden_size",
-}
-_USUAL_NAMES = {
-    "mpt": {
-        "n_heads": "num_attention_heads",
-        "n_layers": "num_hidden_layers",
-        "d_model": "hidden_size",
-        "kv_n_heads": "num_key_value_heads",
-        "softmax_scale": "attention_multiplier",
-    },
-    "falcon": {"num_kv_heads": "num_key_value_heads"},
+# Keys that turn a field of `Layer` on, and that transformers ignores in a family without it.
+FEATURE_KEYS = {
+    "alibi": "alibi",
+    "attn_logit_softcapping": "softcap",
+    "num_kv_shared_layers": "shares_cache",
 }
 
 
-def in_usual_keys(table: dict[str, Any]) -> dict[str, Any]:
-    family = str(table.get("model_type"))
-    if family == "mpt" and isinstance(inner := table.get("attn_config"), dict):
-        table = table | inner | {"multi_query": inner.get("attn_type") == "multiquery_attention"}
-    names = {old: usual for old, usual in _OLDER_NAMES.items() if usual not in table}
-    names |= _USUAL_NAMES.get(family, {})
-    table = FAMILY_DEFAULTS.get(family, {}) | {names.get(k, k): v for k, v in table.items()}
-    if family == "falcon" and table.get("new_decoder_architecture"):
-        return table | {"multi_query": False}
-    if family == "falcon" and table["multi_query"]:
-        return table | {"num_key_value_heads": 1}
-    return table
+def usual_values(field: str, q_heads: int, layer_id: int = 0) -> tuple[float, ...]:
+    """For a feature that has a number for each head."""
+    if field == "sinks":
+        # From -2 to 9, so that some outweigh their heads' keys and no neighbours are alike.
+        return tuple((7 * head + 3 * layer_id) % 23 / 2 - 2 for head in range(q_heads))
+    return _slopes(q_heads) if field == "alibi" else tuple(BY_FIELD[field].example(q_heads))
+
+
+def _slopes(q_heads: int, bias_max: float = 8.0) -> tuple[float, ...]:
+    """A geometric series for a power of two of heads. Other heads get the slopes in between."""
+    whole = 2 ** (q_heads.bit_length() - 1)
+    steps = [*range(1, whole + 1), *(head + 0.5 for head in range(q_heads - whole))]
+    return tuple(2 ** (-bias_max * step / whole) for step in steps)
+
+
+def inline_layers(config: Any) -> list[Layer]:
+    """In each of these families, all layers are alike."""
+    heads = kv_heads = config.num_attention_heads
+    in_range("num_attention_heads", heads, 1, MAX_HEADS)
+    dim = config.hidden_size // heads
+    scale, slopes = dim**-0.5, None
+    if config.model_type == "bloom":
+        slopes = _slopes(heads)
+    elif config.model_type == "falcon":
+        if config.new_decoder_architecture or config.multi_query:
+            kv_heads = config.num_kv_heads if config.new_decoder_architecture else 1
+        # Falcon adds the bias before it scales.
+        slopes = tuple(scale * each for each in _slopes(heads)) if config.alibi else None
+    elif config.model_type == "mpt":
+        # MPT's own code, and the engines, honour settings that transformers' port ignores.
+        own = config.attn_config.to_dict()
+        for key in ("prefix_lm", "sliding_window_size", "attn_logit_softcapping"):
+            require(own.get(key) in (None, False, -1), f"attn_config.{key}", "it is not supported")
+        kv_heads = 1 if own["attn_type"] == "multiquery_attention" else own.get("kv_n_heads", heads)
+        scale = own["softmax_scale"] or scale
+        slopes = _slopes(heads, own["alibi_bias_max"]) if own["alibi"] else None
+    return [
+        Layer(id=index, q_heads=heads, kv_heads=kv_heads, head_dim=dim, scale=scale, alibi=slopes)
+        for index in range(config.num_hidden_layers)
+    ]
