@@ -49,7 +49,7 @@ def test_an_interrupt_leaves_a_fixture_which_a_later_run_does_not_touch(
 
     incident = written(tmp_path, kv_lens=[12, 5])
     with monkeypatch.context() as patch:
-        patch.setattr(shrink.Investigation, "run", interrupted)
+        patch.setattr("pagefuzz._triage.triage.Investigation.run", interrupted)
         with pytest.raises(KeyboardInterrupt):
             run(incident, "--backend", FAULTY)
     (first,) = saved()

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from building import eager, layer, pool, row, scenario
+
 from pagefuzz._search.fuzzing import fuzz_backend
 from pagefuzz._search.options import Options
 from pagefuzz._search.results import BackendReport
+from pagefuzz._store.fixture import Fixture, save_fixture
 from pagefuzz._store.ledger import Defect, Ledger
 from pagefuzz._worker.messages import Target
 
@@ -38,6 +41,10 @@ def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window,
 """
 
 SHORT_SIGHT = "window = min(window or 40, 40)"
+WIDE_WINDOW = "window = window and window + 1"
+NARROW_WINDOW = "window = window and max(1, window - 1)"
+LAST_KEY_LOST = "kv_lens = kv_lens - ((kv_lens > 128) & (q_indptr.diff() == 1)).int()"
+THIRD_PAGE = "page_table = page_table[:, [i - (i == 2) for i in range(page_table.shape[1])]]"
 CROWDED_SCALE = "scale *= 1 + (rows > 2)"
 CROWDED_ERROR = "assert rows <= 2 or kv_lens.max() < 20, f'no room for {rows} rows'"
 WINDOW_ERROR = "assert not window or window < 8 or kv_lens.min() < 20, 'no tile for the window'"
@@ -56,8 +63,16 @@ def write_adapter(*defects, compiles_on=()):
     Path(SPEC.partition(":")[0]).write_text(source)
 
 
-def known(id, *when, **fields):
-    defaults = {"backends": (SPEC,), "checks": ("output",), "fixtures": (f"{id}.json",)}
+def batch(rows, kv_len=3, window=None):
+    step = eager(*(row(index, 1, kv_len, [index + 1]) for index in range(rows)))
+    return scenario(step, layers=[layer(head_dim=32, window=window)], pools=[pool(page_size=64)])
+
+
+def known(id, *when, case=None, failure=None, **fields):
+    """An entry, with a fixture that is of three rows unless `case` is given."""
+    fixture = Fixture(format=1, backend=SPEC, failure=failure, scenario=case or batch(3))
+    path = save_fixture(fixture, Path("known")).rename(f"{id}.json").resolve()
+    defaults = {"backends": (SPEC,), "checks": ("output",), "fixtures": (str(path),)}
     return Defect(id=id, summary="a known defect", when=when, **defaults | fields)
 
 

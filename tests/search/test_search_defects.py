@@ -8,7 +8,10 @@ from defective import (
     CROWDED_CRASH,
     CROWDED_ERROR,
     CROWDED_SCALE,
+    LAST_KEY_LOST,
     SHORT_SIGHT,
+    THIRD_PAGE,
+    WIDE_WINDOW,
     WINDOW_ERROR,
     saved,
     search,
@@ -33,6 +36,18 @@ def test_two_wrong_answers_are_two_findings_however_often_each_is_met():
     assert max(finding.duplicates for finding in report.findings) > 3
     assert saved() == sorted(finding.path for finding in report.findings)
     assert report.scenarios == 26
+
+
+def test_three_faults_are_three_findings_though_one_condition_holds_another():
+    report = search(WIDE_WINDOW, LAST_KEY_LOST, THIRD_PAGE, examples=60)
+    assert sorted(f.fixture.needs for f in report.findings) == [(), (), ("a window",)]
+    assert len({failure.diagnosis and failure.diagnosis.kind for failure in failures(report)}) == 3
+
+
+def test_a_fault_with_unlike_smallest_cases_is_one_finding():
+    # Its threshold is a product, so more heads need fewer queries.
+    report = search("scale *= 1 + (q_indptr.diff().max() * q.shape[1] > 6)", examples=40)
+    assert [failure.diagnosis.kind for failure in failures(report)] == ["wrong_scale"]
 
 
 def test_two_errors_of_one_type_in_one_function_are_two_findings_and_no_limit():

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from pagefuzz import Supports
 from pagefuzz._triage.investigation import Case, Investigation
-from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._verdict import Diagnosis, Failure, Verdict
 
 WRONG = Failure(check="output", message="wrong")
@@ -38,7 +37,7 @@ def investigated(rule, *scenarios):
     worker = RuleWorker(rule)
     worker.ran = list(scenarios[:-1])
     seen = Case(scenarios[-1], worker.run(scenarios[-1]).failures[0])
-    investigation = Investigation(worker, Supports(), KnownDefects([], {}), lambda s, f: False, 0.0)
+    investigation = Investigation(worker, Supports(), lambda s: False, lambda s, f: [], 0.0)
     return investigation.run(seen, lambda case: None), worker.runs
 
 

@@ -12,7 +12,8 @@ from pagefuzz._errors import UsageError
 from pagefuzz._report.text import replay_text
 from pagefuzz._store.fixture import fixture_paths, load_fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
-from pagefuzz._triage.replay import Outcome, Replayed, Runner, replay
+from pagefuzz._triage.replay import Outcome, Replayed, replay
+from pagefuzz._triage.runner import Runner
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec
 from pagefuzz._worker.worker import Worker
@@ -44,7 +45,7 @@ def run(arguments: Namespace) -> Exit:
             with _runner(Target(spec, arguments.device), arguments) as runner:
                 for path in paths:
                     folder = folders[path]
-                    show(spec, path, replay(runner, fixtures[path], path, ledgers[folder], folder))
+                    show(spec, path, replay(runner, fixtures[path], path, ledgers[folder]))
         except Unavailable as reason:
             if named:
                 raise UsageError(f"{spec} cannot run here: {reason}") from None

@@ -71,7 +71,7 @@ def _confirm(path: Path, fixture: Fixture, target: Target, timeout: float) -> Or
     ledger = load_ledger(folder)
     try:
         with Worker(target, timeout) as worker:
-            result, info = with_advice(replay(worker, fixture, path, ledger, folder)), worker.info
+            result, info = with_advice(replay(worker, fixture, path, ledger)), worker.info
     except Unavailable as reason:
         raise UsageError(f"{target.spec} cannot run here: {reason}") from None
     if result.failure is None:

@@ -47,9 +47,7 @@ class EdgeProbe:
         self.worker, self.supports = worker, worker.info.supports
         self._compiling, self._may_compile = _compiling_axes(self.supports), compiles
         self._plain = plain_case(narrowed(self.supports, Options(seed=0))[0])
-        self._defects = ledger.for_backend(worker.info)
-        self._steering = KnownDefects(self._defects, {})
-        worker.keep_warm_ups_off(self._steering.must_never_run)
+        self._known = KnownDefects(worker, ledger)
 
     def inside(self) -> Outcome:
         """Unless these cases work, a failure outside says nothing about an edge."""
@@ -84,13 +82,16 @@ class EdgeProbe:
         return worst._replace(detail=worst.detail + f" ({counted} passed)" * bool(right))
 
     def _outcome(self, case: Scenario, timeout: float) -> Outcome:
-        for defect in self._defects:
-            if not defect.harms_nothing_else and defect.steps_hit(case):
-                return Outcome(Result.NOT_TRIED, f"it meets the ledger's {defect.id}")
+        if self._known.is_off_limits(case):
+            return Outcome(Result.NOT_TRIED, "the ledger expects a crash or a hang")
         verdict = self.worker.run(case, explain=True, timeout=timeout)
-        verdict = self._steering.without_excused(case, verdict)
-        if verdict.failures:
-            return _failed(verdict.failures[0])
+        excuses = self._known.excuses(case, verdict.failures, self.supports)
+        if failure := next((each for each in verdict.failures if each not in excuses), None):
+            return _failed(failure)
+        for failure, defect in excuses.items():
+            # A wrong LSE or an overrun leaves the output judged.
+            if failure.check != "lse" and not failure.overrun:
+                return Outcome(Result.NOT_TRIED, f"it meets the ledger's {defect.name}")
         if verdict.out_of_memory:
             return Outcome(Result.NOT_TRIED, "it ran out of memory")
         return (

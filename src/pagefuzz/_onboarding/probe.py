@@ -16,8 +16,8 @@ from pagefuzz._onboarding.plain import Lengths, Plain
 from pagefuzz._search.options import Options
 from pagefuzz._search.sources import next_round
 from pagefuzz._shrink.trial import OutOfTime
-from pagefuzz._triage.identity import error_site
-from pagefuzz._triage.replay import Runner
+from pagefuzz._triage.runner import Runner
+from pagefuzz._triage.signature import error_site
 from pagefuzz._verdict import FATAL_CHECKS, Verdict
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import admits, refusal

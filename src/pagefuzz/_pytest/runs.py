@@ -116,7 +116,7 @@ class Replay:
         with _without_traceback():
             try:
                 with Worker(self.target, self.settings.timeout) as worker:
-                    result = replay(worker, self.fixture, self.path, load_ledger(folder), folder)
+                    result = replay(worker, self.fixture, self.path, load_ledger(folder))
             except Unavailable as reason:
                 if self.required:
                     raise UsageError(f"{spec} cannot run here: {reason}") from None

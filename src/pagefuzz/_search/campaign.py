@@ -41,16 +41,16 @@ class Campaign:
         self.worker, self.options, self.report = worker, options, report
         self.on_progress = on_progress
         self.supports, notes = narrowed(worker.info.supports, options)
-        self.known = KnownDefects(ledger.for_backend(worker.info), report.steered)
+        self.known = KnownDefects(worker, ledger)
+        report.steered, report.excused = self.known.avoided, self.known.excused
         store = FindingStore(options.regressions, report.findings)
-        self.triage = Triage(worker, self.known, store, on_progress)
+        self.triage = Triage(worker, self.known, store, on_progress, self._clock_stopped)
         report.notes += [*notes, *declared_slack(self.supports)]
         report.opt_in_made = dict.fromkeys(options.checks, 0)
         report.version, report.device = worker.info.version, worker.info.device_name
         if self.supports.graphs:
             report.graphs = "cuda" if worker.info.device == "cuda" else "recorder"
         worker.on_compile = lambda what: on_progress(f"compiling or loading: {what}")
-        worker.keep_warm_ups_off(self.known.must_never_run)
         self._opt_ins = OptIns(options.checks)
         self._running: Scenario | None = None
         self._parked = deque[Scenario]()
@@ -75,6 +75,7 @@ class Campaign:
         while self._parked and len(self.report.findings) < self.options.max_findings:
             self._submit(self._steered(self._parked.popleft()))
             self._collect()
+        self.report.notes += self.known.notes
         if self._compiling > _COMPILING_WORTH_A_NOTE:
             self.report.notes.append(
                 f"kernels were compiled for {self._compiling:.0f} s during the search; "
@@ -134,10 +135,10 @@ class Campaign:
         return "shapes" in self.supports.compiles_on or self.worker.is_ready_for(scenario)
 
     def _steered(self, drawn: Scenario) -> Scenario | None:
-        scenario = self.known.steer(self._opt_ins.added_to(drawn))
+        scenario = self.known.without_unsafe_steps(self._opt_ins.added_to(drawn))
         if not scenario and self.options.checks:
             # A known failure of an opt-in check must not cost the other checks their scenario.
-            scenario = self.known.steer(drawn)
+            scenario = self.known.without_unsafe_steps(drawn)
         return scenario if scenario and not refusal(self.supports, scenario) else None
 
     def _submit(self, scenario: Scenario | None) -> None:
@@ -215,16 +216,14 @@ class Campaign:
             raise UsageError(f"{mistake}: {failure.message}\n{advice}".rstrip())
 
     def _without_known(self, scenario: Scenario, verdict: Verdict) -> Verdict:
-        with self._clock_stopped():
-            return self.triage.without_known(scenario, verdict, self.supports)
+        return self.triage.without_known(scenario, verdict, self.supports)
 
     def _follow_up(self, scenario: Scenario, failures: Sequence[Failure]) -> None:
         if not failures:
             return
         self._reject_protocol_mistake(failures[0])
         found_after = (self.report.seconds, self.report.scenarios)
-        with self._clock_stopped():
-            finding = self.triage.follow_up(scenario, failures, self.supports, found_after)
+        finding = self.triage.follow_up(scenario, failures, self.supports, found_after)
         raised = finding and finding.fixture.failure and finding.fixture.failure.check == "error"
         if finding and raised and self.supports is self._probe.supports:
             self._narrow_to_what_runs(finding)

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from pagefuzz._search.results import BackendReport, count, headlines
 from pagefuzz._store.files import blaming
 from pagefuzz._store.fixture import file_name, fixture_paths, save_fixture
+from pagefuzz._triage.duplicates import explains
 from pagefuzz._triage.finding import Finding
-from pagefuzz._triage.identity import explains
 
 
 def total(backend: str, parts: Iterable[BackendReport]) -> BackendReport:

@@ -29,6 +29,7 @@ class BackendReport(msgspec.Struct, kw_only=True):
     covered: dict[str, int] = {}
     refused: dict[str, int] = {}
     steered: dict[str, int] = {}
+    excused: dict[str, int] = {}
     opt_in: dict[str, int] = {}
     # For each opt-in check that was asked for, how often it was made.
     opt_in_made: dict[str, int] = {}

@@ -36,6 +36,10 @@ def shrink(trial: Trial) -> Shrunk:
     return Shrunk(complete, tuple(each.name for each in known if _is_needed(trial, each)))
 
 
+def remove_features(trial: Trial) -> None:
+    _remove(trial, *features(trial.supports))
+
+
 def _is_needed(trial: Trial, feature: Feature) -> bool:
     calls = (facts for _, _, facts in all_call_facts(trial.best))
     present = not feature.condition or any(all_hold([feature.condition], each) for each in calls)
@@ -44,7 +48,7 @@ def _is_needed(trial: Trial, feature: Feature) -> bool:
 
 def _one_round(trial: Trial) -> None:
     structure.drop_parts(trial)
-    _remove(trial, *features(trial.supports))
+    remove_features(trial)
     structure.make_padding_live(trial)
     structure.compact_pools(trial)
     numbers.shorten_all_rows(trial)

@@ -1,6 +1,5 @@
 """Comparisons on the named facts of a call, such as `window > 0`. They hold no code."""
 
-import difflib
 import math
 import operator
 import re
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, get_args
 
+from pagefuzz._spelling import did_you_mean
 from pagefuzz.scenario import Supports
 from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, Facts, call_facts
 from pagefuzz.scenario._simple import one_step
@@ -61,9 +61,8 @@ def parse(text: str) -> Comparison:
     fact, symbol, _, right = match.groups()
     known = example_facts()
     if fact not in known and not fact.startswith(KNOB_PREFIX):
-        close = difflib.get_close_matches(fact, known, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"the facts are {', '.join(known)}"
-        raise ValueError(f"{text!r}: there is no fact {fact!r}; {hint}")
+        hint = did_you_mean(fact, known) or f"; the facts are {', '.join(known)}"
+        raise ValueError(f"{text!r}: there is no fact {fact!r}{hint}")
     compare, example = _OPERATORS[symbol], known.get(fact, 0)
     if isinstance(example, str | bool):
         choices = _WORDS[fact] if isinstance(example, str) else ("true", "false")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
@@ -20,6 +21,7 @@ from pagefuzz.scenario._types import Record
 
 LEDGER_NAME = "ledger.toml"
 FORMAT = 1
+SHIPPED = Path(__file__).parents[1] / "regressions"
 
 
 class Defect(Record, frozen=True, kw_only=True):
@@ -28,11 +30,14 @@ class Defect(Record, frozen=True, kw_only=True):
     backends: tuple[str, ...]
     checks: tuple[Check, ...]
     when: tuple[str, ...]
+    # Relative to the ledger in its file, and resolved once it is loaded.
     fixtures: tuple[str, ...] = ()
     versions: str = ""
     architectures: tuple[str, ...] = ()
     intermittent: bool = False
     never_run: bool = False
+    # Shows a `never_run` defect without harm, so that the entry can expire.
+    canary: str | None = None
     max_overrun: Annotated[int, msgspec.Meta(ge=1)] | None = None
     # For readers only: why the input is valid, and where the defect is reported.
     contract: str = ""
@@ -47,8 +52,8 @@ class Defect(Record, frozen=True, kw_only=True):
             cause = f"{self.versions!r} is not a range such as '>=2.7,<2.9' or '==2.8.3'"
             raise BadField(f"versions: {cause}") from None
         for index, name in enumerate(self.architectures):
-            cause = f"{name!r} would match no device; write cpu, or as in sm90"
-            require(re.fullmatch(r"cpu|sm\d+", name), f"architectures[{index}]", cause)
+            cause = f"{name!r} would match no device; write cpu, or as in sm90 or gfx942"
+            require(re.fullmatch(r"cpu|sm\d+|gfx[\da-f]+", name), f"architectures[{index}]", cause)
         for index, comparison in enumerate(self.when):
             try:
                 conditions.parse(comparison)
@@ -58,11 +63,20 @@ class Defect(Record, frozen=True, kw_only=True):
         require(self.fixtures or self.never_run, "fixtures", cause)
         cause = 'it needs checks = ["guards"]'
         require(not self.max_overrun or self.checks == ("guards",), "max_overrun", cause)
+        require(not self.canary or self.never_run, "canary", "it needs never_run = true")
 
     @property
-    def harms_nothing_else(self) -> bool:
-        """Such calls still run, and all else that they do is judged."""
-        return not self.never_run and (self.checks == ("lse",) or bool(self.max_overrun))
+    def evidence(self) -> tuple[str, ...]:
+        """The fixtures that tell whether the defect is still there."""
+        return tuple(filter(None, [self.canary])) if self.never_run else self.fixtures
+
+    def lists(self, fixture: Path) -> bool:
+        return str(fixture.resolve()) in (*self.fixtures, self.canary)
+
+    def is_unsafe_on(self, device: str) -> bool:
+        """Only then are steps kept from running. After a crash on a CPU, a restart is cheap."""
+        crashes_gpu = "crash" in self.checks and device != "cpu"
+        return self.never_run or "hang" in self.checks or crashes_gpu
 
     def covers(self, failure: Failure) -> bool:
         if self.max_overrun:
@@ -108,28 +122,48 @@ class _DefectOfBackend(Defect, frozen=True, kw_only=True):
 
 class Ledger(Record, frozen=True, kw_only=True):
     format: Literal[1] = 1
+    # Whether the entries that are installed with pagefuzz apply too.
+    shipped: bool = True
     defects: tuple[Defect, ...] = msgspec.field(default=(), name="defect")
 
     def for_backend(self, backend: BackendInfo) -> list[Defect]:
         return [defect.of(backend) for defect in self.defects if defect.applies_to(backend)]
 
 
-def load_ledger(folder: Path) -> Ledger:
+def load_ledger(*folders: Path) -> Ledger:
+    """The folders' entries, then the installed ones. The first with an id stands."""
+    own = [_read(folder) for folder in folders if (folder / LEDGER_NAME).exists()]
+    wants_all = all(ledger.shipped for ledger in own)
+    # What may take a GPU down stays off in any case.
+    shipped = [each for each in _read(SHIPPED).defects if wants_all or each.never_run]
+    defects: dict[str, Defect] = {}
+    for defect in (*(each for ledger in own for each in ledger.defects), *shipped):
+        defects.setdefault(defect.id, defect)
+    return Ledger(defects=tuple(defects.values()))
+
+
+def _read(folder: Path) -> Ledger:
     path = folder / LEDGER_NAME
-    if not path.exists():
-        return Ledger()
     table = read_table(path)
     require_format(path, table, FORMAT)
+
+    def resolved(name: str, field: str) -> str:
+        require((folder / name).is_file(), field, f"{name} does not exist in {folder}")
+        return str((folder / name).resolve())
+
     with blaming(path):
         ledger = convert(table, Ledger)
-        first: dict[str, int] = {}
+        defects: dict[str, Defect] = {}
         for index, defect in enumerate(ledger.defects):
-            is_new = first.setdefault(defect.id, index) == index
-            require(is_new, f"defect[{index}].id", f"two defects have the id {defect.id!r}")
-            for name in defect.fixtures:
-                exists = (folder / name).is_file()
-                require(exists, f"defect[{index}].fixtures", f"{name} does not exist in {folder}")
-    return ledger
+            field = f"defect[{index}]"
+            is_new = defect.id not in defects
+            require(is_new, f"{field}.id", f"two defects have the id {defect.id!r}")
+            defects[defect.id] = replace(
+                defect,
+                fixtures=tuple(resolved(name, f"{field}.fixtures") for name in defect.fixtures),
+                canary=defect.canary and resolved(defect.canary, f"{field}.canary"),
+            )
+    return replace(ledger, defects=tuple(defects.values()))
 
 
 def ledger_folder_of(fixture: Path) -> Path:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from pagefuzz._store.fixture import Fixture, file_name, save_fixture
+from pagefuzz._triage.duplicates import explains
 from pagefuzz._triage.finding import Finding
-from pagefuzz._triage.identity import explains
 
 
 class FindingStore:

@@ -13,8 +13,8 @@ from pagefuzz._shrink.shrink import Shrunk, shrink
 from pagefuzz._shrink.structure import drop_chunks
 from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable, outgrows
 from pagefuzz._store.fixture import FORMAT, Fixture, Recurrence
-from pagefuzz._triage.identity import is_like
-from pagefuzz._triage.known_defects import KnownDefects
+from pagefuzz._triage.recognition import recognise
+from pagefuzz._triage.signature import Signature, is_like, symptom
 from pagefuzz._verdict import FATAL_CHECKS, Explain, Failure
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz._worker.worker import MANY_SPARES, Worker, decoded
@@ -60,19 +60,19 @@ class Investigation:
         self,
         worker: Worker,
         supports: Supports,
-        steering: KnownDefects,
-        is_known: Callable[[Scenario, Failure], bool],
+        is_off_limits: Callable[[Scenario], bool],
+        suspects: Callable[[Scenario, Failure], Sequence[Signature]],
         slowest_pass: float,
     ) -> None:
         self.worker, self.supports = worker, supports
-        self.is_off_limits, self.is_known = steering.is_off_limits, is_known
-        self.without_excused = steering.without_excused
+        self.is_off_limits, self.suspects = is_off_limits, suspects
         # Each hang costs its whole clock, so only the result is run on the real one.
         self.short_clock = min(worker.timeout, max(0.5, 4 * slowest_pass))
 
     def run(self, seen: Case, on_confirmed: Callable[[Case], None]) -> Case:
         """Call it straight after the failure, while the worker still knows what ran before."""
         self.wanted, earlier = seen.failure, self.worker.history()[:-1]
+        self.lookalikes = self.suspects(seen.scenario, seen.failure)
         self.seconds = SHRINK_SECONDS.get(seen.failure.check, DEFAULT_SHRINK_SECONDS)
         self.worker.keep_spares(MANY_SPARES if seen.failure.check in FATAL_CHECKS else 2)
         try:
@@ -90,6 +90,18 @@ class Investigation:
         finally:
             self.worker.refresh()
             self.worker.keep_spares(0)
+
+    def known_defect(self, shrunk: Case) -> Signature | None:
+        """A failure that was not recognised as it was seen may be once it is small."""
+        scenario, failure = shrunk.scenario, shrunk.failure
+        suspects = self.suspects(scenario, failure)
+        if match := next((each for each in suspects if each.explains(scenario, failure)), None):
+            return match
+        if shrunk.preceded_by or shrunk.intermittent:
+            return None
+        off_limits = self.is_off_limits
+        seen = recognise(self.worker, self.supports, off_limits, suspects, scenario, failure)
+        return seen.defect
 
     def _diagnosed(self, case: Case) -> Case:
         """So small a case may fit a guess by chance, or several. Other data tells."""
@@ -132,17 +144,33 @@ class Investigation:
     def _most_runs(self) -> int:
         return {"hang": 1, "crash": 5}.get(self.wanted.check, _RECURRENCE_RUNS)
 
-    def _failure(
-        self, scenario: Scenario, *, explain: Explain = False, timeout: float | None = None
-    ) -> Failure | None:
-        verdict = self.without_excused(scenario, self.worker.run(scenario, explain, timeout))
+    def _failure(self, scenario: Scenario, explain: Explain = False) -> Failure | None:
+        verdict = self.worker.run(scenario, explain)
         if not verdict.checked:
             raise Untestable
+        return next((each for each in verdict.failures if is_like(self.wanted, each)), None)
+
+    def _candidate_failure(self, scenario: Scenario, timeout: float | None) -> Failure | None:
+        """A candidate that fails in another way says nothing about this failure."""
+        verdict = self.worker.run(scenario, False, timeout)
         alike = (failure for failure in verdict.failures if is_like(self.wanted, failure))
-        found = next((each for each in alike if not self.is_known(scenario, each)), None)
-        if verdict.failures and not found and not explain:
+        found = next((each for each in alike if not self._has_slipped(scenario, each)), None)
+        # An overrun of the backend's own tensor leaves all else judged.
+        passed = verdict.checked and all(each.overrun for each in verdict.failures)
+        if not (found or passed):
             raise Untestable
         return found
+
+    def _has_slipped(self, scenario: Scenario, failure: Failure) -> bool:
+        """Whether a candidate may show a known defect, in place of the one being shrunk."""
+        suspects = self.suspects(scenario, failure)
+        if not suspects or any(each not in self.lookalikes for each in suspects):
+            return bool(suspects)
+        # It was seen inside these defects' conditions, so only a diagnosis tells it from them.
+        diagnosed = self.worker.run(scenario, True).failures
+        seen = next((each for each in diagnosed if is_like(failure, each)), failure)
+        has_changed = self.wanted.diagnosis and symptom(seen) != symptom(self.wanted)
+        return bool(has_changed) or any(each.explains(scenario, seen) for each in suspects)
 
     def _start_after(self, earlier: Sequence[Scenario]) -> None:
         self.worker.refresh()
@@ -157,7 +185,7 @@ class Investigation:
         while runs < (steady if len(failures) == runs else self._most_runs()):
             runs += 1
             try:
-                failure = self._failure(case.scenario, explain=False if failures else explain)
+                failure = self._failure(case.scenario, False if failures else explain)
                 failures += filter(None, [failure])
             except Untestable:
                 continue
@@ -168,7 +196,7 @@ class Investigation:
 
     def _fails_after(self, earlier: Sequence[Scenario], scenario: Scenario) -> bool:
         self._start_after(earlier)
-        verdict = self.without_excused(scenario, self.worker.run(scenario))
+        verdict = self.worker.run(scenario)
         return any(is_like(self.wanted, each) for each in verdict.failures)
 
     def _twin_history(self, twin: Twin, scenario: Scenario) -> list[Scenario]:
@@ -224,7 +252,7 @@ class Investigation:
                 raise Untestable
             if isolated:
                 self._start_after(earlier)
-            runs = (self._failure(scenario, timeout=timeout) for _ in range(tries))
+            runs = (self._candidate_failure(scenario, timeout) for _ in range(tries))
             return next(filter(None, runs), None)
 
         def history_of(scenario: Scenario) -> list[Scenario]:

@@ -1,82 +1,165 @@
-"""Keeps the search off known defects, so that one does not hide the next."""
+"""The ledger's entries for one backend, each trusted only while its own fixtures still fail."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from pagefuzz._store.conditions import all_hold
-from pagefuzz._store.ledger import Defect
+from pagefuzz._store.fixture import Fixture, load_fixture
+from pagefuzz._store.ledger import Defect, Ledger
 from pagefuzz._triage.finding import Finding
-from pagefuzz._triage.identity import facts_at
-from pagefuzz._verdict import Failure, Verdict
-from pagefuzz.scenario import Scenario
+from pagefuzz._triage.recognition import recognise
+from pagefuzz._triage.runner import Runner, run_fixture
+from pagefuzz._triage.signature import (
+    DIAGNOSED_CHECKS,
+    Signature,
+    error_words,
+    follows_from,
+    meets,
+    symptom,
+)
+from pagefuzz._verdict import Failure
+from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._facts import Facts, all_call_facts
+from pagefuzz.scenario._supports import refusal
 
-Conditions = list[tuple[str, Callable[[Facts], bool]]]
+Conditions = dict[str, Callable[[Facts], bool]]
 
 
 class KnownDefects:
-    def __init__(self, defects: list[Defect], tally: dict[str, int]) -> None:
-        self._never = _conditions(each for each in defects if each.never_run)
-        self._let_pass = [each for each in defects if each.harms_nothing_else]
-        self._dropped = _conditions(each for each in defects if not each.harms_nothing_else)
-        self._found: Conditions = []
-        self._tally = tally
+    """An entry's fixtures are run when it first matters, since each may cost a compile."""
+
+    def __init__(self, runner: Runner, ledger: Ledger) -> None:
+        self._runner = runner
+        self.defects = {defect.id: defect for defect in ledger.for_backend(runner.info)}
+        # Scenarios that lost steps, and failures that were recognised, by defect.
+        self.avoided, self.excused = Counter[str](), Counter[str]()
+        self.notes: list[str] = []
+        self._signatures: dict[str, Signature] = {}
+        self._unsafe: Conditions = {
+            name: defect.is_met_by
+            for name, defect in self.defects.items()
+            if defect.is_unsafe_on(runner.info.device)
+        }
+        self._found: Conditions = {}
+        runner.keep_warm_ups_off(self.must_never_run)
 
     def avoid(self, finding: Finding, condition: tuple[str, ...]) -> None:
         """For crashes and hangs, which are too slow to meet again and again."""
-        self._found.append((Path(finding.path).name, partial(all_hold, condition)))
+        self._found[Path(finding.path).name] = partial(all_hold, condition)
+
+    def forget(self, names: set[str], scenario: Scenario) -> list[str]:
+        """Drops these entries and those that would keep the scenario from running. Names them."""
+        dropped = sorted(names | {name for _, name in _hits(scenario, self._unsafe)})
+        for name in dropped:
+            del self.defects[name]
+            self._unsafe.pop(name, None)
+        return dropped
 
     def is_off_limits(self, scenario: Scenario) -> bool:
-        return bool(_hits(scenario, self._dropped))
-
-    def without_excused(
-        self, scenario: Scenario, verdict: Verdict, *, counted: bool = False
-    ) -> Verdict:
-        excuses = [(failure, self._excuse(scenario, failure)) for failure in verdict.failures]
-        if counted:
-            for name in sorted({defect.id for _, defect in excuses if defect}):
-                self._count(f"{name} (run, and let pass)")
-        kept = tuple(failure for failure, defect in excuses if not defect)
-        unjudged = sum(failure.check == "lse" for failure, defect in excuses if defect)
-        return replace(verdict, failures=kept, lse_calls=verdict.lse_calls - unjudged)
-
-    def _excuse(self, scenario: Scenario, failure: Failure) -> Defect | None:
-        for defect in self._let_pass:
-            calls = facts_at(scenario, failure) if defect.covers(failure) else ()
-            if any(map(defect.is_met_by, calls)):
-                return defect
-        return None
-
-    def _count(self, name: str) -> None:
-        self._tally[name] = self._tally.get(name, 0) + 1
+        return bool(_hits(scenario, self._unsafe))
 
     def must_never_run(self, scenario: Scenario) -> bool:
-        return bool(_hits(scenario, self._never))
+        never = {name: met for name, met in self._unsafe.items() if self.defects[name].never_run}
+        return bool(_hits(scenario, never))
 
-    def steer(self, scenario: Scenario) -> Scenario | None:
-        """Drops the steps that meet a defect's condition. None if no step is left."""
+    def without_unsafe_steps(self, scenario: Scenario) -> Scenario | None:
+        """None if no step is left."""
         counted: set[str] = set()
-        while scenario.steps and (hits := _hits(scenario, self._dropped + self._found)):
+        while scenario.steps and (hits := _hits(scenario, self._unsafe | self._found)):
             counted |= {name for _, name in hits}
             dropped = {step for step, _ in hits}
             kept = (step for index, step in enumerate(scenario.steps) if index not in dropped)
             scenario = replace(scenario, steps=tuple(kept))
-        for name in sorted(counted):
-            self._count(name)
+        self.avoided.update(sorted(counted))
         return scenario if scenario.steps else None
 
+    def forbidding(self, scenario: Scenario) -> str | None:
+        """The entry that says never to run it."""
+        met = {name for _, name in _hits(scenario, self._unsafe) if self.defects[name].never_run}
+        for name in met:
+            self.signature(self.defects[name])
+        return min(met & self._unsafe.keys(), default=None)
 
-def _conditions(defects: Iterable[Defect]) -> Conditions:
-    return [(defect.id, defect.is_met_by) for defect in defects]
+    def confirm(self) -> None:
+        """Checks the entries that have kept steps from running."""
+        for name in [name for name in self._unsafe if name in self.avoided]:
+            self.signature(self.defects[name])
+
+    def excuses(
+        self, scenario: Scenario, failures: Sequence[Failure], supports: Supports
+    ) -> dict[Failure, Signature]:
+        """Those of the failures that are recognised as an entry's defect."""
+        found: dict[Failure, Signature] = {}
+        for failure in failures:
+            defect = next((each for f, each in found.items() if follows_from(f, failure)), None)
+            if not defect:
+                suspects, off_limits = self.suspects(scenario, failure), self.is_off_limits
+                seen = recognise(self._runner, supports, off_limits, suspects, scenario, failure)
+                defect = seen.defect
+            if defect:
+                found[failure] = defect
+        return found
+
+    def suspects(self, scenario: Scenario, failure: Failure) -> list[Signature]:
+        met = (d for d in self.defects.values() if meets(d.covers, d.is_met_by, scenario, failure))
+        signatures = map(self.signature, met)
+        return [s for s in signatures if s.symptoms and s.may_explain(scenario, failure)]
+
+    def signature(self, defect: Defect) -> Signature:
+        """It has no symptom, and so explains nothing, if none of the entry's fixtures shows it."""
+        if defect.id not in self._signatures:
+            fixtures = [load_fixture(Path(each)) for each in defect.evidence]
+            symptoms = {symptom(each) for each in self._shown(defect, fixtures)}
+            recurs = not (defect.intermittent or any(each.preceded_by for each in fixtures))
+            self._signatures[defect.id] = Signature(
+                defect.id, defect.covers, defect.is_met_by, symptoms, recurs
+            )
+            if not symptoms and defect.evidence:
+                self._unsafe.pop(defect.id, None)
+                self.notes.append(
+                    f"the ledger's {defect.id} excuses nothing, since no fixture of it fails here "
+                    "as it did; if the defect is fixed, end its `versions`"
+                )
+        return self._signatures[defect.id]
+
+    def _shown(self, defect: Defect, fixtures: list[Fixture]) -> Iterator[Failure]:
+        for fixture in fixtures:
+            if any(refusal(self._runner.info.supports, each) for each in fixture.scenarios):
+                continue
+            if not defect.never_run and any(map(self.must_never_run, fixture.scenarios)):
+                continue
+            verdict = run_fixture(self._runner, fixture, defect.intermittent)
+            if verdict.out_of_memory and fixture.failure:
+                # That says nothing about the defect, so the record stands.
+                yield fixture.failure
+            yield from (each for each in verdict.failures if is_as_recorded(defect, fixture, each))
+
+
+def is_as_recorded(defect: Defect, fixture: Fixture, failure: Failure) -> bool:
+    """Whether an entry's fixture still shows that defect, and not one that has taken its place."""
+    recorded = fixture.failure
+    if not defect.covers(failure):
+        return False
+    if recorded is None or defect.intermittent or fixture.intermittent:
+        return True
+    if recorded.check == failure.check == "error":
+        # Not the place, which moves whenever the file is edited.
+        return error_words(recorded) == error_words(failure)
+    if not (recorded.diagnosis and failure.check in DIAGNOSED_CHECKS):
+        return True
+    # A record that lacks the query's position cannot tell on which side of it a key was.
+    seen = failure if recorded.position is not None else replace(failure, position=None)
+    return symptom(seen) == symptom(recorded) or failure.check not in (recorded.check, "lse")
 
 
 def _hits(scenario: Scenario, conditions: Conditions) -> set[tuple[int, str]]:
     return {
         (step, name)
         for step, _, facts in (all_call_facts(scenario) if conditions else ())
-        for name, is_met_by in conditions
+        for name, is_met_by in conditions.items()
         if is_met_by(facts)
     }

@@ -1,32 +1,20 @@
 """Runs a fixture again, and says what the result means given the ledger."""
 
-import difflib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
-from typing import Protocol
 
 from pagefuzz._errors import UsageError
+from pagefuzz._spelling import closest
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._store.ledger import Defect, Ledger
-from pagefuzz._verdict import Failure, Verdict
+from pagefuzz._triage.known_defects import KnownDefects, is_as_recorded
+from pagefuzz._triage.runner import Runner, run_fixture
+from pagefuzz._triage.signature import follows_from
+from pagefuzz._verdict import Failure
 from pagefuzz._worker.messages import BackendInfo
-from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._supports import refusal
-
-# An intermittent failure is missed with a chance of about e^-7.
-_RUNS_PER_EXPECTED_FAILURE = 7
-
-
-class Runner(Protocol):
-    info: BackendInfo
-
-    def refresh(self) -> None: ...
-
-    def keep_warm_ups_off(self, is_off_limits: Callable[[Scenario], bool]) -> None: ...
-
-    def run(self, scenario: Scenario, explain: bool = False) -> Verdict: ...
 
 
 class Outcome(Enum):
@@ -35,6 +23,7 @@ class Outcome(Enum):
     KNOWN = "failed as the ledger expects"
     UNEXPECTEDLY_PASSED = "passed, but the ledger expects a failure"
     SKIPPED = "skipped"
+    UNJUDGED = "could not be judged"
 
 
 @dataclass(frozen=True)
@@ -44,20 +33,15 @@ class Replayed:
     failure: Failure | None = None
 
 
-def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger, folder: Path) -> Replayed:
-    """`folder` holds the ledger, whose entries name fixtures relative to it."""
+def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger) -> Replayed:
     ignored = list(_ignored_knobs(fixture, path, runner.info))
-    listing = {
-        each.id: each
-        for each in ledger.defects
-        if path.resolve() in ((folder / name).resolve() for name in each.fixtures)
-    }
-    result = _judged(runner, fixture, ledger.for_backend(runner.info), listing.keys())
-    if result.outcome is Outcome.SKIPPED:
+    result = _judged(runner, fixture, path, KnownDefects(runner, ledger))
+    if result.outcome in (Outcome.SKIPPED, Outcome.UNJUDGED):
         return result
     remarks: list[str | None] = [result.detail, *ignored]
     if result.outcome is not Outcome.PASSED:
-        remarks += [_slip(each, fixture, runner.info) for each in listing.values()]
+        listing = (each for each in ledger.defects if each.lists(path))
+        remarks += [_mismatch(each, fixture, runner.info) for each in listing]
     return replace(result, detail="; ".join(filter(None, remarks)))
 
 
@@ -65,14 +49,13 @@ def _ignored_knobs(fixture: Fixture, path: Path, backend: BackendInfo) -> Iterat
     """Another backend's knobs are left aside, but in a case that a person wrote may be a typo."""
     declared, given = backend.supports.knobs.keys(), fixture.scenario.knobs.keys()
     for name in sorted(given - declared):
-        close = difflib.get_close_matches(name, declared - given, n=1, cutoff=0.8)
-        if close and fixture.failure is None:
-            cause = f"{backend.name} has no such knob; did you mean {close[0]}?"
+        if fixture.failure is None and (close := closest(name, declared - given)):
+            cause = f"{backend.name} has no such knob; did you mean {close}?"
             raise UsageError(f"{path}: knobs.{name}: {cause}")
         yield f"the backend has no knob {name}, so it was left aside"
 
 
-def _slip(defect: Defect, fixture: Fixture, backend: BackendInfo) -> str | None:
+def _mismatch(defect: Defect, fixture: Fixture, backend: BackendInfo) -> str | None:
     """Why an entry that lists this fixture may not do what its author meant."""
     if not defect.applies_to(backend):
         scope = (", ".join(defect.backends), defect.versions, ", ".join(defect.architectures))
@@ -84,45 +67,34 @@ def _slip(defect: Defect, fixture: Fixture, backend: BackendInfo) -> str | None:
     return None
 
 
-def _judged(
-    runner: Runner, fixture: Fixture, defects: list[Defect], listed_by: Collection[str]
-) -> Replayed:
+def _judged(runner: Runner, fixture: Fixture, path: Path, known: KnownDefects) -> Replayed:
+    own = [defect for defect in known.defects.values() if defect.lists(path)]
+    is_canary = any(defect.never_run and defect.canary == str(path.resolve()) for defect in own)
     for scenario in fixture.scenarios:
         if refused := refusal(runner.info.supports, scenario):
             return Replayed(Outcome.SKIPPED, f"the backend does not take {refused}")
-        for defect in defects:
-            if defect.never_run and defect.steps_hit(scenario):
-                return Replayed(Outcome.SKIPPED, f"the ledger says never to run {defect.id}")
+        if not is_canary and (forbidding := known.forbidding(scenario)):
+            return Replayed(Outcome.SKIPPED, f"the ledger says never to run {forbidding}")
 
-    own = [defect for defect in defects if defect.id in listed_by]
-    runner.keep_warm_ups_off(lambda case: any(d.never_run and d.steps_hit(case) for d in defects))
-    verdict = _run(runner, fixture)
-    if not verdict.checked:
-        return Replayed(Outcome.SKIPPED, verdict.refusal or "out of memory")
-    # Another backend's fixture may meet one of this backend's known defects too.
-    met = own + [defect for defect in defects if defect.steps_hit(fixture.scenario)]
-    for failure in verdict.failures:
-        if not any(defect.covers(failure) for defect in met):
-            return Replayed(Outcome.FAILED, failure=failure)
-    # Another defect's failure must not hide that the fixture's own is gone.
+    runner.refresh()
+    verdict = run_fixture(runner, fixture, any(defect.intermittent for defect in own))
+    if verdict.out_of_memory:
+        return Replayed(Outcome.UNJUDGED, f"it ran out of memory: {verdict.shortage}")
+    if verdict.refusal:
+        return Replayed(Outcome.SKIPPED, verdict.refusal)
+    shown = {f: d for d in own for f in verdict.failures if is_as_recorded(d, fixture, f)}
+    # Another known defect may strike the same fixture.
+    others = [f for f in verdict.failures if not any(follows_from(each, f) for each in shown)]
+    excuses = known.excuses(fixture.scenario, others, runner.info.supports)
+    if unexcused := next((each for each in others if each not in excuses), None):
+        differs = [f"this is not the failure that {defect.id} records" for defect in own]
+        return Replayed(Outcome.FAILED, "; ".join(differs), unexcused)
     for defect in own:
-        if not defect.intermittent and not any(map(defect.covers, verdict.failures)):
+        is_shown = any(is_as_recorded(defect, fixture, each) for each in verdict.failures)
+        if not (is_shown or (defect.intermittent and known.signature(defect).symptoms)):
             advice = f"if {defect.id} is fixed, end its `versions` before {runner.info.version}"
             return Replayed(Outcome.UNEXPECTEDLY_PASSED, advice)
-    for defect in met:
-        if known := next(filter(defect.covers, verdict.failures), None):
-            return Replayed(Outcome.KNOWN, f"{defect.id}: {defect.summary}", known)
+    defects = shown or {failure: known.defects[each.name] for failure, each in excuses.items()}
+    for failure, defect in defects.items():
+        return Replayed(Outcome.KNOWN, f"{defect.id}: {defect.summary}", failure)
     return Replayed(Outcome.PASSED)
-
-
-def _run(runner: Runner, fixture: Fixture) -> Verdict:
-    runner.refresh()
-    for earlier in fixture.preceded_by:
-        runner.run(earlier)
-    seen = fixture.intermittent
-    runs = _RUNS_PER_EXPECTED_FAILURE * seen.runs // max(1, seen.failed) if seen else 1
-    for _ in range(max(1, min(runs, 1000))):
-        verdict = runner.run(fixture.scenario, explain=True)
-        if verdict.failures or not verdict.checked:
-            break
-    return verdict

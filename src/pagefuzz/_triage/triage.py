@@ -1,24 +1,30 @@
-"""Decides what a search's failure is: a known defect, a duplicate or a new finding."""
+"""Decides what a failure is: one of the ledger's defects, a duplicate or a new finding."""
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
+from pagefuzz._triage.duplicates import RACE, condition_of, signature_of
 from pagefuzz._triage.finding import Finding
 from pagefuzz._triage.finding_store import FindingStore
-from pagefuzz._triage.identity import RACE, condition_of, may_explain
 from pagefuzz._triage.investigation import Case, Investigation
 from pagefuzz._triage.known_defects import KnownDefects
+from pagefuzz._triage.recognition import Recognition, recognise
+from pagefuzz._triage.signature import UNDIAGNOSED, Signature, symptom
 from pagefuzz._verdict import Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._simple import one_step
 
-# Which lookalikes of a finding are shrunk too, in case one of them is another defect.
+# Which duplicates of a finding are shrunk too, in case one of them is another defect.
 _RECHECKED_DUPLICATES = (3, 12, 48)
 
 
 class Triage:
-    """Its methods may run scenarios, so the worker must be idle, and the search's clock stopped."""
+    """Its methods run scenarios, so the worker must be idle."""
 
     def __init__(
         self,
@@ -26,16 +32,30 @@ class Triage:
         known: KnownDefects,
         store: FindingStore,
         on_progress: Callable[[str], None],
+        clock_stopped: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        self.worker, self.known, self.store, self.on_progress = worker, known, store, on_progress
+        self.worker, self.known, self.store = worker, known, store
+        self.on_progress, self.clock_stopped = on_progress, clock_stopped
         self._slowest_pass = 0.0
+        self._signatures: dict[str, Signature] = {}
 
     def without_known(self, scenario: Scenario, verdict: Verdict, supports: Supports) -> Verdict:
-        """Call it on every verdict. It takes out the failures that are the ledger's defects."""
-        verdict = self.known.without_excused(scenario, verdict, counted=True)
-        if not verdict.failures:
+        """Call it on every verdict. A call whose failure is excused does not count as judged."""
+        with self.clock_stopped():
+            self.known.confirm()
+            for failure in verdict.failures:
+                self.known.suspects(scenario, failure)
+        excuses = self.known.excuses(scenario, verdict.failures, supports)
+        self.known.excused.update(each.name for each in excuses.values())
+        kept = tuple(failure for failure in verdict.failures if failure not in excuses)
+        if not kept:
             self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
-        return verdict
+        return replace(
+            verdict,
+            failures=kept,
+            calls=verdict.calls - sum(failure.check == "output" for failure in excuses),
+            lse_calls=verdict.lse_calls - sum(failure.check == "lse" for failure in excuses),
+        )
 
     def follow_up(
         self,
@@ -45,27 +65,69 @@ class Triage:
         found_after: tuple[float, int],
     ) -> Finding | None:
         """The new finding, if there is one. `found_after` is (seconds, scenarios)."""
-        for failure in failures:
-            if not self._explanation(scenario, failure):
-                return self._investigate(Case(scenario, failure), supports, found_after, True)
-        known = self._explanation(scenario, failures[0])
-        assert known is not None
-        known.duplicates += 1
-        restart_is_slow = failures[0].check == "crash" and self.worker.info.device != "cpu"
-        if restart_is_slow and known.duplicates == 2:
-            self.known.avoid(known, known.condition)
-        cheap = known.shrink_seconds < 5 and known.fixture.shrunk and not known.fixture.intermittent
-        if known.duplicates in _RECHECKED_DUPLICATES and cheap:
+        unsuspected = (each for each in failures if not self._lookalikes(scenario, each))
+        failure = next(unsuspected, failures[0])
+        known, seen = self._duplicated(scenario, failure, supports)
+        if known:
+            known.duplicates += 1
+            restart_is_slow = failure.check == "crash" and self.worker.info.device != "cpu"
+            if restart_is_slow and known.duplicates == 2:
+                self.known.avoid(known, known.condition)
+            is_cheap = known.shrink_seconds < 5 and _is_steady(known)
+            if not (is_cheap and known.duplicates in _RECHECKED_DUPLICATES):
+                return None
             known.duplicates -= 1
-            return self._investigate(Case(scenario, failures[0]), supports, found_after, False)
-        return None
+        with self.clock_stopped():
+            case = Case(seen.scenario, seen.failure)
+            return self._investigate(case, supports, found_after, may_be=known)
 
-    def _explanation(self, scenario: Scenario, failure: Failure) -> Finding | None:
-        return next((f for f in self.store.findings if may_explain(f, scenario, failure)), None)
+    def shrink(self, given: Case) -> None:
+        """For a case that the user gave, which may be of a defect that the ledger knows."""
+        scenario, supports = given.scenario, self.worker.info.supports
+        shown = self.known.excuses(scenario, [given.failure], supports).values()
+        names = self.known.forget({each.name for each in shown}, scenario)
+        simplest = one_step(supports)
+        if given.failure.check == "hang" and not self.known.is_off_limits(simplest):
+            self.without_known(simplest, self.worker.run(simplest), supports)
+        if (finding := self._investigate(given, supports)) and names:
+            finding.advice = f"It meets the condition of a known defect: {', '.join(names)}."
+
+    def _signature(self, finding: Finding) -> Signature:
+        return self._signatures.setdefault(finding.path, signature_of(finding))
+
+    def _lookalikes(self, scenario: Scenario, failure: Failure) -> list[Finding]:
+        return [
+            each
+            for each in self.store.findings
+            if self._signature(each).may_explain(scenario, failure)
+            or (each.condition == RACE and scenario.overlap)
+        ]
+
+    def _duplicated(
+        self, scenario: Scenario, failure: Failure, supports: Supports
+    ) -> tuple[Finding | None, Recognition]:
+        lookalikes = self._lookalikes(scenario, failure)
+        if unsteady := [each for each in lookalikes if not _is_steady(each)]:
+            return unsteady[0], Recognition(None, scenario, failure)
+        suspects = list(map(self._signature, lookalikes))
+        off_limits = self.known.is_off_limits
+        seen = recognise(self.worker, supports, off_limits, suspects, scenario, failure)
+        if seen.defect:
+            return lookalikes[suspects.index(seen.defect)], seen
+        # Two defects at once fit no diagnosis.
+        lookalikes = self._lookalikes(seen.scenario, seen.failure)
+        at_once = len(lookalikes) + len(self.known.suspects(seen.scenario, seen.failure))
+        is_mix = lookalikes and at_once > 1 and symptom(seen.failure) == UNDIAGNOSED
+        return lookalikes[0] if is_mix else None, seen
 
     def _investigate(
-        self, seen: Case, supports: Supports, found_after: tuple[float, int], avoid_known: bool
+        self,
+        seen: Case,
+        supports: Supports,
+        found_after: tuple[float, int] = (0.0, 0),
+        may_be: Finding | None = None,
     ) -> Finding | None:
+        """Shrinks it without letting it turn into a known defect, other than `may_be`."""
         started, info = time.monotonic(), self.worker.info
         self.on_progress(f"shrinking a failed `{seen.failure.check}` check")
         finding = Finding(path="", fixture=seen.as_fixture(info))
@@ -82,22 +144,46 @@ class Triage:
             if previous != finding.path:
                 self.store.discard(previous)
 
-        def is_known(scenario: Scenario, failure: Failure) -> bool:
-            return avoid_known and bool(self._explanation(scenario, failure))
+        def suspects(scenario: Scenario, failure: Failure) -> list[Signature]:
+            found = (each for each in self._lookalikes(scenario, failure) if each is not may_be)
+            return [*self.known.suspects(scenario, failure), *map(self._signature, found)]
 
         investigation = Investigation(
-            self.worker, supports, self.known, is_known, self._slowest_pass
+            self.worker, supports, self.known.is_off_limits, suspects, self._slowest_pass
         )
         # Saved at once, so that an interrupt or a lost machine loses nothing.
         save(seen)
+        defect = None
         try:
-            save(investigation.run(seen, save))
+            save(case := investigation.run(seen, save))
+            defect = investigation.known_defect(case)
         finally:
             finding.shrink_seconds = time.monotonic() - started
-            standing = self.store.add(finding)
+            standing = None if defect else self.store.add(finding)
+        if defect:
+            self._fold(finding, defect, seen.failure)
+        elif standing is not finding and standing:
+            self._signature(standing).symptoms.add(symptom(seen.failure))
         # A race or a wild write hits anything, so it would come back as one finding after another.
         wild = seen.failure.check == "guards" and info.device != "cpu"
         is_new = standing is finding
-        if wild or (is_new and (seen.failure.check == "hang" or finding.condition == RACE)):
+        is_costly = is_new and (seen.failure.check == "hang" or finding.condition == RACE)
+        if standing and (wild or is_costly):
             self.known.avoid(standing, finding.condition)
         return finding if is_new else None
+
+    def _fold(self, finding: Finding, defect: Signature, seen: Failure) -> None:
+        """Shrinking showed that it is that defect, which can therefore also look as it did."""
+        defect.symptoms.add(symptom(seen))
+        self.store.discard(finding.path)
+        if defect.name in self.known.defects:
+            self.known.excused[defect.name] += 1
+        for each in self.store.findings:
+            each.duplicates += each.path == defect.name
+
+
+def _is_steady(finding: Finding) -> bool:
+    """Only then can a later failure be told from it by running that again."""
+    fixture = finding.fixture
+    is_alone = not (fixture.intermittent or fixture.preceded_by or finding.condition == RACE)
+    return fixture.shrunk and is_alone

@@ -89,10 +89,12 @@ def step_facts(scenario: Scenario, index: int) -> Facts:
     return {
         "step": index,
         "graph": step.bucket is not None,
+        "planned_again": any(each.bucket == step.bucket for each in scenario.steps[index + 1 :]),
         "rows": len(step.rows),
         "live_rows": len(live),
         "padding_rows": len(step.rows) - len(live),
         "rows_without_context": sum(not row.kv_len for row in step.rows),
+        "queries_without_context": any(row.q_len and not row.kv_len for row in step.rows),
         "rows_without_queries": sum(not row.q_len for row in step.rows),
         "tokens": query_tokens(step.rows),
         "padding_tokens": buffer_tokens(step) - query_tokens(step.rows),

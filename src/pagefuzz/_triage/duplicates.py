@@ -1,0 +1,111 @@
+"""When two findings are one defect."""
+
+from functools import partial
+
+from pagefuzz._shrink.features import features, shape_features
+from pagefuzz._store.conditions import all_hold
+from pagefuzz._store.fixture import Fixture
+from pagefuzz._triage.finding import Finding
+from pagefuzz._triage.signature import (
+    DIAGNOSED_CHECKS,
+    UNDIAGNOSED,
+    Signature,
+    facts_at,
+    is_like,
+    meets,
+    symptom,
+)
+from pagefuzz._verdict import OPT_IN_CHECKS, Failure
+from pagefuzz.scenario import Supports
+from pagefuzz.scenario._facts import Facts
+
+_SIZES = ("rows", "max_q_len", "max_kv_len")
+# A kernel tiles these together with the lengths, so one defect's smallest cases differ in them.
+_SHAPES = ("kv_heads", "group", "head_dim", "dtype")
+# Smallest cases within this factor of each other are taken to be at one threshold.
+_NEAR = 4
+# Whatever else a race's shrunk case needs only sets its timing, and any check may catch it.
+RACE = ("overlap != false",)
+
+
+def condition_of(fixture: Fixture, supports: Supports) -> tuple[str, ...]:
+    """The features that a shrunk case needs and the sizes that it could not get below."""
+    failure = _failure(fixture)
+    if failure.check == "invalid":
+        # Whatever else the case needs, the defect is that this flaw is not refused.
+        return (f"flaw = {fixture.scenario.flaw}",)
+    if failure.check in OPT_IN_CHECKS:
+        # Bits differ by the luck of rounding, so one cause shrinks to many unlike cases.
+        return (f"opt_in = {failure.check}",)
+    facts = _facts(fixture)
+    known = (*features(supports), *shape_features(supports))
+    needed = [each.condition for each in known if each.name in fixture.needs and each.condition]
+    if RACE[0] in needed:
+        return RACE
+    sizes = [f"{name} >= {facts[name]}" for name in _SIZES if facts[name] != 1]
+    if facts["step"]:
+        sizes.append("step > 0")
+    return tuple(text for text in (*needed, *sizes) if all_hold([text], facts))
+
+
+def signature_of(finding: Finding) -> Signature:
+    failure = _failure(finding.fixture)
+    covers, is_met_by = partial(is_like, failure), partial(all_hold, finding.condition)
+    return Signature(finding.path, covers, is_met_by, {symptom(failure)})
+
+
+def explains(finding: Finding, other: Finding) -> bool:
+    """Whether shrunk `other` is only another case of `finding`, which should stand for both."""
+    ours, theirs = finding.fixture, other.fixture
+    first, second = _failure(ours), _failure(theirs)
+    if ours.backend != theirs.backend:
+        return False
+    if finding.condition == RACE:
+        return other.condition == RACE
+    if first.check == "guards" and first.origin == (second.origin or ""):
+        # One bad offset leaves its tensor for many unlike batches, and none is a case of another.
+        return _size(ours) <= _size(theirs)
+    if not is_like(first, second):
+        return False
+    own = signature_of(finding)
+    contains = meets(own.covers, own.is_met_by, theirs.scenario, second)
+    if second.check not in DIAGNOSED_CHECKS and first.check != "cache":
+        return contains and symptom(first) == symptom(second)
+    if contains and (symptom(first) == symptom(second) or not theirs.shrunk):
+        return True
+    if not (ours.shrunk and theirs.shrunk and _causes(finding) == _causes(other)):
+        return False
+    # They need the same. That is one defect if they do the same, or start at the same sizes.
+    is_same = symptom(first) == symptom(second) != UNDIAGNOSED
+    return (is_same or _are_near(ours, theirs)) and _rank(ours) <= _rank(theirs)
+
+
+def _failure(fixture: Fixture) -> Failure:
+    assert fixture.failure is not None
+    return fixture.failure
+
+
+def _facts(fixture: Fixture) -> Facts:
+    *_, facts = facts_at(fixture.scenario, _failure(fixture))
+    return facts
+
+
+def _causes(finding: Finding) -> set[str]:
+    """The facts that its condition names, whatever their values."""
+    return {text.split()[0] for text in finding.condition} - {*_SHAPES, "max_kv_len"}
+
+
+def _are_near(one: Fixture, other: Fixture) -> bool:
+    sizes = (sorted(int(_facts(each)[name]) for each in (one, other)) for name in _SIZES)
+    return all(larger <= _NEAR * smaller for smaller, larger in sizes)
+
+
+def _rank(fixture: Fixture) -> tuple[object, ...]:
+    """A wrong output says more than a wrong LSE, and a diagnosis more than none."""
+    failure = _failure(fixture)
+    return failure.check == "lse", failure.diagnosis is None, _size(fixture)
+
+
+def _size(fixture: Fixture) -> tuple[bool, int, int]:
+    rows = [row for step in fixture.scenario.steps for row in step.rows]
+    return not fixture.shrunk, len(rows), sum(row.q_len + row.kv_len for row in rows)

@@ -1,0 +1,89 @@
+"""Tells whether a failure is a defect that is already known, by what the kernel did in it.
+
+Meeting a defect's condition is not enough, since another defect may lie inside it.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pagefuzz._shrink.shrink import remove_features, shrink
+from pagefuzz._shrink.structure import isolate_failure
+from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable
+from pagefuzz._triage.runner import Runner
+from pagefuzz._triage.signature import DIAGNOSED_CHECKS, Signature, is_like
+from pagefuzz._verdict import Failure
+from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._edits import all_rows
+
+_MOST_SECONDS = 30.0
+# Past this many keys in all, a failure may lack a diagnosis only because of its size.
+_DIAGNOSABLE_KEYS = 1024
+_OTHER_DATA = (("aimed", 1), ("plain", 1), ("aimed", 2))
+
+
+class Recognition(NamedTuple):
+    """The defect, if it is a known one, and a simpler case of the failure."""
+
+    defect: Signature | None
+    scenario: Scenario
+    failure: Failure
+
+
+def recognise(
+    runner: Runner,
+    supports: Supports,
+    is_off_limits: Callable[[Scenario], bool],
+    suspects: Sequence[Signature],
+    scenario: Scenario,
+    failure: Failure,
+) -> Recognition:
+    """`suspects` are the defects that may explain it."""
+    if not suspects or failure.check not in DIAGNOSED_CHECKS:
+        return Recognition(next(iter(suspects), None), scenario, failure)
+
+    def fails(candidate: Scenario, explain: bool = False) -> Failure | None:
+        if is_off_limits(candidate):
+            raise Untestable
+        failures = runner.run(candidate, explain).failures
+        return next((each for each in failures if is_like(failure, each)), None)
+
+    trial = Trial(scenario, failure, supports, fails, time.monotonic() + _MOST_SECONDS)
+    if_it_never_recurs = next((each for each in suspects if not each.recurs), None)
+    best = Recognition(if_it_never_recurs, scenario, failure)
+    for case in _simpler_cases(trial):
+        with suppress(Untestable):
+            if not (seen := fails(case, explain=True)):
+                continue
+            # Once it has shown what it does, data on which it shows nothing proves nothing.
+            if best.failure.diagnosis and not seen.diagnosis:
+                continue
+            defect = next((each for each in suspects if each.explains(case, seen)), None)
+            best = Recognition(defect, case, seen)
+            if best.defect or not any(each.may_explain(case, seen) for each in suspects):
+                break
+    return best
+
+
+def _simpler_cases(trial: Trial) -> Iterator[Scenario]:
+    """Lengths stay at first: a shorter case could slip from a new defect to a known one."""
+    with suppress(OutOfTime):
+        isolate_failure(trial)
+        yield (isolated := trial.best)
+        remove_features(trial)
+        if trial.best != isolated:
+            yield trial.best
+    yield from _on_other_data(trial.best)
+    if sum(row.kv_len for row in all_rows(trial.best)) > _DIAGNOSABLE_KEYS:
+        shrink(trial)
+        yield trial.best
+        yield from _on_other_data(trial.best)
+
+
+def _on_other_data(scenario: Scenario) -> Iterator[Scenario]:
+    for queries, seed in _OTHER_DATA:
+        data = replace(scenario.data, queries=queries, values="dense", seed=seed)
+        yield replace(scenario, data=data)
