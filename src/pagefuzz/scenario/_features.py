@@ -20,6 +20,8 @@ class Feature:
     label: str
     # As in "scenarios with windows". `--json` counts them under it.
     plural: str
+    # As in "ignored the window"; per head, one head's. By default, the label less its article.
+    noun: str = ""
     off: Any = None
     # Values that show in a context of a few tokens, then others. Per head, one head's.
     examples: tuple[Any, ...] = ()
@@ -48,6 +50,7 @@ class Feature:
     def __post_init__(self) -> None:
         for name in ("switch", "fact"):
             object.__setattr__(self, name, getattr(self, name) or self.field)
+        object.__setattr__(self, "noun", self.noun or self.label.removeprefix("a "))
 
     @property
     def is_option(self) -> bool:
@@ -127,6 +130,7 @@ FEATURES = (
         field="sinks",
         label="sinks",
         plural="sinks",
+        noun="sink",
         examples=(2.0,),
         per_head=True,
         limits=(-1e6, 1e6),
@@ -140,6 +144,7 @@ FEATURES = (
         field="alibi",
         label="ALiBi",
         plural="ALiBi",
+        noun="ALiBi slope",
         examples=(0.5,),
         per_head=True,
         limits=(0, 16),
