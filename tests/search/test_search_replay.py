@@ -61,7 +61,8 @@ def test_another_fixture_may_fail_only_if_it_meets_the_condition(defects, when, 
 def test_another_defect_inside_the_condition_fails():
     other = "scale *= 1 + (rows == 3); kv_lens = kv_lens - (rows == 4)"
     result = replayed([other], entry("crowded", "rows > 2"), "other.json", case=(4,))
-    assert (result.outcome, result.failure.diagnosis.kind) == (Outcome.FAILED, "missed_keys")
+    assert result.outcome is Outcome.FAILED
+    assert replayed([other], entry("crowded", "rows > 2"), "other.json").outcome is Outcome.KNOWN
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def symptom(failure: Failure) -> str:
         frames = re.findall(r'^  File ".*", line \d+ in .*', failure.log or "", re.MULTILINE)
         return " ".join([failure.check, *frames[:1]])
     if failure.check not in DIAGNOSED_CHECKS:
-        return f"{failure.check} {failure.origin}"
+        return _PARTICULARS.sub("", f"{failure.check} {failure.origin}")
     if (diagnosis := failure.diagnosis) is None:
         return UNDIAGNOSED
     key, query = diagnosis.position, failure.position
