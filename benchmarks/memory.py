@@ -10,9 +10,10 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from pagefuzz._search.campaign import Campaign
-from pagefuzz._search.options import Options
-from pagefuzz._search.results import BackendReport
+from pagefuzz._search.job import Job
+from pagefuzz._search.report import BackendReport
+from pagefuzz._search.search import Search
+from pagefuzz._settings import Settings
 from pagefuzz._store.ledger import load_ledger
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import Worker
@@ -56,24 +57,26 @@ def oracle(arguments: Namespace) -> None:
 
 def search(arguments: Namespace) -> None:
     report, every = BackendReport(backend=arguments.backend), max(1, arguments.scenarios // 20)
-    # The drawer has ended by the time that the last scenario is counted.
+    # The producer has ended by the time that the last scenario is counted.
     marks = [*range(every, arguments.scenarios, every), arguments.scenarios - 1]
-    print(f"{'scenarios':>9}  {'search':>7}  {'drawer':>7}  {'backend':>7}  (MiB resident)")
+    print(f"{'scenarios':>9}  {'search':>7}  {'drawing':>7}  {'backend':>7}  (MiB resident)")
     with Worker(Target(arguments.backend)) as worker, tempfile.TemporaryDirectory() as folder:
 
         def show() -> None:
             backend = worker._child._process
-            (drawer,) = set(multiprocessing.active_children()) - {backend}
-            sizes = (f"{mebibytes(pid, 'VmRSS'):7.0f}" for pid in ("self", drawer.pid, backend.pid))
+            (producer,) = set(multiprocessing.active_children()) - {backend}
+            sizes = (
+                f"{mebibytes(pid, 'VmRSS'):7.0f}" for pid in ("self", producer.pid, backend.pid)
+            )
             print(f"{report.scenarios:9}", *sizes, sep="  ", flush=True)
 
-        def on_progress(activity: str) -> None:
-            if activity == "searching" and marks and report.scenarios >= marks[0]:
+        settings = Settings(seed=1, examples=arguments.scenarios, regressions=folder)
+        job = Job(target=worker.target, settings=settings, huge_pools=False)
+        for event in Search(worker, job, load_ledger(_LEDGER)):
+            report = report.after(event)
+            if marks and report.scenarios >= marks[0]:
                 del marks[0]
                 show()
-
-        options = Options(seed=1, examples=arguments.scenarios, regressions=Path(folder))
-        Campaign(worker, options, load_ledger(_LEDGER), report, on_progress).run()
     print(f"{len(report.findings)} findings")
 
 

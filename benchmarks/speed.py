@@ -10,14 +10,17 @@ import time
 from argparse import ArgumentParser, Namespace
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
+from functools import reduce
 from pathlib import Path
 from threading import Barrier
 from typing import NamedTuple
 
-from pagefuzz._search.campaign import Campaign
-from pagefuzz._search.options import Options
+from pagefuzz._search.events import Counts
+from pagefuzz._search.job import Job
 from pagefuzz._search.producer import ScenarioProducer
-from pagefuzz._search.results import BackendReport
+from pagefuzz._search.report import BackendReport
+from pagefuzz._search.search import Search
+from pagefuzz._settings import Settings
 from pagefuzz._store.ledger import load_ledger
 from pagefuzz._verdict import Verdict
 from pagefuzz._worker.messages import Target
@@ -36,15 +39,15 @@ class Rate(NamedTuple):
     seconds: float
 
 
-class Recording(Campaign):
+class Recording(Search):
     checked: list[Scenario]
     driving = 0.0
 
-    def _tally(self, scenario: Scenario, verdict: Verdict) -> None:
-        super()._tally(scenario, verdict)
+    def _counts(self, scenario: Scenario, verdict: Verdict) -> Counts:
         self.driving += verdict.backend_seconds
         if verdict.checked and not verdict.failures:
             self.checked.append(scenario)
+        return super()._counts(scenario, verdict)
 
 
 def measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate, Rate]:
@@ -68,20 +71,16 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate,
         factory, device = load(arguments.backend).factory, torch.device(worker.info.device)
 
         def fuzz(seconds: float, stream: str) -> tuple[Rate, list[Scenario]]:
-            options = Options(
-                seed=arguments.seed,
-                seconds=seconds,
-                stream=stream,
-                regressions=Path(folder),
-                huge_pools=True,
+            settings = Settings(
+                seed=arguments.seed, time=seconds, min_scenarios=1, regressions=folder
             )
-            report = BackendReport(backend=arguments.backend)
-            campaign = Recording(worker, options, load_ledger(_LEDGER), report)
-            campaign.checked = []
-            campaign.run()
+            job = Job(target=worker.target, settings=settings, stream=stream)
+            search = Recording(worker, job, load_ledger(_LEDGER))
+            search.checked = []
+            report = reduce(BackendReport.after, search, BackendReport(backend=arguments.backend))
             if stream == "0.0":
-                print(time_of_a_scenario(campaign), flush=True)
-            return Rate(report.calls, report.seconds), campaign.checked
+                print(time_of_a_scenario(search, report), flush=True)
+            return Rate(report.calls, report.seconds), search.checked
 
         def baseline(scenarios: list[Scenario]) -> Rate:
             started, calls = time.monotonic(), 0
@@ -112,19 +111,19 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate,
         return rates[-1]
 
 
-def seconds_to_draw(campaign: Campaign) -> float:
-    info = campaign.worker.info
-    with closing(ScenarioProducer(campaign.supports, campaign.options, info)) as drawer:
-        drawer.take()
+def seconds_to_draw(search: Search) -> float:
+    info = search.worker.info
+    with closing(ScenarioProducer(search.supports, search.job, info)) as producer:
+        producer.take()
         started = time.monotonic()
         for _ in range(_DRAWS_TIMED):
-            drawer.take()
+            producer.take()
         return (time.monotonic() - started) / _DRAWS_TIMED
 
 
-def time_of_a_scenario(campaign: Recording) -> str:
-    report, drawing = campaign.report, 1000 * seconds_to_draw(campaign)
-    whole, driving = (1000 * each / report.scenarios for each in (report.seconds, campaign.driving))
+def time_of_a_scenario(search: Recording, report: BackendReport) -> str:
+    drawing = 1000 * seconds_to_draw(search)
+    whole, driving = (1000 * each / report.scenarios for each in (report.seconds, search.driving))
     return (
         f"alone, a scenario has {report.calls / report.scenarios:.1f} calls and takes "
         f"{whole:.0f} ms: {driving:.0f} to play it to the backend, {whole - driving:.0f} for the "

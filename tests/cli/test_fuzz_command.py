@@ -1,4 +1,5 @@
 import errno
+import html
 import json
 import os
 import re
@@ -22,7 +23,7 @@ from cli.users import (
     write,
 )
 
-from pagefuzz._cli import searches
+from pagefuzz._cli import fuzz
 from pagefuzz._errors import ToolError
 from pagefuzz._search import jobs
 from pagefuzz._store.fixture import load_fixture
@@ -71,27 +72,69 @@ def test_advice_that_comes_after_its_finding_is_printed_too(pagefuzz, tmp_path):
 
 def test_a_run_that_checked_nothing_exits_2(pagefuzz, tmp_path):
     write(tmp_path, {"my_kernel.py": with_hook(FIXED, "raise pagefuzz.Unsupported('not today')")})
-    status, output = pagefuzz(*FUZZ, "--time", "0.1", "--json", "results.json")
+    status, output = pagefuzz(*FUZZ, "--time=0.1", "--extra-time=1", "--json", "results.json")
     assert status == results()["exit"] == 2
     assert "nothing was checked" in output
 
 
+def test_a_search_under_its_floor_is_inconclusive_in_every_output(pagefuzz, tmp_path):
+    write(tmp_path, {"my_kernel.py": FIXED})
+    limits = ["--time=0.1", "--extra-time=5", "--min-scenarios=1000000"]
+    status, output = pagefuzz(*FUZZ, *limits, "--json=results.json", "--report=page.html")
+    (backend,), page = results()["backends"], Path("page.html").read_text(encoding="utf-8")
+    assert (status, results()["exit"], backend["status"]) == (2, 2, "inconclusive")
+    assert f"{SPEC} on cpu: inconclusive" in output
+    assert "<h1>pagefuzz: 1 inconclusive</h1>" in page
+    assert "windows, " in backend["not_tested"]
+    assert f"not tested: {backend['not_tested']}\n" in output
+    assert f"not tested: {backend['not_tested']}<" in html.unescape(page)
+
+
+def test_the_table_is_read_and_flags_win(pagefuzz, tmp_path):
+    keys = f'backends = ["{SPEC}"]\nexamples = 2\nseed = 5\njson = "results.json"\n'
+    keys += f'backend."./{SPEC}".dtypes = ["float16"]'
+    write(tmp_path, {"my_kernel.py": FIXED, "pyproject.toml": f"[tool.pagefuzz]\n{keys}"})
+    for flags, scenarios, dtype in [
+        ([], 2, "float16"),
+        (["--examples=3", "--dtype=bf16"], 3, "bfloat16"),
+    ]:
+        assert pagefuzz("fuzz", *flags)[0] == 0
+        (backend,) = results()["backends"]
+        assert (results()["seed"], backend["backend"]) == (5, SPEC)
+        assert backend["scenarios"] == backend["covered"][dtype] == scenarios
+
+
+@pytest.mark.parametrize(
+    "flag", ["--time=0", "--time=nan", "--examples=1.5", "--head-dim=999", "--compile=window"]
+)
+def test_a_bad_value_is_refused_under_its_flags_name(pagefuzz, capsys, flag):
+    with pytest.raises(SystemExit, match="2"):
+        pagefuzz("fuzz", flag)
+    assert f"argument {flag.partition('=')[0]}: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", ["--shard=3/2", "--shard=x", "--model=a --around=b"])
+def test_settings_that_make_no_sense_are_refused(pagefuzz, flags):
+    status, output = pagefuzz("fuzz", *flags.split())
+    assert (status, flags[2:7] in output) == (2, True)
+
+
 def test_a_backend_that_cannot_run_is_a_skip_unless_it_was_named(pagefuzz, monkeypatch):
-    monkeypatch.setattr(searches, "registered", lambda: ["fa2-varlen", "tiled"])
+    monkeypatch.setattr(fuzz, "registered", lambda: ["fa2-varlen", "tiled"])
     status, output = pagefuzz("fuzz", "--device=cpu", "--examples=1")
     assert status == 0
-    assert re.search("fa2-varlen: skipped.*pip install flash-attn", output)
+    assert re.search("fa2-varlen: skipped.*pip install.*flash-attn", output)
     status, output = pagefuzz("fuzz", "--device=cpu", "--backend=fa2-varlen")
     assert status == 2
-    assert re.search("fa2-varlen cannot run here.*pip install flash-attn", output)
-    monkeypatch.setattr(searches, "registered", lambda: ["fa2-varlen"])
+    assert re.search("fa2-varlen cannot run here.*pip install.*flash-attn", output)
+    monkeypatch.setattr(fuzz, "registered", lambda: ["fa2-varlen"])
     status, output = pagefuzz("fuzz", "--device=cpu")
     assert status == 2
     assert "nothing was checked, since every backend was skipped" in output
 
 
 def test_a_backend_that_does_not_load_leaves_the_others_checked(pagefuzz, monkeypatch):
-    monkeypatch.setattr(searches, "registered", lambda: ["no_such_module:attention", "tiled"])
+    monkeypatch.setattr(fuzz, "registered", lambda: ["no_such_module:attention", "tiled"])
     status, output = pagefuzz("fuzz", "--examples=1")
     assert status == 2
     assert "no_such_module:attention could not be imported" in output
@@ -102,7 +145,7 @@ def test_a_tool_error_is_in_the_results(pagefuzz, monkeypatch):
     def fail(*arguments, **more):
         raise ToolError("the oracle gave up")
 
-    monkeypatch.setattr(jobs, "fuzz_backend", fail)
+    monkeypatch.setattr(jobs, "Worker", fail)
     assert pagefuzz("fuzz", "--backend=tiled", "--json=results.json")[0] == 2
     assert results()["backends"][0]["error"] == "the oracle gave up"
 
@@ -111,7 +154,7 @@ def test_a_tool_error_is_in_the_results(pagefuzz, monkeypatch):
     ("flag", "message"),
     [
         ("--regressions=file/found", "file/found: Not a directory"),
-        ("--json=file/results.json", "file: Not a directory"),
+        ("--json=file/results.json", "file/results.json: Not a directory"),
         ("--report=.", ".: it is a folder, but a file is to be written"),
     ],
 )

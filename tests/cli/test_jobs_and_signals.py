@@ -22,8 +22,9 @@ from cli.users import (
 )
 from processes import all_end, eventually, family_of, parent_of
 
-from pagefuzz._search.jobs import plan_jobs
-from pagefuzz._search.options import Options
+from pagefuzz._search.job import load_jobs
+from pagefuzz._search.jobs import shared_out
+from pagefuzz._settings import Settings
 from pagefuzz._store.fixture import load_fixture
 from pagefuzz._worker.messages import Target
 
@@ -35,20 +36,43 @@ def results(folder):
     return json.loads((folder / "results.json").read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize(("backends", "at_once"), [(1, 1), (1, 4), (3, 1), (3, 2), (2, 16)])
-def test_jobs_share_the_time_and_the_examples_and_no_stream(backends, at_once):
+def planned(backends, at_once, **settings):
     targets = [Target(str(number)) for number in range(backends)]
-    shards = [Options(seed=1, seconds=60, examples=9, stream=shard) for shard in ("1", "11")]
-    jobs, others = (plan_jobs(targets, options, at_once, required=True) for options in shards)
-    assert sum(job.options.seconds for job in jobs) == 60 * at_once
-    for target in targets:
-        assert sum(job.options.examples for job in jobs if job.target == target) == 9
-    assert len({(job.target, job.options.stream) for job in jobs + others}) == 2 * len(jobs)
+    return shared_out(load_jobs(Settings(**settings), targets, required=True), at_once)
+
+
+@pytest.mark.parametrize(("backends", "at_once"), [(1, 1), (1, 4), (3, 1), (3, 2), (2, 16)])
+def test_jobs_share_the_time_the_examples_and_the_floor_and_no_stream(backends, at_once):
+    jobs, others = (
+        planned(backends, at_once, time=60, examples=90, min_scenarios=21, shard=shard)
+        for shard in ("1/11", "11/11")
+    )
+    assert sum(job.settings.time for job in jobs) == 60 * at_once
+    for target in {job.target for job in jobs}:
+        assert sum(job.settings.examples for job in jobs if job.target == target) == 90
+        assert sum(job.min_scenarios for job in jobs if job.target == target) == 21
+    assert len({(job.target, job.stream) for job in jobs + others}) == 2 * len(jobs)
 
 
 def test_no_job_is_started_for_no_example():
-    jobs = plan_jobs([Target("tiled")], Options(seed=1, examples=2), 8, required=True)
-    assert [job.options.examples for job in jobs] == [1, 1]
+    assert [job.settings.examples for job in planned(1, 8, examples=2)] == [1, 1]
+
+
+def test_a_backends_own_time_is_not_shared():
+    jobs = planned(3, 1, time=30, by_backend={"1": {"time": 100}})
+    assert [job.settings.time for job in jobs] == [10, 100, 10]
+
+
+@pytest.mark.parametrize("jobs", ["-j1", "-j2"])
+def test_x_stops_every_search_at_the_first_finding(pagefuzz, tmp_path, jobs):
+    write(tmp_path, {"my_kernel.py": BUGGY})
+    backends = [f"--backend={SPEC}", "--backend=tiled", "--backend=flex"]
+    words = ["fuzz", *backends, jobs, "-x", "--time=9999", "--seed=1", "--json=results.json"]
+    status, output = pagefuzz(*words)
+    first, _, last = results(tmp_path)["backends"]
+    assert (status, len(first["findings"])) == (1, 1), output
+    assert first["findings"][0]["fixture"]["shrunk"]
+    assert last["skipped"] == "the run stopped at its first finding"
 
 
 def test_two_jobs_draw_their_own_scenarios_and_end_with_one_finding(pagefuzz, tmp_path):

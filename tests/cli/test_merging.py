@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 from building import eager, row, scenario
-from msgspec.structs import replace
 
-from pagefuzz._search.merging import Merger, stored_names, total
-from pagefuzz._search.results import BackendReport
+from pagefuzz._search.events import Counts, Found, Skipped, Started
+from pagefuzz._search.merging import Merger, stored_names
 from pagefuzz._store.fixture import Fixture, file_name, save_fixture
 from pagefuzz._triage.finding import Finding
 from pagefuzz._verdict import Failure
@@ -30,7 +29,7 @@ def merged(folder, *findings):
     """Each comes from a search of its own."""
     merger = Merger(folder, stored_names(folder))
     for search, each in enumerate(findings):
-        merger.update(search, BackendReport(backend="tiled", findings=[each]))
+        merger.record(search, "tiled", Found((each,)))
         merger.save()
     merger.finish()
     return merger
@@ -75,18 +74,22 @@ def test_a_file_that_another_search_deleted_is_saved_again(tmp_path):
     assert stored_names(tmp_path) == [name(SMALL)]
 
 
-def test_a_searchs_later_report_replaces_its_earlier_one(tmp_path):
-    merger, first = Merger(tmp_path, []), BackendReport(backend="tiled", findings=[LARGE])
-    assert merger.update("search", replace(first, scenarios=1))
-    assert not merger.update("search", replace(first, scenarios=2))
-    assert merger.update("search", replace(first, scenarios=3, findings=[SMALL]))
+def reported(folder, *events):
+    merger = Merger(folder, [])
+    for event in events:
+        merger.record("search", "tiled", event)
     (report,) = merger.reports()
-    assert (report.scenarios, list(map(name, report.findings))) == (3, [name(SMALL)])
+    return report
 
 
-def test_counts_add_up_and_a_backend_is_skipped_only_if_every_search_skipped_it():
-    ran = BackendReport(backend="tiled", scenarios=2, seconds=5, covered={"windows": 1})
-    absent = BackendReport(backend="tiled", skipped="no GPU")
-    whole = total("tiled", [absent, ran, ran])
+def test_a_searchs_later_findings_replace_its_earlier_ones(tmp_path):
+    report = reported(tmp_path, Found((finding(4, "inputs"),)), Found((SMALL,)))
+    assert list(map(name, report.findings)) == [name(SMALL)]
+
+
+def test_counts_add_up_and_a_backend_is_skipped_only_if_every_search_skipped_it(tmp_path):
+    started = Started(version=None, device="cpu", graphs=None, out_of_reach={})
+    ran, absent = Counts(scenarios=2, seconds=5.0, covered={"windows": 1}), Skipped("no GPU")
+    whole = reported(tmp_path, absent, started, ran, ran, absent)
     assert (whole.scenarios, whole.seconds, whole.covered) == (4, 5, {"windows": 2})
-    assert (whole.skipped, total("tiled", [absent, absent]).skipped) == (None, "no GPU")
+    assert (whole.skipped, reported(tmp_path, absent, absent).skipped) == (None, "no GPU")

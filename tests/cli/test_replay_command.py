@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 from cli.users import BUGGY, FIXED, GROUPED, SPEC, UNGROUPED, command, example, with_hook, write
 
+from pagefuzz._verdict import Verdict
+from pagefuzz._worker.worker import Worker
+
 OWN = f'backend = "{SPEC}"\n'
 
 
@@ -57,7 +60,7 @@ def test_a_missing_library_is_a_skip_and_nothing_but_skips_an_error(pagefuzz, tm
     assert (status, "nothing was checked" in output) == (2, True)
     write(tmp_path, {"regressions/cpu.toml": f'backend = "tiled"\n{UNGROUPED}'})
     status, output = pagefuzz("replay", "--device=cpu")
-    assert (status, "pip install flash-attn" in output) == (0, True)
+    assert (status, "flash-attn" in output) == (0, True)
     assert pagefuzz("replay", "--device=cpu", "--backend=fa2-varlen")[0] == 2
 
 
@@ -89,3 +92,28 @@ def test_a_misspelt_knob_is_an_error_and_another_backends_is_left_aside(pagefuzz
     assert (status, "has no such knob; did you mean num_splits?" in output) == (2, True)
     status, output = pagefuzz("replay", "schedule.toml", "--backend", SPEC)
     assert (status, "passed (the backend has no knob schedule" in output) == (0, True)
+
+
+def test_a_fixture_that_cannot_be_judged_does_not_pass(pagefuzz, tmp_path, monkeypatch):
+    write(tmp_path, {"regressions/case.toml": f'backend = "tiled"\n{UNGROUPED}'})
+    status, output = pagefuzz("replay")
+    assert (status, "not tested on tiled: any other scenario" in output) == (0, True)
+    monkeypatch.setattr(Worker, "collect", lambda *_: Verdict(out_of_memory=True, poisoned=True))
+    status, output = pagefuzz("replay")
+    assert (status, "1 fixture could not be judged" in output) == (2, True)
+
+
+def test_a_backend_that_does_not_load_leaves_the_others_replayed(pagefuzz, tmp_path):
+    write(tmp_path, {"my_kernel.py": "import no_such_library", "case.toml": UNGROUPED})
+    status, output = pagefuzz("replay", "case.toml", "--backend", SPEC, "--backend=tiled")
+    assert status == 2
+    assert "no_such_library" in output
+    assert "case.toml on tiled: passed" in output
+
+
+def test_the_table_names_the_folder_and_the_code_that_fixtures_may_run(pagefuzz, tmp_path):
+    table = f'[tool.pagefuzz]\nbackends = ["{SPEC}"]\nregressions = "kept"'
+    files = {"kept/own.toml": OWN + GROUPED, "kept/anyones.toml": UNGROUPED}
+    write(tmp_path, files | {"my_kernel.py": BUGGY, "pyproject.toml": table})
+    status, output = pagefuzz("replay")
+    assert (status, "1 passed; 1 failed" in output) == (1, True)

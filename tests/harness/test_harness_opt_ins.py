@@ -6,8 +6,8 @@ from building import eager, replay, row, scenario
 from msgspec.structs import replace
 from offenders import HISTORY, TWO_LAYERS, hooked, only_failure, run, run_function
 
-from pagefuzz import Unsupported, _values
-from pagefuzz._verdict import FLAWS, OPT_IN_CHECKS
+from pagefuzz import Unsupported
+from pagefuzz._verdict import FLAWS
 from pagefuzz.oracle import paged_attention
 from pagefuzz.scenario._types import Flaw
 from pagefuzz.scenario._validate import InvalidScenario
@@ -29,8 +29,7 @@ def flawed(flaw):
     return replace(HISTORY, opt_in="invalid", flaw=flaw)
 
 
-def test_the_lists_of_checks_and_flaws_agree():
-    assert _values.OPT_IN_CHECKS == OPT_IN_CHECKS
+def test_the_lists_of_flaws_agree():
     assert tuple(FLAWS) == get_args(Flaw)
 
 

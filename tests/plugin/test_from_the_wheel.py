@@ -99,7 +99,8 @@ def test_junit_holds_the_finding_and_the_seed(first_run):
     assert any("wrong output" in text and saved(folder)[0].name in text for text in texts)
     for case in searches:
         properties = {each.get("name"): each.get("value") for each in case.iter("property")}
-        assert properties == {"seed": "1", "scenarios": "15"}
+        assert "windows" in properties.pop("not_tested")
+        assert properties == {"seed": "1", "scenarios": "15", "status": "findings"}
 
 
 def test_the_fixture_becomes_an_expected_failure_and_then_a_regression(
@@ -115,7 +116,7 @@ def test_the_fixture_becomes_an_expected_failure_and_then_a_regression(
     status, output = rerun("--fuzz-examples=15")
     assert status == 0, output
     assert "1 passed, 1 xfailed" in output
-    assert "steered round known defects: kv-head-order" in output
+    assert "failures excused as known defects: kv-head-order" in output
 
     write(tmp_path, {"my_kernel.py": FIXED})
     status, output = rerun("-k", "test_replay")

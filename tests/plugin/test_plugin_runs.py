@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from cli.users import (
@@ -22,7 +23,8 @@ from cli.users import (
     write,
 )
 
-from pagefuzz._pytest.settings import Settings, settings_of
+from pagefuzz._pytest.settings import settings_of
+from pagefuzz._settings import Settings
 from pagefuzz.testing import suite
 
 OK, FAILED, USAGE = (pytest.ExitCode[name] for name in ("OK", "TESTS_FAILED", "USAGE_ERROR"))
@@ -68,7 +70,7 @@ import sys
 
 def test_plain():
     ours = {name.split(".")[1] for name in sys.modules if name.startswith("pagefuzz.")}
-    assert ours == {"_pytest", "_values", "backends", "scenario"}
+    assert ours == {"_pytest", "_settings", "_spelling", "backends", "scenario"}
     assert not {"torch", "hypothesis", "numpy", "rich"} & sys.modules.keys()
 """
     words = [sys.executable, "-m", "pytest", "-ppagefuzz", "-pno:cacheprovider", "-q"]
@@ -120,13 +122,13 @@ def test_flags_override_the_table_and_a_backends_own_keys_override_the_rest(pyte
     keys = 'time = 9\nseed = 4\nregressions = "found"\nhead-dims = [32]\ndtypes = ["float16"]\n'
     keys += 'backend.flex = {head-dims = [64], dtypes = ["float16"], time = 3}'
     unflagged = settings_of(pytest_in(PLAIN_TEST | table(keys)).config)
-    assert [unflagged.options(name, "1", None).seconds for name in ("tiled", "flex")] == [9, 3]
+    assert [unflagged.for_backend(name).time for name in ("tiled", "flex")] == [9, 3]
     ran = pytest_in(PLAIN_TEST | table(keys), "--fuzz-examples=2", "--fuzz-dtype=bf16")
-    tiled, flex = (settings_of(ran.config).options(name, "1", None) for name in ("tiled", "flex"))
-    assert (tiled.seed, tiled.seconds, flex.seconds, tiled.examples) == (4, None, None, 2)
+    tiled, flex = (settings_of(ran.config).for_backend(name) for name in ("tiled", "flex"))
+    assert (tiled.seed, tiled.time, flex.time, tiled.examples) == (4, None, None, 2)
     assert (tiled.head_dims, flex.head_dims) == ((32,), (64,))
-    assert tiled.dtypes == flex.dtypes == ["bfloat16"]
-    assert tiled.regressions == tmp_path / "found"
+    assert tiled.dtypes == flex.dtypes == ("bfloat16",)
+    assert tiled.regressions == str(tmp_path / "found")
 
 
 @pytest.mark.parametrize(
@@ -159,7 +161,7 @@ def test_a_backend_that_cannot_run_is_a_skip_unless_it_was_named(pytest_in):
     chosen = ["--fuzz-device=cpu", "--fuzz-examples=1", "-k"]
     ran = pytest_in(EVERY_BACKEND, *chosen, "fa2-varlen or tiled")
     assert ran.status == OK
-    assert re.search("SKIPPED.*fa2-varlen.*pip install flash-attn", ran.output)
+    assert re.search("SKIPPED.*fa2-varlen.*pip install.*flash-attn", ran.output)
 
     ran = pytest_in(EVERY_BACKEND, *chosen, "fa2-varlen")
     assert ran.status == FAILED
@@ -167,14 +169,28 @@ def test_a_backend_that_cannot_run_is_a_skip_unless_it_was_named(pytest_in):
 
     ran = pytest_in(EVERY_BACKEND, *chosen, "test_fuzz", "--fuzz-backend=fa2-varlen")
     assert ran.status == FAILED
-    assert re.search("fa2-varlen cannot run here.*pip install flash-attn", ran.output)
+    assert re.search("fa2-varlen cannot run here.*pip install.*flash-attn", ran.output)
 
 
 def test_a_search_that_checked_nothing_fails(pytest_in):
     refusing = with_hook(FIXED, "raise pagefuzz.Unsupported('not today')")
-    ran = pytest_in(PROJECT | {"my_kernel.py": refusing}, "--fuzz-time=0.1")
+    ran = pytest_in(PROJECT | {"my_kernel.py": refusing}, "--fuzz-time=0.1", "--fuzz-extra-time=1")
     assert ran.status == FAILED
     assert re.search(r"nothing was checked \(\d+ refused by the adapter\)", ran.output)
+
+
+@pytest.mark.parametrize(("floor", "status"), [(3, "clean"), (10**6, "inconclusive")])
+def test_junit_holds_the_verdict_and_what_was_not_tested(pytest_in, floor, status):
+    keys = f"time = 0.01\nmin-scenarios = {floor}\nextra-time = {600 if floor == 3 else 3}"
+    ran = pytest_in(PROJECT | table(keys), "--junitxml=junit.xml", "--fuzz-json=results.json")
+    test = ElementTree.parse("junit.xml").find(".//testcase")
+    properties = {each.get("name"): each.get("value") for each in test.iter("property")}
+    (backend,) = json.loads(Path("results.json").read_text(encoding="utf-8"))["backends"]
+    assert ran.status == (OK if status == "clean" else FAILED)
+    assert (test.find("failure") is None) == (status == "clean")
+    assert properties["status"] == backend["status"] == status
+    assert properties["not_tested"] == backend["not_tested"]
+    assert f"not tested: {backend['not_tested']}" in ran.output
 
 
 def test_a_thin_search_warns_and_a_filter_makes_that_fail(pytest_in):
@@ -238,7 +254,8 @@ def test_an_interrupted_run_from_a_subfolder_still_shows_its_finding(
 
 
 def test_a_report_that_cannot_be_written_fails_the_run(pytest_in):
-    ran = pytest_in(PROJECT, "--fuzz-examples=1", "--fuzz-report=my_kernel.py/page.html")
+    assert pytest_in(PROJECT, "--fuzz-report=my_kernel.py/page.html").status == USAGE
+    ran = pytest_in(PROJECT | table('report = "my_kernel.py/page.html"'), "--fuzz-examples=1")
     assert ran.status == FAILED
     assert "my_kernel.py/page.html: " in ran.output
 

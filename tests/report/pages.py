@@ -3,7 +3,7 @@
 from xml.etree import ElementTree
 
 from pagefuzz._report.html import render
-from pagefuzz._search.results import BackendReport
+from pagefuzz._search.report import BackendReport
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._triage.finding import Finding
 

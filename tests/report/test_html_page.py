@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from pages import body_of, having, report_of, text_of
 
 from pagefuzz._report.html import render
-from pagefuzz._search.results import BackendReport
+from pagefuzz._search.report import BackendReport
 from pagefuzz._verdict import Diagnosis, Failure
 
 CASE = scenario(eager(row(0, 1, 5, [1, 2])))
 CRASH = Failure(check="crash", message="the process died of SIGSEGV", log="in launch")
-CLEAN = BackendReport(backend="flex", scenarios=40, covered={"windows": 10})
+CLEAN = BackendReport(backend="flex", scenarios=40, calls=90, covered={"windows": 10})
 SKIPPED = BackendReport(backend="fa3", skipped="it needs a CUDA GPU")
 REFUSING = BackendReport(backend="picky", refused={"too wide": 9})
 
@@ -40,7 +40,8 @@ def test_each_backend_says_what_was_covered_and_what_was_not():
     tallies = [[text_of(cell) for cell in each.iter("td")] for each in having(body, "tally")]
     assert tallies == [["windows", "", "10"], ["too wide", "3"], ["bug-7", "2"]]
     assert having(body, "bar")[0][0].get("style") == "width:25.0%"
-    for once in ("no fp16", "bug-7", "too wide", "windows", "needs a CUDA GPU", "no kernel"):
+    assert "steps that meet bug-7 (known defects)" in text_of(body)
+    for once in ("no fp16", "too wide", "windows", "needs a CUDA GPU", "no kernel"):
         assert text_of(body).count(once) == 1
 
 
@@ -50,7 +51,8 @@ def test_each_backend_says_what_was_covered_and_what_was_not():
         ([CLEAN, SKIPPED], "clean"),
         ([SKIPPED], "nothing was checked"),
         ([], "nothing was checked"),
-        ([CLEAN, REFUSING], "1 error"),
+        ([CLEAN, REFUSING], "1 inconclusive"),
+        ([CLEAN, replace(CLEAN, error="no")], "1 error"),
         ([CLEAN, report_of(CASE, CRASH)], "1 finding"),
     ],
 )
@@ -70,7 +72,7 @@ def test_text_from_adapters_and_fixtures_stays_text():
     report.findings[0].advice = text
     body = body_of(report, BackendReport(backend=text, skipped=text))
     assert not {"script", "img"} & {each.tag for each in body.iter()}
-    assert text_of(body).count(text) == 19
+    assert text_of(body).count(text) == 20
     assert b"\\udcff\\x1b" in render([report], seed=1).encode()
 
 

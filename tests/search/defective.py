@@ -1,12 +1,14 @@
 """A right adapter with chosen defects, none of which a plain case meets, and a search of it."""
 
+from functools import reduce
 from pathlib import Path
 
 from building import eager, layer, pool, row, scenario
 
-from pagefuzz._search.fuzzing import fuzz_backend
-from pagefuzz._search.options import Options
-from pagefuzz._search.results import BackendReport
+from pagefuzz._search.job import Job
+from pagefuzz._search.jobs import run_job
+from pagefuzz._search.report import BackendReport
+from pagefuzz._settings import Settings
 from pagefuzz._store.fixture import Fixture, save_fixture
 from pagefuzz._store.ledger import Defect, Ledger
 from pagefuzz._worker.messages import Target
@@ -76,12 +78,12 @@ def known(id, *when, case=None, failure=None, **fields):
     return Defect(id=id, summary="a known defect", when=when, **defaults | fields)
 
 
-def search(*defects, ledger=(), examples=40, compiles_on=(), **options):
+def search(*defects, ledger=(), examples=40, compiles_on=(), around=None, **settings):
     write_adapter(*defects, compiles_on=compiles_on)
-    report = BackendReport(backend=SPEC)
-    options = Options(seed=1, examples=examples, **options)
-    fuzz_backend(Target(SPEC, "cpu"), options, Ledger(defects=tuple(ledger)), report, required=True)
-    return report
+    settings = Settings(seed=1, examples=examples, around=around and "case.toml", **settings)
+    job, events = Job(target=Target(SPEC, "cpu"), settings=settings, around=around), []
+    run_job(job, Ledger(defects=tuple(ledger)), events.append)
+    return reduce(BackendReport.after, events, BackendReport(backend=SPEC))
 
 
 def calls():

@@ -18,7 +18,7 @@ while window and open("calls").read().count(" 0\\n") < 25:
 def test_the_search_goes_on_while_a_kernel_compiles_and_still_tries_that_kernel(monkeypatch):
     monkeypatch.setattr(worker, "_PATIENCE_SECONDS", 0.5)
     monkeypatch.setattr(worker, "_COMPILE_SECONDS", 60)
-    report = search(SLOW_TO_BUILD, examples=None, seconds=3, compiles_on=["window"])
+    report = search(SLOW_TO_BUILD, examples=None, time=3, min_scenarios=1, compiles_on=["window"])
     assert not report.findings
     assert report.covered["windows"] > 0
     windows = [bool(window) for _, window in calls()]

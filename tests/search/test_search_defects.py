@@ -82,15 +82,15 @@ def test_the_search_outlives_a_crash_and_finds_another_defect():
 
 
 def test_the_search_stops_at_the_most_findings_asked_for():
-    report = search(CROWDED_ERROR, WINDOW_ERROR, max_findings=1)
+    report = search(CROWDED_ERROR, WINDOW_ERROR, exitfirst=True)
     assert len(report.findings) == len(saved()) == 1
     assert report.scenarios < 40
 
 
 def test_a_second_run_reports_the_same_file_and_leaves_it_as_it_is():
-    (first,) = search(CROWDED_CRASH, max_findings=1).findings
+    (first,) = search(CROWDED_CRASH, exitfirst=True).findings
     annotated = Path(first.path).read_text() + "\n"
     Path(first.path).write_text(annotated)
-    (second,) = search(CROWDED_CRASH, max_findings=1).findings
+    (second,) = search(CROWDED_CRASH, exitfirst=True).findings
     assert saved() == [second.path] == [first.path]
     assert Path(first.path).read_text() == annotated

@@ -83,7 +83,7 @@ def test_the_steps_of_a_known_wrong_answer_run_and_it_is_excused():
     ids=["diagnosed", "undiagnosed"],
 )
 def test_another_wrong_answer_inside_the_condition_is_a_finding(other, expected):
-    (finding,) = search(WIDE_WINDOW, other, ledger=windows(), max_findings=1).findings
+    (finding,) = search(WIDE_WINDOW, other, ledger=windows(), exitfirst=True).findings
     assert "a window" in finding.fixture.needs
     assert kind(finding) == expected
 
@@ -105,7 +105,7 @@ def test_a_known_crash_does_not_hide_a_second_defect():
 
 def test_an_entry_whose_fixture_passes_excuses_nothing():
     late = "window = window and window + int(kv_lens.max() > 30)"
-    report = search(late, ledger=windows(), max_findings=1)
+    report = search(late, ledger=windows(), exitfirst=True)
     assert list(map(kind, report.findings)) == ["saw_masked_keys"]
     assert any("windows excuses nothing" in note for note in report.notes)
 
@@ -123,7 +123,7 @@ def test_a_known_wrong_lse_is_excused_and_the_output_beside_it_is_still_judged()
     report = search(CROWDED_LSE, ledger=ledger, examples=10)
     assert not report.findings
     assert 0 < report.lse_calls < report.calls
-    (finding,) = search(CROWDED_LSE, CROWDED_SCALE, ledger=ledger, max_findings=1).findings
+    (finding,) = search(CROWDED_LSE, CROWDED_SCALE, ledger=ledger, exitfirst=True).findings
     assert (finding.fixture.failure.check, finding.fixture.shrunk) == ("output", True)
 
 
@@ -135,13 +135,13 @@ def test_a_known_overrun_is_excused_up_to_its_reach():
     report = search(OVERRUN, ledger=overrun_of(4), examples=10)
     assert not report.findings
     assert report.excused["overrun"] >= report.scenarios == 10
-    (finding,) = search(OVERRUN, ledger=overrun_of(2), max_findings=1).findings
+    (finding,) = search(OVERRUN, ledger=overrun_of(2), exitfirst=True).findings
     assert finding.fixture.failure.overrun == 3
 
 
 def test_the_output_beside_a_known_overrun_is_judged_and_shrunk():
-    (finding,) = search(OVERRUN, SHORT_SIGHT, ledger=overrun_of(4), max_findings=1).findings
-    (alone,) = search(SHORT_SIGHT, max_findings=1).findings
+    (finding,) = search(OVERRUN, SHORT_SIGHT, ledger=overrun_of(4), exitfirst=True).findings
+    (alone,) = search(SHORT_SIGHT, exitfirst=True).findings
     assert finding.fixture == alone.fixture
 
 
@@ -153,12 +153,12 @@ def test_a_knob_that_plain_cases_leave_unset_counts_as_its_first_value():
 
 def test_an_entry_for_another_backend_excuses_nothing():
     ledger = [known("crowded", "rows > 2", backends=("tiled",))]
-    assert search(CROWDED_SCALE, ledger=ledger, max_findings=1).findings
+    assert search(CROWDED_SCALE, ledger=ledger, exitfirst=True).findings
 
 
 def test_plain_cases_warm_ups_shrinking_and_the_probe_keep_off_a_never_run_entry():
     ledger = [known("lonely", "rows = 1", never_run=True)]
-    report = search(CROWDED_ERROR, ledger=ledger, compiles_on=["window"], max_findings=1)
+    report = search(CROWDED_ERROR, ledger=ledger, compiles_on=["window"], exitfirst=True)
     (finding,) = report.findings
     assert finding.fixture.shrunk
     assert min(rows for rows, _ in calls()) == 2
@@ -166,6 +166,6 @@ def test_plain_cases_warm_ups_shrinking_and_the_probe_keep_off_a_never_run_entry
 
 @pytest.mark.parametrize("fields", [{"never_run": True}, {}], ids=["avoided", "excused"])
 def test_a_ledger_that_covers_everything_is_no_clean_run(fields, monkeypatch):
-    monkeypatch.setattr("pagefuzz._search.campaign._GIVE_UP_AFTER_UNCHECKED", 5)
+    monkeypatch.setattr("pagefuzz._search.search._GIVE_UP_AFTER_UNCHECKED", 5)
     entry = known("all", "rows > 0", checks=("error",), **fields)
     assert search("assert False, 'no'", ledger=[entry]).problem()

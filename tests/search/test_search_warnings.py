@@ -5,7 +5,6 @@ from building import eager, layer, row, scenario
 from defective import known, search
 
 from pagefuzz._report.text import status_of, summary_text
-from pagefuzz._search.merging import total
 
 MOSTLY = "if kv_lens.max() > 8: "
 
@@ -14,17 +13,17 @@ MOSTLY = "if kv_lens.max() > 8: "
     ("defect", "ledger", "cause"),
     [
         (MOSTLY + "raise pagefuzz.Unsupported('long')", [], "refused by the adapter"),
-        ("pass", [known("long", "max_kv_len > 8")], "steered round known defects"),
+        ("pass", ["max_kv_len > 8"], "left out to avoid known defects"),
     ],
 )
 def test_a_run_that_left_most_scenarios_unchecked(defect, ledger, cause):
+    ledger = [known("long", when, checks=("hang",), never_run=True) for when in ledger]
     report = search(defect, ledger=ledger, examples=2)
     (warning,) = report.warnings()
     assert status_of(report) == "clean"
     assert warning.startswith("only 2 of ")
     assert warning.endswith(f"{cause})")
     assert f"warning: {warning}" in summary_text([report])
-    assert next(total("both", [report, report]).warnings()).startswith("only 4 of ")
 
 
 def test_a_few_unchecked_scenarios_are_only_counted():
@@ -49,7 +48,7 @@ def test_an_opt_in_check_that_was_never_made():
 
 
 def test_what_was_asked_for_and_is_not_taken():
-    report = search(examples=1, head_dims=[32, 128], compiles=["fp8"])
+    report = search(examples=1, head_dims=[32, 128], compile=["fp8"])
     assert report.notes == ["asked for, but not taken by the backend: head size 128, fp8"]
 
 

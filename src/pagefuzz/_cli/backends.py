@@ -22,14 +22,14 @@ def run(arguments: Namespace) -> Exit:
     names = list(dict.fromkeys(map(checked_spec, arguments.backend)) or registered())
     if arguments.edges:
         return edges.run(names, arguments)
-    if arguments.compile:
+    if arguments.axes:
         raise UsageError("--compile needs --edges")
     loadings: dict[str, Loading] = {}
     with Progress() as progress:
         for start in range(0, len(names), _AT_ONCE):
             group = names[start : start + _AT_ONCE]
             progress.show(f"loading {', '.join(group)}")
-            loadings.update(_load_together(group, arguments.device))
+            loadings.update(_load_together(group, arguments.settings.device))
     # If not even the plain PyTorch backend loads, the fault is the machine's or the flag's.
     for name in names if arguments.backend else ["tiled"]:
         if isinstance(error := loadings[name], UsageError | ToolError):

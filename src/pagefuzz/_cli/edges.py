@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Mapping
+from pathlib import Path
 
 from pagefuzz._cli.backend_tables import table_text
 from pagefuzz._cli.exits import Exit
@@ -18,13 +19,14 @@ _NOT_PASSED_ON = "the adapter never reads this option, so this says nothing abou
 
 
 def run(specs: list[str], arguments: Namespace) -> Exit:
-    ledger, exits = load_ledger(arguments.regressions), []
+    settings, exits = arguments.settings, []
+    ledger = load_ledger(Path(settings.regressions))
     with Progress() as progress:
         for spec in specs:
             progress.show(f"{spec}: starting")
             try:
-                with Worker(Target(spec, arguments.device), arguments.timeout) as worker:
-                    exits.append(_probe(worker, ledger, arguments.compile, progress))
+                with Worker(Target(spec, settings.device), settings.timeout) as worker:
+                    exits.append(_probe(worker, ledger, arguments.axes, progress))
             except Unavailable as reason:
                 if arguments.backend:
                     raise UsageError(f"{spec} cannot run here: {reason}") from None

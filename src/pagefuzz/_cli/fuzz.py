@@ -2,110 +2,149 @@
 
 import random
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from pathlib import Path
 
-from pagefuzz._cli.cases import own_backend, print_model_notes
+from msgspec.structs import replace
+
+from pagefuzz._cli.cases import own_backend
 from pagefuzz._cli.exits import Exit
-from pagefuzz._cli.outputs import require_writable_files, write_json
-from pagefuzz._cli.searches import Searches
+from pagefuzz._cli.progress import Progress
+from pagefuzz._config import with_checked_tables
 from pagefuzz._errors import UsageError
-from pagefuzz._report.html import render
-from pagefuzz._report.text import printable, summary_text
-from pagefuzz._search.options import Options
-from pagefuzz._search.results import BackendReport
-from pagefuzz._store.files import require_writable, write_atomically
+from pagefuzz._report.files import require_writable_results, save_results
+from pagefuzz._report.text import finding_text, plural, printable, summary_text
+from pagefuzz._search.events import Busy, Errored, Event, Found, Skipped
+from pagefuzz._search.job import Job, load_jobs
+from pagefuzz._search.jobs import run_jobs, shared_out
+from pagefuzz._search.merging import Merger, stored_names
+from pagefuzz._search.producer import no_hypothesis_folder
+from pagefuzz._search.report import BackendReport
+from pagefuzz._settings import Settings
 from pagefuzz._store.fixture import load_fixture
 from pagefuzz._store.ledger import load_ledger
-from pagefuzz._store.model_config import read_model
-from pagefuzz._values import DEFAULT_SECONDS
+from pagefuzz._worker.messages import Target
 from pagefuzz._worker.seats import gpus
 from pagefuzz._worker.specs import checked_spec
+from pagefuzz._worker.worker import why_absent
+from pagefuzz.backends._registry import registered
 
 
 def run(arguments: Namespace) -> Exit:
-    named = list(dict.fromkeys(map(checked_spec, arguments.backend)))
-    ledger = load_ledger(arguments.regressions)
-    require_writable(arguments.regressions)
-    require_writable_files(arguments.json, arguments.report)
-    options = _options(arguments)
-    if arguments.around:
-        case = load_fixture(arguments.around)
-        print_model_notes(arguments.around)
-        options = replace(options, around=case.scenario)
-        if case.backend and not named:
-            named = [own_backend(arguments.around, case, "fuzz --around")]
-    if arguments.device == "cuda" and not gpus():
+    settings = with_checked_tables(arguments.settings, Path())
+    if settings.seed is None:
+        settings = replace(settings, seed=random.randrange(10**6))
+    named, folder = _named(settings, bool(arguments.backends)), Path(settings.regressions)
+    ledger = load_ledger(folder)
+    require_writable_results(settings)
+    targets = [Target(spec, settings.device) for spec in named or registered()]
+    jobs = load_jobs(settings, targets, required=bool(named))
+    if settings.device == "cuda" and not gpus():
         raise UsageError("--device cuda: torch sees no CUDA GPU on this machine")
 
-    searches, stopped = Searches(named, options, ledger), None
+    merger = Merger(folder, stored_names(folder))
+    for target in targets:
+        merger.record(target, target.spec, Busy("waiting"))
+    printer, stopped = _Printer(merger, settings.jobs), None
     try:
-        print(f"seed {options.seed}", flush=True)
-        searches.run(arguments.device, arguments.jobs)
+        print(f"seed {settings.seed}", flush=True)
+        with printer.progress, no_hypothesis_folder():
+            jobs = [job for job in jobs if job.required or _loads(job.target, printer)]
+            jobs = shared_out(jobs, settings.jobs)
+            if run_jobs(jobs, settings.jobs, ledger, merger, printer.show):
+                stopped = Exit.FINDING
     except KeyboardInterrupt:
         stopped = Exit.INTERRUPTED
     except BrokenPipeError:
         stopped = Exit.ERROR
-    return _conclude(arguments, searches, options.seed, stopped)
+    return _conclude(settings, printer, stopped)
 
 
-def _options(arguments: Namespace) -> Options:
-    model = read_model(arguments.model) if arguments.model else None
-    for note in model.notes if model else ():
-        print(printable(f"{arguments.model}: {note}"))
-    return Options(
-        seed=random.randrange(10**6) if arguments.seed is None else arguments.seed,
-        seconds=arguments.time or (None if arguments.examples else DEFAULT_SECONDS),
-        examples=arguments.examples,
-        stream=arguments.shard,
-        dtypes=arguments.dtype or ([model.dtype] if model and model.dtype else []),
-        head_dims=arguments.head_dim,
-        compiles=arguments.compile,
-        checks=arguments.check,
-        timeout=arguments.timeout,
-        regressions=arguments.regressions,
-        huge_pools=True,
-        model=model.forms if model else None,
-    )
+def _named(settings: Settings, by_flag: bool) -> list[str]:
+    named = list(dict.fromkeys(map(checked_spec, settings.backends)))
+    if settings.around and not by_flag:
+        path = Path(settings.around)
+        if (case := load_fixture(path)).backend:
+            return [own_backend(path, case, "fuzz --around", named)]
+    return named
 
 
-def _conclude(arguments: Namespace, searches: Searches, seed: int, stopped: Exit | None) -> Exit:
-    """Files come first and none waits on another, since the disk or the reader may be gone."""
-    reports, problems = searches.reports(), list[str]()
-    for report in reports if stopped else ():
-        if not (report.scenarios or report.findings or report.error):
-            report.skipped = report.skipped or "the run was interrupted"
-    if not stopped and all(report.skipped for report in reports):
+class _Printer:
+    """Shows progress, and findings as they come."""
+
+    def __init__(self, merger: Merger, at_once: int) -> None:
+        self.merger, self.progress, self._at_once = merger, Progress(), at_once
+        self._advice_by_path: dict[str, str | None] = {}
+
+    def show(self, job: Job, event: Event) -> None:
+        if isinstance(event, Found):
+            self.announce()
+        name, totals = job.target.spec, self.merger.totals
+        checked, seconds = totals[name].scenarios, totals[name].seconds
+        if self._at_once > 1:
+            name = plural(self._at_once, "job")
+            checked = sum(total.scenarios for total in totals.values())
+            seconds = max(total.seconds for total in totals.values())
+        activity = event.activity if isinstance(event, Busy) else "searching"
+        self.progress.show(
+            f"{name}: {plural(checked, 'scenario')} in {seconds:.0f} s, "
+            f"{plural(len(self._advice_by_path), 'finding')}; {activity}"
+        )
+
+    def announce(self) -> None:
+        """Prints what has changed in the findings since the last time."""
+        findings = {finding.path: finding for finding in self.merger.findings()}
+        for path, finding in findings.items():
+            if path not in self._advice_by_path:
+                self.progress.print(f"\n{finding_text(finding)}")
+            elif finding.advice and finding.advice != self._advice_by_path[path]:
+                self.progress.print(printable(f"\nAbout {path}: {finding.advice}"))
+        for path in sorted(self._advice_by_path.keys() - findings.keys()):
+            self.progress.print(printable(f"\nThat is a smaller case of {path}, and replaces it."))
+        self._advice_by_path = {path: finding.advice for path, finding in findings.items()}
+
+
+def _loads(target: Target, printer: _Printer) -> bool:
+    """So that the time goes to those that do. A broken one must not keep the rest unchecked."""
+    printer.progress.show(f"looking for {target.spec}")
+    try:
+        if (reason := why_absent(target)) is None:
+            return True
+        printer.merger.record(target, target.spec, Skipped(reason))
+    except UsageError as error:
+        printer.merger.record(target, target.spec, Errored(str(error)))
+    return False
+
+
+def _conclude(settings: Settings, printer: _Printer, stopped: Exit | None) -> Exit:
+    """Files come first, since the reader of the output may be gone."""
+    reports, problems = printer.merger.reports(), list[str]()
+    if stopped:
+        cause = "stopped at its first finding" if stopped is Exit.FINDING else "was interrupted"
+        reports = [
+            replace(each, skipped=f"the run {cause}")
+            if each.status == "inconclusive" and not each.scenarios
+            else each
+            for each in reports
+        ]
+    elif all(report.skipped for report in reports):
         problems.append("nothing was checked, since every backend was skipped")
 
-    @contextmanager
-    def noting_problems() -> Iterator[None]:
-        try:
-            yield
-        except UsageError as error:
-            problems.append(str(error))
-
     def status() -> Exit:
-        return Exit.ERROR if problems else stopped or _verdict(reports)
+        return Exit.ERROR if problems else _status(reports, stopped)
 
-    with noting_problems():
-        searches.merger.finish()
-    with noting_problems():
-        if arguments.report:
-            write_atomically(arguments.report, render(reports, seed))
-    with noting_problems():
-        if arguments.json:
-            results = {"format": 1, "seed": seed, "exit": status().value, "backends": reports}
-            write_json(arguments.json, results)
-    searches.announce()
+    save_results(settings, printer.merger, reports, problems, status)
+    printer.announce()
     print(f"\n{summary_text(reports)}", flush=True)
     if problems:
         raise UsageError("\n".join(problems))
     return status()
 
 
-def _verdict(reports: list[BackendReport]) -> Exit:
-    if any(report.problem() for report in reports):
-        return Exit.ERROR
-    return Exit.FINDING if any(report.findings for report in reports) else Exit.CLEAN
+def _status(reports: list[BackendReport], stopped: Exit | None) -> Exit:
+    statuses = {report.status for report in reports}
+    if stopped is Exit.FINDING:
+        # The other searches were cut short on purpose.
+        return Exit.ERROR if "error" in statuses else stopped
+    if stopped or statuses & {"error", "inconclusive"}:
+        return stopped or Exit.ERROR
+    return Exit.FINDING if "findings" in statuses else Exit.CLEAN

@@ -15,6 +15,7 @@ from pathlib import Path
 from pagefuzz._cli.arguments import build_parser
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._settings import given_flags
 
 _SECONDS_TO_STOP_UNDISTURBED = 2
 
@@ -25,6 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _interruptible():
             _require_temporary_folder()
+            if arguments.command not in ("new", "selftest"):
+                from pagefuzz._config import load_settings
+
+                arguments.settings = load_settings(Path(), given_flags(arguments), Path())
             status = importlib.import_module(f"pagefuzz._cli.{arguments.command}").run(arguments)
             sys.stdout.flush()
             return int(status)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from pagefuzz._cli.cases import own_backend, print_model_notes, with_advice
+from pagefuzz._cli.cases import own_backend, print_model_notes
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import UsageError
-from pagefuzz._report.text import replay_text
+from pagefuzz._report.text import not_replayed, plural, printable, replay_text, with_advice
 from pagefuzz._store.fixture import fixture_paths, load_fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
 from pagefuzz._triage.replay import Outcome, Replayed, replay
@@ -21,20 +21,21 @@ from pagefuzz._worker.worker import Worker
 
 def run(arguments: Namespace) -> Exit:
     named = list(dict.fromkeys(map(checked_spec, arguments.backend)))
-    places = arguments.paths or [Path("regressions")]
+    places = arguments.paths or [Path(arguments.settings.regressions)]
     fixtures = {path: load_fixture(path) for path in fixture_paths(places)}
     if not fixtures:
         raise UsageError(f"no fixtures (*.json, *.toml) under {', '.join(map(str, places))}")
     folders = {path: ledger_folder_of(path) for path in fixtures}
     ledgers = {folder: load_ledger(folder) for folder in set(folders.values())}
 
-    work: dict[str, list[Path]] = {}
+    work, configured = dict[str, list[Path]](), arguments.settings.backends
     for path, fixture in fixtures.items():
-        for spec in named or [own_backend(path, fixture, "replay")]:
+        specs = named or (fixture.backend is None and list(map(checked_spec, configured)))
+        for spec in specs or [own_backend(path, fixture, "replay", configured)]:
             work.setdefault(spec, []).append(path)
         print_model_notes(path)
 
-    outcomes: Counter[Outcome] = Counter()
+    outcomes, errors = Counter[Outcome](), list[str]()
 
     def show(spec: str, path: Path, result: Replayed) -> None:
         outcomes[result.outcome] += 1
@@ -42,22 +43,29 @@ def run(arguments: Namespace) -> Exit:
 
     for spec, paths in work.items():
         try:
-            with _runner(Target(spec, arguments.device), arguments) as runner:
+            with _runner(Target(spec, arguments.settings.device), arguments) as runner:
                 for path in paths:
-                    folder = folders[path]
-                    show(spec, path, replay(runner, fixtures[path], path, ledgers[folder]))
+                    show(spec, path, replay(runner, fixtures[path], path, ledgers[folders[path]]))
+                print(printable(f"not tested on {spec}: {not_replayed(runner.info)}"))
         except Unavailable as reason:
             if named:
-                raise UsageError(f"{spec} cannot run here: {reason}") from None
-            for path in paths:
+                errors.append(f"{spec} cannot run here: {reason}")
+            for path in () if named else paths:
                 show(spec, path, Replayed(Outcome.SKIPPED, str(reason)))
+        except UsageError as error:
+            # One broken library must not keep the other backends from being checked.
+            errors.append(str(error))
 
-    print("\n" + "; ".join(f"{count} {outcome.value}" for outcome, count in outcomes.items()))
-    if outcomes[Outcome.FAILED] or outcomes[Outcome.UNEXPECTEDLY_PASSED]:
-        return Exit.FINDING
+    if outcomes:
+        print("\n" + "; ".join(f"{count} {outcome.value}" for outcome, count in outcomes.items()))
+    if outcomes[Outcome.UNJUDGED]:
+        errors.append(f"{plural(outcomes[Outcome.UNJUDGED], 'fixture')} could not be judged")
     if set(outcomes) == {Outcome.SKIPPED}:
-        raise UsageError("nothing was checked, since every fixture was skipped")
-    return Exit.CLEAN
+        errors.append("nothing was checked, since every fixture was skipped")
+    if errors:
+        raise UsageError("\n".join(errors))
+    failed = outcomes[Outcome.FAILED] or outcomes[Outcome.UNEXPECTEDLY_PASSED]
+    return Exit.FINDING if failed else Exit.CLEAN
 
 
 @contextmanager
@@ -67,5 +75,5 @@ def _runner(target: Target, arguments: Namespace) -> Iterator[Runner]:
 
         yield Host(target)
     else:
-        with Worker(target, arguments.timeout) as worker:
+        with Worker(target, arguments.settings.timeout) as worker:
             yield worker

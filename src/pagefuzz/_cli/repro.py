@@ -11,14 +11,13 @@ from textwrap import indent
 import msgspec
 from msgspec.structs import replace
 
-from pagefuzz._cli.cases import own_backend, print_model_notes, with_advice
+from pagefuzz._cli.cases import own_backend, print_model_notes
 from pagefuzz._cli.exits import Exit
-from pagefuzz._cli.outputs import require_writable_files
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._report.text import plural, printable, title
+from pagefuzz._report.text import plural, printable, title, with_advice
 from pagefuzz._repro.order import Order, Script
 from pagefuzz._repro.proof import run_python, run_script, shown_by
-from pagefuzz._store.files import blaming, write_atomically
+from pagefuzz._store.files import blaming, require_writable_file, write_atomically
 from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
 from pagefuzz._triage.replay import replay
@@ -40,13 +39,15 @@ def run(arguments: Namespace) -> Exit:
     spec = (
         checked_spec(arguments.backend)
         if arguments.backend
-        else own_backend(path, fixture, "repro")
+        else own_backend(path, fixture, "repro", arguments.settings.backends)
     )
     output = arguments.output or Path("repro_" + re.sub(r"\W", "_", path.stem) + ".py")
-    require_writable_files(output)
+    require_writable_file(output)
     print_model_notes(path)
 
-    order = _confirm(path, fixture, Target(spec, arguments.device), arguments.timeout)
+    order = _confirm(
+        path, fixture, Target(spec, arguments.settings.device), arguments.settings.timeout
+    )
     failure = order.fixture.failure
     assert failure is not None
     print(printable(title(spec, failure)), flush=True)

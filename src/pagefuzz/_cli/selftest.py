@@ -1,6 +1,5 @@
 """`pagefuzz selftest`"""
 
-import difflib
 import tempfile
 from argparse import Namespace
 from collections.abc import Sequence
@@ -8,22 +7,25 @@ from functools import partial
 from pathlib import Path
 
 from pagefuzz._cli.exits import Exit
-from pagefuzz._cli.outputs import require_writable_files, write_json
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._report.files import write_json
 from pagefuzz._search.producer import no_hypothesis_folder
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import inventory
 from pagefuzz._selftest.planted._catalog import Planted
 from pagefuzz._selftest.results import Outcome, Totals
 from pagefuzz._selftest.table import Table, totals_text
+from pagefuzz._spelling import did_you_mean
+from pagefuzz._store.files import require_writable_file
 from pagefuzz.backends._registry import PLANTED_PREFIX
 
 _DEFAULT_SEED = 1
 
 
 def run(arguments: Namespace) -> Exit:
-    require_writable_files(arguments.json)
+    if arguments.json:
+        require_writable_file(Path(arguments.json))
     everything, has_gpu = inventory()
     if arguments.device == "cuda" and not has_gpu:
         raise UsageError("--device cuda: torch sees no CUDA GPU on this machine")
@@ -65,7 +67,7 @@ def run(arguments: Namespace) -> Exit:
     status = early_end or exit_status(totals)
     if arguments.json:
         results = {"format": 1, "exit": status.value, "totals": totals, "backends": outcomes}
-        write_json(arguments.json, results)
+        write_json(Path(arguments.json), results)
     if totals.skipped == len(chosen):
         raise UsageError("nothing was checked, since every backend was skipped")
     return status
@@ -81,7 +83,6 @@ def _chosen(everything: Sequence[Planted], wanted: Sequence[str]) -> list[Plante
     for part in wanted:
         if not any(part in each.name for each in everything):
             names = [each.name.removeprefix(PLANTED_PREFIX) for each in everything]
-            close = difflib.get_close_matches(part.removeprefix(PLANTED_PREFIX), names, n=1)
-            hint = f"; did you mean {close[0]}?" if close else ""
+            hint = did_you_mean(part.removeprefix(PLANTED_PREFIX), names)
             raise UsageError(f"--only: no planted backend has {part!r} in its name{hint}")
     return [each for each in everything if any(part in each.name for part in wanted or [""])]

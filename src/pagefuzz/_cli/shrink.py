@@ -4,11 +4,11 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from pagefuzz._cli.cases import own_backend, print_model_notes, with_advice
+from pagefuzz._cli.cases import own_backend, print_model_notes
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import UsageError
-from pagefuzz._report.text import finding_text, printable
+from pagefuzz._report.text import finding_text, printable, with_advice
 from pagefuzz._store.files import require_writable
 from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import Ledger, ledger_folder_of, load_ledger
@@ -25,21 +25,22 @@ from pagefuzz._worker.worker import Worker
 
 
 def run(arguments: Namespace) -> Exit:
-    path: Path = arguments.path
+    path, settings = Path(arguments.path), arguments.settings
+    regressions = Path(settings.regressions)
     fixture = load_fixture(path)
     named = arguments.backend and checked_spec(arguments.backend)
-    spec = named or own_backend(path, fixture, "shrink")
-    ledger = load_ledger(ledger_folder_of(path), arguments.regressions)
-    require_writable(arguments.regressions)
+    spec = named or own_backend(path, fixture, "shrink", settings.backends)
+    ledger = load_ledger(ledger_folder_of(path), regressions)
+    require_writable(regressions)
     print_model_notes(path)
 
-    target, findings = Target(spec, arguments.device), list[Finding]()
+    target, findings = Target(spec, settings.device), list[Finding]()
     try:
-        with Progress() as progress, Worker(target, arguments.timeout) as worker:
+        with Progress() as progress, Worker(target, settings.timeout) as worker:
             worker.on_compile = lambda what: progress.show(f"{spec}: compiling or loading: {what}")
             if seen := _first_run(worker, fixture, path, ledger):
                 known = KnownDefects(worker, ledger)
-                store = FindingStore(arguments.regressions, findings)
+                store = FindingStore(regressions, findings)
                 triage = Triage(worker, known, store, lambda what: progress.show(f"{spec}: {what}"))
                 triage.shrink(seen)
     except Unavailable as reason:

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterator
 from enum import Enum
 from typing import NamedTuple
 
+from pagefuzz._narrowing import narrowed
 from pagefuzz._onboarding.edge_cases import Edge, cases_inside, cases_outside, edges, plain_case
-from pagefuzz._search.options import Options, narrowed
+from pagefuzz._settings import Settings
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._verdict import PROTOCOL, Failure
@@ -46,7 +47,7 @@ class EdgeProbe:
     def __init__(self, worker: Worker, ledger: Ledger, compiles: Collection[str]) -> None:
         self.worker, self.supports = worker, worker.info.supports
         self._compiling, self._may_compile = _compiling_axes(self.supports), compiles
-        self._plain = plain_case(narrowed(self.supports, Options(seed=0))[0])
+        self._plain = plain_case(narrowed(self.supports, Settings())[0])
         self._known = KnownDefects(worker, ledger)
 
     def inside(self) -> Outcome:

@@ -13,12 +13,14 @@ from itertools import chain, product
 from typing import Any
 
 from pagefuzz._onboarding.plain import Lengths, Plain
-from pagefuzz._search.options import Options
+from pagefuzz._search.job import Job
 from pagefuzz._search.sources import next_round
+from pagefuzz._settings import Settings
 from pagefuzz._shrink.trial import OutOfTime
 from pagefuzz._triage.runner import Runner
 from pagefuzz._triage.signature import error_site
 from pagefuzz._verdict import FATAL_CHECKS, Verdict
+from pagefuzz._worker.messages import Target
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import admits, refusal
 from pagefuzz.strategies._feed import feed
@@ -199,7 +201,8 @@ class Probe:
 
     def _limit_raised_from_inside(self) -> str | None:
         """Tries the declaration on a few scenarios, drawn as the search would draw them."""
-        strategy, key, _ = next_round(self._narrowed, Options(seed=0), self.worker.info, 0)
+        job = Job(target=Target(self.worker.info.name), settings=Settings(seed=0), huge_pools=False)
+        strategy, key, _ = next_round(self._narrowed, job, self.worker.info, 0)
         turns, raised = iter(range(1, _TRIAL_SCENARIOS)), list[str]()
 
         def attempt(scenario: Scenario) -> bool:

@@ -1,40 +1,37 @@
 """Which searches and replays a `suite()` stands for."""
 
-import contextlib
 import importlib.metadata
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
 
+from pagefuzz._config import spec_from_root, with_checked_tables
 from pagefuzz._errors import UsageError
-from pagefuzz._pytest import flags
 from pagefuzz._pytest.link import LINK, Link
-from pagefuzz._pytest.runs import Broken, Case, Replay, Search
-from pagefuzz._pytest.settings import Settings, from_root, settings_of
+from pagefuzz._pytest.runs import Broken, Fuzz, Replay, Runnable
+from pagefuzz._pytest.settings import flags_of, from_root, settings_of
+from pagefuzz._settings import Settings
 from pagefuzz._store.fixture import load_fixture
 from pagefuzz._worker.messages import Target
-from pagefuzz._worker.specs import checked_spec
 from pagefuzz.backends._registry import is_registered, registered
 
 
 def parametrize(metafunc: pytest.Metafunc, kind: str, given: Sequence[str]) -> None:
     config, settings = metafunc.config, settings_of(metafunc.config)
-    if "backends" in flags.given(config):
+    if "backends" in flags_of(config):
         specs, folder = settings.backends, config.invocation_params.dir
     elif given:
         specs, folder = tuple(given), metafunc.definition.path.parent
     else:
         specs, folder = settings.backends, config.rootpath
     try:
-        named = list(dict.fromkeys(_from_root(spec, folder, config.rootpath) for spec in specs))
-        own = {_table_name(name, config.rootpath): each for name, each in settings.backend.items()}
+        named = list(dict.fromkeys(spec_from_root(spec, folder, config.rootpath) for spec in specs))
+        settings = with_checked_tables(settings, config.rootpath)
     except UsageError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    link, settings = config.stash[LINK], replace(settings, backend=own)
+    link = config.stash[LINK]
     stored = link.stored()  # now, before any search has added to them
 
     targets = {
@@ -51,46 +48,31 @@ def parametrize(metafunc: pytest.Metafunc, kind: str, given: Sequence[str]) -> N
     metafunc.parametrize("pagefuzz_case", params or [nothing])
 
 
-def _from_root(spec: str, folder: Path, root: Path) -> str:
-    """Fixtures name a file from the root folder, wherever the test is and pytest was started."""
-    location, _, name = spec.rpartition(":")
-    if location.endswith(".py") and (folder / location).is_file():
-        spec = f"{os.path.relpath(folder / location, root)}:{name}"
-    with contextlib.chdir(root):
-        return checked_spec(spec)
-
-
-def _table_name(name: str, root: Path) -> str:
-    try:
-        return _from_root(name, root, root)
-    except UsageError as error:
-        raise UsageError(f"[tool.pagefuzz] backend.{name}: {error}") from None
-
-
 def _searches(
     targets: dict[str, Target], settings: Settings, required: bool, link: Link
-) -> Iterator[tuple[str, Case]]:
+) -> Iterator[tuple[str, Runnable]]:
     """Enough streams of scenarios to keep every worker busy."""
     likely = [spec for spec in targets if required or _looks_present(spec, settings.device)]
     likely = likely if required else link.agreed("present", likely)
     streams = {spec: len(range(i, link.searchers, len(likely))) for i, spec in enumerate(likely)}
     for spec in sorted(targets, key=lambda spec: spec not in likely):
         for stream in range(1, max(1, streams.get(spec, 0)) + 1):
-            search = Search(targets[spec], settings, f"{stream}{link.stream_suffix}", required)
+            search = Fuzz(targets[spec], settings, f"{stream}{link.stream_suffix}", required)
             yield f"{spec}-{stream}", search
 
 
 def _looks_present(spec: str, device: str | None) -> bool:
     """A guess that imports nothing. It only shares out workers: every backend is tried."""
     entry = registered()[spec]
-    if entry.gpu_only and (device == "cpu" or not shutil.which("nvidia-smi")):
+    has_gpu = device != "cpu" and any(map(shutil.which, ("nvidia-smi", "rocm-smi")))
+    if entry.gpu_only and not has_gpu:
         return False
     return any(importlib.metadata.distributions(name=entry.distribution or "pagefuzz"))
 
 
 def _replays(
     targets: dict[str, Target], settings: Settings, required: bool, stored: Sequence[str]
-) -> Iterator[tuple[str, Case]]:
+) -> Iterator[tuple[str, Runnable]]:
     for name in stored:
         path = Path(settings.regressions, name)
         if not path.exists():

@@ -1,6 +1,7 @@
 """The plug-in in the process that prints the results. It imports no more until it is asked."""
 
 import random
+import threading
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pagefuzz._pytest.link import REPLAYED, WORKER_INPUT, T
+from pagefuzz._pytest.settings import settings_of
 
 if TYPE_CHECKING:
     from pagefuzz._pytest.outcome import Outcomes
@@ -26,13 +28,12 @@ class Controller:
         self._config = config
         self._agreed: dict[str, Any] = {}
         self._stored: list[str] | None = None
-        # By worker and test. Under xdist, execnet's threads fill it.
-        self._reports: dict[tuple[object, str], bytes] = {}
         self._outcomes: Outcomes | None = None
+        # Under xdist, events arrive in execnet's threads.
+        self._lock = threading.Lock()
         self._replays = self._skips = 0
 
     def stored(self) -> list[str]:
-        from pagefuzz._pytest.settings import settings_of
         from pagefuzz._search.merging import stored_names
 
         if self._stored is None:
@@ -43,8 +44,9 @@ class Controller:
         answer: T = self._agreed.setdefault(key, proposal)
         return answer
 
-    def record(self, test: str, encoded_report: bytes, worker: object = None) -> None:
-        self._reports[worker, test] = encoded_report
+    def record(self, test: str, event: bytes, worker: object = None) -> None:
+        with self._lock:
+            self._begun().record((worker, test), event)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -65,8 +67,8 @@ class Controller:
                 channel.send(self.stored())
             case ("agreed", key, proposal):
                 channel.send(self.agreed(key, proposal))
-            case ("record", test, encoded_report):
-                self.record(test, encoded_report, node)
+            case ("record", test, event):
+                self.record(test, event, node)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -74,26 +76,29 @@ class Controller:
             self._replays += 1
             self._skips += report.skipped and not hasattr(report, "wasxfail")
         search = (getattr(report, "node", None), report.nodeid)
-        if report.when not in ("setup", "teardown") and search in self._reports:
-            self._read().conclude(search, report)
+        if report.when not in ("setup", "teardown"):
+            with self._lock:
+                if self._outcomes and search in self._outcomes.searches:
+                    self._outcomes.conclude(search, report)
 
     # After xdist has waited for its workers.
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._reports:
-            self._read().finish(session)
-        elif self._skips == self._replays > 0:
-            self._read().fail(session, "nothing was checked, since every fixture was skipped")
+        with self._lock:
+            if not self._outcomes and self._skips == self._replays > 0:
+                problem = "nothing was checked, since every fixture was skipped"
+                self._begun().problems.append(problem)
+            if self._outcomes:
+                self._outcomes.finish(session)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._outcomes:
-            terminalreporter.section("pagefuzz")
-            terminalreporter.write_line(self._outcomes.summary())
+        with self._lock:
+            if self._outcomes:
+                terminalreporter.section("pagefuzz")
+                terminalreporter.write_line(self._outcomes.summary())
 
-    def _read(self) -> "Outcomes":
+    def _begun(self) -> "Outcomes":
         from pagefuzz._pytest.outcome import Outcomes
 
         self._outcomes = self._outcomes or Outcomes(self._config, self.stored())
-        for search, encoded_report in self._reports.copy().items():
-            self._outcomes.update(search, encoded_report)
         return self._outcomes

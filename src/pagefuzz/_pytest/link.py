@@ -23,8 +23,8 @@ class Link(Protocol):
     def agreed(self, key: str, proposal: T) -> T:
         """What the first worker to ask proposed: xdist needs them all to collect the same tests."""
 
-    def record(self, test: str, encoded_report: bytes) -> None:
-        """The state of a search. The last one counts."""
+    def record(self, test: str, event: bytes) -> None:
+        """A backend's name and an event of its search, in MessagePack."""
 
 
 LINK = pytest.StashKey[Link]()
@@ -46,5 +46,5 @@ class RemoteLink:
         answer: T = self._channel.receive()
         return answer
 
-    def record(self, test: str, encoded_report: bytes) -> None:
-        self._channel.send(("record", test, encoded_report))
+    def record(self, test: str, event: bytes) -> None:
+        self._channel.send(("record", test, event))

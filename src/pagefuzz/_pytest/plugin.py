@@ -1,17 +1,17 @@
-"""The hooks. Each returns at once, having imported nothing, unless pagefuzz is in use."""
+"""The hooks. Each returns at once, having imported little, unless pagefuzz is in use."""
 
 from collections.abc import Generator
 from pathlib import Path
 
 import pytest
 
-from pagefuzz._pytest import flags
 from pagefuzz._pytest.controller import Controller
 from pagefuzz._pytest.link import LINK, WORKER_INPUT, RemoteLink
+from pagefuzz._pytest.settings import add_flags, flags_of, settings_of
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    flags.add_flags(parser)
+    add_flags(parser)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -24,9 +24,7 @@ def pytest_configure(config: pytest.Config) -> None:
     else:
         config.stash[LINK] = Controller(config)
         config.pluginmanager.register(config.stash[LINK])
-    if flags.given(config) or _has_table(config):
-        from pagefuzz._pytest.settings import settings_of
-
+    if flags_of(config) or _has_table(config):
         settings_of(config)
 
 
@@ -67,13 +65,11 @@ def _has_table(config: pytest.Config) -> bool:
 
 def _names_backends(config: pytest.Config) -> bool:
     """The table counts only in a run of the whole project, not of the files that were listed."""
-    if "backends" in flags.given(config):
+    if "backends" in flags_of(config):
         return True
     listed = config.args_source is config.ArgsSource.ARGS
     if not _has_table(config) or (listed and not all(Path(each).is_dir() for each in config.args)):
         return False
-    from pagefuzz._pytest.settings import settings_of
-
     return bool(settings_of(config).backends)
 
 

@@ -1,8 +1,5 @@
 """What each of the plug-in's tests does."""
 
-import difflib
-import math
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,26 +10,32 @@ from typing import Protocol
 import msgspec
 import pytest
 
-from pagefuzz._cli.cases import with_advice
 from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._logs import encodable
 from pagefuzz._pytest.link import LINK, REPLAYED
-from pagefuzz._pytest.settings import Settings, from_root
-from pagefuzz._report.text import finding_text, printable, replay_text
-from pagefuzz._search.jobs import Job
-from pagefuzz._search.results import headlines
+from pagefuzz._pytest.settings import from_root
+from pagefuzz._report.text import (
+    finding_text,
+    not_replayed,
+    printable,
+    replay_text,
+    summary_text,
+    with_advice,
+)
+from pagefuzz._search.events import Busy, Errored, Event
+from pagefuzz._search.job import load_jobs
+from pagefuzz._search.jobs import run_job
+from pagefuzz._search.report import BackendReport
+from pagefuzz._settings import Settings
 from pagefuzz._store.files import require_writable
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
-from pagefuzz._store.model_config import read_model
 from pagefuzz._triage.replay import Outcome, replay
 from pagefuzz._worker.messages import Target, Unavailable
-from pagefuzz._worker.worker import Worker, why_absent
-from pagefuzz.backends._registry import is_registered
-
-_SECONDS_BETWEEN_REPORTS = 5
+from pagefuzz._worker.worker import Worker
 
 
-class Case(Protocol):
+class Runnable(Protocol):
     def run(self, item: pytest.Item) -> None: ...
 
 
@@ -53,52 +56,47 @@ class Broken:
 
 
 @dataclass(frozen=True)
-class Search:
+class Fuzz:
     target: Target
     settings: Settings
     stream: str
     required: bool
 
     def run(self, item: pytest.Item) -> None:
-        with _without_traceback():
-            self._reject_misspelt_table()
-            model = read_model(Path(self.settings.model)) if self.settings.model else None
-            options = self.settings.options(self.target.spec, self.stream, model)
-            require_writable(options.regressions)
-            ledger = load_ledger(options.regressions)
-        job, link = Job(self.target, options, self.required), item.config.stash[LINK]
-        job.report.notes += model.notes if model else ()
-        report, last_sent, told = job.report, -math.inf, headlines(job.report)
+        spec, folder = self.target.spec, Path(self.settings.regressions)
+        report = BackendReport(backend=spec)
 
-        def send(activity: str) -> None:
+        def tell(event: Event) -> None:
             """As it goes, so that the controller has the findings even if this worker dies."""
-            nonlocal last_sent, told
-            if headlines(report) != told or time.monotonic() - last_sent > _SECONDS_BETWEEN_REPORTS:
-                last_sent, told = time.monotonic(), headlines(report)
-                link.record(item.nodeid, msgspec.msgpack.encode(report))
+            nonlocal report
+            item.config.stash[LINK].record(
+                item.nodeid, msgspec.msgpack.encode(encodable((spec, event)))
+            )
+            report = report.after(event)
 
+        tell(Busy("reading its settings"))
         try:
-            job.run(ledger, send)
-        finally:
-            link.record(item.nodeid, msgspec.msgpack.encode(report))
-        item.user_properties += [("seed", options.seed), ("scenarios", report.scenarios)]
-        if report.skipped:
-            pytest.skip(f"{report.backend}: {report.skipped}")
-        if complaints := [*map(finding_text, report.findings), *filter(None, [report.problem()])]:
-            pytest.fail(printable("\n\n".join(complaints)), pytrace=False)
+            (job,) = load_jobs(self.settings, [self.target], self.required)
+            require_writable(folder)
+            ledger = load_ledger(folder)
+        except UsageError as error:
+            tell(Errored(str(error)))
+        else:
+            shard = f"@{job.stream}" * (job.stream != "1")
+            run_job(replace(job, stream=self.stream + shard), ledger, tell)
+        item.user_properties += [
+            ("seed", self.settings.seed),
+            ("scenarios", report.scenarios),
+            ("status", report.status),
+            ("not_tested", printable(report.not_tested())),
+        ]
+        if report.status == "skipped":
+            pytest.skip(printable(f"{spec}: {report.skipped}"))
+        if report.status != "clean":
+            texts = [*map(finding_text, report.findings), summary_text([report])]
+            pytest.fail("\n\n".join(texts), pytrace=False)
         for warning in report.warnings():
-            warnings.warn(printable(f"pagefuzz: {report.backend}: {warning}"), stacklevel=1)
-
-    def _reject_misspelt_table(self) -> None:
-        """Only loading a name tells whether it is another backend's, or nobody's."""
-        tables = [name for name in self.settings.backend if not is_registered(name)]
-        if self.target.spec in tables:
-            return
-        for name in difflib.get_close_matches(self.target.spec, tables, cutoff=0.8):
-            try:
-                why_absent(replace(self.target, spec=name))
-            except UsageError as error:
-                raise UsageError(f"[tool.pagefuzz] backend.{name}: {error}") from None
+            warnings.warn(printable(f"pagefuzz: {spec}: {warning}"), stacklevel=1)
 
 
 @dataclass(frozen=True)
@@ -117,10 +115,13 @@ class Replay:
             try:
                 with Worker(self.target, self.settings.timeout) as worker:
                     result = replay(worker, self.fixture, self.path, load_ledger(folder))
+                    item.user_properties.append(
+                        ("not_tested", printable(not_replayed(worker.info)))
+                    )
             except Unavailable as reason:
                 if self.required:
                     raise UsageError(f"{spec} cannot run here: {reason}") from None
-                pytest.skip(f"{spec}: {reason}")
+                pytest.skip(printable(f"{spec}: {reason}"))
         if result.outcome is Outcome.SKIPPED:
             pytest.skip(printable(with_advice(result).detail))
         if result.outcome is Outcome.KNOWN:

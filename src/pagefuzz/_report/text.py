@@ -1,5 +1,6 @@
 """Findings and summaries as plain text, the same for the terminal and for pytest."""
 
+import dataclasses
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,12 +9,15 @@ from textwrap import indent
 
 from msgspec.structs import replace
 
+from pagefuzz._logs import escaped
 from pagefuzz._report.history import describe_history
-from pagefuzz._search.results import BackendReport
+from pagefuzz._search.coverage import never_judged
+from pagefuzz._search.report import BackendReport, gaps_text
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._triage.finding import Finding
 from pagefuzz._triage.replay import Outcome, Replayed
 from pagefuzz._verdict import OPT_IN_CHECKS, Failure
+from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.backends._registry import is_registered
 
 _TITLES = {
@@ -30,11 +34,15 @@ _TITLES = {
     "invalid": "invalid metadata was not refused",
 }
 _MOST_REASONS = 5
+_ABOUT_NEGATIVE_ENTRIES = (
+    '. If its kernel is given -1 entries, declare tolerates=["negative_entries"]; '
+    'if not, set filler to "free" in the file'
+)
 
 
 def printable(text: str) -> str:
     """Text from adapters and fixtures must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m.group())[1:-1], text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m.group())[1:-1], escaped(text))
 
 
 def plural(count: int, noun: str) -> str:
@@ -94,6 +102,13 @@ def finding_text(finding: Finding) -> str:
     return printable(f"{title(fixture.backend, fixture.failure)}\n{body}")
 
 
+def with_advice(result: Replayed) -> Replayed:
+    """An engine's page table often ends in -1 entries that its kernel is never given."""
+    if result.outcome is Outcome.SKIPPED and result.detail.endswith("negative_entries"):
+        return dataclasses.replace(result, detail=result.detail + _ABOUT_NEGATIVE_ENTRIES)
+    return result
+
+
 def replay_text(spec: str, path: Path, fixture: Fixture, result: Replayed) -> str:
     line = f"{path} on {spec}: {result.outcome.value}{f' ({result.detail})' * bool(result.detail)}"
     if result.outcome is not Outcome.FAILED or result.failure is None:
@@ -102,6 +117,10 @@ def replay_text(spec: str, path: Path, fixture: Fixture, result: Replayed) -> st
     own = fixture if spec == fixture.backend else replace(fixture, needs=(), shrunk=False)
     body = f"{title(spec, result.failure)}\n{failure_text(own, result.failure)}"
     return printable(f"{line}\n{indent(body, '  ')}\n")
+
+
+def not_replayed(backend: BackendInfo) -> str:
+    return gaps_text({"any other scenario": "a replay draws none"} | never_judged(backend))
 
 
 def tally_text(tally: Mapping[str, int], most: int | None = None) -> str:
@@ -116,7 +135,7 @@ def status_of(report: BackendReport) -> str:
         opt_in = sum(each.check in OPT_IN_CHECKS for each in failures if each)
         counts = {"finding": len(failures) - opt_in, "opt-in finding": opt_in}
         return " and ".join(plural(count, noun) for noun, count in counts.items() if count)
-    return "skipped" if report.skipped else "error" if report.problem() else "clean"
+    return report.status
 
 
 def summary_text(reports: Sequence[BackendReport]) -> str:
@@ -132,7 +151,18 @@ def _summary(report: BackendReport) -> Iterator[str]:
     yield from (indent(line, "  ") for line in details(report))
 
 
-def details(report: BackendReport) -> Iterator[str]:
+def tallies_of(report: BackendReport) -> dict[str, tuple[dict[str, int], int | None]]:
+    """Each under its heading, with how many entries fit a line."""
+    tallies = {
+        "covered": (report.covered, None),
+        "refused by the adapter": (report.refused, _MOST_REASONS),
+        "scenarios cut short to avoid known defects": (report.steered, None),
+        "failures excused as known defects": (report.excused, None),
+    }
+    return {heading: each for heading, each in tallies.items() if each[0]}
+
+
+def details(report: BackendReport, tallies: bool = True) -> Iterator[str]:
     if problem := report.problem():
         yield problem
     yield from (f"warning: {warning}" for warning in report.warnings())
@@ -143,16 +173,14 @@ def details(report: BackendReport) -> Iterator[str]:
             f"{plural(report.calls, 'call')}, {lse}; "
             f"the worst passing output used {report.worst_ratio:.2f} of the bound"
         )
-    if report.covered:
-        yield f"covered: {tally_text(report.covered)}"
+    if report.status != "error" or report.scenarios:
+        yield f"not tested: {report.not_tested()}"
+    for heading, (tally, most) in tallies_of(report).items() if tallies else ():
+        yield f"{heading}: {tally_text(tally, most)}"
     if report.opt_in:
         yield f"opt-in checks passed: {tally_text(report.opt_in)}"
     if report.graphs == "recorder":
         yield "graphs ran on the CPU recorder, which only approximates CUDA graphs"
-    if report.refused:
-        yield f"refused: {tally_text(report.refused, _MOST_REASONS)}"
-    if report.steered:
-        yield f"scenarios steered round known defects: {tally_text(report.steered)}"
     if duplicates := sum(finding.duplicates for finding in report.findings):
         yield f"folded into the findings as the same defect: {plural(duplicates, 'more failure')}"
     if report.out_of_memory:

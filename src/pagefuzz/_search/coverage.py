@@ -1,42 +1,93 @@
-"""The classes of scenario that reports count, so that a clean run says what it saw."""
+"""The classes of scenario that reports count, so that a verdict says what it saw and did not."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from pagefuzz.scenario import Scenario
+from pagefuzz._worker.messages import BackendInfo
+from pagefuzz.scenario import Row, Scenario, Step, Supports
 from pagefuzz.scenario._facts import has_unlike_layers, shared_pages
+from pagefuzz.scenario._features import FEATURES
 from pagefuzz.scenario._geometry import cached_layers, live_rows
 from pagefuzz.scenario._types import EVICTED
 
+Test = Callable[[Scenario], object]
+
+
+def _in_a_step(test: Callable[[Step], object]) -> Test:
+    return lambda scenario: any(map(test, scenario.steps))
+
+
+def _in_a_row(test: Callable[[Row], object]) -> Test:
+    return _in_a_step(lambda step: any(map(test, live_rows(step))))
+
+
+def _shares_pages(scenario: Scenario) -> bool:
+    pools = range(len(scenario.pools))
+    return any(shared_pages(step, pool) for step in scenario.steps for pool in pools)
+
+
+def _has_huge_pool(scenario: Scenario) -> bool:
+    return any(
+        pool.pages * pool.page_size * layer.kv_heads * max(layer.head_dim, layer.value_dim) > 2**31
+        for layer in cached_layers(scenario)
+        for pool in [scenario.pools[layer.pool]]
+    )
+
+
+CLASSES: dict[str, Test] = {
+    "float16": lambda scenario: scenario.dtype == "float16",
+    "bfloat16": lambda scenario: scenario.dtype == "bfloat16",
+    **{feature.plural: feature.is_in for feature in FEATURES},
+    "graph replays": _in_a_step(lambda step: step.bucket),
+    "NaN in free pages": lambda scenario: scenario.nan_free_pages,
+    "NaN in page tails": lambda scenario: scenario.nan_tails,
+    "-1 in page tables": lambda scenario: scenario.filler == "negative",
+    "several queries a row": _in_a_row(lambda row: row.q_len > 1),
+    "mixed batches": _in_a_step(lambda step: len({r.q_len == 1 for r in live_rows(step)}) == 2),
+    "padding rows": _in_a_step(lambda step: any(row.is_padding for row in step.rows)),
+    "over 64 rows": _in_a_step(lambda step: len(step.rows) > 64),
+    "context past 4,096": _in_a_row(lambda row: row.kv_len > 4096),
+    "unlike layers": has_unlike_layers,
+    "shared pages": _shares_pages,
+    "evicted pages": _in_a_row(lambda row: any(EVICTED in pages for pages in row.pages)),
+    "extreme logits": lambda it: abs(it.data.logit_shift) > 1000 or it.data.gain > 10,
+    "pools past 2³¹ elements": _has_huge_pool,
+}
+
 
 def classes_of(scenario: Scenario) -> Iterator[str]:
-    steps, layers = scenario.steps, cached_layers(scenario)
-    batches = [live_rows(step) for step in steps]
-    rows = [row for batch in batches for row in batch]
-    pools = range(len(scenario.pools))
-    present = {
-        "graph replays": any(step.bucket for step in steps),
-        "unlike layers": has_unlike_layers(scenario),
-        "shared pages": any(shared_pages(step, pool) for step in steps for pool in pools),
-        "context past 4,096": any(row.kv_len > 4096 for row in rows),
-        "mixed batches": any(len({row.q_len == 1 for row in batch}) == 2 for batch in batches),
-        "padding rows": any(row.is_padding for step in steps for row in step.rows),
-        "over 64 rows": any(len(step.rows) > 64 for step in steps),
-        "windows": any(layer.window for layer in layers),
-        "evicted pages": any(EVICTED in pages for row in rows for pages in row.pages),
-        "non-causal": any(not layer.causal for layer in layers),
-        "soft caps": any(layer.softcap for layer in layers),
-        "sinks": any(layer.sinks for layer in layers),
-        "ALiBi": any(layer.alibi for layer in layers),
-        "FP8 caches": any(layer.cache_dtype for layer in layers),
-        "latent caches": any(layer.latent for layer in layers),
-        "shared caches": any(layer.shares_cache is not None for layer in layers),
-        "masks": any(row.mask for row in rows),
-        "extreme logits": abs(scenario.data.logit_shift) > 1000 or scenario.data.gain > 10,
-        "pools past 2³¹ elements": any(
-            pool.pages * pool.page_size * layer.kv_heads * max(layer.head_dim, layer.value_dim)
-            > 2**31
-            for layer in layers
-            for pool in [scenario.pools[layer.pool]]
-        ),
+    return (name for name, test in CLASSES.items() if test(scenario))
+
+
+def undeclared(supports: Supports) -> Iterator[str]:
+    """The classes, and the kinds of a feature, that a backend rules out."""
+    taken = {
+        **{dtype: dtype in supports.dtypes for dtype in ("float16", "bfloat16")},
+        **{feature.plural: getattr(supports, feature.switch) for feature in FEATURES},
+        "graph replays": supports.graphs,
+        "NaN in free pages": "nan_free_pages" in supports.tolerates,
+        "NaN in page tails": "nan_tails" in supports.tolerates,
+        "-1 in page tables": "negative_entries" in supports.tolerates,
+        "several queries a row": supports.max_q_len != 1,
+        "mixed batches": supports.max_q_len != 1 and not supports.uniform_q_len,
+        "padding rows": supports.padding,
+        "over 64 rows": supports.max_rows is None or supports.max_rows > 64,
+        "context past 4,096": supports.max_kv_len is None or supports.max_kv_len > 4096,
+        "evicted pages": supports.window,
     }
-    return (name for name, found in present.items() if found)
+    yield from (name for name, is_taken in taken.items() if not is_taken)
+    for feature in FEATURES:
+        # A tree is one kind of custom mask.
+        if feature.kinds and (kinds := getattr(supports, feature.switch)) and "custom" not in kinds:
+            yield from (f"{kind} {feature.plural}" for kind in feature.kinds if kind not in kinds)
+
+
+def never_judged(backend: BackendInfo) -> dict[str, str]:
+    """What no scenario tests on this backend, and why."""
+    gaps = {f"the argument `{name}`": "never passed" for name in backend.unpassed}
+    if not backend.writes_cache:
+        gaps["cache writes"] = "done by pagefuzz"
+    if backend.supports.clears_tail:
+        gaps["writes to the tail of a row's last page"] = "declared: clears_tail"
+    if limit := backend.supports.max_logit:
+        gaps[f"logits past {limit:g}"] = "declared: max_logit"
+    return gaps

@@ -1,92 +1,131 @@
-"""Runs searches side by side, each in a process of its own."""
+"""Runs searches: one in this process, or several side by side in processes of their own."""
 
+import dataclasses
 import signal
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from pagefuzz._errors import ToolError
-from pagefuzz._search.fuzzing import fuzz_backend
-from pagefuzz._search.options import Options
-from pagefuzz._search.results import BackendReport
+from msgspec.structs import replace
+
+from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._search.events import Busy, Counts, Errored, Event, Skipped
+from pagefuzz._search.job import Job
+from pagefuzz._search.merging import Merger
+from pagefuzz._search.search import Search
+from pagefuzz._spelling import closest
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._worker.context import die_with_parent, start
-from pagefuzz._worker.messages import Target
+from pagefuzz._worker.messages import Unavailable
+from pagefuzz._worker.worker import Worker, why_absent
+from pagefuzz.backends._registry import is_registered
 
-_SECONDS_BETWEEN_REPORTS = 0.5
+
+def run_job(job: Job, ledger: Ledger, on_event: Callable[[Event], None]) -> None:
+    """However it ends, even by an interrupt, every finding has been in an event."""
+    on_event(Busy("starting"))
+    try:
+        _reject_misspelt_table(job)
+        with Worker(job.target, job.settings.timeout) as worker:
+            search = Search(worker, job, ledger, lambda activity: on_event(Busy(activity)))
+            on_event(Counts(min_scenarios=job.min_scenarios))
+            try:
+                for event in search:
+                    on_event(event)
+            finally:
+                on_event(search.found())
+    except Unavailable as reason:
+        message = f"{job.target.spec} cannot run here: {reason}"
+        on_event(Errored(message) if job.required else Skipped(str(reason)))
+    except (UsageError, ToolError) as error:
+        on_event(Errored(str(error)))
 
 
-@dataclass(eq=False)
-class Job:
-    target: Target
-    options: Options
-    required: bool
-    report: BackendReport = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.report = BackendReport(backend=self.target.spec)
-
-    def run(self, ledger: Ledger, on_progress: Callable[[str], None]) -> None:
-        """Here, in this process."""
+def _reject_misspelt_table(job: Job) -> None:
+    """Only loading a name tells whether it is another backend's, or nobody's."""
+    tables = [name for name in job.settings.by_backend if not is_registered(name)]
+    if job.target.spec not in tables and (name := closest(job.target.spec, tables)):
         try:
-            fuzz_backend(
-                self.target,
-                self.options,
-                ledger,
-                self.report,
-                required=self.required,
-                on_progress=on_progress,
-            )
-        except ToolError as error:
-            self.report.error = str(error)
+            why_absent(dataclasses.replace(job.target, spec=name))
+        except UsageError as error:
+            raise UsageError(f"[tool.pagefuzz] backend.{name}: {error}") from None
 
 
-def plan_jobs(
-    targets: Sequence[Target], options: Options, at_once: int, required: bool
-) -> list[Job]:
-    """Full rounds of `at_once` jobs. The rounds share the time, a backend's jobs its examples."""
-    rounds, jobs = -(-len(targets) // at_once), []
-    for index, target in enumerate(targets):
-        streams = len(range(index, rounds * at_once, len(targets)))
-        for stream in range(min(streams, options.examples or streams)):
+def shared_out(jobs: Sequence[Job], at_once: int) -> list[Job]:
+    """Splits one job a backend into full rounds of `at_once`.
+
+    The rounds share the time, and the jobs of a backend its examples and its floor.
+    """
+    rounds, parts = -(-len(jobs) // at_once), []
+    for index, job in enumerate(jobs):
+        whole, streams = job.settings, len(range(index, rounds * at_once, len(jobs)))
+        has_own_time = "time" in whole.by_backend.get(job.target.spec, ())
+        for stream in range(min(streams, whole.examples or streams)):
             share = replace(
-                options,
-                stream=options.stream + f".{stream}" * bool(stream),
-                seconds=options.seconds and options.seconds / rounds,
-                examples=options.examples and len(range(stream, options.examples, streams)),
+                whole,
+                time=whole.time and whole.time / (1 if has_own_time else rounds),
+                examples=whole.examples and len(range(stream, whole.examples, streams)),
+                min_scenarios=len(range(stream, whole.min_scenarios, streams)),
             )
-            jobs.append(Job(target, share, required))
-    return jobs
+            name = job.stream + f".{stream}" * bool(stream)
+            parts.append(dataclasses.replace(job, settings=share, stream=name))
+    return parts
 
 
 def run_jobs(
-    jobs: Sequence[Job], at_once: int, ledger: Ledger, on_news: Callable[[Job], None]
-) -> None:
-    """Keeps each job's `report` up to date, also when this is interrupted."""
+    jobs: Sequence[Job],
+    at_once: int,
+    ledger: Ledger,
+    merger: Merger,
+    on_event: Callable[[Job, Event], None],
+) -> bool:
+    """Records every event in `merger`, also when it is interrupted.
+
+    Returns whether it stopped at a finding, as `exitfirst` asks.
+    """
+
+    def record(job: Job, event: Event) -> None:
+        merger.record((job.target, job.stream), job.target.spec, event)
+
+    def is_last(job: Job) -> bool:
+        return job.settings.exitfirst and bool(merger.findings_of((job.target, job.stream)))
+
+    def tell(job: Job, event: Event) -> None:
+        record(job, event)
+        on_event(job, event)
+
+    if at_once == 1:
+        for job in jobs:
+            run_job(job, ledger, partial(tell, job))
+            if is_last(job):
+                return True
+        return False
+
     waiting, running = list(jobs), dict[Connection, tuple[Job, BaseProcess]]()
 
-    def listen(stopping: bool) -> Job:
+    def listen(stopping: bool) -> tuple[Job, Event | None]:
+        """None once that job has ended."""
         connection = wait(list(running))[0]
         assert isinstance(connection, Connection)
+        job, process = running[connection]
         with _uninterrupted():
-            job, process = running.pop(connection)
             try:
-                job.report, finished = connection.recv()
+                event: Event | None = connection.recv()
             except (EOFError, OSError):
                 process.join()
-                finished = True
+                event = None
                 if not stopping:
-                    job.report.error = f"a search process {_end_of(process)}"
-            if finished:
+                    record(job, Errored(f"a search process {_end_of(process)}"))
+            if event is None:
                 process.join()
                 connection.close()
+                del running[connection]
             else:
-                running[connection] = (job, process)
-        return job
+                record(job, event)
+        return job, event
 
     try:
         while waiting or running:
@@ -95,7 +134,12 @@ def run_jobs(
                 with _uninterrupted():
                     process, connection = start(_work, job, ledger, loads_torch=False)
                     running[connection] = (job, process)
-            on_news(listen(stopping=False))
+            job, event = listen(stopping=False)
+            if event is not None:
+                on_event(job, event)
+            elif is_last(job):
+                return True
+        return False
     finally:
         try:
             for _, process in running.values():
@@ -131,21 +175,17 @@ def _uninterrupted() -> Iterator[None]:
 
 def _work(connection: Connection, job: Job, ledger: Ledger) -> None:
     die_with_parent()
-    last_sent = 0.0
 
-    def send(activity: str) -> None:
-        nonlocal last_sent
-        if time.monotonic() - last_sent > _SECONDS_BETWEEN_REPORTS:
-            last_sent = time.monotonic()
-            with _uninterrupted():
-                connection.send((job.report, False))
+    def send(event: Event | None) -> None:
+        with _uninterrupted():
+            connection.send(event)
 
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        job.run(ledger, send)
+        run_job(job, ledger, send)
     except KeyboardInterrupt:
         pass
     except Exception:
-        job.report.error = traceback.format_exc()
+        send(Errored(traceback.format_exc()))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    connection.send((job.report, True))
+    connection.send(None)

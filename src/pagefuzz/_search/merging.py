@@ -1,34 +1,16 @@
-"""Adds up the reports of one run's searches, so that one defect is one finding and one file."""
+"""Adds up the events of one run's searches, so that one defect is one finding and one file."""
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from pagefuzz._search.results import BackendReport, count, headlines
+from pagefuzz._search.events import Event, Found
+from pagefuzz._search.report import BackendReport
 from pagefuzz._store.files import blaming
 from pagefuzz._store.fixture import file_name, fixture_paths, save_fixture
 from pagefuzz._triage.duplicates import explains
 from pagefuzz._triage.finding import Finding
-
-
-def total(backend: str, parts: Iterable[BackendReport]) -> BackendReport:
-    """Everything but the findings."""
-    whole, parts = BackendReport(backend=backend), list(parts)
-    for part in parts:
-        for name in ("error", "version", "device", "graphs"):
-            setattr(whole, name, getattr(whole, name) or getattr(part, name))
-        for name in ("scenarios", "calls", "lse_calls", "out_of_memory", "dropped"):
-            setattr(whole, name, getattr(whole, name) + getattr(part, name))
-        for name in ("seconds", "worst_ratio"):
-            setattr(whole, name, max(getattr(whole, name), getattr(part, name)))
-        for name in ("covered", "refused", "steered", "opt_in", "opt_in_made"):
-            for key, amount in getattr(part, name).items():
-                count(getattr(whole, name), key, amount)
-        whole.notes = list(dict.fromkeys([*whole.notes, *part.notes]))
-    if parts and all(part.skipped for part in parts):
-        whole.skipped = parts[0].skipped
-    return whole
 
 
 def stored_names(folder: Path) -> list[str]:
@@ -44,22 +26,25 @@ class Merger:
     def __init__(self, folder: Path, stored: Collection[str]) -> None:
         """`stored` names the files that were there before the run, which are never deleted."""
         self._folder, self._stored = folder, set(stored)
-        self._parts: dict[Hashable, BackendReport] = {}
+        self._found: dict[Hashable, list[Finding]] = {}
         self._local_paths: dict[str, str] = {}
         self._arrivals: dict[str, int] = {}
+        # By backend, without the findings.
+        self.totals: dict[str, BackendReport] = {}
 
-    def update(self, search: Hashable, report: BackendReport) -> bool:
-        """Replaces that search's earlier report, and says whether its findings have changed."""
-        before = headlines(self._parts[search]) if search in self._parts else []
-        self._parts[search] = replace(report, findings=list(map(self._local, report.findings)))
-        return headlines(self._parts[search]) != before
+    def record(self, search: Hashable, backend: str, event: Event) -> None:
+        total = self.totals.setdefault(backend, BackendReport(backend=backend))
+        if isinstance(event, Found):
+            self._found[search] = list(map(self._local, event.findings))
+        else:
+            self.totals[backend] = total.after(event)
 
     def findings(self) -> list[Finding]:
         return [_standing_for(group) for group in self._groups()]
 
     def findings_of(self, search: Hashable) -> list[tuple[Finding, bool]]:
         """The finding that stands for each defect that it met, and whether that one is its own."""
-        own = {id(finding) for finding in self._parts[search].findings}
+        own = {id(finding) for finding in self._found.get(search, ())}
         return [
             (_standing_for(group), id(group[0]) in own)
             for group in self._groups()
@@ -67,13 +52,10 @@ class Merger:
         ]
 
     def reports(self) -> list[BackendReport]:
-        parts, findings = self._parts.values(), self.findings()
+        findings = self.findings()
         return [
-            replace(
-                total(backend, (part for part in parts if part.backend == backend)),
-                findings=[each for each in findings if each.fixture.backend == backend],
-            )
-            for backend in dict.fromkeys(part.backend for part in parts)
+            replace(total, findings=[each for each in findings if each.fixture.backend == backend])
+            for backend, total in self.totals.items()
         ]
 
     def save(self) -> None:
@@ -99,7 +81,7 @@ class Merger:
     def _groups(self) -> list[list[Finding]]:
         """The findings of each defect, led by the smallest or, among equals, the earliest."""
         groups: list[list[Finding]] = []
-        findings = (finding for part in self._parts.values() for finding in part.findings)
+        findings = (finding for found in self._found.values() for finding in found)
         for new in sorted(findings, key=lambda f: (not f.fixture.shrunk, self._arrivals[f.path])):
             known = next((g for g in groups if g[0].path == new.path or explains(g[0], new)), None)
             if known:

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 import msgspec
 
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._search.options import Options
+from pagefuzz._search.job import Job
 from pagefuzz._search.sources import Round, next_round
 from pagefuzz._search.variety import Variety
 from pagefuzz._worker.context import die_with_parent, start
@@ -30,9 +30,9 @@ _HYPOTHESIS_FOLDER = "HYPOTHESIS_STORAGE_DIRECTORY"
 class ScenarioProducer:
     """What it draws depends on its arguments alone, and not on when each scenario is taken."""
 
-    def __init__(self, supports: Supports, options: Options, backend: BackendInfo) -> None:
+    def __init__(self, supports: Supports, job: Job, backend: BackendInfo) -> None:
         self.supports = supports
-        self._process, self._connection = start(_serve, supports, options, backend)
+        self._process, self._connection = start(_serve, supports, job, backend)
 
     def take(self) -> Scenario:
         try:
@@ -63,7 +63,7 @@ def no_hypothesis_folder() -> Iterator[None]:
         yield
 
 
-def _serve(parent: Connection, supports: Supports, options: Options, backend: BackendInfo) -> None:
+def _serve(parent: Connection, supports: Supports, job: Job, backend: BackendInfo) -> None:
     die_with_parent()
     # Otherwise every full collection walks all of torch, which the fork server has imported.
     gc.freeze()
@@ -76,8 +76,8 @@ def _serve(parent: Connection, supports: Supports, options: Options, backend: Ba
 
     try:
         for number in count(1):
-            this_round = next_round(supports, options, backend, number)
-            _draw(this_round, None if options.around else variety, send)
+            this_round = next_round(supports, job, backend, number)
+            _draw(this_round, None if job.around else variety, send)
     except UsageError as error:
         parent.send(error)
     except Exception:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hypothesis.strategies import SearchStrategy
 
 from pagefuzz._errors import UsageError
-from pagefuzz._search.options import Options
+from pagefuzz._search.job import Job
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Layer, Scenario, Supports
 from pagefuzz.scenario._supports import layer_refusal, refusal
@@ -29,16 +29,16 @@ class Round(NamedTuple):
     turns: Iterator[int]  # ends when the next round is due
 
 
-def next_round(supports: Supports, options: Options, backend: BackendInfo, number: int) -> Round:
-    key, declared = f"{options.seed}/{options.stream}/{number}", backend.supports
-    if case := options.around:
+def next_round(supports: Supports, job: Job, backend: BackendInfo, number: int) -> Round:
+    key, declared = f"{job.settings.seed}/{job.stream}/{number}", backend.supports
+    if case := job.around:
         subject = "the case to search around"
         _require_taken(subject, lambda by: refusal(by, conformed(case, by)), supports, declared)
         return Round(around(case, supports), key, count(1))
-    huge = options.huge_pools and backend.free_bytes > _HUGE_POOL_BYTES
+    huge = job.huge_pools and backend.free_bytes > _HUGE_POOL_BYTES
     budget = replace(BUDGETS[backend.device], huge_pools=huge)
-    if options.model:
-        palette = _fitting(options.model, supports, declared)
+    if job.model:
+        palette = _fitting(job.model, supports, declared)
         return Round(scenarios_within(supports, budget, palette), key, count(1))
     if "shapes" in supports.compiles_on:
         palette = to_compile(Random(key), supports)

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pagefuzz._search.fuzzing import fuzz_backend
-from pagefuzz._search.options import Options
-from pagefuzz._search.results import BackendReport
+from pagefuzz._search.events import Busy, Event
+from pagefuzz._search.job import Job
+from pagefuzz._search.jobs import run_job
+from pagefuzz._search.report import BackendReport
 from pagefuzz._selftest.children import run_baseline
 from pagefuzz._selftest.planted._catalog import Planted
 from pagefuzz._selftest.results import Catch, GridRun, Search
+from pagefuzz._settings import DEFAULT_TIMEOUT, Settings
 from pagefuzz._store.ledger import Ledger
-from pagefuzz._values import DEFAULT_TIMEOUT
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import why_absent
 
@@ -39,17 +40,25 @@ class Bench:
     ) -> Search:
         """A fault has `seconds`, or `examples` if that is None; a correct backend `examples`."""
         seconds = self.seconds if planted.family else None
-        options = Options(
+        settings = Settings(
             seed=seed,
-            seconds=seconds,
+            time=seconds,
             examples=None if seconds else self.examples,
+            # A fault that outlasts its time is missed, however few scenarios fitted in it.
+            min_scenarios=1,
             timeout=_timeout(planted),
-            regressions=self.folder / "regressions",
-            max_findings=1,
-            huge_pools=True,
+            regressions=str(self.folder / "regressions"),
+            exitfirst=True,
         )
-        report, target = BackendReport(backend=planted.name), Target(planted.name, _device(planted))
-        fuzz_backend(target, options, Ledger(), report, required=True, on_progress=on_progress)
+        report = BackendReport(backend=planted.name)
+
+        def tell(event: Event) -> None:
+            nonlocal report
+            report = report.after(event)
+            on_progress(event.activity if isinstance(event, Busy) else "searching")
+
+        target = Target(planted.name, _device(planted))
+        run_job(Job(target=target, settings=settings), Ledger(), tell)
         finding = next(iter(report.findings), None)
         return Search(
             seed=seed,

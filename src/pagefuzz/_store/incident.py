@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, Literal, get_type_hints
 
 import msgspec
 
+from pagefuzz._settings import DTYPE_NAMES
 from pagefuzz._store.decoding import convert, require
-from pagefuzz._values import DTYPE_NAMES
 from pagefuzz.scenario._features import FEATURES, MAX_CONTEXT, OPTIONS
 from pagefuzz.scenario._types import DType, Filler, Layer, Layout, PaddingKind, Record
 from pagefuzz.scenario._validate import MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS, in_range

@@ -10,7 +10,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from pagefuzz._values import DEFAULT_TIMEOUT
+from pagefuzz._settings import DEFAULT_TIMEOUT
 from pagefuzz._verdict import FLAWS, Explain, Failure, Verdict
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.process import Child

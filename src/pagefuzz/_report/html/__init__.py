@@ -1,13 +1,14 @@
 """A run as one page that needs nothing else: no scripts, fonts or images."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from pagefuzz._report.html.backend import backend_section, status_badge
 from pagefuzz._report.html.finding import finding_section
 from pagefuzz._report.html.markup import Html, tag
 from pagefuzz._report.html.style import STYLE
-from pagefuzz._report.text import plural, status_of
-from pagefuzz._search.results import BackendReport
+from pagefuzz._report.text import plural
+from pagefuzz._search.report import BackendReport
 
 _HEAD = Html(
     '<meta charset="utf-8">'
@@ -40,10 +41,13 @@ def render(reports: Sequence[BackendReport], seed: int) -> str:
 
 
 def _headline(reports: Sequence[BackendReport], findings: int) -> str:
-    """Only a run that checked something, and met no error, is called clean."""
-    errors = sum(bool(report.problem()) for report in reports)
-    parts = [plural(findings, "finding")] * bool(findings) + [plural(errors, "error")] * bool(
-        errors
+    """Only a run with a clean search, and no other verdict, is called clean."""
+    statuses = Counter(report.status for report in reports)
+    parts = [
+        plural(findings, "finding") * bool(findings),
+        plural(statuses["error"], "error") * bool(statuses["error"]),
+        f"{statuses['inconclusive']:,} inconclusive" * bool(statuses["inconclusive"]),
+    ]
+    return ", ".join(filter(None, parts)) or (
+        "clean" if statuses["clean"] else "nothing was checked"
     )
-    is_clean = any(status_of(report) == "clean" for report in reports)
-    return ", ".join(parts) or ("clean" if is_clean else "nothing was checked")

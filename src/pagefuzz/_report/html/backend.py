@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 
-from msgspec.structs import replace
-
 from pagefuzz._report.html.markup import Content, Html, tag
-from pagefuzz._report.text import details, status_of
-from pagefuzz._search.results import BackendReport
+from pagefuzz._report.text import details, status_of, tallies_of
+from pagefuzz._search.report import BackendReport
 
 _MOST_REASONS = 20
 
@@ -21,19 +19,17 @@ def backend_section(report: BackendReport, number: int) -> Html:
     name = " ".join(filter(None, (report.backend, report.version)))
     problem = report.problem()
     # The tallies get tables of their own, and the problem a box.
-    tallied = ("covered:", "refused:", "scenarios steered round")
-    lines = [line for line in details(replace(report, notes=[])) if not line.startswith(tallied)]
-    lines = [f"skipped, {report.skipped}"] if report.skipped else lines[bool(problem) :]
+    lines = list(details(report, tallies=False))[bool(problem) :]
     tallies = [
-        _tally("Covered", report.covered, report.scenarios),
-        _tally("Refused by the adapter", report.refused),
-        _tally("Steered round known defects", report.steered),
+        _tally(heading.capitalize(), counts, report.scenarios * (counts is report.covered))
+        for heading, (counts, _) in tallies_of(report).items()
     ]
+    lines = [f"skipped, {report.skipped}"] if report.skipped else lines
     return tag(
         "article",
         tag("h3", name, f" on {report.device}" * bool(report.device), " ", status_badge(report)),
         tag("pre.problem", problem) if problem else None,
-        tag("ul.evidence", (tag("li", line) for line in [*lines, *report.notes])),
+        tag("ul.evidence", (tag("li", line) for line in lines)),
         tag("div.tallies", tallies),
         id=f"backend-{number}",
     )
@@ -42,7 +38,7 @@ def backend_section(report: BackendReport, number: int) -> Html:
 def _tally(heading: str, counts: Mapping[str, int], total: int = 0) -> Content:
     """With a total, each count is drawn as a share of it."""
     ranked = sorted(counts.items(), key=lambda item: -item[1])
-    if len(ranked) > _MOST_REASONS:
+    if len(ranked) > _MOST_REASONS and not total:
         ranked, rest = ranked[:_MOST_REASONS], ranked[_MOST_REASONS:]
         ranked.append((f"and {len(rest):,} more", sum(count for _, count in rest)))
     rows = [
@@ -54,5 +50,5 @@ def _tally(heading: str, counts: Mapping[str, int], total: int = 0) -> Content:
         )
         for name, count in ranked
     ]
-    unit = tag("small", f" of {total:,} scenarios" if total else " scenarios")
-    return tag("div", tag("h4", heading, unit), tag("table.tally", rows)) if rows else None
+    unit = tag("small", f" of {total:,} scenarios") if total else None
+    return tag("div", tag("h4", heading, unit), tag("table.tally", rows))

@@ -36,8 +36,7 @@ def _joined(content: Content) -> str:
 def _text(text: str) -> str:
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 2]}\n[…]\n{text[-_LONGEST_TEXT // 2 :]}"
-    # A file name that is not UTF-8 arrives with surrogates, which cannot be written out.
-    return escape(printable(text).encode(errors="backslashreplace").decode())
+    return escape(printable(text))
 
 
 def sampled(count: int, most: int, wanted: Sequence[int | None]) -> Iterator[int | range]:

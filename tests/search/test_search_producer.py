@@ -8,9 +8,10 @@ from processes import all_end
 
 from pagefuzz import Supports
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._search.options import Options
+from pagefuzz._search.job import Job
 from pagefuzz._search.producer import ScenarioProducer
-from pagefuzz._worker.messages import BackendInfo
+from pagefuzz._settings import Settings
+from pagefuzz._worker.messages import BackendInfo, Target
 
 SUPPORTS = Supports(head_dims=[16], max_kv_len=40, max_rows=3)
 BACKEND = BackendInfo(
@@ -25,13 +26,14 @@ BACKEND = BackendInfo(
 )
 
 
-def drawing(**options):
-    return closing(ScenarioProducer(SUPPORTS, Options(**options), BACKEND))
+def drawing(seed, **fields):
+    job = Job(target=Target("any"), settings=Settings(seed=seed), **fields)
+    return closing(ScenarioProducer(SUPPORTS, job, BACKEND))
 
 
 def taken(count, **options):
-    with drawing(**options) as drawer:
-        return [drawer.take() for _ in range(count)]
+    with drawing(**options) as producer:
+        return [producer.take() for _ in range(count)]
 
 
 def test_a_seed_and_a_stream_fix_the_scenarios_however_many_are_taken():
@@ -43,23 +45,23 @@ def test_a_seed_and_a_stream_fix_the_scenarios_however_many_are_taken():
 
 
 def test_it_ends_when_it_is_closed():
-    with drawing(seed=1) as drawer:
-        drawer.take()
-        pid = drawer._process.pid
+    with drawing(seed=1) as producer:
+        producer.take()
+        pid = producer._process.pid
     assert all_end([pid])
 
 
-def test_a_killed_drawer_is_an_error_and_not_the_end_of_a_clean_search():
-    with drawing(seed=1) as drawer:
-        drawer.take()
-        drawer._process.kill()
+def test_a_killed_producer_is_an_error_and_not_the_end_of_a_clean_search():
+    with drawing(seed=1) as producer:
+        producer.take()
+        producer._process.kill()
         with pytest.raises(ToolError, match="draws scenarios was killed"):
-            [drawer.take() for _ in range(100)]
+            [producer.take() for _ in range(100)]
 
 
 def test_its_complaint_reaches_the_search():
     with (
-        drawing(seed=1, model=((layer(head_dim=64),),)) as drawer,
+        drawing(seed=1, model=((layer(head_dim=64),),)) as producer,
         pytest.raises(UsageError, match="the model has head size 64"),
     ):
-        drawer.take()
+        producer.take()
