@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from pagefuzz.scenario import Bucket, Layer, Pool, Row
 
@@ -26,11 +26,28 @@ class Unsupported(Exception):
     """Raise it, with the reason, to refuse a scenario. Refusals are counted and shown."""
 
 
+class CacheStorage(Protocol):
+    """One layer's cache, in any form. Both methods use the cache's dtype, and keep every bit."""
+
+    def load(self, pages: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        """Puts `k[i]` and `v[i]`, each `[kv_heads, dim]`, in slot `slots[i]` of page `pages[i]`."""
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        """K and V of every slot, each `[pages, page_size, kv_heads, dim]`."""
+
+
 class KVCache(NamedTuple):
-    """One layer's cache, as `[pages, page_size, kv_heads, dim]` views that may be strided."""
+    """The default `CacheStorage`: `[pages, page_size, kv_heads, dim]` views that may be strided."""
 
     k: Tensor
     v: Tensor
+
+    def load(self, pages: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        self.k.index_put_((pages, slots), k)
+        self.v.index_put_((pages, slots), v)
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +87,20 @@ class Batch:
     slots: tuple[Tensor, ...]
     # Empty, or for each layer id a bool `[tokens, max_kv_len]`: all that each query sees.
     masks: Mapping[int, Tensor] = field(default_factory=dict)
+    # A graph of `bucket` is about to be captured on this batch, whose rows are all padding.
+    is_capture: bool = False
+    # Ids of the requests that the batch planned before lacked, and of those that only it had.
+    # One that sits out a step leaves, and arrives again.
+    arrived: tuple[int, ...] = ()
+    left: tuple[int, ...] = ()
 
 
 class Adapter(Protocol):
-    """May also have `write(layer, k, v)`; without it, pagefuzz appends to the cache."""
+    """May also have `write(layer, k, v)`; without it, pagefuzz appends to the cache.
+
+    With a static or class method `allocate_caches(model)`, it owns its caches. That returns a
+    `CacheStorage` for the id of each layer that has KV heads and shares no other's cache.
+    """
 
     def plan(self, batch: Batch) -> None: ...
 
@@ -81,7 +108,7 @@ class Adapter(Protocol):
 
 
 class AdapterFactory(Protocol):
-    def __call__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> Adapter: ...
+    def __call__(self, model: Model, cache: Mapping[int, Any], limits: Limits) -> Adapter: ...
 
 
 class AdapterMistake(Exception):

@@ -152,13 +152,13 @@ class Loaded:
     source: object
 
 
-def load(spec: str) -> Loaded:
-    """Raises what importing the backend raises, or AdapterMistake."""
+def load(spec: str, source: object = None) -> Loaded:
+    """Raises what importing the backend raises, or AdapterMistake. A `source` needs no import."""
     entry = registered().get(spec)
-    if entry is None and is_registered(spec):
+    if source is None and entry is None and is_registered(spec):
         # By name, so that the backends do not depend on the selftest.
         source = importlib.import_module("pagefuzz._selftest.planted").by_name(spec)
-    else:
+    elif source is None:
         source = _resolve(entry.target if entry else spec)
     version = getattr(source, "version", None)
     if version is None:
@@ -219,6 +219,8 @@ def _as_factory(source: object) -> tuple[AdapterFactory, Supports]:
                 raise AdapterMistake(f"the class has no method {form}")
         elif not _takes(source, method, arguments):
             raise AdapterMistake(f"the class's {method} cannot be called as {form}")
+    if inspect.isfunction(inspect.getattr_static(source, "allocate_caches", None)):
+        raise AdapterMistake("allocate_caches(model) must be a static or class method")
     _reject_lookalikes(source)
     return source, class_supports(source)
 

@@ -23,8 +23,8 @@ from pagefuzz._search.search import Search
 from pagefuzz._settings import Settings
 from pagefuzz._store.ledger import load_ledger
 from pagefuzz._verdict import Verdict
+from pagefuzz._worker.gpu_slots import gpus, slots
 from pagefuzz._worker.messages import Target
-from pagefuzz._worker.seats import gpus, seats
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._geometry import cached_layers
@@ -151,8 +151,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     context, count = multiprocessing.get_context("spawn"), arguments.processes
-    if gpus() and count > len(seats(gpus())):
-        parser.error(f"--processes: the GPUs hold only {len(seats(gpus()))} workers")
+    if gpus() and count > len(slots(gpus())):
+        parser.error(f"--processes: the GPUs hold only {len(slots(gpus()))} workers")
     with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
         barrier = manager.Barrier(count)
         running = [pool.submit(measure, arguments, number, barrier) for number in range(count)]

@@ -4,7 +4,17 @@ These names are what an adapter needs. Importing them loads neither torch nor Hy
 """
 
 from pagefuzz.backends._function import supports
-from pagefuzz.backends._protocol import Batch, KVCache, Limits, Model, Unsupported
+from pagefuzz.backends._protocol import Batch, CacheStorage, KVCache, Limits, Model, Unsupported
 from pagefuzz.scenario import Layer, Supports
 
-__all__ = ["Batch", "KVCache", "Layer", "Limits", "Model", "Supports", "Unsupported", "supports"]
+__all__ = [
+    "Batch",
+    "CacheStorage",
+    "KVCache",
+    "Layer",
+    "Limits",
+    "Model",
+    "Supports",
+    "Unsupported",
+    "supports",
+]

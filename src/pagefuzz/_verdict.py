@@ -59,6 +59,8 @@ class Verdict(Record, frozen=True, kw_only=True):
     out_of_memory: bool = False
     # What the allocator said then.
     shortage: str | None = None
+    # What it is a failure of if memory was not short. `Worker` and `Host` settle that.
+    suspect: Failure | None = None
     calls: int = 0
     lse_calls: int = 0
     worst_ratio: float = 0.0

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from processes import PATIENCE, eventually
 
-from pagefuzz._worker.seats import gpus
+from pagefuzz._worker.gpu_slots import gpus
 
 CHECKOUT = Path(__file__).parents[2]
 DOC = (CHECKOUT / "docs" / "ci.md").read_text(encoding="utf-8")

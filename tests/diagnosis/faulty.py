@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from pagefuzz import Supports
+from pagefuzz._diagnosis.diagnose import diagnose
 from pagefuzz._harness.run import run_scenario
 from pagefuzz.backends._function import FunctionAdapter
 from pagefuzz.scenario import Data
@@ -70,7 +71,9 @@ def kernel(call, **hooks):
 
 
 def _run(factory, scenario):
-    return run_scenario(factory, SUPPORTS, scenario, torch.device("cpu"), explain=True)
+    return run_scenario(
+        factory, SUPPORTS, scenario, torch.device("cpu"), explain=True, diagnose=diagnose
+    )
 
 
 def _first_diagnosis(verdict):

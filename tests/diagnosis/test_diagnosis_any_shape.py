@@ -5,6 +5,7 @@ import torch
 from building import eager, layer, pool, row, scenario
 from sampling import is_small, sample
 
+from pagefuzz._diagnosis.diagnose import diagnose
 from pagefuzz._harness.run import run_scenario
 from pagefuzz.backends.tiled import Tiled
 from pagefuzz.scenario import Data
@@ -27,7 +28,9 @@ def diagnoses(case, damage):
             out, lse = super().attend(layer, q, out)
             return out.copy_(damage(out)), lse
 
-    verdict = run_scenario(Damaged, Tiled.supports, case, torch.device("cpu"), explain=True)
+    verdict = run_scenario(
+        Damaged, Tiled.supports, case, torch.device("cpu"), explain=True, diagnose=diagnose
+    )
     return [failure.diagnosis for failure in verdict.failures if failure.check == "output"]
 
 

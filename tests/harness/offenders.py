@@ -6,6 +6,7 @@ import torch
 from building import eager, layer, row, scenario
 from sampling import EVERYTHING
 
+from pagefuzz._diagnosis.diagnose import diagnose
 from pagefuzz._harness.run import run_scenario
 from pagefuzz.backends._function import FunctionAdapter, read_signature
 from pagefuzz.backends.tiled import Tiled
@@ -60,7 +61,7 @@ def hooked(hook, step=None, layer_id=None):
 
 
 def run(factory, history=HISTORY, supports=EVERYTHING, explain=False):
-    return run_scenario(factory, supports, history, CPU, explain=explain)
+    return run_scenario(factory, supports, history, CPU, explain=explain, diagnose=diagnose)
 
 
 def run_function(function, history=HISTORY):

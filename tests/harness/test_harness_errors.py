@@ -80,9 +80,10 @@ def test_a_refusal_does_not_hide_a_wrong_answer_to_an_earlier_step():
     ],
     ids=["allocator", "driver", "cublas"],
 )
-def test_running_out_of_memory_is_not_blamed_on_the_backend(error):
+def test_running_out_of_memory_once_makes_the_backend_only_a_suspect(error):
     verdict = run(hooked(raising(error)))
     assert (verdict.out_of_memory, verdict.failures, verdict.checked) == (True, (), False)
+    assert verdict.suspect.origin.endswith("test_harness_errors.py:hook")
 
 
 @pytest.mark.parametrize(
@@ -124,10 +125,6 @@ def test_a_function_that_forgets_to_return_is_told_so():
 )
 def test_each_form_of_result_is_accepted(result):
     assert_clean(run(hooked(lambda call: setattr(call, "result", result(call)))))
-
-
-def test_a_returned_tensor_is_judged_rather_than_the_buffer():
-    assert offence(lambda call: setattr(call, "result", call.out + 1)).check == "output"
 
 
 def test_a_backend_that_changes_the_default_dtype_is_still_judged_rightly():

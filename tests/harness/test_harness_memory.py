@@ -36,7 +36,7 @@ def flip_last_bit(element):
 def test_one_stray_bit_in_the_cache_is_placed(half, page, slot, owner):
     failure = offence(lambda call: flip_last_bit(getattr(call.cache, half)[page, slot, 1, 7]))
     assert (failure.check, failure.layer) == ("cache", 3)
-    assert f"{half.upper()} of slot {slot} of page {page}" in failure.message
+    assert f"{half.upper()} in slot {slot} of page {page}" in failure.message
     diagnosis = failure.diagnosis
     assert (diagnosis.kind, diagnosis.page, diagnosis.slot) == ("stray_write", page, slot)
     assert diagnosis.text.endswith(owner)

@@ -45,13 +45,6 @@ def test_a_hang_is_cut_short(worker):
     assert_passes(worker)
 
 
-@pytest.mark.parametrize("act", [unruly.get_killed, unruly.run_out_of_memory])
-def test_sigkill_and_out_of_memory_are_not_blamed_on_the_backend(worker, act):
-    verdict = worker.run(acting(act))
-    assert (verdict.failures, verdict.out_of_memory, verdict.checked) == ((), True, False)
-    assert_passes(worker)
-
-
 def test_an_exception_keeps_the_process_and_a_crash_does_not(worker):
     assert worker.run(acting(unruly.fail)).failures[0].message == "ValueError: bad shape"
     assert_passes(worker)

@@ -2,12 +2,9 @@
 
 import ctypes
 import os
-import signal
 import sys
 import time
 from pathlib import Path
-
-import torch
 
 from pagefuzz import supports
 from pagefuzz.oracle import paged_attention
@@ -39,14 +36,6 @@ def leave_quietly():
 
 def hang():
     time.sleep(600)
-
-
-def get_killed():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def run_out_of_memory():
-    raise torch.OutOfMemoryError("CUDA out of memory")
 
 
 def fail():
@@ -86,8 +75,6 @@ ACTS = [
     leave,
     leave_quietly,
     hang,
-    get_killed,
-    run_out_of_memory,
     fail,
     chatter,
     start_helper,

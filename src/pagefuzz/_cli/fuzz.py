@@ -22,8 +22,8 @@ from pagefuzz._search.report import BackendReport
 from pagefuzz._settings import Settings
 from pagefuzz._store.fixture import load_fixture
 from pagefuzz._store.ledger import load_ledger
+from pagefuzz._worker.gpu_slots import gpus
 from pagefuzz._worker.messages import Target
-from pagefuzz._worker.seats import gpus
 from pagefuzz._worker.specs import checked_spec
 from pagefuzz._worker.worker import why_absent
 from pagefuzz.backends._registry import registered

@@ -49,7 +49,7 @@ def _nans(evidence: Evidence, wrong: Flags, failed: Flags) -> tuple[str, str] | 
     if (bits == UNWRITTEN_BITS).all():
         return "unwritten", f"left {what} unwritten"
     # A GPU gives every NaN that it computes other bits.
-    if call.driver.device.type == "cuda" and (bits == _FRESH_BITS[vector.dtype]).all():
+    if call.recording.device.type == "cuda" and (bits == _FRESH_BITS[vector.dtype]).all():
         return "unwritten", f"has in {what} the NaN that torch.empty fills new memory with"
     if not wrong.all() or (bits == _INVALID_OPERATION_BITS).any():
         return None

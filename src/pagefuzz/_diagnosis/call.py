@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pagefuzz._data.timeline import row_columns
 from pagefuzz._data.tokens import NAN, Ints, decoy_ids
-from pagefuzz._harness.drive import Driver
+from pagefuzz._harness.recording import Recording
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._geometry import cache_owner
 
@@ -28,20 +28,20 @@ def evenly(items: Ints, most: int) -> Ints:
 
 
 class Call:
-    def __init__(self, driver: Driver, step: int, layer: Layer) -> None:
-        self.driver, self.step, self.layer = driver, step, layer
-        self.scenario, self.inputs = driver.scenario, driver.stage.inputs
+    def __init__(self, recording: Recording, step: int, layer: Layer) -> None:
+        self.recording, self.step, self.layer = recording, step, layer
+        self.scenario, self.inputs = recording.scenario, recording.stage.inputs
         self.timeline = self.inputs.timelines[layer.pool]
         self.pool, self.table = self.timeline.pool, self.timeline.steps[step].table
         self.q_lens, self.kv_lens, self.requests = row_columns(self.scenario.steps[step])
         self.ends: Ints = self.q_lens.cumsum()
         self.starts: Ints = self.ends - self.q_lens
-        self.cache = driver.caches[cache_owner(layer)]
+        self.cache = recording.caches[cache_owner(layer)]
         self.q = self.inputs.calls[step][layer.id].q
         mask = self.inputs.calls[step][layer.id].mask
         self.mask: Flags | None = None if mask is None else mask.cpu().numpy()
-        self.out = driver.observed[step].frame.layers[layer.id].out.cpu()
-        lse = driver.observed[step].lses.get(layer.id)
+        self.out = recording.observed[step].out(layer.id).cpu()
+        lse = recording.observed[step].lses.get(layer.id)
         # With sinks or ALiBi the LSE is not judged, so it is no evidence either.
         self.lse = None if lse is None or layer.sinks or layer.alibi else as_floats(lse)
         self.slot_elements = layer.kv_heads * (layer.head_dim + layer.value_dim)

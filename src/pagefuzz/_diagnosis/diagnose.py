@@ -20,7 +20,7 @@ from pagefuzz._diagnosis.reading import Guess
 from pagefuzz._diagnosis.scales import wrong_scales
 from pagefuzz._diagnosis.scans import Scans, pool_sample
 from pagefuzz._diagnosis.sparse import sparse_keys
-from pagefuzz._harness.drive import Driver
+from pagefuzz._harness.recording import Recording
 from pagefuzz._verdict import Diagnosis
 from pagefuzz.scenario import Layer
 
@@ -32,10 +32,10 @@ _SECOND_TRY_KEYS = 4096
 
 
 def diagnose(
-    driver: Driver, check: str, step: int, layer: Layer, by_head_ratio: Tensor
+    recording: Recording, check: str, step: int, layer: Layer, by_head_ratio: Tensor
 ) -> Diagnosis | None:
     """`by_head_ratio` is `[tokens, q_heads]`, and above 1 where `check` failed."""
-    call, ratios = Call(driver, step, layer), by_head_ratio.cpu().numpy()
+    call, ratios = Call(recording, step, layer), by_head_ratio.cpu().numpy()
     token, head = _clearest(call, ratios)
     if call.kv_lens[call.row_of(token)] * call.slot_elements > LARGEST_ROW:
         return None

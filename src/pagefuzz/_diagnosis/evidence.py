@@ -154,7 +154,7 @@ class Evidence:
         logits, counts, sizes, values = reading.terms(probe, channels)
         if not len(logits):
             return np.full(len(channels) + 1, np.nan), np.ones(len(channels) + 1)
-        supports = self.call.driver.supports
+        supports = self.call.recording.supports
         delta = logit_rounding(self.layer.head_dim, torch.tensor([sizes.max()]))
         delta += float(supports.logit_error * sizes.max())
         if reading.softcap:

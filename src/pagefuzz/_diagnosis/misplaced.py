@@ -26,7 +26,7 @@ def _right_answers(call: Call) -> Reference | None:
     )
     if cost > _LARGEST_CALL or held > _LARGEST_HISTORY:
         return None
-    return call_at(call.inputs, call.step, layer).answer(call.driver.supports, literal=False)
+    return call_at(call.inputs, call.step, layer).answer(call.recording.supports, literal=False)
 
 
 def misplaced_output(evidence: Evidence) -> Diagnosis | None:

@@ -48,7 +48,7 @@ def wrong_kv_heads(evidence: Evidence) -> Iterator[Guess]:
 
 def wrong_queries(evidence: Evidence) -> Iterator[Guess]:
     call, truth = evidence.call, evidence.truth
-    given = call.driver.stage.steps[call.step].image.layers[call.layer.id].q
+    given = call.recording.stage.steps[call.step].image.layers[call.layer.id].q
     if not given.is_contiguous():
         packed = given.as_strided(given.shape, call.q.contiguous().stride()).cpu()
         q = as_floats(packed[evidence.tokens, evidence.heads])
@@ -57,7 +57,7 @@ def wrong_queries(evidence: Evidence) -> Iterator[Guess]:
         f"step {step}": call.inputs.calls[step][call.layer.id].q for step in range(call.step)
     }
     if bucket := call.scenario.steps[call.step].bucket:
-        earlier["the capture"] = call.driver.stage.captures[bucket].image.layers[call.layer.id].q
+        earlier["the capture"] = call.recording.stage.captures[bucket].image.layers[call.layer.id].q
     for when, old in list(earlier.items())[-3:]:
         if len(old) > evidence.tokens.max() and evidence.affords(_pass_cost(evidence)):
             q = as_floats(old.cpu()[evidence.tokens, evidence.heads])

@@ -57,7 +57,7 @@ def stale_metadata(evidence: Evidence) -> Iterator[Guess]:
 
 def earlier_batches(evidence: Evidence) -> Iterator[tuple[str, Staged, Ints, Ints]]:
     call = evidence.call
-    stage, pool = call.driver.stage, call.layer.pool
+    stage, pool = call.recording.stage, call.layer.pool
     if bucket := call.scenario.steps[call.step].bucket:
         staged = stage.captures[bucket]
         table = staged.image.metadata[f"page_tables[{pool}]"].cpu().long().numpy()

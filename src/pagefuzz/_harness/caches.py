@@ -1,4 +1,4 @@
-"""A layer's cache in guarded memory, beside a twin that only correct writes reach."""
+"""A layer's cache in guarded memory, beside the expected cache, which only correct writes reach."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,10 @@ from torch import Tensor
 
 from pagefuzz._data.inputs import Stored
 from pagefuzz._data.vectors import Vectors
+from pagefuzz._harness.backend_code import backend_code
 from pagefuzz._harness.frames import FLOAT_CANARY, aligned
-from pagefuzz.backends._protocol import KVCache
+from pagefuzz._harness.results import checked
+from pagefuzz.backends._protocol import CacheStorage, KVCache
 from pagefuzz.oracle._cache import differs, store
 from pagefuzz.scenario import Layer, Pool
 from pagefuzz.scenario._geometry import page_strides
@@ -27,6 +29,8 @@ class Write(NamedTuple):
 
 
 class GuardedCache:
+    """`actual` is the backend's cache, or a copy of it if the adapter owns the `storage`."""
+
     def __init__(self, vectors: Vectors, pool: Pool, device: torch.device) -> None:
         self.vectors, self.layer, self.pool = vectors, vectors.layer, pool
         self._placements, size = _placements(self.layer, pool)
@@ -34,9 +38,13 @@ class GuardedCache:
         canary = min(FLOAT_CANARY, torch.finfo(vectors.cache_dtype).max)
         self.expected_memory = torch.full_like(self.memory, canary)
         self.actual, self.expected = self.views(self.memory), self.views(self.expected_memory)
+        self.storage: CacheStorage = self.actual
 
     def views(self, memory: Tensor) -> KVCache:
         return KVCache(*(memory.as_strided(*placement) for placement in self._placements))
+
+    def adopt(self, storage: CacheStorage) -> None:
+        self.storage = _AdapterStorage(storage, self.expected)
 
     def fill(self, decoys: Stored | None) -> None:
         """Puts junk in every slot, or else NaN, which also erases what graph captures wrote."""
@@ -46,17 +54,31 @@ class GuardedCache:
             else:
                 _repeat_into(cache, decoys[half].to(cache.device))
         self.memory.copy_(self.expected_memory)
+        if self.storage is not self.actual:
+            size = self.pool.page_size
+            slots = torch.arange(self.pool.pages * size, device=self.memory.device)
+            for part in slots.split(_FILL_ELEMENTS // self.expected.k[0, 0].numel()):
+                self.restore(part // size, part % size)
 
     def expect(self, write: Write) -> None:
-        self._store(self.expected, write)
+        store(self.expected.k, write.pages, write.slots, write.k)
+        store(self.expected.v, write.pages, write.slots, write.v)
 
     def write(self, write: Write) -> None:
-        self._store(self.actual, write)
-        self._store(self.expected, write)
+        self.storage.load(*write)
+        self.expect(write)
 
-    def _store(self, cache: KVCache, write: Write) -> None:
-        store(cache.k, write.pages, write.slots, write.k)
-        store(cache.v, write.pages, write.slots, write.v)
+    def restore(self, pages: Tensor, slots: Tensor) -> None:
+        """Undoes writes to these slots. Later steps may hold tokens there, or count on NaN."""
+        if len(slots):
+            self.storage.load(pages, slots, *(half[pages, slots] for half in self.expected))
+
+    def read_back(self) -> None:
+        k, v = self.storage.read()
+        if k is not self.actual.k:
+            # K last, since in a latent cache it holds V.
+            self.actual.v.copy_(v)
+            self.actual.k.copy_(k)
 
     def forgive_scratch_page(self) -> None:
         for expected, actual in zip(self.expected, self.actual, strict=True):
@@ -64,6 +86,26 @@ class GuardedCache:
 
     def is_wrong(self) -> Tensor:
         return differs(self.memory, self.expected_memory)
+
+
+class _AdapterStorage(NamedTuple):
+    """An adapter's own cache. Its exceptions are the backend's, and it gets no tensor of ours."""
+
+    theirs: CacheStorage
+    like: KVCache
+
+    def load(self, pages: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        copies = [each.clone() for each in (pages, slots, k, v)]
+        with backend_code():
+            self.theirs.load(*copies)
+
+    def read(self) -> tuple[Tensor, Tensor]:
+        with backend_code():
+            k, v = self.theirs.read()
+            for name, half, due in zip("KV", (k, v), self.like, strict=True):
+                axes = "[pages, page_size, kv_heads, dim]"
+                checked(f"the {name} that read() gave", half, due, axes, due.shape, (due.dtype,))
+        return k, v
 
 
 def _repeat_into(cache: Tensor, period: Tensor) -> None:

@@ -14,7 +14,6 @@ from typing import TypeVar
 import torch
 
 from pagefuzz._harness.recorder import record
-from pagefuzz._worker.messages import Gpu
 
 T = TypeVar("T")
 
@@ -22,7 +21,8 @@ T = TypeVar("T")
 _LAG_SECONDS = 0.012
 _BYTES_TO_KEEP = 2**31
 _OUT_OF_MEMORY = re.compile(
-    "(CUDA|HIP) error: out of memory|(CU|HIP)BLAS_STATUS_ALLOC_FAILED|can't allocate memory"
+    r"(CUDA|HIP)( error|\]):.*out of memory|(CU|HIP)BLAS_STATUS_ALLOC_FAILED"
+    "|can't allocate memory|std::bad_alloc"
 )
 
 
@@ -37,15 +37,17 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def gpus() -> list[Gpu]:
+def gpus() -> list[tuple[str, int]]:
+    """The UUID and the bytes of each."""
     properties = map(torch.cuda.get_device_properties, range(gpu_count()))
-    return [Gpu(str(each.uuid), each.total_memory) for each in properties]
+    return [(str(each.uuid), each.total_memory) for each in properties]
 
 
-def select(kind: str, index: int) -> torch.device:
+def select(kind: str, index: int | None) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
-    torch.cuda.set_device(index % gpu_count())
+    if index is not None:
+        torch.cuda.set_device(index % gpu_count())
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -63,6 +65,12 @@ def architecture(device: torch.device) -> str:
 
 def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+
+def memory_left(device: torch.device) -> tuple[int, int]:
+    """The bytes of a GPU that are free or in this process's allocator, and all its bytes."""
+    free, total = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device), total
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,45 +1,38 @@
-"""Plays a scenario to an adapter as an engine would, and keeps what it left behind."""
+"""Plays a scenario to an adapter as an engine would, and records what it left behind."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from pagefuzz._harness import device as devices
+from pagefuzz._harness.backend_code import BackendRaised, backend_code
 from pagefuzz._harness.caches import GuardedCache
 from pagefuzz._harness.empties import MarkedEmpties
-from pagefuzz._harness.frames import Frame, LayerTensors
-from pagefuzz._harness.overruns import GuardedAllocations, Overruns
+from pagefuzz._harness.frames import LayerTensors
+from pagefuzz._harness.overruns import GuardedAllocations
+from pagefuzz._harness.recording import Observed, Recording, Results
 from pagefuzz._harness.results import accept_result
 from pagefuzz._harness.staging import Stage, Staged
-from pagefuzz._verdict import Explain
-from pagefuzz.backends._protocol import AdapterFactory, Batch, Limits, Model
+from pagefuzz._logs import is_plumbing, portable
+from pagefuzz._verdict import PROTOCOL, Failure, Verdict
+from pagefuzz.backends._function import FunctionAdapter
+from pagefuzz.backends._protocol import AdapterFactory, AdapterMistake, Batch, Unsupported
 from pagefuzz.scenario import Bucket, Supports
 from pagefuzz.scenario._geometry import cache_owner
 
-Lses = dict[int, Tensor]
 # On a CPU most backends are plain PyTorch, which cannot overrun and which the watch would slow.
 _WATCHED_DEVICES = ("cuda",)
 
 
-@dataclass(frozen=True)
-class Observed:
-    frame: Frame
-    lses: Lses
-    wrong_caches: Tensor
-    overruns: Overruns
-
-
-class BackendRaised(Exception):
-    """Its `__cause__` came from the backend's code, not from ours."""
-
-
 class Driver:
     def __init__(
-        self, stage: Stage, factory: AdapterFactory, supports: Supports, explain: Explain = False
+        self, stage: Stage, factory: AdapterFactory, supports: Supports, explain: bool = False
     ) -> None:
         self.stage, self.factory, self.supports, self.explain = stage, factory, supports, explain
         self.scenario, self.device, self.layers = stage.scenario, stage.device, stage.inputs.layers
@@ -49,21 +42,40 @@ class Driver:
             for layer in self.layers
             if layer.shares_cache is None
         }
-        self.observed: list[Observed] = []
+        self.recording = Recording(stage, supports, self.caches)
         self.allocations = GuardedAllocations(self.device)
+        self._tails = [stage.tails(step) for step in self.scenario.steps if supports.clears_tail]
+        self._requests: tuple[int, ...] = ()
         self._held_until = 0.0
         # Where the backend is, for reporting an exception.
         self.step: int | None = None
         self.layer: int | None = None
         self.activity = "while starting"
 
-    def run(self) -> None:
-        with backend_code():
-            cache = {layer.id: self.caches[cache_owner(layer)].actual for layer in self.layers}
-            self.adapter = self.factory(self._model(), cache, self._limits())
+    def record(self, on_backend: Callable[[bool], None]) -> Recording:
+        """`on_backend` is told when the backend's code starts and stops running."""
+        recording, started = self.recording, time.perf_counter()
+        on_backend(True)
+        try:
+            self._run()
+        except BackendRaised as raised:
+            devices.forget_failed_launch(self.device)
+            recording.ending = self._crash() or self._raised(raised.__cause__ or raised)
+        except RuntimeError:
+            # A kernel's fault surfaces in whichever call comes next, ours included.
+            recording.ending = self._crash()
+            if not recording.ending:
+                raise
+        finally:
+            on_backend(False)
+        recording.seconds = time.perf_counter() - started
+        return recording
+
+    def _run(self) -> None:
+        self._start_adapter()
         graphs = {bucket: self._capture(bucket) for bucket in self.stage.captures}
-        for layer, guarded in self.caches.items():
-            guarded.fill(self.stage.inputs.decoys.get(layer))
+        for layer, cache in self.caches.items():
+            cache.fill(self.stage.inputs.decoys.get(layer))
 
         self.activity = ""
         for step, staged in enumerate(self.stage.steps):
@@ -71,42 +83,47 @@ class Driver:
             eager = partial(self._forward, staged.batch, staged.frame.layers)
             self._serve(staged, graphs[bucket] if bucket else eager)
             # Reading the flags waits for the device, which a host that runs ahead does not do.
-            if not self.scenario.overlap and self.observed[-1].wrong_caches.any():
+            if not self.scenario.overlap and self.recording.observed[step].wrong_caches.any():
                 break
         devices.synchronize(self.device)
 
-    def _model(self) -> Model:
-        knobs = self.supports.knobs.items()
-        return Model(
-            dtype=self.stage.inputs.dtype,
-            device=self.device,
-            layers=self.scenario.layers,
-            pools=self.scenario.pools,
-            knobs={name: self.scenario.knobs.get(name, values[0]) for name, values in knobs},
+    def _start_adapter(self) -> None:
+        model, limits = self.stage.model(self.supports), self.stage.limits()
+        with backend_code():
+            given = {layer: cache.storage for layer, cache in self.caches.items()}
+            if allocate := getattr(self.factory, "allocate_caches", None):
+                given = allocate(model)
+                for layer, cache in self.caches.items():
+                    if layer not in given:
+                        raise AdapterMistake(f"allocate_caches gave no cache for layer {layer}")
+                    cache.adopt(given[layer])
+            by_layer = {layer.id: given[cache_owner(layer)] for layer in self.layers}
+            self.adapter = adapter = self.factory(model, by_layer, limits)
+        self.recording.must_fill_out = (
+            isinstance(adapter, FunctionAdapter) and "out" in adapter.names
         )
 
-    def _limits(self) -> Limits:
-        return Limits(
-            max_rows=self.stage.capacity.rows,
-            max_tokens=self.stage.capacity.tokens,
-            max_kv_len=self.stage.limit,
-            buckets=tuple(self.stage.captures),
-        )
+    def _plan(self, batch: Batch) -> None:
+        before = self._requests
+        self._requests = now = tuple(row.request for row in batch.rows if row.request is not None)
+        staying = {*before} & {*now}
+        arrived, left = (tuple(r for r in each if r not in staying) for each in (now, before))
+        self.adapter.plan(replace(batch, arrived=arrived, left=left))
 
-    def _capture(self, bucket: Bucket) -> Callable[[], Lses]:
+    def _capture(self, bucket: Bucket) -> Callable[[], Results]:
         self.step = [step.bucket for step in self.scenario.steps].index(bucket)
         self.activity = "while its graph was captured"
         staged = self.stage.captures[bucket]
         staged.refresh()
         with backend_code():
-            self.adapter.plan(staged.batch)
+            self._plan(staged.batch)
             forward = partial(self._forward, staged.batch, staged.frame.layers)
             replay = devices.capture(self.device, forward)
         devices.synchronize(self.device)
         return replay
 
-    def _serve(self, staged: Staged, forward: Callable[[], Lses]) -> None:
-        adapter_writes = hasattr(self.adapter, "write")
+    def _serve(self, staged: Staged, forward: Callable[[], Results]) -> None:
+        adapter_writes, observed = hasattr(self.adapter, "write"), self.recording.observed
         for layer, cache in self.caches.items():
             if len(staged.loads[layer].slots):
                 cache.write(staged.loads[layer])
@@ -115,18 +132,24 @@ class Driver:
             self._held_until = devices.lag(self.device, self._held_until)
         staged.refresh()
         with backend_code():
-            self.adapter.plan(staged.batch)
-            lses = forward()
-        if self.supports.scratch_page:
-            for cache in self.caches.values():
+            self._plan(staged.batch)
+            results = forward()
+        self._restore_tails(len(observed))
+        for cache in self.caches.values():
+            cache.read_back()
+            if self.supports.scratch_page:
                 cache.forgive_scratch_page()
         wrong = torch.stack([cache.is_wrong() for cache in self.caches.values()])
         if staged.batch.bucket:  # The next replay fills the same tensors.
-            lses = {layer: lse.clone() for layer, lse in lses.items()}
-        self.observed.append(Observed(staged.frame.copy(), lses, wrong, self.allocations.take()))
+            results = results.copy()
+        observed.append(Observed(staged.frame.copy(), *results, wrong, self.allocations.take()))
 
-    def _forward(self, batch: Batch, tensors: dict[int, LayerTensors]) -> Lses:
-        lses = {}
+    def _restore_tails(self, step: int) -> None:
+        for cache in self.caches.values() if self._tails else ():
+            cache.restore(*self._tails[step][cache.layer.pool])
+
+    def _forward(self, batch: Batch, tensors: dict[int, LayerTensors]) -> Results:
+        results = Results({}, {})
         for layer in self.layers:
             self.layer = self.allocations.layer = layer.id
             q, k, v, out = tensors[layer.id]
@@ -134,26 +157,51 @@ class Driver:
                 self.adapter.write(layer, k, v)
             with nullcontext() if batch.bucket else self._watch():
                 result = self.adapter.attend(layer, q, out)
-            lse = accept_result(result, out)
-            if lse is not None:
-                lses[layer.id] = lse
+            for by_layer, tensor in zip(results, accept_result(result, out), strict=True):
+                if tensor is not None:
+                    by_layer[layer.id] = tensor
         self.layer = None
-        return lses
+        return results
 
     def _watch(self) -> AbstractContextManager[object]:
         if self.device.type in _WATCHED_DEVICES:
             return self.allocations
         return MarkedEmpties() if self.explain else nullcontext()
 
+    def _crash(self) -> Verdict | None:
+        if not (fault := devices.fault(self.device)):
+            return None
+        # A host that runs ahead is no longer at the step that faulted.
+        step = None if self.scenario.overlap else self.step
+        return Verdict(failures=(Failure(check="crash", message=fault, step=step),), poisoned=True)
 
-@contextmanager
-def backend_code() -> Iterator[None]:
-    # In this mode `torch.empty` returns NaN, so the backend's own scratch starts dirty too.
-    previous = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("warn")
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        raise BackendRaised from error
-    finally:
-        torch.set_deterministic_debug_mode(previous)
+    def _raised(self, error: BaseException) -> Verdict:
+        capturing = self.device.type != "cpu" and "captured" in self.activity
+        # Ending a broken capture raises too, and hides the error that broke it.
+        while capturing and error.__context__ and "during capture" in str(error):
+            error = error.__context__
+        if isinstance(error, Unsupported):
+            return Verdict(refusal=str(error) or "no reason given")
+        message = first_line(error) + f" ({self.activity})" * bool(self.activity)
+        origin, log, is_theirs = PROTOCOL, None, True
+        if not isinstance(error, AdapterMistake):
+            frames = traceback.extract_tb(error.__traceback__)
+            theirs = [frame for frame in frames if not is_plumbing(frame.filename)]
+            name, shown, is_theirs = type(error).__name__, theirs or frames[-1:], bool(theirs)
+            lines = traceback.format_list(shown) + traceback.format_exception_only(error)
+            message, log = f"{name}: {message}", portable("".join(lines))
+            origin = f"{name} in {Path(shown[-1].filename).name}:{shown[-1].name}"
+        failure = Failure(
+            check="error", message=message, step=self.step, layer=self.layer, origin=origin, log=log
+        )
+        if devices.is_out_of_memory(error):
+            suspect = failure if is_theirs else None
+            shortage = first_line(error)
+            return Verdict(
+                out_of_memory=True, shortage=shortage, suspect=suspect, poisoned=capturing
+            )
+        return Verdict(failures=(failure,), poisoned=capturing)
+
+
+def first_line(error: BaseException) -> str:
+    return portable(str(error).strip().partition("\n")[0])[:400]

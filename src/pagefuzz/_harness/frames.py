@@ -29,6 +29,12 @@ def aligned(elements: int) -> int:
     return -(-elements // _ALIGNMENT) * _ALIGNMENT
 
 
+def changed(actual: Tensor, expected: Tensor) -> Tensor:
+    """Which elements differ in any bit."""
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
+    return actual.view(bits) != expected.view(bits)
+
+
 class Shape(NamedTuple):
     rows: int
     tokens: int

@@ -1,4 +1,6 @@
-"""The checks on memory that the backend must leave alone: `cache`, `inputs` and `guards`."""
+"""Says where a backend wrote to memory that it must leave alone."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -7,48 +9,49 @@ from torch import Tensor
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.timeline import row_columns
 from pagefuzz._harness.caches import GuardedCache
-from pagefuzz._harness.frames import Frame
-from pagefuzz._harness.staging import Staged
+from pagefuzz._harness.frames import Frame, changed
+from pagefuzz._harness.recording import Recording
+from pagefuzz._harness.staging import tail_slots
 from pagefuzz._harness.wording import slot_owner
 from pagefuzz._verdict import Diagnosis, Failure
 from pagefuzz.oracle._cache import differs
 
 # Bounds the temporaries, since pools reach several GiB.
 _ELEMENTS_AT_ONCE = 2**26
+_TAIL_ADVICE = (
+    ". All are past a row's context in its own last page; if the backend clears those on purpose, "
+    "declare clears_tail=True"
+)
 
 
-def changed(actual: Tensor, expected: Tensor) -> Tensor:
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
-    return actual.view(bits) != expected.view(bits)
+def _tensors(frame: Frame) -> Iterator[tuple[str, int | None, Tensor]]:
+    """Each with its name and layer."""
+    yield from ((name, None, tensor) for name, tensor in frame.metadata.items())
+    for layer, tensors in frame.layers.items():
+        yield from ((name, layer, tensor) for name, tensor in tensors._asdict().items())
 
 
-def frame_was_changed(staged: Staged, after: Frame) -> Tensor:
-    for layer, tensors in staged.image.layers.items():
-        tensors.out.copy_(after.out(layer))
-    return differs(after.ints, staged.image.ints) | differs(after.floats, staged.image.floats)
-
-
-def frame_failure(staged: Staged, after: Frame, step: int) -> Failure:
-    named: list[tuple[str, int | None, Tensor, Tensor]] = [
-        (name, None, tensor, staged.image.metadata[name]) for name, tensor in after.metadata.items()
-    ]
-    for layer, tensors in after.layers.items():
-        pairs = zip(tensors._fields, tensors, staged.image.layers[layer], strict=True)
-        named += [(name, layer, actual, given) for name, actual, given in pairs]
-    for name, owner, actual, given in named:
+def changed_input(recording: Recording, step: int) -> Iterator[Failure]:
+    """The first, if there is one."""
+    frames = recording.observed[step].frame, recording.stage.steps[step].image
+    for (name, layer, actual), (*_, given) in zip(*map(_tensors, frames), strict=True):
         if len(where := changed(actual, given).nonzero()):
             index = tuple(where[0].tolist())
             message = (
                 f"the backend changed {name}: element {list(index)} went from "
                 f"{given[index].item():g} to {actual[index].item():g}"
             )
-            return Failure(check="inputs", message=message, step=step, layer=owner, origin=name)
+            yield Failure(check="inputs", message=message, step=step, layer=layer, origin=name)
+            return
 
-    in_ints = bool(differs(after.ints, staged.image.ints))
-    buffers = (after.ints, staged.image.ints) if in_ints else (after.floats, staged.image.floats)
+
+def changed_canary(recording: Recording, step: int) -> Failure:
+    after, image = recording.observed[step].frame, recording.stage.steps[step].image
+    in_ints = bool(differs(after.ints, image.ints))
+    buffers = (after.ints, image.ints) if in_ints else (after.floats, image.floats)
     offset = int(changed(*buffers).nonzero()[0])
     gaps = []
-    for name, owner, actual, _ in named:
+    for name, owner, actual in _tensors(after):
         if actual.dtype == buffers[0].dtype and actual.numel():
             first = int(actual.storage_offset())
             last = first + sum(
@@ -61,17 +64,17 @@ def frame_failure(staged: Staged, after: Frame, step: int) -> Failure:
     return Failure(check="guards", message=message, step=step, layer=owner)
 
 
-def cache_failure(inputs: Inputs, cache: GuardedCache, step: int, last_step: int) -> Failure:
-    """`cache` is as it was after `last_step`, which is later than `step` if the host ran ahead."""
+def wrong_slots(recording: Recording, cache: GuardedCache, step: int) -> Iterator[Failure]:
+    """`cache` is as the last step left it, which is later than `step` if the host ran ahead."""
+    inputs, last_step = recording.stage.inputs, len(recording.observed) - 1
     layer, size = cache.layer, cache.pool.page_size
     wrong_k, wrong_v = map(_changed_slots, cache.actual, cache.expected)
     wrong = (wrong_k | wrong_v).flatten().nonzero().flatten().cpu().numpy()
     if not len(wrong):
-        if cache.is_wrong():
-            message = "the backend wrote next to the cache, outside any page"
-            return Failure(check="guards", message=message, step=step, layer=layer.id)
-        message = "the cache was wrong after this step, until a later step overwrote the slots"
-        return Failure(check="cache", message=message, step=step, layer=layer.id)
+        if not cache.is_wrong():
+            message = "the cache was wrong after this step, until a later step overwrote the slots"
+            yield Failure(check="cache", message=message, step=step, layer=layer.id)
+        return
 
     timeline = inputs.timelines[layer.pool]
     state = timeline.steps[last_step]
@@ -80,7 +83,10 @@ def cache_failure(inputs: Inputs, cache: GuardedCache, step: int, last_step: int
     page, slot = divmod(int(stray[0] if len(stray) else wrong[0]), size)
     half = "K" if wrong_k[page, slot] else "V"
     count = f"{len(wrong)} slot{'s differ' if len(wrong) > 1 else ' differs'}"
-    message = f"{count} from the expected cache; {half} of slot {slot} of page {page} is one"
+    message = f"{count} from the expected cache; see {half} in slot {slot} of page {page}"
+    tails = [tail_slots(inputs.scenario, each, layer.pool) for each in inputs.scenario.steps]
+    if np.isin(wrong, np.concatenate(tails[step : last_step + 1])).all():
+        message += _TAIL_ADVICE
     owner = slot_owner(inputs.scenario, last_step, layer.pool, page, slot)
     source = _source(inputs, cache, last_step, half, page, slot)
     if len(stray):
@@ -90,7 +96,7 @@ def cache_failure(inputs: Inputs, cache: GuardedCache, step: int, last_step: int
     else:
         kind, text = "wrong_write", f"did not store the new token in slot {slot} of page {page}"
     diagnosis = Diagnosis(kind=kind, text=text, page=page, slot=slot)
-    return Failure(check="cache", message=message, step=step, layer=layer.id, diagnosis=diagnosis)
+    yield Failure(check="cache", message=message, step=step, layer=layer.id, diagnosis=diagnosis)
 
 
 def _changed_slots(actual: Tensor, expected: Tensor) -> Tensor:

@@ -6,23 +6,22 @@ from torch import Tensor
 from pagefuzz.backends._protocol import AdapterMistake
 
 
-def accept_result(result: object, out: Tensor) -> Tensor | None:
-    """Leaves the output in `out`, and returns a copy of the LSE if there is one."""
+def accept_result(result: object, out: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Copies of the output, unless that is `out`, and of the LSE. The next call may reuse both."""
     if result is None:
-        return None
+        return None, None
     answer, lse = (
         result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     )
-    answer = _checked("out", answer, out, "[tokens, q_heads, dim]", out.shape, (out.dtype,))
-    if answer is not out:
-        out.copy_(answer)
-    if lse is None:
-        return None
-    wide = (torch.float32, torch.float64)
-    return _checked("lse", lse, out, "[tokens, q_heads]", out.shape[:2], wide).clone()
+    answer = checked("out", answer, out, "[tokens, q_heads, dim]", out.shape, (out.dtype,))
+    is_out = answer.data_ptr() == out.data_ptr() and answer.is_contiguous()
+    if lse is not None:
+        wide = (torch.float32, torch.float64)
+        lse = checked("lse", lse, out, "[tokens, q_heads]", out.shape[:2], wide).clone()
+    return None if is_out else answer.clone(memory_format=torch.contiguous_format), lse
 
 
-def _checked(
+def checked(
     name: str,
     value: object,
     out: Tensor,
@@ -31,9 +30,8 @@ def _checked(
     dtypes: tuple[torch.dtype, ...],
 ) -> Tensor:
     if not isinstance(value, Tensor):
-        raise AdapterMistake(
-            f"{name} is a {type(value).__name__}, not a tensor; return out, or (out, lse)"
-        )
+        advice = "; return out, or (out, lse)" * (name in ("out", "lse"))
+        raise AdapterMistake(f"{name} is a {type(value).__name__}, not a tensor{advice}")
     if value.shape != shape:
         swapped = value.ndim > 1 and value.transpose(0, 1).shape == shape
         raise AdapterMistake(

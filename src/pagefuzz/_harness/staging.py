@@ -14,13 +14,14 @@ from pagefuzz._data.tokens import Ints
 from pagefuzz._data.upload import upload
 from pagefuzz._harness.caches import Write
 from pagefuzz._harness.frames import FLOAT_CANARY, UNWRITTEN_BITS, Frame, FrameLayout, Shape
-from pagefuzz.backends._protocol import Batch
-from pagefuzz.scenario import Bucket, Row, Step
+from pagefuzz.backends._protocol import Batch, Limits, Model
+from pagefuzz.scenario import Bucket, Row, Scenario, Step, Supports
 from pagefuzz.scenario._geometry import (
     buckets,
     buffer_tokens,
     context_limit,
     is_masked,
+    live_rows,
     longest_context,
     padding_row,
 )
@@ -54,6 +55,31 @@ class Stage:
         self._copy_tokens()
         for pool in range(len(self.scenario.pools)):
             self._add_writes(pool)
+
+    def model(self, supports: Supports) -> Model:
+        scenario, knobs = self.scenario, supports.knobs.items()
+        return Model(
+            dtype=self.inputs.dtype,
+            device=self.device,
+            layers=scenario.layers,
+            pools=scenario.pools,
+            knobs={name: scenario.knobs.get(name, values[0]) for name, values in knobs},
+        )
+
+    def limits(self) -> Limits:
+        return Limits(
+            max_rows=self.capacity.rows,
+            max_tokens=self.capacity.tokens,
+            max_kv_len=self.limit,
+            buckets=tuple(self.captures),
+        )
+
+    def tails(self, step: Step) -> list[tuple[Tensor, ...]]:
+        """For each pool, the pages and offsets of `tail_slots`."""
+        return [
+            tuple(map(self._upload, np.divmod(tail_slots(self.scenario, step, n), pool.page_size)))
+            for n, pool in enumerate(self.scenario.pools)
+        ]
 
     def _shape(self, step: Step) -> Shape:
         widths = tuple(timeline.table_width(step) for timeline in self.inputs.timelines)
@@ -154,6 +180,7 @@ class Stage:
         return Batch(
             rows=tuple(_as_shown(row, index, tables) for index, row in enumerate(step.rows)),
             bucket=bucket,
+            is_capture=not live_rows(step),
             max_q_len=bucket.max_q_len if bucket else max(row.q_len for row in step.rows),
             max_kv_len=self.limit if bucket else max(row.kv_len for row in step.rows),
             q_indptr=frame.metadata["q_indptr"],
@@ -166,6 +193,13 @@ class Stage:
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return upload(array, self.device)
+
+
+def tail_slots(scenario: Scenario, step: Step, pool: int) -> Ints:
+    """Those past each live row's context in its last page, which no other row of the step names."""
+    size = scenario.pools[pool].page_size
+    ends = ((row.pages[pool][-1] * size, row.kv_len % size or size) for row in live_rows(step))
+    return np.concatenate([np.arange(start + used, start + size) for start, used in ends])
 
 
 def _as_shown(row: Row, index: int, tables: list[Ints]) -> Row:

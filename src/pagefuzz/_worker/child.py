@@ -1,10 +1,12 @@
 """The child's main loop. The fork server imports this once, so a child starts with torch loaded."""
 
+import ctypes
 import faulthandler
 import gc
 import os
 import resource
 import signal
+import sys
 import traceback
 from multiprocessing.connection import Connection
 
@@ -21,6 +23,8 @@ from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import NoRoom, Phase, Target, Unavailable
 from pagefuzz.scenario import Scenario
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 vectors.warm_up()
 devices.preload()
 
@@ -34,6 +38,14 @@ def _host(target: Target) -> Host:
         raise
 
 
+def _keep_freed_memory() -> None:
+    """By default glibc unmaps each large temporary, and page faults take a third of a run."""
+    if sys.platform == "linux":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
+
+
 def serve(connection: Connection, target: Target, log_path: str) -> None:
     die_with_parent()
     # Shrinking a crash means hundreds of them, and a core dump with torch in it takes gigabytes.
@@ -45,6 +57,7 @@ def serve(connection: Connection, target: Target, log_path: str) -> None:
     faulthandler.enable(log)
     faulthandler.register(signal.SIGUSR1, log, all_threads=False)
     torch.set_num_threads(1)
+    _keep_freed_memory()
 
     def announce(backend_is_running: bool) -> None:
         connection.send(Phase.BACKEND if backend_is_running else Phase.ORACLE)
@@ -60,7 +73,7 @@ def serve(connection: Connection, target: Target, log_path: str) -> None:
             encoded, explain = connection.recv()
             os.ftruncate(log, 0)
             scenario = msgspec.msgpack.decode(encoded, type=Scenario)
-            verdict, compiling = host.run(scenario, explain, announce), compiles.take_seconds()
+            verdict, compiling = host.run_once(scenario, explain, announce), compiles.take_seconds()
             running = max(0.0, verdict.backend_seconds - compiling)
             connection.send(replace(verdict, backend_seconds=running, compile_seconds=compiling))
     except (NoRoom, Unavailable, UsageError, ToolError) as error:

@@ -1,7 +1,8 @@
 """A loaded backend in this process."""
 
-import ctypes
+import gc
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -13,10 +14,12 @@ import numpy as np
 import torch
 from packaging.version import Version
 
+from pagefuzz._diagnosis.diagnose import diagnose
 from pagefuzz._errors import UsageError
 from pagefuzz._harness import device as devices
 from pagefuzz._harness.run import run_scenario
 from pagefuzz._verdict import Explain, Verdict
+from pagefuzz._worker.memory import Memory, Repeats, host_memory, weighed
 from pagefuzz._worker.messages import BackendInfo, Target, Unavailable
 from pagefuzz.backends import _registry
 from pagefuzz.backends._function import FunctionAdapter, unpassed_arguments
@@ -24,12 +27,11 @@ from pagefuzz.backends._protocol import AdapterMistake
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._simple import one_step
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
 
 class Host:
-    def __init__(self, target: Target) -> None:
-        _keep_freed_memory()
+    def __init__(self, target: Target, source: object = None) -> None:
+        """`source` is the function or class itself, if it is already in this process."""
+        self._repeats = Repeats()
         entry = _registry.registered().get(target.spec)
         has_gpu = target.device != "cpu" and devices.gpu_count() > 0
         if target.device == "cuda" and not has_gpu:
@@ -38,7 +40,7 @@ class Host:
         if reason := entry and _registry.why_unavailable(entry, devices.architecture(self.device)):
             raise Unavailable(reason)
 
-        self.backend = _load(target.spec)
+        self.backend = _load(target.spec, source)
         _require_working_interpreter()
         allowed = self.backend.supports.devices
         if self.device.type not in allowed:
@@ -71,22 +73,40 @@ class Host:
     def keep_warm_ups_off(self, is_off_limits: Callable[[Scenario], bool]) -> None:
         """In one process the backend runs only what it is given."""
 
-    def run(
+    def run(self, scenario: Scenario, explain: Explain = False) -> Verdict:
+        once = partial(self.run_once, scenario, explain)
+        return self._repeats.settled(once(), once)
+
+    def run_once(
         self,
         scenario: Scenario,
         explain: Explain = False,
         on_backend: Callable[[bool], None] = lambda running: None,
     ) -> Verdict:
-        factory, supports = self.backend.factory, self.backend.supports
         with warnings.catch_warnings():
             # The mode that dirties `torch.empty` also warns about every atomic add.
             warnings.filterwarnings("ignore", message=".*[Dd]eterministic")
             verdict = run_scenario(
-                factory, supports, scenario, self.device, explain=explain, on_backend=on_backend
+                self.backend.factory,
+                self.backend.supports,
+                scenario,
+                self.device,
+                explain=bool(explain),
+                diagnose=diagnose if explain is True else None,
+                on_backend=on_backend,
             )
+        if verdict.suspect:
+            verdict = weighed(verdict, scenario, self._memory_that_ran_out(verdict.shortage or ""))
         if not verdict.poisoned:
             devices.release_memory(self.device)
         return verdict
+
+    def _memory_that_ran_out(self, message: str) -> Memory:
+        if self.device.type != "cpu" and re.search("CUDA|HIP|BLAS", message):
+            return Memory("GPU", *devices.memory_left(self.device))
+        # The exception's frames may still hold what the backend took.
+        gc.collect()
+        return host_memory()
 
 
 def _require_working_interpreter() -> None:
@@ -101,17 +121,9 @@ def _require_working_interpreter() -> None:
         )
 
 
-def _keep_freed_memory() -> None:
-    """By default glibc unmaps each large temporary, and page faults take a third of a run."""
-    if sys.platform == "linux":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**28)
-
-
-def _load(spec: str) -> _registry.Loaded:
+def _load(spec: str, source: object) -> _registry.Loaded:
     try:
-        return _registry.load(spec)
+        return _registry.load(spec, source)
     except AdapterMistake as mistake:
         raise UsageError(f"{spec}: {mistake}") from None
     except (Exception, SystemExit) as error:

@@ -13,7 +13,7 @@ class Target:
 
     spec: str
     device: str | None = None
-    gpu: int = 0
+    gpu: int | None = None  # torch's current one, if None
     folder: str = "."  # what a relative spec starts from
 
 

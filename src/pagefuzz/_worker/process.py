@@ -109,10 +109,11 @@ class Child:
                 runs_ended += phase is Phase.ORACLE
         except _Died:
             death = self._death()
-            if self._process.exitcode == -signal.SIGKILL:
-                # Nobody but the kernel's out-of-memory killer, or an operator, sends this one.
-                return Verdict(out_of_memory=True, shortage=death, poisoned=True)
             failure = Failure(check="crash", message=death, origin=death, log=self._log_tail())
+            if self._process.exitcode == -signal.SIGKILL:
+                # The kernel's out-of-memory killer sends this one, and may pick any process.
+                suspect = None if phase is Phase.ORACLE or runs_ended else failure
+                return Verdict(out_of_memory=True, shortage=death, suspect=suspect, poisoned=True)
         except TimeoutError:
             if phase is not Phase.BACKEND:
                 raise ToolError(

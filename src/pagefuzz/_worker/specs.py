@@ -1,9 +1,9 @@
 """Checks a backend's name before any process is started for it."""
 
-import difflib
 from pathlib import Path
 
 from pagefuzz._errors import UsageError
+from pagefuzz._spelling import did_you_mean
 from pagefuzz.backends._registry import is_registered, registered
 
 
@@ -15,8 +15,7 @@ def checked_spec(spec: str) -> str:
     if spec == file or (not location and Path(file).is_file()):
         raise UsageError(f"{spec}: add the function or class, as in {file}:attention")
     if not location or not name:
-        close = difflib.get_close_matches(spec, registered(), n=1)
-        hint = f"; did you mean {close[0]}?" if close else "."
+        hint = did_you_mean(spec, registered()) or "."
         raise UsageError(
             f"no backend is called {spec!r}{hint} Give one of {', '.join(registered())}, "
             "or module:object, or path/file.py:object"

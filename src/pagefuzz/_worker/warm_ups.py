@@ -6,6 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Scenario, Step, Supports
+from pagefuzz.scenario._features import FEATURES
 from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.scenario._simple import one_step
 
@@ -21,15 +22,15 @@ def warm_ups(
             "dtype": scenario.dtype,
             "head_dim": f"head size {layer.head_dim}"
             + f"/{layer.v_head_dim}" * bool(layer.v_head_dim),
-            "window": layer.window and "window",
-            "softcap": layer.softcap and "soft cap",
-            "sinks": layer.sinks and "sinks",
-            "alibi": layer.alibi and "ALiBi",
-            "fp8": layer.cache_dtype,
-            "masks": masked and "masks",
             "page_size": f"pages of {page_size}",
             "group": f"groups of {layer.group}",
         }
+        for feature in FEATURES:
+            if feature.compile_axis and (masked if feature.per_row else feature.is_on(layer)):
+                # Each kind of cache is a kernel of its own.
+                is_kind = feature.kinds and not feature.per_row
+                name = getattr(layer, feature.field) if is_kind else feature.plural
+                axes[feature.compile_axis] = name
         what = ", ".join(str(axes[axis]) for axis in supports.compiles_on if axes.get(axis))
         yield what or "a first kernel", partial(_warm_up, supports, scenario, layer, masked)
 

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from pagefuzz._settings import DEFAULT_TIMEOUT
 from pagefuzz._verdict import FLAWS, Explain, Failure, Verdict
+from pagefuzz._worker.gpu_slots import gpus, take_slot
+from pagefuzz._worker.memory import Repeats, host_memory, weighed
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.process import Child
-from pagefuzz._worker.seats import gpus, take_seat
 from pagefuzz._worker.warm_ups import warm_ups
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._types import Flaw
@@ -30,14 +31,14 @@ MANY_SPARES = min(4, max(1, (os.cpu_count() or 1) // 4))
 
 class Worker:
     def __init__(self, target: Target, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self._seat = ExitStack()
+        self._slot = ExitStack()
         if target.device != "cpu" and gpus():
-            target = dataclasses.replace(target, gpu=self._seat.enter_context(take_seat(gpus())))
+            target = dataclasses.replace(target, gpu=self._slot.enter_context(take_slot(gpus())))
         self.target, self.timeout = target, timeout
         self.on_compile: Callable[[str], None] = lambda what: None
         self.setup_seconds = 0.0
         self._history: list[bytes] = []
-        self._flaw: Flaw | None = None
+        self._repeats = Repeats()
         self._compiled: set[str] = set()
         self._compiling: dict[str, Child] = {}
         self._is_off_limits: Callable[[Scenario], bool] = lambda scenario: False
@@ -62,7 +63,7 @@ class Worker:
             self._spares.pop().close()
         while self._compiling:
             self._compiling.popitem()[1].close()
-        self._seat.close()
+        self._slot.close()
 
     def keep_spares(self, wanted: int) -> None:
         """A start on a GPU takes seconds, so children are started ahead while many are needed."""
@@ -98,10 +99,24 @@ class Worker:
         return self._compile_for(scenario, may_leave=True)
 
     def collect(self, timeout: float | None = None) -> Verdict:
+        def rerun() -> Verdict:
+            self._discard()
+            self._send(*self._sent)
+            return self._collect_once(timeout)
+
+        verdict = self._repeats.settled(self._collect_once(timeout), rerun)
+        if verdict.out_of_memory:
+            # Others may need what the process holds.
+            self._discard()
+        return verdict
+
+    def _collect_once(self, timeout: float | None) -> Verdict:
         assert self._child is not None
-        verdict = self._child.collect(timeout or self.timeout)
-        if self._flaw and self._child.was_lost_in_second_run:
-            verdict = _after_flaw(verdict, self._flaw)
+        verdict, (scenario, _) = self._child.collect(timeout or self.timeout), self._sent
+        if scenario.flaw and self._child.was_lost_in_second_run:
+            verdict = _after_flaw(verdict, scenario.flaw)
+        if verdict.suspect and verdict.suspect.check == "crash":
+            verdict = weighed(verdict, scenario, host_memory())
         if verdict.poisoned:
             self._child.close()
             self._child = None
@@ -113,7 +128,7 @@ class Worker:
             while len(self._spares) <= self._wanted_spares:
                 self._spares.append(Child(self.target))
             self._child = self._spares.pop(0)
-        self._flaw = scenario.flaw
+        self._sent = scenario, explain
         self._history.append(msgspec.msgpack.encode(scenario))
         self._child.submit(self._history[-1], explain)
 
@@ -149,7 +164,7 @@ class Worker:
         if may_leave and has_room and not self._child.has_answered(_PATIENCE_SECONDS):
             self._compiling[what], self._child, self._history = self._child, None, []
         else:
-            self.collect(max(self.timeout, _COMPILE_SECONDS))
+            self._collect_once(max(self.timeout, _COMPILE_SECONDS))
 
     def _discard(self) -> None:
         child, self._child, self._history = self._child, None, []

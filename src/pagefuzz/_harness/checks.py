@@ -1,0 +1,179 @@
+"""Every check: a named function of a recorded run. Failures are reported in this order."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from pagefuzz._data.timeline import row_columns
+from pagefuzz._harness import determinism, memory_checks
+from pagefuzz._harness.review import Comparison, Review
+from pagefuzz._verdict import FLAWS, OPT_IN_CHECKS, Check, Diagnosis, Failure
+
+_LARGEST_REPORTED_RATIO = 1e9
+_UNRETURNED = Diagnosis(
+    kind="out_not_filled",
+    text="returned the right answer in another tensor, but a caller that passes `out` reads `out`",
+)
+Find = Callable[[Review], Iterable[Failure]]
+
+
+class NamedCheck(NamedTuple):
+    # Ends the sentence "It fails when...", in the manual's table.
+    fails_when: str
+    # None for a check that only the worker can make, from outside the process.
+    find: Find | None
+
+
+CHECKS: dict[Check, NamedCheck] = {}
+
+
+def _check(name: Check, fails_when: str) -> Callable[[Find], Find]:
+    def register(find: Find) -> Find:
+        CHECKS[name] = NamedCheck(fails_when, find)
+        return find
+
+    return register
+
+
+def failures_of(run: Review, names: Iterable[Check]) -> tuple[Failure, ...]:
+    finders = (CHECKS[name].find for name in names)
+    return tuple(failure for find in finders if find for failure in find(run))
+
+
+@_check("guards", "The backend wrote next to its inputs, `out`, a cache or a tensor of its own.")
+def _guards(run: Review) -> Iterator[Failure]:
+    for overran in run.writes.overran:
+        yield from run.observed[overran].overruns.failures(overran)
+    step, cache = run.writes.damaged_step, run.writes.damaged_cache
+    if step is not None and not any(failures_of(run, ["inputs", "cache"])):
+        if cache:
+            message = "the backend wrote next to the cache, outside any page"
+            yield Failure(check="guards", message=message, step=step, layer=cache.layer.id)
+        else:
+            yield memory_checks.changed_canary(run.recording, step)
+    if run.answers.oracle_was_hit:
+        message = "the backend wrote to memory that it was not given, and hit the oracle's data"
+        yield Failure(check="guards", message=message)
+
+
+@_check("inputs", "The backend changed `q`, `k`, `v`, the lengths, a table, the slots or a mask.")
+def _inputs(run: Review) -> Iterable[Failure]:
+    step, cache = run.writes.damaged_step, run.writes.damaged_cache
+    return () if step is None or cache else memory_checks.changed_input(run.recording, step)
+
+
+@_check("cache", "After a step, a slot of any layer's cache differs in any bit from what is due.")
+def _cache(run: Review) -> Iterable[Failure]:
+    step, cache = run.writes.damaged_step, run.writes.damaged_cache
+    return (
+        memory_checks.wrong_slots(run.recording, cache, step) if cache and step is not None else ()
+    )
+
+
+@_check("output", "An element of a request's output is outside the bound, or is not finite.")
+def _output(run: Review) -> Iterator[Failure]:
+    wrong = [each for each in run.answers.wrong if each.subject == "output"]
+    yield from (_wrong_answer(run, each) for each in wrong)
+    for each in run.answers.wrong:
+        if each.subject == "unreturned" and not any(each.call is other.call for other in wrong):
+            failure = _wrong_answer(run, each)
+            message = f"in `out`, which was not returned, {failure.message}"
+            yield replace(failure, message=message, origin="out", diagnosis=_UNRETURNED)
+
+
+@_check("lse", "An element of a returned LSE is outside the bound, or is not finite.")
+def _lse(run: Review) -> Iterable[Failure]:
+    return (_wrong_answer(run, each) for each in run.answers.wrong if each.subject == "lse")
+
+
+@_check(
+    "error",
+    "The backend raised, returned the wrong type, shape, dtype or device, "
+    "or ran out of memory while plenty was free.",
+)
+def _error(run: Review) -> Iterable[Failure]:
+    return _ended_by(run, "error")
+
+
+@_check("crash", "Its process died, or its CUDA context faulted.")
+def _crash(run: Review) -> Iterable[Failure]:
+    return _ended_by(run, "crash")
+
+
+CHECKS["hang"] = NamedCheck("It did not finish the scenario within `--timeout`.", None)
+
+
+@_check("repeat", "A step that is run twice gives other bits, in an output or an LSE.")
+def _repeat(run: Review) -> Iterable[Failure]:
+    return determinism.difference(run.recording, "repeat", "the first time", "the second")
+
+
+@_check(
+    "batch-invariance",
+    "A step's first, longest or last row, run alone and eagerly, changes in any bit.",
+)
+def _batch_invariance(run: Review) -> Iterable[Failure]:
+    return determinism.difference(run.recording, "batch-invariance", "in its batch", "alone")
+
+
+@_check(
+    "invalid",
+    "On metadata with one flaw, the backend answers wrongly, writes where it must not, or hangs.",
+)
+def _invalid(run: Review) -> Iterator[Failure]:
+    """An exception or a crash is not silent, so it passes."""
+    flaw = run.recording.scenario.flaw
+    silent = (name for name in DEFAULT_CHECKS if name not in ("error", "crash"))
+    failure = next((each for each in failures_of(run, silent) if not each.overrun), None)
+    if flaw and failure:
+        message = f"it took {FLAWS[flaw]} without complaint, and {failure.message}"
+        yield replace(failure, check="invalid", message=message, origin=flaw)
+
+
+DEFAULT_CHECKS = tuple(name for name in CHECKS if name not in OPT_IN_CHECKS)
+
+
+def _ended_by(run: Review, check: Check) -> list[Failure]:
+    ending = run.recording.ending
+    return [each for each in ending.failures if each.check == check] if ending else []
+
+
+def _wrong_answer(run: Review, comparison: Comparison) -> Failure:
+    (step,), layer, ratio = comparison.call.steps, comparison.call.layer, comparison.ratio()
+    check: Check = "lse" if comparison.subject == "lse" else "output"
+    token, head, channel = map(int, np.unravel_index(int(ratio.argmax()), ratio.shape))
+    q_lens, kv_lens, _ = row_columns(run.recording.scenario.steps[step])
+    ends = q_lens.cumsum()
+    row = int(np.searchsorted(ends, token, side="right"))
+    actual, exact, bound = (
+        tensor[token, head, channel].item()
+        for tensor in (comparison.actual, comparison.exact, comparison.bound)
+    )
+    position = int(kv_lens[row] - ends[row]) + token
+    element = f", channel {channel}" if check == "output" else ""
+    message = (
+        f"row {row}, position {position}, head {head}{element} "
+        f"is {actual:.6g}, not {exact:.6g} ± {bound:.2g}"
+    )
+    diagnosis = errors = None
+    if run.literal:
+        by_head = ratio.amax(-1).clamp(max=_LARGEST_REPORTED_RATIO)
+        errors = tuple(
+            tuple(round(value, 2) for value in tokens.amax(0).tolist()) if len(tokens) else ()
+            for tokens in by_head[: ends[-1]].split(q_lens.tolist())
+        )
+        if run.diagnose and comparison.subject == check:
+            diagnosis = run.diagnose(run.recording, check, step, layer, by_head)
+    return Failure(
+        check=check,
+        message=message,
+        step=step,
+        layer=layer.id,
+        row=row,
+        position=position,
+        head=head,
+        diagnosis=diagnosis,
+        errors=errors,
+    )
