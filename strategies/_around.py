@@ -1,20 +1,22 @@
 """The neighbours of one case: the same model and page size, in slightly other batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from random import Random
-from typing import Any
 
-from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Bucket, Data, Row, Scenario, Step, Supports
 from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import live_rows, mask_kind, padding_kinds, padding_row
+from pagefuzz.scenario._logits import within_logits
 from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import InvalidScenario, validate
-from pagefuzz.strategies._masks import with_masks
+from pagefuzz.strategies._choices import Choices
+from pagefuzz.strategies._masks import likely_mask_seed, with_masks
+from pagefuzz.strategies._scenarios import draw_surroundings
 from pagefuzz.strategies._sizes import BUDGETS
+from pagefuzz.strategies._space import lengths_of
 
 Move = Callable[[Random, Scenario, Supports], Scenario]
 
@@ -30,10 +32,11 @@ _STYLES = (
 )
 # `repair` grows a bucket until its steps fit.
 _ANY_BUCKET = Bucket(rows=1, tokens=1, max_q_len=1)
+_MOST_MOVES = 5
 _MOST_GROWTH, _ALWAYS_AFFORDABLE = 4, 2**16
 
 
-def around(scenario: Scenario, supports: Supports) -> st.SearchStrategy[Scenario]:
+def around(key: str, scenario: Scenario, supports: Supports) -> Iterator[Scenario]:
     """Valid scenarios within `supports`, each a few moves from `scenario` and with other data.
 
     Layers, dtype and page size never change, so no neighbour needs another compile. `supports`
@@ -44,21 +47,20 @@ def around(scenario: Scenario, supports: Supports) -> st.SearchStrategy[Scenario
     all_moves = (*_MOVES, *[_other_masks] * 2 * has_masks)
     affordable = _MOST_GROWTH * _cost(start) + _ALWAYS_AFFORDABLE
 
-    def neighbour(moves: list[int], seed: int) -> Scenario:
-        # Hypothesis favours a few integers, so the seed is mixed with the moves.
-        rng, current = Random(f"{seed} {moves}"), start
-        for index in moves:
-            moved = repair(all_moves[index](rng, current, supports), supports)
+    rng = Random(key)
+    while True:
+        current = start
+        for move in rng.choices(all_moves, k=rng.randint(0, _MOST_MOVES)):
+            moved = within_logits(
+                repair(move(rng, current, supports), supports), supports.max_logit
+            )
             if _cost(moved) <= affordable and _is_valid(moved) and not refusal(supports, moved):
                 current = moved
-        return replace(current, data=replace(current.data, seed=rng.getrandbits(32)))
-
-    choices = st.lists(st.sampled_from(range(len(all_moves))), max_size=5)
-    return st.builds(neighbour, choices, st.integers(0, 2**32 - 1))
+        yield replace(current, data=replace(current.data, seed=rng.getrandbits(32)))
 
 
 def conformed(scenario: Scenario, supports: Supports) -> Scenario:
-    """Leaves out what lies round the batch, where the backend does not take it."""
+    """Leaves out the junk, strides, graphs and padding rows that the backend does not take."""
     negative = scenario.filler == "negative" and "negative_entries" not in supports.tolerates
     scenario = replace(
         scenario,
@@ -104,7 +106,7 @@ def _near(rng: Random, length: int, scenario: Scenario) -> int:
     if rng.random() < 0.4:
         return max(1, length + rng.choice((-2, -1, 1, 2, 3)))
     own = [pool.page_size for pool in scenario.pools]
-    own += [layer.window for layer in scenario.layers if layer.window]
+    own += [each for layer in scenario.layers for each in lengths_of(layer)]
     unit = rng.choice(rng.choice((own, _TILES)))
     return max(1, (length // unit + rng.randint(0, 1)) * unit + rng.choice((-1, 0, 1)))
 
@@ -144,7 +146,8 @@ def _other_queries(rng: Random, scenario: Scenario, supports: Supports) -> Scena
 def _other_masks(rng: Random, scenario: Scenario, supports: Supports) -> Scenario:
     """Of the kinds that the case has."""
     kinds = sorted({mask_kind(row.mask) for row in edits.all_rows(scenario) if row.mask})
-    return with_masks(rng, scenario, kinds, BUDGETS["cpu"]) if kinds else scenario
+    seeds = [likely_mask_seed(rng) for _ in scenario.steps]
+    return with_masks(scenario, rng.choice(kinds), seeds, BUDGETS["cpu"]) if kinds else scenario
 
 
 def _reordered(rng: Random, scenario: Scenario, supports: Supports) -> Scenario:
@@ -222,18 +225,7 @@ def _next_steps(rng: Random, scenario: Scenario, supports: Supports) -> Scenario
 
 
 def _other_surroundings(rng: Random, scenario: Scenario, supports: Supports) -> Scenario:
-    tolerates = supports.tolerates
-    choices: dict[str, list[Any]] = {
-        "filler": ["free", "scratch", *["negative"] * ("negative_entries" in tolerates)],
-        "nan_free_pages": [False, "nan_free_pages" in tolerates],
-        "nan_tails": [False, "nan_tails" in tolerates],
-        "fused_qkv": [False, supports.strided_q],
-        "shared_buffers": [False, True],
-        "long_capture": [False, any(step.bucket for step in scenario.steps)],
-        "overlap": [False, len(scenario.steps) > 1],
-        "spare_context": [0, 1, scenario.pools[0].page_size, scenario.spare_context],
-    }
-    return replace(scenario, **{name: rng.choice(values) for name, values in choices.items()})
+    return draw_surroundings(Choices(rng), supports, scenario, has_junk=True)
 
 
 def _other_knobs(rng: Random, scenario: Scenario, supports: Supports) -> Scenario:

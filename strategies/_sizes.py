@@ -1,4 +1,4 @@
-"""How large scenarios are, and the lengths at which kernels change paths."""
+"""Every budget on the size of a scenario, and the lengths at which kernels change paths."""
 
 from bisect import bisect
 from collections.abc import Collection, Sequence
@@ -25,11 +25,17 @@ BUDGETS = {
     "cpu": Budget(work=2**23, row=2**23, pool=2**24, context=2**17 + 2),
     "cuda": Budget(work=2**27, row=2**24, pool=2**28, context=2**17 + 2),
 }
+# Bytes in the larger of K and V: enough to overflow int32 offsets.
+HUGE_POOL_BYTES = 2**32
+MOST_MASKED_QUERIES = 300
+MOST_MASK_DIGITS = 2**17
+LONGEST_WINDOW = 9000
+MOST_LIKELY_HEADS = 128
 
 
 @dataclass(frozen=True)
 class Profile:
-    """One way to spend the budget."""
+    """One way to spend the budget. The lower ends of `rows` and `kv_len` are only likely."""
 
     rows: tuple[int, int]
     kv_len: tuple[int, int]
@@ -39,7 +45,7 @@ class Profile:
     kv_heads: int
     work_share: float = 1.0
     # Most layers are the cheapest of this many draws, which leaves the budget to rows and lengths.
-    thrift: int = 1
+    cheapest_of: int = 1
     prefills: bool = False
 
 
@@ -47,27 +53,45 @@ TINY = Profile(
     rows=(1, 4), kv_len=(1, 70), q_len=9, steps=4, layers=4, kv_heads=8, work_share=1 / 8
 )
 SMALL = Profile((1, 9), (1, 700), q_len=135, steps=4, layers=3, kv_heads=8, work_share=1 / 4)
-HISTORY = Profile((2, 7), (1, 600), 20, steps=12, layers=2, kv_heads=2, work_share=1 / 4, thrift=3)
+HISTORY = Profile(
+    (2, 7), (1, 600), 20, steps=12, layers=2, kv_heads=2, work_share=1 / 4, cheapest_of=3
+)
 PROMPT = Profile((1, 2), (30, 700), q_len=300, steps=2, layers=1, kv_heads=8, prefills=True)
-MEDIUM = Profile((2, 40), (30, 5000), q_len=140, steps=3, layers=2, kv_heads=4, thrift=2)
+MEDIUM = Profile((2, 40), (30, 5000), q_len=140, steps=3, layers=2, kv_heads=4, cheapest_of=2)
 LONG = Profile((1, 3), (1000, 2**18), q_len=20, steps=2, layers=1, kv_heads=2)
 LONGEST = Profile(
-    (1, 2), (2**16, 2**18), q_len=8, steps=1, layers=1, kv_heads=2, work_share=4, thrift=5
+    (1, 2), (2**16, 2**18), q_len=8, steps=1, layers=1, kv_heads=2, work_share=4, cheapest_of=5
 )
 # A chunk of a long prompt: enough queries to look at every key.
-CHUNK = Profile(
-    (1, 1), (4000, 2**16), 48, steps=1, layers=1, kv_heads=1, work_share=3, thrift=2, prefills=True
+LATE_PREFILL = Profile(
+    (1, 1),
+    (4000, 2**16),
+    48,
+    steps=1,
+    layers=1,
+    kv_heads=1,
+    work_share=3,
+    cheapest_of=2,
+    prefills=True,
 )
-TALL = Profile(
-    (1, 3), (60, 6000), 4200, steps=2, layers=1, kv_heads=2, work_share=4, thrift=4, prefills=True
+MANY_QUERIES = Profile(
+    (1, 3),
+    (60, 6000),
+    4200,
+    steps=2,
+    layers=1,
+    kv_heads=2,
+    work_share=4,
+    cheapest_of=4,
+    prefills=True,
 )
-WIDE = Profile((15, 400), (1, 130), q_len=5, steps=3, layers=1, kv_heads=2, thrift=4)
-WIDEST = Profile((600, 2200), (1, 20), q_len=2, steps=1, layers=1, kv_heads=2, thrift=6)
+MANY_ROWS = Profile((15, 400), (1, 130), q_len=5, steps=3, layers=1, kv_heads=2, cheapest_of=4)
+MOST_ROWS = Profile((600, 2200), (1, 20), q_len=2, steps=1, layers=1, kv_heads=2, cheapest_of=6)
 
-# Many small scenarios and a steady share of large ones.
+# Many small scenarios and a steady share of large ones. They shrink towards the first.
 _SHARES = {
     **{TINY: 5, SMALL: 5, HISTORY: 4, PROMPT: 2, MEDIUM: 1},
-    **{LONG: 2, CHUNK: 2, LONGEST: 1, TALL: 2, WIDE: 2, WIDEST: 1},
+    **{LONG: 2, LATE_PREFILL: 2, LONGEST: 1, MANY_QUERIES: 2, MANY_ROWS: 2, MOST_ROWS: 1},
 }
 PROFILES = tuple(profile for profile, share in _SHARES.items() for _ in range(share))
 
@@ -97,3 +121,21 @@ def usual(allowed: Collection[int] | None, common: Sequence[int]) -> list[int]:
     declared = allowed[:4] if isinstance(allowed, range) else allowed or ()
     chosen = [size for size in common if admits(allowed, size)]
     return chosen + [size for size in declared if size not in chosen]
+
+
+def likely_size(
+    rng: Random, allowed: Collection[int] | None, common: Sequence[int], top: int
+) -> int:
+    """A common size, or now and then any allowed size up to `top`."""
+    if rng.random() < 0.08 and admits(allowed, size := rng.randint(1, top)):
+        return size
+    return rng.choice(usual(allowed, common))
+
+
+def valid_sizes(allowed: Collection[int] | None, top: int) -> Sequence[int]:
+    """In rising order. A range, which may have no practical end, is cut at `top`."""
+    if allowed is None:
+        return range(1, top + 1)
+    if isinstance(allowed, range):
+        return allowed[: max(4, bisect(allowed, top))]
+    return tuple(allowed)

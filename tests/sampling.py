@@ -1,10 +1,12 @@
 """Seeded samples of scenarios, drawn as the search draws them."""
 
+from itertools import islice
+
 from hypothesis import HealthCheck, settings
 
 from pagefuzz import Supports
-from pagefuzz.strategies import scenarios
-from pagefuzz.strategies._feed import feed
+from pagefuzz.strategies._scenarios import seeded_scenarios
+from pagefuzz.strategies._sizes import BUDGETS
 
 EVERY_FEATURE = {
     "head_dim_pairs": [(192, 128)],
@@ -29,15 +31,8 @@ WITH_OPERANDS = Supports(
 
 
 def sample(supports, count, device="cpu", key="tests", keep=lambda scenario: True):
-    drawn = []
-
-    def consume(scenario):
-        if keep(scenario):
-            drawn.append(scenario)
-        return len(drawn) < count
-
-    feed(scenarios(supports, device=device), key, consume)
-    return drawn
+    drawn = seeded_scenarios(key, supports or Supports(), BUDGETS[device])
+    return list(islice(filter(keep, drawn), count))
 
 
 def is_small(scenario):

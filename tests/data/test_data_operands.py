@@ -7,7 +7,7 @@ from building import layer
 
 from pagefuzz._data.vectors import Vectors
 from pagefuzz.scenario import Data
-from pagefuzz.strategies._model import CACHE_SCALES
+from pagefuzz.strategies._layer_layouts import CACHE_SCALES
 
 TOKENS = np.arange(40)
 

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 from building import eager, layer, pool, replay, row, scenario
@@ -10,7 +11,6 @@ from pagefuzz.scenario._geometry import live_rows, mask_kind
 from pagefuzz.scenario._supports import JUNK_LEVELS, refusal
 from pagefuzz.scenario._validate import validate
 from pagefuzz.strategies._around import around
-from pagefuzz.strategies._feed import feed
 
 EVERYTHING = Supports(graphs=True, window=True, tolerates=JUNK_LEVELS, knobs={"splits": [1, 4]})
 DECODE_ONLY = Supports(max_q_len=1, max_rows=3, max_kv_len=12, padding=[], strided_q=False)
@@ -32,9 +32,7 @@ HISTORY = scenario(
 
 
 def neighbours(case, supports, count):
-    found = []
-    feed(around(case, supports), "test", lambda each: found.append(each) or len(found) < count)
-    return found
+    return list(islice(around("test", case, supports), count))
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,6 @@ def test_a_killed_producer_is_an_error_and_not_the_end_of_a_clean_search():
 def test_its_complaint_reaches_the_search():
     with (
         drawing(seed=1, model=((layer(head_dim=64),),)) as producer,
-        pytest.raises(UsageError, match="the model has head size 64"),
+        pytest.raises(UsageError, match="layer 0 has head size 64"),
     ):
         producer.take()

@@ -1,27 +1,26 @@
 """`--model` searches each form of a model that the backend takes."""
 
+from itertools import islice
+
 import pytest
 from test_model_config import BLOOM, DEEPSEEK, GEMMA_3N
 
 from pagefuzz import Supports
 from pagefuzz._errors import UsageError
-from pagefuzz._search.sources import _fitting
+from pagefuzz._store.model_fit import fit_model
 from pagefuzz._store.model_layers import layout_of
 from pagefuzz.scenario._facts import all_call_facts
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import validate
-from pagefuzz.strategies._feed import feed
-from pagefuzz.strategies._scenarios import scenarios_within
+from pagefuzz.strategies._scenarios import seeded_scenarios
 from pagefuzz.strategies._sizes import BUDGETS
 
 PREFILL, DECODE = {"head_dim_pairs": [(192, 128)]}, {"latent_dims": [(576, 512)]}
 
 
 def drawn(config, supports):
-    palette, found = _fitting(layout_of(config).forms, supports, supports), []
-    strategy = scenarios_within(supports, BUDGETS["cpu"], palette)
-    feed(strategy, "tests", lambda each: found.append(each) or len(found) < 30)
-    return found
+    models = fit_model(layout_of(config).forms, supports, supports).models
+    return list(islice(seeded_scenarios("tests", supports, BUDGETS["cpu"], models), 30))
 
 
 @pytest.mark.parametrize(
@@ -45,5 +44,5 @@ def test_the_forms_that_are_taken_are_drawn(config, declared, fact, values):
 
 
 def test_a_model_with_no_such_form_is_an_error():
-    with pytest.raises(UsageError, match="the model has ALiBi"):
+    with pytest.raises(UsageError, match="layer 0 has ALiBi"):
         drawn(BLOOM, Supports())

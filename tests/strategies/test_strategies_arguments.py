@@ -64,5 +64,5 @@ def test_declared_sizes_past_the_formats_limits_are_never_drawn(declared):
 
 
 def test_a_declaration_that_no_scenario_fits_is_a_usage_error():
-    with pytest.raises(UsageError, match="no scenario fits"):
+    with pytest.raises(UsageError, match="no batch fits in max_pool_tokens=64"):
         sample(Supports(page_sizes=[64], max_pool_tokens=64, max_rows=1, max_kv_len=1), 1)

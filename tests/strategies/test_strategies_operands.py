@@ -86,7 +86,7 @@ def masked(*mask, request=0):
 ROW, SLOPES = row(0, 2, 3, [1]), (0.5, 0.25)
 READER = layer(id=1, shares_cache=0)
 BAD_LAYERS = {
-    "layers[0].alibi: expected 2 slopes": [layer(alibi=(0.5,))],
+    "layers[0].alibi: expected 2 numbers": [layer(alibi=(0.5,))],
     "layers[0].alibi: expected 2 numbers from 0": [layer(alibi=(0.5, -1.0))],
     "layers[0].alibi: ALiBi with sinks": [layer(alibi=SLOPES, sinks=(0.0, 0.0))],
     "layers[0].k_scale: 0.0 is outside": [layer(k_scale=0.0)],
@@ -119,5 +119,5 @@ def test_the_validator_names_the_field_and_the_cause(message):
 
 
 def test_a_mask_and_alibi_do_not_go_together():
-    with pytest.raises(InvalidScenario, match=r"rows\[0].mask: .* ALiBi"):
+    with pytest.raises(InvalidScenario, match=r"rows\[0].mask: ALiBi with a mask"):
         scenario(eager(masked("10", "11")), layers=[layer(alibi=SLOPES)])

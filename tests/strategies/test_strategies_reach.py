@@ -1,6 +1,7 @@
 """Every class of input turns up in one seeded sample. Proportions are free to change."""
 
 from dataclasses import replace
+from itertools import islice
 
 import pytest
 from input_classes import CLASSES, any_call
@@ -9,8 +10,7 @@ from sampling import EVERY_FEATURE, EVERYTHING, sample
 from pagefuzz import Supports
 from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.scenario._validate import validate
-from pagefuzz.strategies._feed import feed
-from pagefuzz.strategies._scenarios import scenarios_within
+from pagefuzz.strategies._scenarios import seeded_scenarios
 from pagefuzz.strategies._sizes import BUDGETS
 
 SAMPLE_SIZE = 2000
@@ -44,14 +44,7 @@ def test_a_narrow_declaration_still_reaches_what_it_allows(narrowing, wanted):
 
 
 def reaches(supports, budget, holds):
-    seen = []
-
-    def consume(scenario):
-        seen.append(holds(scenario))
-        return not seen[-1] and len(seen) < SAMPLE_SIZE
-
-    feed(scenarios_within(supports, budget), "tests", consume)
-    return seen[-1]
+    return any(map(holds, islice(seeded_scenarios("tests", supports, budget), SAMPLE_SIZE)))
 
 
 def test_on_a_gpu_live_pages_lie_past_2_to_the_31_elements():

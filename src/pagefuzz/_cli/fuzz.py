@@ -17,7 +17,6 @@ from pagefuzz._search.events import Busy, Errored, Event, Found, Skipped
 from pagefuzz._search.job import Job, load_jobs
 from pagefuzz._search.jobs import run_jobs, shared_out
 from pagefuzz._search.merging import Merger, stored_names
-from pagefuzz._search.producer import no_hypothesis_folder
 from pagefuzz._search.report import BackendReport
 from pagefuzz._settings import Settings
 from pagefuzz._store.fixture import load_fixture
@@ -47,7 +46,7 @@ def run(arguments: Namespace) -> Exit:
     printer, stopped = _Printer(merger, settings.jobs), None
     try:
         print(f"seed {settings.seed}", flush=True)
-        with printer.progress, no_hypothesis_folder():
+        with printer.progress:
             jobs = [job for job in jobs if job.required or _loads(job.target, printer)]
             jobs = shared_out(jobs, settings.jobs)
             if run_jobs(jobs, settings.jobs, ledger, merger, printer.show):

@@ -10,7 +10,6 @@ from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._report.files import write_json
-from pagefuzz._search.producer import no_hypothesis_folder
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import inventory
 from pagefuzz._selftest.planted._catalog import Planted
@@ -33,7 +32,7 @@ def run(arguments: Namespace) -> Exit:
     seeds = list(dict.fromkeys(arguments.seed or [_DEFAULT_SEED]))
     outcomes, table = list[Outcome](), Table(chosen)
     early_end: Exit | None = None
-    with Progress() as progress, no_hypothesis_folder(), tempfile.TemporaryDirectory() as folder:
+    with Progress() as progress, tempfile.TemporaryDirectory() as folder:
         bench = Bench(
             folder=Path(folder),
             use_gpu=has_gpu and arguments.device != "cpu",

@@ -9,21 +9,18 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import chain, product
+from itertools import chain, islice, product
 from typing import Any
 
 from pagefuzz._onboarding.plain import Lengths, Plain
-from pagefuzz._search.job import Job
-from pagefuzz._search.sources import next_round
-from pagefuzz._settings import Settings
 from pagefuzz._shrink.trial import OutOfTime
 from pagefuzz._triage.runner import Runner
 from pagefuzz._triage.signature import error_site
 from pagefuzz._verdict import FATAL_CHECKS, Verdict
-from pagefuzz._worker.messages import Target
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import admits, refusal
-from pagefuzz.strategies._feed import feed
+from pagefuzz.strategies._scenarios import seeded_scenarios
+from pagefuzz.strategies._sizes import BUDGETS
 
 _HEAD_DIMS = (4, 8, 16, 18, 20, 24, 32, 33, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256, 288)
 _SIZES = {
@@ -201,18 +198,14 @@ class Probe:
 
     def _limit_raised_from_inside(self) -> str | None:
         """Tries the declaration on a few scenarios, drawn as the search would draw them."""
-        job = Job(target=Target(self.worker.info.name), settings=Settings(seed=0), huge_pools=False)
-        strategy, key, _ = next_round(self._narrowed, job, self.worker.info, 0)
-        turns, raised = iter(range(1, _TRIAL_SCENARIOS)), list[str]()
-
-        def attempt(scenario: Scenario) -> bool:
+        drawn = seeded_scenarios("probe", self._narrowed, BUDGETS[self.worker.info.device])
+        for scenario in islice(drawn, _TRIAL_SCENARIOS):
             verdict = self._run(scenario)
             if verdict and (site := _raised(verdict)) and site in self._limits:
-                raised.append(site)
-            return not raised and not _is_fatal(verdict) and bool(next(turns, 0))
-
-        feed(strategy, key, attempt)
-        return next(iter(raised), None)
+                return site
+            if _is_fatal(verdict):
+                break
+        return None
 
 
 def _raised(verdict: Verdict) -> str | None:

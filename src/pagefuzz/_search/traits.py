@@ -18,6 +18,7 @@ from pagefuzz.scenario._facts import (
     scenario_facts,
     step_facts,
 )
+from pagefuzz.scenario._features import OPTIONS, features_of
 from pagefuzz.scenario._geometry import (
     cached_layers,
     live_rows,
@@ -25,6 +26,7 @@ from pagefuzz.scenario._geometry import (
     query_tokens,
 )
 from pagefuzz.scenario._types import EVEN_QUERIES, EVICTED
+from pagefuzz.strategies._space import LENGTH_OPTIONS, lengths_of
 
 Trait = tuple[str, Hashable]
 
@@ -97,7 +99,7 @@ def _sizes(scenario: Scenario, step: Step) -> Iterator[tuple[str, int]]:
     yield "queries", max(row.q_len for row in live)
     yield "tokens", query_tokens(live)
     for layer in cached_layers(scenario):
-        seen = min(longest.kv_len, layer.window or longest.kv_len)
+        seen = min([longest.kv_len, *lengths_of(layer)])
         yield "keys", seen
         yield "query_width", layer.q_heads * layer.head_dim
         if scenario.data.queries in EVEN_QUERIES:
@@ -161,17 +163,17 @@ def _among_layers(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
     )
     yield "like_caches", (min(2, len(twins)), source, layer.id < len(scenario.layers))
     if last:
-        names = ("window", "scale", "q_heads", "causal", "softcap")
+        names = ("scale", "q_heads", *(option.field for option in OPTIONS if not option.per_head))
         yield "unlike_last", tuple(getattr(last, name) == getattr(layer, name) for name in names)
 
 
 def _extreme_logits(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
-    """Each of these options does arithmetic of its own on the logits."""
+    """A feature with numbers of its own, other than a length, does arithmetic on the logits."""
     shift = scenario.data.logit_shift
     if shift or scenario.data.gain > 1:
-        for name in ("softcap", "sinks", "alibi", "cache_dtype"):
-            if getattr(layer, name):
-                yield "extreme_logits", (name, shift > 0, shift < 0)
+        for feature in features_of(layer):
+            if (feature.limits or feature.kinds) and feature.field not in LENGTH_OPTIONS:
+                yield "extreme_logits", (feature.field, shift > 0, shift < 0)
 
 
 def _of_lengths(step: Step) -> Iterator[Trait]:
@@ -187,7 +189,9 @@ def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     yield "last_page", {0: "full", 1: "one token"}.get(longest.kv_len % page_size)
     yield "table_width", _doublings(max(map(len, tables)))
     yield "page_id", _doublings(max(map(max, tables)) + 1)
-    yield "window_hides", layer.window and min(3, _doublings(longest.kv_len // layer.window + 1))
+    for field in LENGTH_OPTIONS:
+        length = getattr(layer, field)
+        yield f"{field}_hides", length and min(3, _doublings(longest.kv_len // length + 1))
     tokens = query_tokens(step.rows)
     yield from _equal_axes("q", tokens=tokens, heads=layer.q_heads, channels=layer.head_dim)
     users = Counter(chain.from_iterable(tables[:_ROWS_LOOKED_AT] if len(tables) > 1 else ()))

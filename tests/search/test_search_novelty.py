@@ -5,16 +5,13 @@ from itertools import product
 from building import eager, layer, pool, row, scenario
 from sampling import EVERYTHING, sample
 
+from pagefuzz._search.novelty import Novelty
 from pagefuzz._search.traits import hash_of, traits_by_call
-from pagefuzz._search.variety import Variety
 from pagefuzz.strategies._sizes import BUDGETS
 
 
 def chosen_from(drawn):
-    chosen = []
-    offer = Variety(BUDGETS["cpu"]).choosing_for(lambda each: chosen.append(each) or True)
-    assert all(map(offer, drawn))
-    return chosen
+    return list(Novelty(BUDGETS["cpu"]).chosen_from(drawn))
 
 
 def decode(kv_len, request=0, **fields):

@@ -1,7 +1,6 @@
 """Runs the least familiar of the scenarios drawn. A draw costs much less than a run."""
 
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,79 +11,76 @@ from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.strategies._sizes import Budget
 
-Cells = NDArray[np.uint32]
-Consumer = Callable[[Scenario], bool]
+# Indices into one table of counts, by the hash of what is counted.
+Counters = NDArray[np.uint32]
 
 _DRAWS_A_TURN = 3
 _WAITING = 32
-# These run as drawn, so that what no trait describes is not starved.
+# Every so often the latest draw runs as it is, so that what no trait describes is not starved.
 _UNCHOSEN_EVERY = 4
-_CELLS = 2**20
-# Pairs are far more, and take over only once single traits are familiar.
+_COUNTERS = 2**20
+# Pairs far outnumber single traits, and should decide only once those are familiar.
 _PAIR_WEIGHT = 1 / 200
-# Large scenarios are rare and dear, and would otherwise wait until all small ones are familiar.
+# Large scenarios are rare and costly, and would otherwise wait until all small ones are familiar.
 _SIZE_WEIGHT = 3
 
 
 class _Candidate(NamedTuple):
     scenario: Scenario
-    traits: Cells
-    pairs: Cells
-    sizes: Cells
+    traits: Counters
+    pairs: Counters
+    sizes: Counters
     cost: float
 
 
-class Variety:
+class Novelty:
     """It looks at scenarios alone, not at verdicts or clocks, so a seed still fixes the search."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self._times_run = np.zeros(3 * _CELLS, dtype=np.float32)
+        self._times_run = np.zeros(3 * _COUNTERS, dtype=np.float32)
         self._novelty = np.ones_like(self._times_run)
 
-    def choosing_for(self, consume: Consumer) -> Consumer:
-        waiting, draws = list[_Candidate](), count()
-
-        def offer(scenario: Scenario) -> bool:
+    def chosen_from(self, drawn: Iterable[Scenario]) -> Iterator[Scenario]:
+        waiting: list[_Candidate] = []
+        for number, scenario in enumerate(drawn):
             waiting.append(self._described(scenario))
-            turn, within_turn = divmod(next(draws), _DRAWS_A_TURN)
+            turn, within_turn = divmod(number, _DRAWS_A_TURN)
             if within_turn:
-                return True
+                continue
             if turn % _UNCHOSEN_EVERY:
-                waiting[:] = sorted(waiting, key=self._worth)[-_WAITING:]
+                waiting = sorted(waiting, key=self._worth)[-_WAITING:]
             chosen = waiting.pop()
-            for cells in (chosen.traits, chosen.pairs, chosen.sizes):
-                self._times_run[cells] += 1
-                self._novelty[cells] = (1 + self._times_run[cells]) ** -3
-            return consume(chosen.scenario)
-
-        return offer
+            for counters in (chosen.traits, chosen.pairs, chosen.sizes):
+                self._times_run[counters] += 1
+                self._novelty[counters] = (1 + self._times_run[counters]) ** -3
+            yield chosen.scenario
 
     def _worth(self, candidate: _Candidate) -> float:
         traits, pairs, sizes = (
-            float(self._novelty.take(cells).sum())
-            for cells in (candidate.traits, candidate.pairs, candidate.sizes)
+            float(self._novelty.take(counters).sum())
+            for counters in (candidate.traits, candidate.pairs, candidate.sizes)
         )
         # Divided by the whole cost, the largest sizes would never run.
         by_size = _SIZE_WEIGHT * sizes / float(candidate.cost**0.4)
         return (traits + _PAIR_WEIGHT * pairs) / float(candidate.cost**0.8) + by_size
 
     def _described(self, scenario: Scenario) -> _Candidate:
-        calls = [_cells(traits) for traits in traits_by_call(scenario)]
-        sums = np.concatenate([np.add.outer(cells, cells).ravel() for cells in calls])
-        traits, pairs = _distinct(np.concatenate(calls)), _CELLS + _distinct(sums % _CELLS)
-        sizes = 2 * _CELLS + _cells(sizes_reached(scenario))
+        calls = [_counters(traits) for traits in traits_by_call(scenario)]
+        sums = np.concatenate([np.add.outer(counters, counters).ravel() for counters in calls])
+        traits, pairs = _distinct(np.concatenate(calls)), _COUNTERS + _distinct(sums % _COUNTERS)
+        sizes = 2 * _COUNTERS + _counters(sizes_reached(scenario))
         return _Candidate(scenario, traits, pairs, sizes, _cost(scenario, self._budget))
 
 
-def _cells(hashes: list[int]) -> Cells:
-    return np.array(hashes, dtype=np.uint32) % _CELLS
+def _counters(hashes: list[int]) -> Counters:
+    return np.array(hashes, dtype=np.uint32) % _COUNTERS
 
 
-def _distinct(cells: Cells) -> Cells:
+def _distinct(counters: Counters) -> Counters:
     """Several times as quick as `np.unique`, which hashes."""
-    cells = np.sort(cells)
-    return np.append(cells[:-1][cells[:-1] != cells[1:]], cells[-1])
+    counters = np.sort(counters)
+    return np.append(counters[:-1][counters[:-1] != counters[1:]], counters[-1])
 
 
 def _cost(scenario: Scenario, budget: Budget) -> float:

@@ -1,0 +1,322 @@
+"""The attention layers of a model: their heads, their options and the pools that they use."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from itertools import cycle, islice
+from random import Random
+from typing import Any, NamedTuple, cast
+
+from hypothesis.errors import InvalidArgument
+from hypothesis.strategies import SearchStrategy
+from msgspec.structs import replace
+
+from pagefuzz.scenario import Layer, Supports
+from pagefuzz.scenario._features import OPTIONS, PER_HEAD, Feature, conflicts_of, features_of
+from pagefuzz.scenario._simple import HeadSizes, preferred, unequal_head_sizes
+from pagefuzz.scenario._supports import admits
+from pagefuzz.scenario._types import CacheDType
+from pagefuzz.scenario._validate import MAX_HEADS
+from pagefuzz.strategies._choices import Choices, drawn
+from pagefuzz.strategies._sizes import (
+    LONGEST_WINDOW,
+    MOST_LIKELY_HEADS,
+    SMALL,
+    likely_size,
+    near_edge,
+    spread,
+    valid_sizes,
+)
+from pagefuzz.strategies._space import LENGTH_OPTIONS, Habit, Space, checked, draw_space
+
+_HEAD_DIMS = (64, 128, 64, 128, 128, 16, 32, 32, 8, 24, 40, 48, 72, 80, 96, 112, 160, 192, 256)
+_LARGEST_HEAD_DIM = 300
+_GROUPS = (1, 2, 4, 8, 1, 2, 4, 1, 2, 3, 5, 6, 7, 12, 16, 32)
+_KV_HEADS = (1, 2, 1, 2, 1, 2, 3, 4, 4, 5, 8)
+_LATENT_GROUPS = (16, 16, 32, 64, 128, 8, 1, 2, 4, 5, 10, 20, 24, 40, 96)
+# Kernels keep their fast paths for these, and drawn one by one they would seldom meet.
+_POPULAR_HEAD_DIMS = (128, 128, 128, 64, 256)
+_POPULAR_GROUPS = (1, 4, 4, 8)
+_POPULAR_KV_HEADS = (1, 2, 4, 8, 8)
+# DeepSeek's 128 heads, over 1 to 8 GPUs.
+_POPULAR_LATENT_GROUPS = (128, 128, 64, 32, 16)
+_UNABSORBED_MLA_SCALE = 192**-0.5
+_SIBLING_SCALE_FACTOR = 1.5
+# With four significant bits, a scale times an FP8 number is exact in 16 bits. So a kernel may
+# take new tokens from its arguments or from the cache, and scale early or late.
+CACHE_SCALES = (1.0, 0.5, 2.0, 0.75, 1.5, 3.25, 0.4375, 0.09375, 0.01171875)
+_WIDEST_ID_GAP = 18
+
+
+def _slopes(rng: Random, heads: int) -> tuple[float, ...]:
+    """A geometric series, with every other term of a finer one for the extra heads."""
+    base = 1 << heads.bit_length() - 1
+    steps = [*range(2, 2 * base + 1, 2), *range(1, 2 * (heads - base), 2)]
+    if rng.random() < 0.25:
+        rng.shuffle(steps)
+    return tuple(2 ** (-4 * step / base) for step in steps)
+
+
+# An option that is not a length and is not named here takes its examples in the table of features.
+_VALUES: dict[str, Sequence[Any]] = {"softcap": (1.0, 5.0, 30.0, 50.0)}
+_PER_HEAD_VALUES: dict[str, Callable[[Random, int], tuple[float, ...]]] = {
+    "sinks": lambda rng, heads: tuple(rng.randint(-8, 40) / 4 for _ in range(heads)),
+    "alibi": _slopes,
+}
+
+
+def layer_layouts(
+    supports: Supports | None = None, *, max_layers: int | None = None
+) -> SearchStrategy[tuple[Layer, ...]]:
+    """Models within `supports`, of up to `max_layers` layers. At least one layer has a cache."""
+    supports, budget = checked(supports, max_layers=max_layers)
+    require_heads(supports)
+    page_size = preferred(supports.page_sizes, 16)
+
+    def draw(choose: Choices) -> tuple[Layer, ...]:
+        space = draw_space(choose, supports, budget, [SMALL])
+        page_sizes = [page_size] * (1 + (Habit.SEVERAL_POOLS in space.swarm))
+        return with_dense_pools(draw_layers(choose, space, page_sizes, max_layers))[0]
+
+    return drawn(draw)
+
+
+def require_heads(supports: Supports) -> None:
+    if not _head_counts(supports) or not _head_kinds(supports):
+        raise InvalidArgument("no layer fits the q_heads, kv_heads and groups in `supports`")
+
+
+def with_dense_pools(layers: Sequence[Layer]) -> tuple[tuple[Layer, ...], list[int]]:
+    """Renumbers the pools to leave out those that no layer uses, and lists the rest."""
+    used = sorted({layer.pool for layer in layers if layer.kv_heads})
+    return tuple(replace(e, pool=used.index(e.pool) if e.kv_heads else 0) for e in layers), used
+
+
+def draw_layers(
+    choose: Choices, space: Space, page_sizes: Sequence[int], most: int | None = None
+) -> list[Layer]:
+    """There is one page size for each pool that a layer may use."""
+    model = _likely_model(choose.rng, space, page_sizes)
+    cacheless = set[int]()
+
+    def draw(choose: Choices, earlier: list[Layer]) -> Layer:
+        likely, first_id = model[len(earlier) % len(model)], earlier[-1].id + 1 if earlier else 0
+        id = first_id + choose.integer(0, _WIDEST_ID_GAP, likely.id - first_id)
+        if choose.flag(not likely.kv_heads):
+            cacheless.add(id)
+        pool = choose.integer(0, len(page_sizes) - 1, likely.pool)
+        layer = replace(_draw_shape(choose, space.supports, likely), id=id, pool=pool)
+        if space.supports.shared_cache:
+            owners = {e.id: e for e in earlier if e.shares_cache is None and e.id not in cacheless}
+            if (owner := choose.pick([None, *owners], likely.shares_cache)) is not None:
+                off = {option.field: option.off for option in OPTIONS}
+                layer = replace(owners[owner], id=id, shares_cache=owner, **off)
+        for option in _declared_options(space.supports):
+            layer = _draw_option(choose, space, option, layer, likely)
+        return layer
+
+    # A profile does not count two layers with no cache, nor one that reads another's.
+    layers = choose.several(draw, 1, most or space.profile.layers + 3, len(model))
+    if len(cacheless) == len(layers):
+        cacheless.remove(layers[0].id)
+    return [_without_cache(layer) if layer.id in cacheless else layer for layer in layers]
+
+
+def _without_cache(like: Layer) -> Layer:
+    return Layer(
+        id=like.id, q_heads=like.q_heads, kv_heads=0, head_dim=like.head_dim, scale=like.scale
+    )
+
+
+def _draw_shape(choose: Choices, supports: Supports, likely: Layer) -> Layer:
+    likely_sizes = HeadSizes(likely.head_dim, likely.v_head_dim, likely.latent)
+    unequal = choose.pick(_head_kinds(supports), likely_sizes)
+    head_dim = choose.pick(
+        valid_sizes(supports.head_dims, _LARGEST_HEAD_DIM) or [0], likely.head_dim
+    )
+    sizes, counts = unequal or HeadSizes(head_dim), _head_counts(supports)
+    kv_heads = choose.pick([1] if sizes.latent else list(counts), likely.kv_heads)
+    group = choose.pick(counts[kv_heads], likely.q_heads // max(1, likely.kv_heads))
+    usual = (sizes.head_dim**-0.5, *_odd_scales(sizes.head_dim), _UNABSORBED_MLA_SCALE)
+    scale = choose.pick([*usual, *(each * _SIBLING_SCALE_FACTOR for each in usual)], likely.scale)
+    layer = Layer(id=0, q_heads=kv_heads * group, kv_heads=kv_heads, scale=scale, **sizes._asdict())
+    if not supports.cache_dtypes:
+        return layer
+    dtype = choose.pick([None, *supports.cache_dtypes], likely.cache_dtype)
+    k_scale, v_scale = (choose.pick(CACHE_SCALES, e) for e in (likely.k_scale, likely.v_scale))
+    return _with_fp8(layer, dtype, k_scale, v_scale)
+
+
+def _draw_option(choose: Choices, space: Space, option: Feature, to: Layer, likely: Layer) -> Layer:
+    is_on = choose.flag(option.is_on(likely), allowed=_may_add(option, to))
+    value = getattr(likely, option.field)
+    if option.per_head:
+        value = tuple(islice(cycle(value or option.examples), to.q_heads))
+    elif option.field in LENGTH_OPTIONS:
+        value = choose.integer(1, _longest_window(space), value or 1)
+    else:
+        value = choose.pick(_VALUES.get(option.field, option.examples), value)
+    return replace(to, **{option.field: value}) if is_on else to
+
+
+def _declared_options(supports: Supports) -> Iterator[Feature]:
+    return (option for option in OPTIONS if getattr(supports, option.switch))
+
+
+def _may_add(option: Feature, layer: Layer) -> bool:
+    conflicts = conflicts_of(option.field)
+    return not conflicts or conflicts.isdisjoint(each.field for each in features_of(layer))
+
+
+def _longest_window(space: Space) -> int:
+    return min(space.profile.kv_len[1], LONGEST_WINDOW)
+
+
+def _odd_scales(head_dim: int) -> tuple[float, ...]:
+    return (1.0, 1 / head_dim, 0.5 * head_dim**-0.5, 1.25 * head_dim**-0.5, 0.0625, 0.3)
+
+
+def _with_fp8(layer: Layer, dtype: object, k_scale: float, v_scale: float) -> Layer:
+    v_scale = k_scale if layer.latent else v_scale
+    return replace(layer, cache_dtype=cast(CacheDType, dtype), k_scale=k_scale, v_scale=v_scale)
+
+
+def _head_kinds(supports: Supports) -> list[HeadSizes | None]:
+    """None stands for any one size of Q, K and V."""
+    takes_latent = 1 in _head_counts(supports)
+    unequal = [sizes for sizes in unequal_head_sizes(supports) if takes_latent or not sizes.latent]
+    return [*[None] * (supports.head_dims != ()), *unequal]
+
+
+def _head_counts(supports: Supports) -> dict[int, list[int]]:
+    """The valid groups for each valid number of KV heads."""
+    declared: Any = (supports.q_heads, supports.kv_heads, supports.groups)
+    return _groups_by_kv_heads(*declared)
+
+
+@lru_cache
+def _groups_by_kv_heads(*declared: Any) -> dict[int, list[int]]:
+    q_heads, kv_heads, groups = (valid_sizes(each, MAX_HEADS) for each in declared)
+    found = {count: [each for each in groups if count * each in q_heads] for count in kv_heads}
+    return {count: valid for count, valid in found.items() if valid}
+
+
+def _likely_model(rng: Random, space: Space, page_sizes: Sequence[int]) -> list[Layer]:
+    pools, most = len(page_sizes), space.profile.layers
+    count = rng.randint(1, most) if Habit.UNLIKE_LAYERS in space.swarm else 1
+    count = rng.randint(pools, most) if pools > 1 else count
+    layers = [likely_layer(rng, space, page_sizes[0])]
+    for index in range(1, count):
+        pool = index if index < pools else rng.randrange(pools)
+        other = likely_layer(rng, space, page_sizes[pool])
+        layers.append(replace(_sibling(rng, layers[0], other), pool=pool))
+    if count > 1 and rng.random() < 0.4:
+        # Most models with local layers have full layers too.
+        local = [field for field in LENGTH_OPTIONS if getattr(layers[0], field)]
+        layers[-1] = replace(layers[-1], **dict.fromkeys(local))
+    shares = space.supports.shared_cache and "shares_cache" in space.swarm
+    if count < most and rng.random() < (0.7 if shares else 0.15):
+        # Real layers repeat, and only a cache of the same shape can be mistaken with no error.
+        layers.append(rng.choice(layers))
+    rng.shuffle(layers)
+    if Habit.CACHELESS_LAYERS in space.swarm:
+        for place in rng.sample([0, 0, 1, count], rng.randint(1, 2)):
+            layers.insert(place, _without_cache(layers[0]))
+    sparse = Habit.UNLIKE_LAYERS in space.swarm and rng.random() < 0.5
+    ids = sorted(rng.sample(range(3 * len(layers)), len(layers))) if sparse else range(len(layers))
+    layers = [replace(layer, id=id) for layer, id in zip(layers, ids, strict=True)]
+    if shares:
+        owner = rng.choice([layer for layer in layers if layer.kv_heads])
+        like = rng.choice((owner, likely_layer(rng, space, page_sizes[owner.pool])))
+        lengths = {field: getattr(like, field) for field in LENGTH_OPTIONS}
+        layers.append(replace(owner, id=layers[-1].id + 1, shares_cache=owner.id, **lengths))
+    return layers
+
+
+def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
+    """Often alike in all but one respect, which is what a plan or cache keyed on shapes misses."""
+    respects = [
+        ("q_heads", "kv_heads", *PER_HEAD),
+        ("head_dim", "v_head_dim", "scale", "latent"),
+        LENGTH_OPTIONS,
+        tuple(each.field for each in OPTIONS if each.field not in PER_HEAD + LENGTH_OPTIONS),
+    ]
+    changed = rng.sample(respects, rng.choice((0, 1, 1, 2, 4)))
+    fp8 = ("cache_dtype", "k_scale", "v_scale")
+    if first.latent or other.latent:
+        # A latent cache ties these together.
+        changed += [*respects[:2], fp8] if {*changed} & {*respects[:2]} else []
+    elif (first.cache_dtype or other.cache_dtype) and rng.random() < 0.7:
+        changed.append(fp8)
+    layer = replace(first, **{name: getattr(other, name) for names in changed for name in names})
+    return (
+        replace(layer, scale=layer.scale * _SIBLING_SCALE_FACTOR) if rng.random() < 0.2 else layer
+    )
+
+
+class _Heads(NamedTuple):
+    kv_heads: int
+    group: int
+    sizes: HeadSizes
+
+    def cost(self) -> int:
+        return self.kv_heads * self.sizes.head_dim * (4 + self.group)
+
+
+def _likely_heads(rng: Random, space: Space) -> _Heads:
+    supports, popular = space.supports, Habit.POPULAR_SIZES in space.swarm
+    unequal = [sizes for sizes in _head_kinds(supports) if sizes]
+    if supports.head_dims == () or (unequal and rng.random() < 0.25):
+        sizes = rng.choice(unequal)
+    else:
+        common = _POPULAR_HEAD_DIMS if popular else _HEAD_DIMS
+        sizes = HeadSizes(likely_size(rng, supports.head_dims, common, _LARGEST_HEAD_DIM))
+    if sizes.latent:
+        groups = _POPULAR_LATENT_GROUPS if popular else _LATENT_GROUPS
+        kv_heads, group = 1, likely_size(rng, supports.groups, groups, MOST_LIKELY_HEADS)
+    else:
+        group = likely_size(rng, supports.groups, _POPULAR_GROUPS if popular else _GROUPS, 40)
+        counts = _POPULAR_KV_HEADS if popular else _KV_HEADS
+        kv_heads = rng.choice([count for count in counts if count <= space.profile.kv_heads])
+        if space.profile.kv_heads >= 8 and rng.random() < 0.04:
+            kv_heads = rng.choice((6, 7, 12, 16, 32, 40))
+        kv_heads = max(1, min(kv_heads, MOST_LIKELY_HEADS // group))
+    if not (admits(supports.kv_heads, kv_heads) and admits(supports.q_heads, kv_heads * group)):
+        valid = _head_counts(supports)
+        kv_heads = 1 if sizes.latent else list(valid)[spread(rng, 1, len(valid)) - 1]
+        group = valid[kv_heads][spread(rng, 1, len(valid[kv_heads])) - 1]
+    return _Heads(kv_heads, group, sizes)
+
+
+def likely_layer(rng: Random, space: Space, page_size: int) -> Layer:
+    def is_on(what: Habit | str) -> bool:
+        return what in space.swarm and rng.random() < 0.75
+
+    draws = space.profile.cheapest_of + 3 * (Habit.LARGE_POOL in space.swarm)
+    candidates = [_likely_heads(rng, space) for _ in range(draws if rng.random() < 0.8 else 1)]
+    kv_heads, group, sizes = min(candidates, key=_Heads.cost)
+    if rng.random() < 0.3 and (kv_heads == 1 or not candidates[0].sizes.latent):
+        # Tile sizes depend on the head size, so large heads must meet long rows too.
+        sizes = candidates[0].sizes
+    scale = _UNABSORBED_MLA_SCALE if sizes.latent and rng.random() < 0.7 else sizes.head_dim**-0.5
+    if is_on(Habit.ODD_SCALES):
+        scale = rng.choice(_odd_scales(sizes.head_dim))
+    layer = Layer(id=0, q_heads=kv_heads * group, kv_heads=kv_heads, scale=scale, **sizes._asdict())
+    for option in _declared_options(space.supports):
+        if is_on(option.field) and _may_add(option, layer):
+            value = _likely_value(rng, space, option, layer.q_heads, page_size)
+            layer = replace(layer, **{option.field: value})
+    if space.supports.cache_dtypes and "cache_dtype" in space.swarm:
+        # A checkpoint has its scales even where the engine keeps the cache in 16 bits.
+        dtype = rng.choice(list(space.supports.cache_dtypes)) if rng.random() < 0.85 else None
+        return _with_fp8(layer, dtype, rng.choice(CACHE_SCALES), rng.choice(CACHE_SCALES))
+    return layer
+
+
+def _likely_value(rng: Random, space: Space, option: Feature, heads: int, page_size: int) -> Any:
+    if option.field in LENGTH_OPTIONS:
+        shortest = max(1, space.profile.kv_len[0] // 16)
+        return near_edge(rng, shortest, _longest_window(space), [page_size])
+    if option.field in _PER_HEAD_VALUES:
+        return _PER_HEAD_VALUES[option.field](rng, heads)
+    values = _VALUES.get(option.field, option.examples)
+    return tuple(rng.choices(values, k=heads)) if option.per_head else rng.choice(values)

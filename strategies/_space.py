@@ -1,0 +1,93 @@
+"""What one scenario is drawn within: the backend's limits, a size profile, and a swarm of features.
+
+Swarm testing: each scenario makes a random few features likely, so that rare mixes turn up.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from random import Random
+from typing import NamedTuple
+
+from hypothesis.errors import InvalidArgument
+
+from pagefuzz.scenario import Layer, Supports
+from pagefuzz.scenario._features import FEATURES, MAX_CONTEXT, OPTIONS
+from pagefuzz.strategies._choices import Choices
+from pagefuzz.strategies._sizes import BUDGETS, HISTORY, PROFILES, Budget, Profile
+
+
+class Habit(Enum):
+    """Of an engine or a model. The features of attention itself are in the table of features."""
+
+    PADDING_ROWS = auto()
+    PREFIX_SHARING = auto()
+    GRAPHS = auto()
+    UNLIKE_LAYERS = auto()
+    CACHELESS_LAYERS = auto()
+    SEVERAL_POOLS = auto()
+    EVICTION = auto()
+    ODD_SCALES = auto()
+    BLOCKS = auto()
+    STRIDED_CACHE = auto()
+    LARGE_POOL = auto()
+    JUNK = auto()
+    EXTREME_DATA = auto()
+    POPULAR_SIZES = auto()
+
+
+# The options that are a length in tokens, as a window is.
+LENGTH_OPTIONS = tuple(option.field for option in OPTIONS if option.limits == (1, MAX_CONTEXT))
+
+_CHANCES: dict[Habit | str, float] = {
+    **dict.fromkeys(Habit, 1 / 2),
+    **dict.fromkeys((feature.field for feature in FEATURES), 1 / 4),
+    # On more often, since they disable no kernel path.
+    **dict.fromkeys((Habit.JUNK, Habit.EVICTION), 2 / 3),
+    "window": 1 / 2,
+    **dict.fromkeys((Habit.PADDING_ROWS, Habit.SEVERAL_POOLS, Habit.ODD_SCALES), 1 / 3),
+    **dict.fromkeys(("cache_dtype", "mask"), 1 / 3),
+    **dict.fromkeys((Habit.CACHELESS_LAYERS, Habit.BLOCKS), 1 / 4),
+    **dict.fromkeys((Habit.EXTREME_DATA, Habit.POPULAR_SIZES), 1 / 4),
+    "shares_cache": 1 / 5,
+    Habit.LARGE_POOL: 1 / 6,
+}
+
+
+class Space(NamedTuple):
+    supports: Supports
+    budget: Budget
+    profile: Profile
+    # Habits, and the fields of features. It changes what is likely, never what is valid.
+    swarm: frozenset[Habit | str]
+
+
+def draw_space(
+    choose: Choices, supports: Supports, budget: Budget, profiles: Sequence[Profile] = PROFILES
+) -> Space:
+    profile = choose.any_of(profiles)
+    return Space(supports, budget, profile, _swarm(choose.rng, profile))
+
+
+def _swarm(rng: Random, profile: Profile) -> frozenset[Habit | str]:
+    swarm = {each for each, chance in _CHANCES.items() if rng.random() < chance}
+    # Only graphs carry much from step to step, so long histories nearly always have them.
+    if profile is HISTORY and rng.random() < 0.7:
+        swarm.add(Habit.GRAPHS)
+    return frozenset(swarm)
+
+
+def lengths_of(layer: Layer) -> list[int]:
+    return [length for field in LENGTH_OPTIONS if (length := getattr(layer, field))]
+
+
+def checked(supports: object, device: object = "cpu", **counts: object) -> tuple[Supports, Budget]:
+    """The arguments that the public strategies have in common."""
+    if not isinstance(supports, Supports | None):
+        raise InvalidArgument(f"supports must be a pagefuzz.Supports, not {supports!r}")
+    if not isinstance(device, str) or device not in BUDGETS:
+        raise InvalidArgument(f"device must be 'cpu' or 'cuda', not {device!r}")
+    for name, count in counts.items():
+        most = MAX_CONTEXT if name in ("page_size", "window") else 1024
+        if count is not None and not (type(count) is int and 1 <= count <= most):
+            raise InvalidArgument(f"{name} must be an integer from 1 to {most}, not {count!r}")
+    return supports or Supports(), BUDGETS[device]
