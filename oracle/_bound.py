@@ -25,11 +25,6 @@ def logit_rounding(head_dim: int, largest_product: Tensor) -> Tensor:
     return largest_product * float((2 * head_dim**0.5 + head_dim / 2) * FLOAT32_ROUNDING)
 
 
-def bias_rounding(largest_bias: Tensor) -> Tensor:
-    """ALiBi's share of δ. Kernels may count positions from the row's start, not from the query."""
-    return largest_bias * (4 * FLOAT32_ROUNDING)
-
-
 def bounded(
     weights: Tensor,
     v: Tensor,

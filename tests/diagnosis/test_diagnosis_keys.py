@@ -23,7 +23,8 @@ def test_one_lost_key_in_a_long_context_is_named_and_marked():
 )
 def test_lost_keys(spans, text):
     found = diagnosis(batch((1, 100), data=PLAIN), keys=without(*spans))
-    assert (found.kind, found.text, found.position) == ("missed_keys", text, None)
+    assert (found.kind, found.text, found.position) == ("missed_keys", text, spans[0][0])
+    assert found.page is found.slot is None
 
 
 def test_keys_too_light_to_show_are_not_claimed():

@@ -1,161 +1,137 @@
 """Tries every guess on the worst row, and reports what those that fit have in common."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from torch import Tensor
 
-from pagefuzz._diagnosis import masks, operands, softmax, tables
-from pagefuzz._diagnosis.alibi import wrong_biases
-from pagefuzz._diagnosis.blanks import blank
-from pagefuzz._diagnosis.call import Call, Flags
-from pagefuzz._diagnosis.evidence import LARGEST_ROW, Evidence, Fit
-from pagefuzz._diagnosis.fp8 import wrong_cache_scales, wrong_cache_types
-from pagefuzz._diagnosis.given_masks import wrong_masks
-from pagefuzz._diagnosis.keysets import MASKED, MISSED, agreed, may_be_any_weight
+from pagefuzz._diagnosis import logits, masks, operands, tables
+from pagefuzz._diagnosis.key_errors import fits_any_weight, key_diagnosis
+from pagefuzz._diagnosis.key_search import searched_keys
+from pagefuzz._diagnosis.lse import miscomputed_lse, misplaced_lse
 from pagefuzz._diagnosis.merges import wrong_merge
-from pagefuzz._diagnosis.misplaced import misplaced_output, wrong_lse
-from pagefuzz._diagnosis.reading import Guess
+from pagefuzz._diagnosis.outputs import misplaced_output, zeros_or_nans
+from pagefuzz._diagnosis.recorded import RecordedCall
+from pagefuzz._diagnosis.row import LARGEST_ROW, FailedRow
 from pagefuzz._diagnosis.scales import wrong_scales
-from pagefuzz._diagnosis.scans import Scans, pool_sample
-from pagefuzz._diagnosis.sparse import sparse_keys
+from pagefuzz._diagnosis.variant import Flags, Guess
+from pagefuzz._diagnosis.wording import MASKED, MISSED
 from pagefuzz._harness.recording import Recording
 from pagefuzz._verdict import Diagnosis
 from pagefuzz.scenario import Layer
 
-# An LSE is one number, which some guess or other matches if it is only a little off.
-_TELLING_LSE_ERROR = 25.0
-# The same goes for a very short vector.
-_FEWEST_CHANNELS = 8
-_SECOND_TRY_KEYS = 4096
+Guesser = Callable[[FailedRow], Iterator[Guess]]
+# The kernel attended to other keys.
+_OF_KEYS: tuple[Guesser, ...] = (
+    masks.misapplied_mask,
+    masks.misread_mask,
+    masks.wrong_options,
+    masks.rounded_edges,
+    masks.finite_mask_values,
+    searched_keys,
+)
+# It attended to the right keys, and computed something else.
+_OF_OPERANDS: tuple[Guesser, ...] = (
+    logits.wrong_options,
+    logits.wrong_softmax,
+    wrong_scales,
+    operands.wrong_kv_heads,
+    operands.wrong_layouts,
+    operands.wrong_queries,
+)
+# Some guess or other matches an LSE that is only a little off, or a very short vector.
+_LEAST_LSE_ERROR, _FEWEST_CHANNELS = 25.0, 8
+_MOST_KEYS_FOR_A_SECOND_TRY = 4096
 
 
 def diagnose(
-    recording: Recording, check: str, step: int, layer: Layer, by_head_ratio: Tensor
+    run: Recording, check: str, step: int, layer: Layer, by_head_ratio: Tensor
 ) -> Diagnosis | None:
     """`by_head_ratio` is `[tokens, q_heads]`, and above 1 where `check` failed."""
-    call, ratios = Call(recording, step, layer), by_head_ratio.cpu().numpy()
+    call, ratios = RecordedCall(run, step, layer), by_head_ratio.cpu().numpy()
     token, head = _clearest(call, ratios)
     if call.kv_lens[call.row_of(token)] * call.slot_elements > LARGEST_ROW:
         return None
     # Wrong guesses overflow and divide by zero, and then fail to fit.
     with np.errstate(all="ignore"):
-        evidence = Evidence(call, token, head, ratios > 1)
-        if 0 not in evidence.wrong:
+        row = FailedRow(call, token, head, ratios > 1)
+        if 0 not in row.wrong:
             return None
-        if check == "lse" and evidence.errors[:, :-1].max() <= 1:
-            return _of_lse(evidence)
-        return _of_output(evidence, ratios > 1)
+        if check == "lse" and row.errors[:, :-1].max() <= 1:
+            return _of_lse(row)
+        return _of_output(row, ratios > 1)
 
 
-def _clearest(call: Call, ratios: np.ndarray) -> tuple[int, int]:
+def _clearest(call: RecordedCall, ratios: np.ndarray) -> tuple[int, int]:
     """The worst head; or, if it is NaN or zeros, the worst of its row that holds a value."""
-    token, head = map(int, np.unravel_index(ratios.argmax(), ratios.shape))
-    row = call.row_of(token)
-    start, end = int(call.starts[row]), int(call.ends[row])
+    token, head = divmod(int(ratios.argmax()), ratios.shape[1])
+    start, end = int(call.starts[call.row_of(token)]), int(call.ends[call.row_of(token)])
     out = call.out[start:end]
-    telling = ratios[start:end] * (out.isfinite().all(-1) & (out != 0).any(-1)).numpy()
-    if telling.max() > 1:
-        offset, head = map(int, np.unravel_index(telling.argmax(), telling.shape))
-        token = start + offset
-    return token, head
+    with_values = ratios[start:end] * (out.isfinite().all(-1) & (out != 0).any(-1)).numpy()
+    if with_values.max() <= 1:
+        return token, head
+    offset, head = divmod(int(with_values.argmax()), ratios.shape[1])
+    return start + offset, head
 
 
-def _of_lse(evidence: Evidence) -> Diagnosis | None:
-    if found := wrong_lse(evidence):
+def _of_lse(row: FailedRow) -> Diagnosis | None:
+    if (found := misplaced_lse(row)) or row.errors[0, -1] < _LEAST_LSE_ERROR:
         return found
-    if evidence.errors[0, -1] < _TELLING_LSE_ERROR:
-        return None
-    found, any_fit = _by_readings(evidence)
-    return found if any_fit else softmax.unfinished_lse(evidence)
+    found, any_fit = _by_guessing(row)
+    return found if any_fit else miscomputed_lse(row)
 
 
-def _of_output(evidence: Evidence, failed: Flags) -> Diagnosis | None:
-    out = evidence.out[0]
-    if (found := blank(evidence, failed)) or not np.isfinite(out).all() or not out.any():
+def _of_output(row: FailedRow, failed: Flags) -> Diagnosis | None:
+    out, found = row.out[0], zeros_or_nans(row, failed)
+    if found or not np.isfinite(out).all() or not out.any() or len(out) < _FEWEST_CHANNELS:
         return found
-    if len(out) < _FEWEST_CHANNELS:
-        return None
-    found, any_fit = _by_readings(evidence)
-    if any_fit or (found := wrong_merge(evidence)):
+    found, any_fit = _by_guessing(row)
+    if any_fit or (found := wrong_merge(row)):
         return found
-    if len(set(evidence.tokens[evidence.wrong])) == 1 or len(evidence.span) > _SECOND_TRY_KEYS:
+    if len(set(row.tokens[row.wrong])) == 1 or len(row.keys) > _MOST_KEYS_FOR_A_SECOND_TRY:
         return None
     # Each query may have a wrong mask of its own.
-    token, head = int(evidence.tokens[0]), int(evidence.heads[0])
-    found = _by_readings(Evidence(evidence.call, token, head, failed, one_token=True))[0]
+    token, head = int(row.tokens[0]), int(row.heads[0])
+    found, _ = _by_guessing(FailedRow(row.call, token, head, failed, one_token=True))
     return found if found and found.kind in (MISSED, MASKED) else None
 
 
-def _by_readings(evidence: Evidence) -> tuple[Diagnosis | None, bool]:
+def _by_guessing(row: FailedRow) -> tuple[Diagnosis | None, bool]:
     """The diagnosis, and whether any guess fits."""
-    stale = list(tables.stale_metadata(evidence))
-    slips = evidence.fitting(masks.slipped_edges(evidence))
-    on_keys = slips + evidence.fitting(chain(stale, _key_guesses(evidence)))
-    lookups = list(tables.wrong_tables(evidence))
-    on_keys += evidence.fitting(lookups)
-    evidence.renew_budget()
-    on_operands = evidence.fitting(_operand_guesses(evidence))
-    if not on_keys and not on_operands:
-        halves = (tables.one_half(evidence, guess) for guess in stale + lookups)
-        on_operands = evidence.fitting(chain.from_iterable(halves))
-    if not on_keys and not on_operands:
-        found = misplaced_output(evidence) if evidence.errors[0, :-1].max() > 1 else None
+    stale, off_by_one = list(tables.stale_metadata(row)), row.fitting(masks.off_by_one(row))
+    of_keys = off_by_one + row.fitting(stale)
+    of_keys += row.fitting(guess for guesser in _OF_KEYS for guess in guesser(row))
+    lookups = list(tables.wrong_tables(row))
+    of_keys += row.fitting(lookups)
+    row.renew_budget()
+    of_operands = row.fitting(guess for guesser in _OF_OPERANDS for guess in guesser(row))
+    if not of_keys and not of_operands:
+        halves = (half for guess in stale + lookups for half in tables.k_or_v_alone(row, guess))
+        of_operands = row.fitting(halves)
+    if not of_keys and not of_operands:
+        found = misplaced_output(row)
         return found, found is not None
 
-    widest = max(fit for fit, _ in on_keys + on_operands)
-
-    def kept(fits: list[tuple[Fit, Guess]]) -> list[Guess]:
-        return [guess for fit, guess in fits if fit == widest]
-
-    if kept(on_operands):
-        return _of_operands(evidence, kept(on_operands), kept(on_keys)), True
-    if all(may_be_any_weight(evidence, guess.reading) for guess in kept(on_keys)):
+    best = max(fit for fit, _ in of_keys + of_operands)
+    keys, edges, others = (
+        [guess for fit, guess in fits if fit == best] for fits in (of_keys, off_by_one, of_operands)
+    )
+    if others:
+        return _operand_diagnosis(row, others, also_keys=bool(keys)), True
+    if all(fits_any_weight(row, guess.variant) for guess in keys):
         return None, False
-    return agreed(evidence, kept(on_keys), kept(slips)), True
+    return key_diagnosis(row, keys, edges), True
 
 
-def _key_guesses(evidence: Evidence) -> Iterator[Guess]:
-    yield from wrong_masks(evidence)
-    yield from masks.named_masks(evidence)
-    yield from masks.rounded_edges(evidence)
-    yield from masks.unmasked_logits(evidence)
-    scans, pool = Scans(evidence), pool_sample(evidence)
-    yield from scans.guesses()
-    yield from scans.foreign_pages(pool)
-    yield from scans.foreign_slots(pool)
-    yield from sparse_keys(evidence, pool)
-
-
-def _operand_guesses(evidence: Evidence) -> Iterator[Guess]:
-    yield from softmax.wrong_caps(evidence)
-    yield from softmax.wrong_sinks(evidence)
-    yield from wrong_biases(evidence)
-    yield from softmax.equal_weights(evidence)
-    yield from softmax.zero_filled_keys(evidence)
-    # A wrong K scale is a wrong scale too, and the more exact account of it.
-    of_cache = wrong_cache_scales(evidence)
-    yield from wrong_scales(evidence, named_only=of_cache is not None)
-    yield from filter(None, [of_cache])
-    yield from wrong_cache_types(evidence)
-    yield from operands.wrong_kv_heads(evidence)
-    yield from operands.wrong_layouts(evidence)
-    yield from operands.wrong_queries(evidence)
-
-
-def _of_operands(evidence: Evidence, guesses: list[Guess], rivals: list[Guess]) -> Diagnosis | None:
+def _operand_diagnosis(row: FailedRow, guesses: list[Guess], also_keys: bool) -> Diagnosis | None:
     if guesses[0].kind in ("option_ignored", "equal_weights"):
         # A sink or a cap that makes no difference is also what any huge scale would give,
         # and equal weights are what any tiny one would.
         guesses = [guess for guess in guesses if guess.text]
-    kinds = {guess.kind for guess in guesses}
-    guess = guesses[0]
-    # Wrong strides land on foreign slots, so there the two accounts are one.
-    if len(kinds) > 1 or (rivals and kinds != {"wrong_layout"}):
+    kinds, (variant, kind, text, min_bits) = {guess.kind for guess in guesses}, guesses[0]
+    # Wrong strides land on foreign slots, so those two do not contradict each other.
+    if len(kinds) > 1 or (also_keys and kind != "wrong_layout") or not text:
         return None
-    if not guess.text or (guess.bits and evidence.bits(guess.reading) < guess.bits):
+    if (min_bits and row.bits(variant) < min_bits) or not row.fits_all_channels(variant):
         return None
-    if not evidence.confirms(guess.reading):
-        return None
-    return Diagnosis(kind=guess.kind, text=f"{evidence.subject} {guess.text}")
+    return Diagnosis(kind=kind, text=f"{row.subject} {text}")

@@ -1,4 +1,4 @@
-"""Guesses that the kernel took the wrong positions of the row's own table."""
+"""Guesses that the kernel attended to the wrong positions of the row's own table."""
 
 from collections.abc import Iterator
 
@@ -6,131 +6,137 @@ import numpy as np
 from msgspec.structs import replace
 
 from pagefuzz._data.tokens import Ints
-from pagefuzz._diagnosis.call import evenly
-from pagefuzz._diagnosis.evidence import Evidence
-from pagefuzz._diagnosis.reading import Guess, Part, Reading
+from pagefuzz._diagnosis.logits import other_values
+from pagefuzz._diagnosis.row import FailedRow
+from pagefuzz._diagnosis.variant import Guess, Read
+from pagefuzz.oracle._visibility import key_range
+from pagefuzz.scenario import Layer
+from pagefuzz.scenario._features import OPTIONS
 from pagefuzz.scenario._geometry import ceil_div
 
-TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
-_STAND_INS = (0.0, -1e4, -5e4)
-_OTHER_ROWS = 6
+# What kernels use for minus infinity.
+_MASK_VALUES = (0.0, -1e4, -5e4)
 
 
-def units(evidence: Evidence) -> list[int]:
-    """Sizes that a kernel may cut the context into."""
-    pool = evidence.call.pool
-    sizes = {pool.page_size, pool.page_size * pool.pages_per_block, *TILES}
-    return sorted(size for size in sizes if 1 < size < 2 * len(evidence.span))
-
-
-def seeing(evidence: Evidence, first: Ints | int, last: Ints | int) -> Reading:
-    return evidence.truth.counting(evidence.between(first, last) * ~evidence.holes)
-
-
-def mask_for_length(evidence: Evidence, kv_len: int) -> Ints:
-    if evidence.has_mask:
-        return evidence.visible * (evidence.span < kv_len)
-    layer, positions = evidence.layer, evidence.positions + kv_len - evidence.kv_len
-    return evidence.between(*evidence.edges(positions, kv_len, layer.window, layer.causal))
-
-
-def named_masks(evidence: Evidence) -> Iterator[Guess]:
-    """Masks that have a cause with a name."""
-    call, layer, truth = evidence.call, evidence.layer, evidence.truth
-
-    def with_options(window: int | None, causal: bool) -> Reading:
-        return truth.counting(evidence.seen_by(replace(layer, window=window, causal=causal)))
-
-    if layer.window:
-        yield Guess(with_options(None, layer.causal), "option_ignored", "no window")
-    text = "no causal mask" if layer.causal else "a causal mask"
-    yield Guess(with_options(layer.window, not layer.causal), "option_ignored", text)
-    for other in call.inputs.layers:
-        if other.window and other.window != layer.window:
-            yield Guess(with_options(other.window, layer.causal), "", f"layer {other.id}'s window")
-    if evidence.q_len > 1 and not evidence.has_mask:
-        offsets = evidence.positions - (evidence.kv_len - evidence.q_len)
-        edges = evidence.edges(offsets, evidence.kv_len, layer.window, layer.causal)
-        yield Guess(seeing(evidence, *edges), "", "a mask that is aligned top-left")
-    for row in other_rows(evidence):
-        counts = mask_for_length(evidence, int(call.kv_lens[row]))
-        yield Guess(truth.counting(counts))
-
-
-def other_rows(evidence: Evidence) -> list[int]:
-    row, kv_lens = evidence.row, evidence.call.kv_lens
-    likely = [0, row - 1, row + 1, int(kv_lens.argmax()), int(kv_lens.argmin())]
-    wrapped = [row % 2**bits for bits in range(1, 12)]
-    rows = dict.fromkeys([*likely, *wrapped, *evenly(np.arange(len(kv_lens)), _OTHER_ROWS)])
-    return [int(each) for each in rows if each != row and 0 <= each < len(kv_lens)]
-
-
-def slipped_edges(evidence: Evidence) -> Iterator[Guess]:
-    """Edges that are off by one: the simplest of all accounts."""
+def off_by_one(row: FailedRow) -> Iterator[Guess]:
     for start, end in ((0, -1), (0, 1), (1, 0), (-1, 0), (1, 1), (-1, -1)):
-        yield Guess(shifted(evidence, start, end))
-    first, last, end = evidence.first, evidence.last, evidence.kv_len - 1
-    yield Guess(seeing(evidence, first + 1, last))
-    yield Guess(seeing(evidence, first, np.minimum(last + 1, end)))
-    yield Guess(seeing(evidence, first, np.minimum(last, end - 1)))
+        yield shifted(row, start, end)
+    first, last, end = row.first, row.last, row.kv_len - 1
+    yield row.seeing(first + 1, last)
+    yield row.seeing(first, np.minimum(last + 1, end))
+    yield row.seeing(first, np.minimum(last, end - 1))
 
 
-def shifted(evidence: Evidence, start: int, end: int) -> Reading:
-    window = evidence.layer.window
-    first = evidence.first
-    if window:
-        first = start + (first if evidence.has_mask else evidence.positions + 1 - window)
-    return seeing(evidence, first, evidence.last + end)
+def shifted(row: FailedRow, start: int, end: int) -> Guess:
+    """Both edges moved. A first key of 0 moves only as it would for a later query."""
+    later, _ = key_range(row.layer, row.positions + start, row.kv_len)
+    return row.seeing(np.where(row.first > 0, row.first + start, later), row.last + end)
 
 
-def rounded_edges(evidence: Evidence) -> Iterator[Guess]:
+def wrong_options(row: FailedRow) -> Iterator[Guess]:
+    layer = row.layer
+    for option in OPTIONS:
+        for value, other in other_values(row, option):
+            counts = row.seen_by(replace(layer, **{option.field: value}))
+            if other is None:
+                yield row.counting(counts, "option_ignored", f"no {option.noun}")
+            else:
+                yield row.counting(counts, text=f"layer {other.id}'s {option.noun}")
+    text = "no causal mask" if layer.causal else "a causal mask"
+    yield row.counting(row.seen_by(replace(layer, causal=not layer.causal)), "option_ignored", text)
+    if row.q_len > 1 and not row.has_mask:
+        edges = key_range(layer, row.offsets, row.kv_len)
+        yield row.seeing(*edges, "a mask that is aligned top-left")
+    for other_row in row.other_rows():
+        yield row.counting(row.seen_at_length(int(row.call.kv_lens[other_row])))
+
+
+def misapplied_mask(row: FailedRow) -> Iterator[Guess]:
+    """The row's own mask was dropped, or combined wrongly with the layer's rule."""
+    if not row.has_mask:
+        return
+
+    def by_index(layer: Layer, causal: bool) -> Ints:
+        return row.between(*key_range(replace(layer, causal=causal), row.positions, row.kv_len))
+
+    text = "the causal rule in place of its mask"
+    yield row.counting(by_index(row.layer, True), "option_ignored", text)
+    yield row.counting(by_index(row.layer, False), "option_ignored", "no mask")
+    on_top = row.visible * row.between(0, row.positions)
+    yield row.counting(on_top, text="the causal rule on top of its mask")
+    for option in OPTIONS:
+        without = row.seen_by(replace(row.layer, **{option.field: option.off}))
+        text = f"{option.label} that counts by index, not by depth"
+        yield row.counting(without * by_index(row.with_only(option), False), text=text)
+
+
+def misread_mask(row: FailedRow) -> Iterator[Guess]:
+    """The batch's mask was read at the wrong place, or is an earlier batch's."""
+    call, q_len, kv_len = row.call, row.q_len, row.kv_len
+    if call.mask is None:
+        return
+    for other in row.other_rows():
+        if call.q_lens[other] > row.offsets.max():
+            lines, text = call.mask[call.starts[other] + row.offsets], f"row {other}'s mask"
+            yield row.counting(row.as_counts(lines), text=text)
+            if call.q_lens[other] == q_len <= call.kv_lens[other]:
+                counts = row.visible.copy()
+                counts[:, row.context : kv_len] = lines[:, : call.kv_lens[other]][:, -q_len:]
+                yield row.counting(counts, text=text)
+    for earlier in call.earlier_batches:
+        if earlier.mask is not None and len(earlier.mask) > row.tokens.max():
+            counts = row.as_counts(earlier.mask.cpu().numpy()[row.tokens])
+            yield row.counting(counts, "stale_metadata", f"the mask {earlier.when}")
+    # In a packed mask, a row starts at a byte or within one.
+    start = call.starts[row.index]
+    bits = np.pad(call.mask[start : start + q_len, :kv_len].ravel(), 7)
+    for shift in (*range(-7, 0), *range(1, 8)):
+        lines = bits[row.offsets[:, None] * kv_len + np.arange(kv_len) + 7 + shift]
+        yield row.counting(row.as_counts(lines))
+
+
+def rounded_edges(row: FailedRow) -> Iterator[Guess]:
     """Edges that fall on a page, tile or split, or where another query's do."""
-    first, last, kv_len = evidence.first, evidence.last, evidence.kv_len
-    layer, truth, context = evidence.layer, evidence.truth, kv_len - evidence.q_len
+    layer, first, last, kv_len, context = row.layer, row.first, row.last, row.kv_len, row.context
     for position in (context, kv_len - 1):
-        low, high = evidence.edges(np.array([position]), kv_len, layer.window, layer.causal)
+        low, high = key_range(layer, np.array([position]), kv_len)
         for edges in ((low, last), (np.maximum(first, low), last), (first, high), (low, high)):
-            yield Guess(seeing(evidence, *edges))
-    yield Guess(seeing(evidence, first, context - 1))
-    yield Guess(seeing(evidence, np.maximum(first, context), last))
-    if layer.window and not layer.causal:
-        yield Guess(
-            seeing(evidence, first, np.minimum(last, evidence.positions + layer.window - 1))
-        )
-    for unit in units(evidence):
-        whole = ceil_div(kv_len, unit) * unit
-        tile_end = last // unit * unit + unit - 1
-        query_tile_end = context + (last - context) // unit * unit + unit - 1
+            yield row.seeing(*edges)
+    yield row.seeing(first, context - 1)
+    yield row.seeing(np.maximum(first, context), last)
+    if layer.window and not layer.causal:  # A window on both sides.
+        yield row.seeing(first, np.minimum(last, row.positions + layer.window - 1))
+    for tile in row.tiles:
+        padded = ceil_div(kv_len, tile) * tile
+        tile_end = last // tile * tile + tile - 1
+        query_tile_end = context + (last - context) // tile * tile + tile - 1
         for end in (
-            np.minimum(last, kv_len // unit * unit - 1),
-            np.minimum(last, whole - unit - 1),
+            np.minimum(last, kv_len // tile * tile - 1),
+            np.minimum(last, padded - tile - 1),
             np.minimum(tile_end, kv_len - 1),
             np.minimum(query_tile_end, kv_len - 1),
             tile_end,
         ):
-            yield Guess(seeing(evidence, first, end))
-        yield Guess(truth.counting(mask_for_length(evidence, whole)))
-        yield Guess(truth.counting(evidence.visible + evidence.between(kv_len, whole - 1)))
-        for start in (first // unit * unit, -(-first // unit) * unit):
-            yield Guess(seeing(evidence, start, last))
-        for offset in (0, unit - 1):
-            periodic = (evidence.span % unit == offset) & (evidence.span > 0)
-            yield Guess(truth.counting(evidence.visible * ~periodic))
-            yield Guess(truth.counting(evidence.visible + evidence.visible * periodic))
+            yield row.seeing(first, end)
+        yield row.counting(row.seen_at_length(padded))
+        yield row.counting(row.visible + row.between(kv_len, padded - 1))
+        for start in (first // tile * tile, -(-first // tile) * tile):
+            yield row.seeing(start, last)
+        for offset in (0, tile - 1):
+            periodic = (row.keys % tile == offset) & (row.keys > 0)
+            yield row.counting(row.visible * ~periodic)
+            yield row.counting(row.visible + row.visible * periodic)
 
 
-def unmasked_logits(evidence: Evidence) -> Iterator[Guess]:
-    """Hidden keys that were given a finite logit in place of minus infinity."""
-    lse = evidence.answer(evidence.truth, 0)[0][-1]
-    ends = {ceil_div(evidence.kv_len, unit) * unit for unit in (1, *units(evidence))}
-    window = evidence.layer.window or evidence.kv_len
-    starts = {0, max(0, evidence.kv_len - evidence.q_len + 1 - window)}
-    for end in sorted({min(end, len(evidence.span)) for end in ends} | {len(evidence.span)}):
-        for start in sorted(starts):
-            hidden = evidence.between(start, end - 1) * (1 - evidence.visible)
-            for logit in _STAND_INS if hidden[0].any() else ():
-                if logit > lse - 20:
-                    if logit and evidence.lse is not None:
-                        logit = float(evidence.lse[0] - np.log(hidden[0].sum()))
-                    part = Part(evidence.own, hidden, logit)
-                    yield Guess(evidence.truth.counting(evidence.visible, part))
+def finite_mask_values(row: FailedRow) -> Iterator[Guess]:
+    """Hidden keys were given a finite logit."""
+    lse, width = row.correct.softmax(0, row.channels).lse, len(row.keys)
+    ends = {min(ceil_div(row.kv_len, tile) * tile, width) for tile in (1, width, *row.tiles)}
+    for end in sorted(ends):
+        for start in sorted({0, row.first_key}):
+            hidden = row.between(start, end - 1) * (1 - row.visible)
+            for logit in _MASK_VALUES:
+                if hidden[0].any() and logit > lse - 20:
+                    if logit and row.lse is not None:
+                        logit = float(row.lse[0] - np.log(hidden[0].sum()))
+                    yield Guess(row.correct.counting(row.visible, Read(row.kv, hidden, logit)))

@@ -1,51 +1,49 @@
 """Fits the weights with which parts of the context were merged."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from pagefuzz._data.tokens import Ints
-from pagefuzz._diagnosis.call import Floats
-from pagefuzz._diagnosis.evidence import SOME_BITS, Evidence
-from pagefuzz._diagnosis.masks import units
+from pagefuzz._diagnosis.key_search import nearest, prefix_sums, suffix_sums
+from pagefuzz._diagnosis.row import SOME_BITS, FailedRow
 from pagefuzz._diagnosis.scales import fitted_scale
-from pagefuzz._diagnosis.scans import after, before, best
+from pagefuzz._diagnosis.variant import Floats
 from pagefuzz._verdict import Diagnosis
 from pagefuzz.scenario._geometry import ceil_div
 
 _MOST_SPLITS = 16
 
 
-def wrong_merge(evidence: Evidence) -> Diagnosis | None:
-    """The output is a blend of the right answers for a few parts of the context."""
-    text = _blend(evidence)
-    if not text or evidence.fit(replace(evidence.truth, scale=fitted_scale(evidence))):
+def wrong_merge(row: FailedRow) -> Diagnosis | None:
+    """The output is a weighted sum of the right answers for a few parts of the context."""
+    text = _wrong_weights(row)
+    if not text or row.fit(fitted_scale(row)):
         return None
-    return Diagnosis(kind="wrong_merge", text=f"{evidence.subject} {text}")
+    return Diagnosis(kind="wrong_merge", text=f"{row.subject} {text}")
 
 
-def _blend(evidence: Evidence) -> str | None:
-    if not np.isfinite(evidence.out[evidence.wrong]).all():
+def _wrong_weights(row: FailedRow) -> str | None:
+    if not np.isfinite(row.out[row.wrong]).all():
         return None
-    blends = [_Blend(evidence, probe) for probe in evidence.wrong[:4]]
-    first, end = int(evidence.first[0]), int(evidence.last[0]) + 1
+    samples = [_Splits(row, sample) for sample in row.wrong[:4]]
+    first, end = int(row.first[0]), int(row.last[0]) + 1
 
     def fits(cuts: Ints) -> bool:
-        return all(blend.fits(cuts) for blend in blends)
+        return all(each.fits(cuts) for each in samples)
 
-    def is_telling(cuts: Ints) -> bool:
-        return any(blend.is_telling(cuts) for blend in blends)
+    def is_conclusive(cuts: Ints) -> bool:
+        return any(each.is_conclusive(cuts) for each in samples)
 
     whole = np.arange(0)
     if fits(whole):
-        if is_telling(whole) or (end - first == 1 and not evidence.layer.sinks):
-            return f"returned {blends[0].shares(whole)[0][0]:.3g} times the right answer"
+        if is_conclusive(whole) or (end - first == 1 and not row.layer.sinks):
+            return f"returned {samples[0].shares(whole)[0][0]:.3g} times the right answer"
         return None
-    cuts = [cut for cut in blends[0].likely_cuts() if fits(np.array([cut]))]
+    cuts = [cut for cut in samples[0].likely_cuts() if fits(np.array([cut]))]
     if cuts:
-        if not is_telling(np.array(cuts[:1])):
+        if not is_conclusive(np.array(cuts[:1])):
             return None
         beside = (np.array([cuts[0] + side]) for side in (-1, 1))
         if len(cuts) > 1 or any(map(fits, beside)):
@@ -56,42 +54,39 @@ def _blend(evidence: Evidence) -> str | None:
         # One key with a wrong logit gives the very same output.
         has_lone_key = any(len(part) == 1 for part in parts)
         return f"{text}, or used a wrong logit for one key" if has_lone_key else text
-    if any(fits(each) and is_telling(each) for each in _even_cuts(evidence)):
+    if any(fits(each) and is_conclusive(each) for each in _even_cuts(row)):
         return "merged several parts of its context with the wrong weights"
     return None
 
 
-def _even_cuts(evidence: Evidence) -> Iterator[Ints]:
-    kv_len, most = evidence.kv_len, min(_MOST_SPLITS, len(evidence.channels) // 3)
-    first_key = max(0, kv_len - evidence.q_len + 1 - (evidence.layer.window or kv_len))
+def _even_cuts(row: FailedRow) -> Iterator[Ints]:
+    kv_len, most = row.kv_len, min(_MOST_SPLITS, len(row.channels) // 3)
     tried = set()
-    for start in sorted({0, first_key}):
+    for start in sorted({0, row.first_key}):
         length = kv_len - start
-        sizes = set(units(evidence))
+        sizes = set(row.tiles)
         for splits in range(2, most + 1):
-            roundings = (1, evidence.call.pool.page_size, 16, 64)
-            sizes |= {ceil_div(length, splits * unit) * unit for unit in roundings}
+            roundings = (1, row.call.pool.page_size, 16, 64)
+            sizes |= {ceil_div(length, splits * tile) * tile for tile in roundings}
             sizes.add(max(1, length // splits))
         for size in sorted(sizes, reverse=True):
             cuts = np.arange(start + size, kv_len, size)
-            cuts = cuts[cuts > first_key]
+            cuts = cuts[cuts > row.first_key]
             if 0 < len(cuts) < most and cuts.tobytes() not in tried:
                 tried.add(cuts.tobytes())
                 yield cuts
 
 
-class _Blend:
-    """One probe's output as a weighted sum of the answers for runs of its keys."""
+class _Splits:
+    """One sample's output as a weighted sum of the answers for runs of its keys."""
 
-    def __init__(self, evidence: Evidence, probe: int) -> None:
-        self.evidence, self.probe = evidence, probe
-        self.keys = np.flatnonzero(evidence.visible[probe])
-        self.logits, _, _, self.values = evidence.truth.terms(probe, evidence.channels)
-        self.out = evidence.out[probe, evidence.channels]
-        answer, bound = evidence.answer(evidence.truth, probe)
-        self.lse = answer[-1]
-        self.weights = np.exp((self.logits - self.lse).clip(-300))
-        self.terms = self.weights[:, None] * self.values
+    def __init__(self, row: FailedRow, sample: int) -> None:
+        self.row, self.sample = row, sample
+        self.keys = np.flatnonzero(row.visible[sample])
+        self.out, (_, bound) = row.out[sample, row.channels], row.answer(row.correct, sample)
+        weights, values, _ = row.correct.softmax(sample, row.channels)
+        self.weights = weights.clip(min=1e-130)
+        self.terms = self.weights[:, None] * values
         self.sizes = np.abs(self.terms)
         self.precision = float(np.median(bound[:-1] / self.sizes.sum(0)))
         self.floor = bound[:-1].min() / 64
@@ -101,7 +96,7 @@ class _Blend:
         return np.union1d([0], starts[starts < len(self.keys)])
 
     def shares(self, cuts: Ints) -> tuple[Floats, Floats, Floats]:
-        """(each part's weight over its right weight, the bound, the misfit)."""
+        """(each part's weight over its right weight, the bound, the error as a share of it)."""
         starts = self._starts(cuts)
         parts = np.add.reduceat(self.terms, starts)
         mass = np.add.reduceat(self.weights, starts)
@@ -110,9 +105,9 @@ class _Blend:
         return shares, bound, np.abs(shares @ parts - self.out) / bound
 
     def fits(self, cuts: Ints) -> bool:
-        return self.evidence.is_close(self.shares(cuts)[2], self.probe)
+        return self.row.is_close(self.shares(cuts)[2], self.sample)
 
-    def is_telling(self, cuts: Ints) -> bool:
+    def is_conclusive(self, cuts: Ints) -> bool:
         """Parts of one key each would fit any wrong logits, so lighter keys must show too."""
         shares, bound, _ = self.shares(cuts)
         parts = shares[:, None] * np.add.reduceat(self.terms, self._starts(cuts))
@@ -127,9 +122,9 @@ class _Blend:
     def likely_cuts(self) -> list[int]:
         if len(self.terms) < 2:
             return []
-        sides = (before(self.terms)[1:-1], after(self.terms)[1:-1])
+        sides = (prefix_sums(self.terms)[1:-1], suffix_sums(self.terms)[1:-1])
         left, right = (side / np.linalg.norm(side, axis=1, keepdims=True) for side in sides)
         a, b, cosine = left @ self.out, right @ self.out, (left * right).sum(1)
         explained = (a * a + b * b - 2 * a * b * cosine) / (1 - cosine * cosine)
-        left_over = np.nan_to_num(self.out @ self.out - explained, nan=np.inf).clip(0)
-        return [int(self.keys[index + 1]) for index in best(left_over)]
+        residual = np.nan_to_num(self.out @ self.out - explained, nan=np.inf).clip(0)
+        return [int(self.keys[index + 1]) for index in nearest(residual)]

@@ -1,0 +1,97 @@
+"""Outputs that were not computed for their query at all: NaN, zeros, or another query's."""
+
+import numpy as np
+import torch
+
+from pagefuzz._data.tokens import NAN
+from pagefuzz._diagnosis.recorded import RecordedCall
+from pagefuzz._diagnosis.row import FailedRow, evenly
+from pagefuzz._diagnosis.variant import Flags, as_floats
+from pagefuzz._diagnosis.wording import listed
+from pagefuzz._harness.frames import UNWRITTEN_BITS
+from pagefuzz._verdict import Diagnosis
+from pagefuzz.scenario._types import EVICTED
+
+# What `torch.empty` returns while a backend runs.
+_EMPTY_BITS = {torch.float16: 0x7E00, torch.bfloat16: 0x7FC0}
+# What x86 makes of 0/0 and inf - inf, in float16. A NaN that was read keeps its plus sign.
+_INVALID_OPERATION_BITS = 0xFE00
+_MOST_ROWS, _NEAREST_ENTRIES = 32, 8
+
+
+def zeros_or_nans(row: FailedRow, failed: Flags) -> Diagnosis | None:
+    out, wrong, found = row.out[0], row.channel_errors > 1, None
+    if wrong.any() and not out[wrong].any():
+        found = _zeros(row, wrong)
+    elif wrong.any() and np.isnan(out[wrong]).all():
+        found = _nans(row, wrong, failed)
+    return found and Diagnosis(kind=found[0], text=f"{row.subject} {found[1]}")
+
+
+def _zeros(row: FailedRow, wrong: Flags) -> tuple[str, str] | None:
+    zeros = np.flatnonzero(row.out[0] == 0)
+    if len(zeros) == len(wrong):
+        has_an_lse = row.lse is not None and np.isfinite(row.lse[0])
+        text = "returned only zeros, as if it saw no key or was skipped"
+        return None if has_an_lse else ("missed_keys", text)
+    if wrong.sum() > 1 and zeros[0] + len(zeros) == len(wrong):
+        return "unwritten", f"left {listed('channel', zeros)} at zero"
+    return None
+
+
+def _nans(row: FailedRow, wrong: Flags, failed: Flags) -> tuple[str, str] | None:
+    """A NaN's bits say where it came from."""
+    call = row.call
+    vector = call.out[int(row.tokens[0]), int(row.heads[0])]
+    bits = vector.view(torch.int16).numpy().view(np.uint16)[wrong]
+    what = "its output" if wrong.all() else listed("channel", np.flatnonzero(wrong))
+    if (bits == UNWRITTEN_BITS).all():
+        return "unwritten", f"left {what} unwritten"
+    # A GPU gives every NaN that it computes other bits.
+    if call.device.type == "cuda" and (bits == _EMPTY_BITS[vector.dtype]).all():
+        return "unwritten", f"has in {what} the NaN that torch.empty fills new memory with"
+    if not wrong.all() or (bits == _INVALID_OPERATION_BITS).any():
+        return None
+    # NaN cannot be traced, so every row that failed must have some in the same place.
+    sources = _nan_sources(call, row.index)
+    rows = np.unique(np.searchsorted(call.ends, np.flatnonzero(failed.any(1)), side="right"))
+    for other in evenly(rows, _MOST_ROWS):
+        sources = [place for place in _nan_sources(call, other) if place in sources]
+    text = f"returned NaN, which is not in its own keys but is in {' and in '.join(sources)}"
+    return ("nan_leak", text) if sources else None
+
+
+def _nan_sources(call: RecordedCall, row: int) -> list[str]:
+    size, held = call.pool.page_size, call.held_pages(row)
+    unused = np.arange(len(held), call.table.shape[1])[:_NEAREST_ENTRIES]
+    evicted = np.flatnonzero(held == EVICTED)[-_NEAREST_ENTRIES:]
+    places = {
+        "the tail of its last page": np.arange(call.kv_lens[row], len(held) * size),
+        "the pages that its unused entries name": unused * size,
+        "the pages that its evicted entries name": evicted * size,
+    }
+    return [
+        place
+        for place, positions in places.items()
+        if (call.tokens_in(call.slots_of(call.table[row], positions)) == NAN).any()
+    ]
+
+
+def misplaced_output(row: FailedRow) -> Diagnosis | None:
+    """Every wrong head holds the right answer of another."""
+    if row.errors[0, :-1].max() <= 1 or (exact := row.call.reference()) is None:
+        return None
+    out, bound, sources = as_floats(exact.out), as_floats(exact.out_bound), []
+    for sample in row.wrong:
+        near = np.abs(out[..., 0] - row.out[sample, 0]) <= bound[..., 0]
+        ratios = np.abs(out[near] - row.out[sample]) / bound[near]
+        matches = [
+            cell
+            for cell, own in zip(np.argwhere(near).tolist(), ratios, strict=True)
+            if own.max() <= 1 and row.is_close(own[row.channels], sample)
+        ]
+        if not matches:
+            return None
+        sources.append(matches)
+    whose = row.call.name(*sources[0][0]) if len(sources[0]) == 1 else "another query"
+    return Diagnosis(kind="wrong_query", text=f"{row.subject} returned the answer for {whose}")
