@@ -183,6 +183,16 @@ def test_falcon_counts_its_kv_heads_in_two_ways(new, kv_heads):
     assert (layer.kv_heads, layer.alibi) == (kv_heads, None)
 
 
+def test_mpt_keeps_the_settings_that_transformers_rejects():
+    own = {"attn_type": "grouped_query_attention", "kv_n_heads": 8, "attn_pdrop": 0.0}
+    assert shapes(read(MPT | {"attn_config": own})) == {(32, 8, 128, 128)}
+
+
+def test_settings_for_running_a_model_change_nothing():
+    run = {"_attn_implementation": "flash_attention_2", "use_cache": False, "return_dict": False}
+    assert read(LLAMA | run | {"quantization_config": {"quant_method": "fp8"}}) == read(LLAMA)
+
+
 def test_a_window_that_is_switched_off_is_no_window():
     qwen = LLAMA | {"model_type": "qwen2", "sliding_window": 512, "max_window_layers": 30}
     assert {each.window for each in read(qwen | {"use_sliding_window": False}).layers} == {None}
@@ -246,7 +256,7 @@ def test_what_a_config_leaves_out_is_its_familys_default():
         (LLAMA | {"sliding_window": 64}, "its cache a window of 64 and its mask none"),
         (LLAMA | {"alibi": True}, "alibi: it is set, but llama .* ignores it"),
         (LLAMA | {"kv_lora_rank": 512}, "kv_lora_rank: it is set"),
-        (MPT | {"attn_config": {"prefix_lm": True}}, "attn_config.prefix_lm: "),
+        (MPT | {"attn_config": {"prefix_lm": True}}, "attn_config: .* prefix_lm"),
         (LLAMA | {"num_key_value_heads": 5}, "32 is not a multiple of kv_heads, 5"),
         (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers: 1000000000 is outside"),
         (LLAMA | {"head_dim": 1024}, "head_dim: 1024 is outside"),

@@ -1,5 +1,6 @@
 """The reader against transformers' own arithmetic, over every decoder family that it has."""
 
+import dataclasses
 import inspect
 from pathlib import Path
 
@@ -7,7 +8,9 @@ import pytest
 import torch
 import transformers
 from eager_reference import PRODUCTS, TOKENS, eager_attention
+from msgspec.structs import replace
 from transformers.models.auto import modeling_auto
+from transformers.models.falcon import modeling_falcon
 
 from pagefuzz._store.decoding import BadField
 from pagefuzz._store.model_layers import layout_of, text_config
@@ -20,11 +23,13 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4}
 # What a family has no default for, or leaves off by default.
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
+    "chameleon": {"vocabulary_map": {"<image>": 9}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"rope_scaling": {"type": "yarn", "factor": 40.0, "mscale_all_dim": 0.707}},
     "dory": {"num_hidden_layers": 36},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
-    "falcon": {"alibi": True},
+    # Before it had this function, its eager path added the bias twice, and its default path once.
+    "falcon": {"alibi": hasattr(modeling_falcon, "eager_attention_forward")},
     "gemma3n_text": {"num_hidden_layers": 10, "num_kv_shared_layers": 5},
     "gemma4_text": {"num_hidden_layers": 12, "num_kv_shared_layers": 6},
     "glm4v_text": {"rope_parameters": ROPE | {"partial_rotary_factor": 0.5}},
@@ -38,6 +43,8 @@ SETTINGS = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 2},
     "qwen2_moe": {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 4},
     "qwen3_moe": {"use_sliding_window": True, "sliding_window": 3},
+    "qwen3_omni_moe_text": {"head_dim": 128},
+    "step3p5": {"sliding_window": 3},
 }
 # A refusal must be true of the family. Its config or its code must hold one of these words.
 EVIDENCE = {
@@ -47,7 +54,7 @@ EVIDENCE = {
     "both directions": ("is_decoder", "bidirectional"),
     "no layer has a KV cache": ("is_decoder", "mamba", "rwkv", "lstm", "openai", "xlnet"),
     "gives its kernel": ("position_bias",),
-    "of its own": ("dynamic_mask", "kosmos"),
+    "of its own": ("dynamic_mask", "kosmos", "moshi"),
     "more than once": ("lambda_q1",),
     "without a KV cache": ("granite4vision",),
     "so it is unclear": ("moshi",),
@@ -109,7 +116,8 @@ def compare(model, table):
         assert bool(layer.sinks) == actual.has_sinks
         # A sink takes some weight from all of a query's keys alike.
         weights = actual.weights / (actual.weights.sum(2, keepdim=True) if layer.sinks else 1)
-        torch.testing.assert_close(weights_of(layer), weights, atol=2e-4, rtol=2e-3)
+        tolerance = 2e-3 if layer.alibi else 3e-4  # Falcon rounds its slopes to bfloat16
+        torch.testing.assert_close(weights_of(layer), weights, atol=1e-6, rtol=tolerance)
 
         assert (layer.shares_cache is None) == bool(actual.write)
         if actual.write:
@@ -144,6 +152,31 @@ def test_a_family_is_read_rightly_or_refused_for_a_true_cause(family, request):
     else:
         (words,) = (words for cause, words in EVIDENCE.items() if cause in refusal)
         assert any(word in source_of(family) for word in words), refusal
+
+
+@pytest.mark.parametrize(
+    "misread",
+    [
+        {"id": 1},
+        {"q_heads": 16},
+        {"kv_heads": 2},
+        {"head_dim": 128},
+        {"v_head_dim": 128},
+        {"scale": 0.063},
+        {"window": 4},
+        {"window": None},
+        {"softcap": 30.0},
+        {"sinks": (0.0,) * 8},
+        {"alibi": (0.01,) * 8},
+        {"shares_cache": 0},
+    ],
+    ids=str,
+)
+def test_the_comparison_catches_a_misread(misread):
+    table, model = read("gemma2")
+    layers = (replace(model.layers[0], **misread), *model.layers[1:])
+    with pytest.raises(AssertionError):
+        compare(dataclasses.replace(model, layers=layers), table)
 
 
 def source_of(family):

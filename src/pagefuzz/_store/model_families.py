@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from pagefuzz._store.decoding import require
+import msgspec
+from msgspec.structs import replace
+
+from pagefuzz._store.decoding import convert, require
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import BY_FIELD
 from pagefuzz.scenario._validate import MAX_HEADS, in_range
@@ -15,6 +18,23 @@ FEATURE_KEYS = {
     "attn_logit_softcapping": "softcap",
     "num_kv_shared_layers": "shares_cache",
 }
+
+
+class _MptAttention(msgspec.Struct):
+    """MPT's own code and the engines honour these. transformers' port ignores or rejects most."""
+
+    attn_type: str = "multihead_attention"
+    kv_n_heads: int | None = None
+    softmax_scale: float | None = None
+    attn_logit_softcapping: float | None = None
+    alibi: bool = True
+    alibi_bias_max: float = 8
+    prefix_lm: bool = False
+    sliding_window_size: int = -1
+
+
+class _Mpt(msgspec.Struct):
+    attn_config: _MptAttention
 
 
 def usual_values(field: str, q_heads: int, layer_id: int = 0) -> tuple[float, ...]:
@@ -32,12 +52,12 @@ def _slopes(q_heads: int, bias_max: float = 8.0) -> tuple[float, ...]:
     return tuple(2 ** (-bias_max * step / whole) for step in steps)
 
 
-def inline_layers(config: Any) -> list[Layer]:
+def inline_layers(config: Any, mpt_settings: dict[str, Any]) -> list[Layer]:
     """In each of these families, all layers are alike."""
     heads = kv_heads = config.num_attention_heads
     in_range("num_attention_heads", heads, 1, MAX_HEADS)
     dim = config.hidden_size // heads
-    scale, slopes = dim**-0.5, None
+    scale, slopes, softcap = dim**-0.5, None, None
     if config.model_type == "bloom":
         slopes = _slopes(heads)
     elif config.model_type == "falcon":
@@ -46,14 +66,12 @@ def inline_layers(config: Any) -> list[Layer]:
         # Falcon adds the bias before it scales.
         slopes = tuple(scale * each for each in _slopes(heads)) if config.alibi else None
     elif config.model_type == "mpt":
-        # MPT's own code, and the engines, honour settings that transformers' port ignores.
-        own = config.attn_config.to_dict()
-        for key in ("prefix_lm", "sliding_window_size", "attn_logit_softcapping"):
-            require(own.get(key) in (None, False, -1), f"attn_config.{key}", "it is not supported")
-        kv_heads = 1 if own["attn_type"] == "multiquery_attention" else own.get("kv_n_heads", heads)
-        scale = own["softmax_scale"] or scale
-        slopes = _slopes(heads, own["alibi_bias_max"]) if own["alibi"] else None
-    return [
-        Layer(id=index, q_heads=heads, kv_heads=kv_heads, head_dim=dim, scale=scale, alibi=slopes)
-        for index in range(config.num_hidden_layers)
-    ]
+        own = convert({"attn_config": mpt_settings}, _Mpt).attn_config
+        cause = "pagefuzz does not read MPT with prefix_lm or sliding_window_size"
+        require(not own.prefix_lm and own.sliding_window_size < 0, "attn_config", cause)
+        kv_heads = 1 if own.attn_type == "multiquery_attention" else own.kv_n_heads or heads
+        scale, softcap = own.softmax_scale or scale, own.attn_logit_softcapping
+        slopes = _slopes(heads, own.alibi_bias_max) if own.alibi else None
+    layer = Layer(id=0, q_heads=heads, kv_heads=kv_heads, head_dim=dim, scale=scale)
+    ids = range(config.num_hidden_layers)
+    return [replace(layer, id=index, alibi=slopes, softcap=softcap) for index in ids]

@@ -43,9 +43,11 @@ def layout_of(table: dict[str, Any]) -> ModelLayout:
 
 def _layout(table: dict[str, Any]) -> ModelLayout:
     text = inner if isinstance(inner := table.get("text_config"), dict) else table
-    config = text_config(table)
+    is_mpt = table.get("model_type") == "mpt"
+    config = text_config(table | {"attn_config": {}} if is_mpt else table)
+    in_range("num_hidden_layers", getattr(config, "num_hidden_layers", 1), 1, MAX_LAYERS)
     if config.model_type in INLINE_FAMILIES:
-        attending, latents = inline_layers(config), {}
+        attending, latents = inline_layers(config, text.get("attn_config") or {}), {}
     else:
         trace = Trace(config)
         attending = [layer for _, layer in sorted(trace.layers.items())]
@@ -102,7 +104,6 @@ def text_config(table: dict[str, Any]) -> Any:
 
 def _all_layers(attending: list[Layer], count: int) -> tuple[Layer, ...]:
     """Gives each kind of layer a pool, and fills the gaps with layers that have no cache."""
-    in_range("num_hidden_layers", count, 1, MAX_LAYERS)
     pools: dict[object, int] = {}
     by_id: dict[int, Layer] = {}
     for layer in attending:

@@ -19,6 +19,7 @@ def weightless_model(config: Any, attention: str) -> torch.nn.Module:
     """The decoder of a text config. Each large weight is a view of a single number."""
     if getattr(config, "num_experts_per_tok", 1) is None:  # no default, and no bearing on attention
         config.num_experts_per_tok = 1
+    config.return_dict = True
     with torch.device("meta"):
         model: torch.nn.Module = _model_class(config)._from_config(
             config,
@@ -43,11 +44,15 @@ def _model_class(config: Any) -> Any:
     module = import_module(type(config).__module__.replace(".configuration_", ".modeling_"))
     if namesake := getattr(module, type(config).__name__.replace("Config", "Model"), None):
         return namesake
-    for name, each in vars(module).items():
-        is_decoder = name.endswith(("Model", "ForCausalLM")) and "PreTrained" not in name
-        if is_decoder and getattr(each, "config_class", None) is type(config):
-            return each
-    raise LookupError(f"no text decoder takes a {type(config).__name__}")
+    takers = [
+        each
+        for name, each in vars(module).items()
+        if name.endswith("Model") and "PreTrained" not in name
+        if getattr(each, "config_class", None) is type(config)
+    ]
+    if len(takers) != 1:
+        raise LookupError(f"{len(takers)} of its models take a {type(config).__name__}")
+    return takers[0]
 
 
 class SkipLargeOps(TorchFunctionMode):
