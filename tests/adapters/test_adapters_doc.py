@@ -9,7 +9,7 @@ from hypothesis import seed
 from sampling import is_small, sample
 
 import pagefuzz
-from pagefuzz._onboarding.conventions import _rungs
+from pagefuzz._onboarding.conventions import _conventions
 from pagefuzz._onboarding.probe import as_advice
 from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import Target
@@ -87,6 +87,6 @@ def test_every_argument_and_member_is_documented():
 
 def test_the_quoted_advice_is_what_is_printed():
     assert as_advice({"head_dims": [64, 128], "page_sizes": [16], "max_q_len": 1}) in PAGE
-    rungs = {rung.subject: rung for rung in _rungs(pagefuzz.Supports())}
+    rungs = {rung.subject: rung for rung in _conventions(pagefuzz.Supports())}
     assert rungs["a window"].rule in PAGE
     assert f"up to {len(rungs)} plain cases" in PAGE

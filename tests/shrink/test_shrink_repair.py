@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from sampling import EVERY_FEATURE, EVERYTHING, is_small, sample
 
 from pagefuzz import Supports
-from pagefuzz._shrink.features import features, shape_features
+from pagefuzz._shrink.needs import possible_needs, shape_needs
 from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import live_rows
 from pagefuzz.scenario._repair import repair
@@ -16,7 +16,7 @@ UNIFORM = Supports(**EVERY_FEATURE, uniform_q_len=True, padding_tokens=False)
 
 
 def edited_forms(drawn, rng):
-    for feature in (*features(EVERYTHING), *shape_features(EVERYTHING)):
+    for feature in (*possible_needs(EVERYTHING), *shape_needs(EVERYTHING)):
         yield feature.remove(drawn)
     yield edits.with_page_size(drawn, rng.choice((1, 3, 16, 64)))
     yield edits.rescaled(drawn, 1)

@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 from pagefuzz._onboarding.plain import Plain
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._features import BY_FIELD, OPTIONS
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits
 from pagefuzz.scenario._types import CacheDType
@@ -35,7 +36,7 @@ class Miss(NamedTuple):
     spoils_all: bool = False
 
 
-class _Rung(NamedTuple):
+class _Convention(NamedTuple):
     subject: str
     case: Plain
     rule: str
@@ -44,106 +45,78 @@ class _Rung(NamedTuple):
 
 
 def first_miss(run: Run, supports: Supports) -> Miss | None:
-    for rung in _rungs(supports):
-        scenario = rung.case.scenario()
+    for convention in _conventions(supports):
+        scenario = convention.case.scenario()
         verdict = run(scenario)
         if verdict and verdict.failures:
-            miss = Miss(scenario, verdict.failures, _advice(rung, verdict.failures[0]))
+            miss = Miss(scenario, verdict.failures, _advice(convention, verdict.failures[0]))
             return _swapped_axes(run, supports, miss) or miss
     return None
 
 
-def _rungs(supports: Supports) -> Iterator[_Rung]:
+def _conventions(supports: Supports) -> Iterator[_Convention]:
     plain = Plain.within(supports)
-    yield _Rung(
+    yield _Convention(
         "one token",
         plain._replace(lengths=((1, 1),)),
         "`kv_lens` counts a row's new tokens, and they are in the cache already.",
     )
-    yield _Rung(
+    yield _Convention(
         "earlier context",
         plain,
         "A row's queries are the last tokens of its context, so the causal mask is aligned "
         "bottom-right. SDPA's `is_causal` aligns it top-left.",
     )
-    yield _Rung("several KV heads", plain._replace(kv_heads=2), _LAYOUT, ("wrong_layout",))
-    yield _Rung(
+    several = plain.with_heads(supports, 2, plain.group)
+    yield _Convention("several KV heads", several, _LAYOUT, ("wrong_layout",))
+    yield _Convention(
         "grouped heads",
-        plain._replace(kv_heads=2, group=preferred(supports.groups, 2, 4, 8)),
+        plain.with_heads(supports, 2, preferred(supports.groups, 2, 4, 8)),
         "Query head `h` reads KV head `h // group`, as after `repeat_interleave`, "
         "and not `h % kv_heads`.",
         ("wrong_kv_head",),
     )
-    yield _Rung(
+    yield _Convention(
         "pages out of order",
         plain._replace(lengths=((1, max(5, plain.page_size + 3)),), pages_reversed=True),
         "Position `p` is slot `p % page_size` of page `page_table[row, p // page_size]`.",
     )
-    yield _Rung(
+    yield _Convention(
         "a scale other than 1/√d",
         plain._replace(scale_factor=2.0),
         "`scale` is not always `dim ** -0.5`, so pass it on to the kernel.",
         ("wrong_scale",),
     )
     prefill = plain._replace(lengths=((min(3, supports.max_q_len or 3), 7),))
-    yield _Rung(
+    yield _Convention(
         "several queries in a row",
         prefill,
         "Attention is causal, and query `i` of `q_len` is at position `kv_len - q_len + i`.",
     )
-    yield _Rung(
-        "a window",
-        plain._replace(window=3),
-        "`window` counts the query's own key. FlashAttention's `window_size[0]` and FlashInfer's "
-        "`window_left` are `window - 1`.",
-    )
-    yield _Rung(
-        "`causal=False`",
-        prefill._replace(causal=False),
-        "With `causal=False`, each query sees to the end of its row's context.",
-    )
-    yield _Rung(
-        "a soft cap",
-        plain._replace(softcap=1.0),
-        "The cap comes after the scale: `softcap * tanh(scale * dot(q, k) / softcap)`.",
-        ("option_ignored", "wrong_scale", "wrong_merge"),
-    )
-    yield _Rung(
-        "sinks",
-        plain._replace(sink=2.0),
-        "A sink is the logit of one more key, whose value is zero. It is not scaled.",
-        ("option_ignored",),
-    )
-    yield _Rung(
-        "ALiBi",
-        prefill._replace(slope=0.5),
-        "A head's slope times the distance from query to key is taken off the scaled logit.",
-        ("option_ignored",),
-    )
+    kinds = (*_WRONG_KEYS, "wrong_scale", "wrong_merge")
+    for option in OPTIONS:
+        yield _Convention(option.label, prefill._replace(option=(option, 0)), option.rule, kinds)
+    fp8, mask = BY_FIELD["cache_dtype"], BY_FIELD["mask"]
     for dtype in supports.cache_dtypes:
-        yield _Rung(
-            "an FP8 cache",
-            plain._replace(cache_dtype=cast(CacheDType, dtype), cache_scale=0.5),
-            "A key is the stored number times `k_scale`, and a value likewise with `v_scale`.",
-            ("option_ignored", "wrong_scale", "wrong_merge"),
-        )
-    yield _Rung(
-        "a mask",
-        plain._replace(lengths=((3, 7),), mask=("100", "010", "101")),
-        "`mask[token, position]` is True where the query sees the key, and is the whole rule.",
+        case = plain._replace(cache_dtype=cast(CacheDType, dtype), cache_scale=0.5)
+        yield _Convention(fp8.label, case, fp8.rule, kinds)
+    yield _Convention(
+        mask.label, plain._replace(lengths=((3, 7),), mask=mask.examples[0]), mask.rule
     )
 
 
-def _advice(rung: _Rung, failure: Failure) -> str:
-    is_first_prefill = rung.case.lengths[0][0] > 1 and rung.case.causal
+def _advice(convention: _Convention, failure: Failure) -> str:
+    is_first_prefill = convention.case.lengths[0][0] > 1 and not (
+        convention.case.option or convention.case.mask
+    )
     if failure.origin == PROTOCOL:
         return _DECODE_ONLY * is_first_prefill
     if failure.overrun:
         return ""
-    opening = f"It fails the plainest case with {rung.subject}"
+    opening = f"It fails the plainest case with {convention.subject}"
     kind = failure.diagnosis.kind if failure.diagnosis else None
-    if failure.check == "output" and kind in (None, *rung.kinds):
-        rule = rung.rule + f"\n{_DECODE_ONLY}" * is_first_prefill
+    if failure.check == "output" and kind in (None, *convention.kinds):
+        rule = convention.rule + f"\n{_DECODE_ONLY}" * is_first_prefill
     elif kind in _LSE_RULES:
         rule = _LSE_RULES[kind]
     else:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from pagefuzz._onboarding.plain import Lengths, Plain
 from pagefuzz.scenario import Bucket, Data, Scenario, Supports
+from pagefuzz.scenario._features import OPTIONS
 from pagefuzz.scenario._geometry import ceil_div, query_tokens
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits, refusal
@@ -38,8 +39,8 @@ class Edge(NamedTuple):
 
 
 def plain_case(supports: Supports) -> Plain:
-    group = preferred(supports.groups, 4, 2)
-    return Plain.within(supports)._replace(kv_heads=2, group=group, pages_reversed=True)
+    plain = Plain.within(supports).with_heads(supports, 2, preferred(supports.groups, 4, 2))
+    return plain._replace(pages_reversed=True)
 
 
 def cases_inside(supports: Supports, plain: Plain) -> list[Scenario]:
@@ -97,6 +98,13 @@ def _sizes(supports: Supports, plain: Plain) -> Iterator[Edge]:
         for size in _nearest(getattr(supports, f"{axis}s"), sizes, getattr(plain, axis)):
             change = {axis: size} | (equal if axis == "head_dim" else {})
             yield Edge(f"{name} {size}", (f"{axis}s", None), [change], compile_axis=axis)
+    if supports.kv_heads:
+        count = max(supports.kv_heads) + 1
+        yield Edge(f"{count} KV heads", ("kv_heads", None), [{"kv_heads": count}])
+    if supports.q_heads:
+        count = 2 * max(supports.q_heads)
+        splits = [{"kv_heads": count // g, "group": g} for g in {1, plain.group, count}]
+        yield Edge(f"{count} query heads", ("q_heads", None), splits)
     for what, field, (head_dim, v_head_dim) in (
         ("head sizes", "head_dim_pairs", (192, 128)),
         ("head sizes", "head_dim_pairs", (128, 64)),
@@ -213,14 +221,15 @@ def _replayed(scenario: Scenario, spare_tokens: int) -> Scenario:
 
 
 def _options() -> Iterator[Edge]:
-    for what, field, option, variants in (
-        ("a window", "window", "window", [{"window": 3}, {"window": 130}]),
-        ("non-causal attention", "non_causal", "causal", [{"causal": False}]),
-        ("a soft cap", "softcap", "softcap", [{"softcap": 2.0}]),
-        ("sinks", "sinks", "sinks", [{"sink": 4.0}]),
-        ("ALiBi", "alibi", "alibi", [{"slope": 0.25}]),
-    ):
-        yield Edge(what, (field, True), variants, options=(option,), compile_axis=field)
+    for each in OPTIONS:
+        variants = [{"option": (each, number)} for number in range(len(each.examples))]
+        yield Edge(
+            each.label,
+            (each.switch, True),
+            variants,
+            options=(each.field,),
+            compile_axis=each.compile_axis,
+        )
     for kind, mask in (("tree", ("100", "110", "101")), ("custom", ("0101", "1010", "0011"))):
         cases = [{"mask": mask, "lengths": ((3, kv_len), (3, 5))} for kv_len in (7, 70)]
         options = ("mask", "masks")

@@ -12,6 +12,7 @@ from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._verdict import PROTOCOL, Failure
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._features import FEATURES
 
 
 class Result(Enum):
@@ -30,7 +31,7 @@ class Result(Enum):
 _ORDER = list(Result)
 # These may leave the process damaged, or cost a new one.
 _DAMAGING = (Result.WRONG, Result.CRASHES, Result.HANGS)
-_FEATURE_AXES = {"window", "softcap", "sinks", "alibi", "fp8", "masks"}
+_FEATURE_AXES = {each.compile_axis for each in FEATURES if each.compile_axis}
 _COMPILE_SECONDS = 600.0
 
 

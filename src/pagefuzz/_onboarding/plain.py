@@ -6,8 +6,10 @@ from typing import NamedTuple, Self
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Data, Layer, Pool, Row, Scenario, Step, Supports
+from pagefuzz.scenario._features import Feature
 from pagefuzz.scenario._geometry import ceil_div, padding_row
-from pagefuzz.scenario._simple import one_step
+from pagefuzz.scenario._logits import within_logits
+from pagefuzz.scenario._simple import one_step, usual_heads
 from pagefuzz.scenario._types import CacheDType, DType, Layout, Storage
 
 # (q_len, kv_len) of each row
@@ -27,16 +29,14 @@ class Plain(NamedTuple):
     pages_reversed: bool = False
     fused_qkv: bool = False
     scale_factor: float = 1.0
-    window: int | None = None
-    causal: bool = True
-    softcap: float | None = None
-    sink: float | None = None
+    # An option that is on, and the number of its example.
+    option: tuple[Feature, int] | None = None
     v_head_dim: int | None = None
     latent: bool = False
-    slope: float | None = None
     cache_dtype: CacheDType | None = None
     cache_scale: float = 1.0
     mask: tuple[str, ...] | None = None  # of row 0
+    max_logit: float | None = None
 
     @classmethod
     def within(cls, supports: Supports) -> Self:
@@ -44,7 +44,17 @@ class Plain(NamedTuple):
         layer, pool = simplest.layers[0], simplest.pools[0]
         sizes = (layer.head_dim, layer.group, pool.page_size)
         plain = cls(simplest.dtype, *sizes, pool.layout, pool.storage)
-        return plain._replace(v_head_dim=layer.v_head_dim, latent=layer.latent)
+        return plain._replace(
+            kv_heads=layer.kv_heads,
+            v_head_dim=layer.v_head_dim,
+            latent=layer.latent,
+            max_logit=supports.max_logit,
+        )
+
+    def with_heads(self, supports: Supports, kv_heads: int, group: int) -> Self:
+        """Or with the nearest counts that the backend takes."""
+        kv_heads, group = usual_heads(supports, kv_heads, group)
+        return self._replace(kv_heads=kv_heads, group=group)
 
     def scenario(self) -> Scenario:
         counts = [ceil_div(kv_len, self.page_size) for _, kv_len in self.lengths]
@@ -70,18 +80,16 @@ class Plain(NamedTuple):
             kv_heads=kv_heads,
             head_dim=self.head_dim,
             scale=self.head_dim**-0.5 * self.scale_factor,
-            window=self.window,
-            causal=self.causal,
-            softcap=self.softcap,
-            sinks=None if self.sink is None else (self.sink,) * q_heads,
             v_head_dim=self.v_head_dim,
             latent=self.latent,
-            alibi=None if self.slope is None else (self.slope,) * q_heads,
             cache_dtype=self.cache_dtype,
             k_scale=self.cache_scale,
             v_scale=self.cache_scale,
         )
-        return Scenario(
+        if self.option:
+            option, number = self.option
+            layer = replace(layer, **{option.field: option.example(q_heads, number)})
+        scenario = Scenario(
             dtype=self.dtype,
             layers=(layer,),
             pools=(pool,),
@@ -90,3 +98,4 @@ class Plain(NamedTuple):
             data=Data(queries="plain"),
             fused_qkv=self.fused_qkv,
         )
+        return within_logits(scenario, self.max_logit)

@@ -18,6 +18,7 @@ from pagefuzz._triage.runner import Runner
 from pagefuzz._triage.signature import error_site
 from pagefuzz._verdict import FATAL_CHECKS, Verdict
 from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._features import OPTIONS
 from pagefuzz.scenario._supports import admits, refusal
 from pagefuzz.strategies._scenarios import seeded_scenarios
 from pagefuzz.strategies._sizes import BUDGETS
@@ -44,11 +45,10 @@ _LADDERS: dict[str, tuple[Sequence[int], Callable[[int], Lengths]]] = {
 _SWITCHES: dict[str, tuple[bool, list[dict[str, Any]]]] = {
     "uniform_q_len": (True, [{"lengths": ((1, 5), (2, 7))}, {"lengths": ((2, 6), (1, 3))}]),
     "strided_q": (False, [{"fused_qkv": True, "lengths": ((1, 5), (1, 3))}]),
-    "window": (False, [{"window": 3}, {"window": 64}]),
-    "non_causal": (False, [{"causal": False}]),
-    "softcap": (False, [{"softcap": 30.0}]),
-    "sinks": (False, [{"sink": 1.0}]),
-    "alibi": (False, [{"slope": 0.5}]),
+    **{
+        each.switch: (False, [{"option": (each, number)} for number in range(len(each.examples))])
+        for each in OPTIONS
+    },
 }
 _TRIAL_SCENARIOS = 40
 # A backend that compiles for each shape could take an hour.
@@ -119,7 +119,8 @@ class Probe:
 
     def _case_that_runs(self) -> Plain | None:
         """Changes one thing at a time. A new error means that an earlier check was passed."""
-        first = Plain.within(self.supports)._replace(kv_heads=2)
+        first = Plain.within(self.supports)
+        first = first.with_heads(self.supports, 2, first.group)
         choices = {**self._choices(), "lengths": _BATCHES, "kv_heads": (1, 8)}
         starts, sites = [first], set[str]()
         usual = {**_USUAL, "dtype": choices["dtype"]}

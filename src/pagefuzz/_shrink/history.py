@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Row, Scenario
 from pagefuzz.scenario import _edits as edits
+from pagefuzz.scenario._features import LENGTHS, OPTIONS, Feature
 from pagefuzz.scenario._geometry import cached_layers
 
 Twin = Callable[[Scenario], Scenario]
@@ -19,6 +20,14 @@ def _in_layers(edit: Callable[[Layer], Layer]) -> Twin:
 
 def _in_live_rows(edit: Callable[[Row], Row]) -> Twin:
     return lambda s: edits.map_rows(s, lambda row: row if row.is_padding else edit(row))
+
+
+def _toggled(option: Feature) -> Twin:
+    def toggle(layer: Layer) -> Layer:
+        on = 1 if option.field in LENGTHS else option.example(layer.q_heads)
+        return replace(layer, **{option.field: option.off if option.is_on(layer) else on})
+
+    return _in_layers(toggle)
 
 
 def _other_pages(scenario: Scenario) -> Scenario:
@@ -43,14 +52,12 @@ def _other_storage(scenario: Scenario) -> Scenario:
 TWINS: tuple[Twin, ...] = (
     _in_layers(lambda layer: replace(layer, scale=layer.scale / 2)),
     _other_pages,
-    _in_layers(lambda layer: replace(layer, window=None if layer.window else 1)),
-    _in_layers(lambda layer: replace(layer, window=layer.window and layer.window + 1)),
+    lambda scenario: edits.map_lengths(scenario, lambda length: length + 1),
     _in_live_rows(lambda row: replace(row, kv_len=row.kv_len + 1)),
     _in_live_rows(lambda row: replace(row, kv_len=1)),
     _other_layout,
     _other_storage,
-    _in_layers(lambda layer: replace(layer, softcap=None if layer.softcap else 1.0)),
-    _in_layers(lambda layer: replace(layer, causal=not layer.causal)),
+    *map(_toggled, OPTIONS),
     lambda scenario: replace(scenario, data=replace(scenario.data, seed=scenario.data.seed ^ 1)),
 )
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from pagefuzz._shrink.numbers import lower
 from pagefuzz._shrink.structure import drop_chunks
-from pagefuzz._shrink.trial import CROWD, Trial
+from pagefuzz._shrink.trial import MANY_ROWS, Trial
 from pagefuzz.scenario import Row, Scenario, Step
 from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import live_rows, query_tokens
@@ -17,7 +17,7 @@ _LARGEST_MERGED_ROW = 2**25  # queries times keys
 
 def thin_out(trial: Trial) -> None:
     """Makes each run cheap, then finds how many rows it takes."""
-    if edits.most_rows(trial.best) <= CROWD:
+    if edits.most_rows(trial.best) <= MANY_ROWS:
         return
     if (row := trial.failure.row) is not None:
         trial.attempt(_first_rows(trial.best, row + 1))

@@ -2,7 +2,7 @@
 
 from pagefuzz._shrink.numbers import lower
 from pagefuzz._shrink.structure import drop_chunks
-from pagefuzz._shrink.trial import CROWD, Trial
+from pagefuzz._shrink.trial import MANY_ROWS, Trial
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario import _edits as edits
 
@@ -12,7 +12,7 @@ Mask = tuple[str, ...]
 def simplify_masks(trial: Trial) -> None:
     steps = enumerate(trial.best.steps)
     places = [(s, r) for s, step in steps for r, row in enumerate(step.rows) if row.mask]
-    for step, index in places[:CROWD]:
+    for step, index in places[:MANY_ROWS]:
         if not trial.attempt(edits.with_row(trial.best, step, index, mask=None)):
             _simplify(trial, step, index)
 

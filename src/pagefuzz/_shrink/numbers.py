@@ -5,19 +5,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink.trial import CROWD, Trial
+from pagefuzz._shrink.trial import MANY_ROWS, Trial
 from pagefuzz.scenario import Layer, Row, Scenario
 from pagefuzz.scenario import _edits as edits
+from pagefuzz.scenario._features import LENGTHS, OPTIONS
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._simple import preferred, usual_head_sizes
 from pagefuzz.scenario._supports import admits
 
 _USUAL_PAGE_SIZE = 16
-_SHORTENED_IN_A_CROWD = 4
+_SHORTENED_OF_MANY = 4
 _SMALL_SIZES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 _PLAIN_OPTIONS: tuple[dict[str, Any], ...] = (
-    *({name: None} for name in ("window", "softcap", "sinks", "alibi", "cache_dtype")),
-    *({"causal": True}, {"k_scale": 1.0}, {"v_scale": 1.0}),
+    *({option.field: option.off} for option in OPTIONS),
+    *({"cache_dtype": None}, {"k_scale": 1.0}, {"v_scale": 1.0}),
 )
 _HEAD_DIMS = (8, 16, 24, 32, 40, 48, 72, 80, 96, 128, 160, 192, 256)
 
@@ -60,13 +61,12 @@ def _cap(trial: Trial, field: str) -> None:
 def _shorten_with_windows(trial: Trial) -> None:
     """Keeps how far each context reaches past the window."""
     start = trial.best
-    narrowest = min((layer.window for layer in start.layers if layer.window), default=0)
+    lengths = (getattr(layer, name) for layer in start.layers for name in LENGTHS)
+    narrowest = min(filter(None, lengths), default=0)
 
     def narrowed(window: int, with_rows: bool) -> Scenario:
         cut = narrowest - window
-        edited = edits.map_layers(
-            start, lambda layer: replace(layer, window=layer.window and layer.window - cut)
-        )
+        edited = edits.map_lengths(start, lambda length: length - cut)
         return edits.map_rows(
             edited,
             lambda row: replace(row, kv_len=max(min(row.kv_len, 1), row.kv_len - cut * with_rows)),
@@ -80,7 +80,7 @@ def _shorten_with_windows(trial: Trial) -> None:
 def shorten_each_row(trial: Trial) -> None:
     places = [(s, r) for s, step in enumerate(trial.best.steps) for r in range(len(step.rows))]
     places.sort(key=lambda place: -trial.best.steps[place[0]].rows[place[1]].kv_len)
-    for step, index in places if len(places) <= CROWD else places[:_SHORTENED_IN_A_CROWD]:
+    for step, index in places if len(places) <= MANY_ROWS else places[:_SHORTENED_OF_MANY]:
         for shorten in (_shorten_context, _drop_first_pages, _shorten_queries, _shorten_both):
             shorten(trial, trial.best, step, index, trial.best.steps[step].rows[index])
 
@@ -158,8 +158,10 @@ def shrink_layers(trial: Trial) -> None:
             continue
         for plain in _PLAIN_OPTIONS:
             attempt([replace(trial.best.layers[index], **plain)])
-        layer = trial.best.layers[index]
-        attempt(replace(layer, window=w) for w in _smaller(_SMALL_SIZES, None, layer.window or 0))
+        for name in LENGTHS:
+            layer = trial.best.layers[index]
+            shorter = _smaller(_SMALL_SIZES, None, getattr(layer, name) or 0)
+            attempt(replace(layer, **{name: length}) for length in shorter)
         layer = trial.best.layers[index]
         attempt(edits.with_heads(layer, count, layer.group) for count in range(1, layer.kv_heads))
         layer = trial.best.layers[index]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pagefuzz._shrink import large_batches, masks, numbers, structure
-from pagefuzz._shrink.features import Feature, features, shape_features
+from pagefuzz._shrink.needs import Need, possible_needs, shape_needs
 from pagefuzz._shrink.trial import OutOfTime, Trial
 from pagefuzz._store.conditions import all_hold
 from pagefuzz.scenario import Scenario
@@ -32,15 +32,15 @@ def shrink(trial: Trial) -> Shrunk:
         complete = True
     except OutOfTime:
         complete = False
-    known = (*features(trial.supports), *shape_features(trial.supports))
+    known = (*possible_needs(trial.supports), *shape_needs(trial.supports))
     return Shrunk(complete, tuple(each.name for each in known if _is_needed(trial, each)))
 
 
 def remove_features(trial: Trial) -> None:
-    _remove(trial, *features(trial.supports))
+    _remove(trial, *possible_needs(trial.supports))
 
 
-def _is_needed(trial: Trial, feature: Feature) -> bool:
+def _is_needed(trial: Trial, feature: Need) -> bool:
     calls = (facts for _, _, facts in all_call_facts(trial.best))
     present = not feature.condition or any(all_hold([feature.condition], each) for each in calls)
     return present and trial.is_known_to_pass(feature.remove(trial.best))
@@ -60,17 +60,17 @@ def _one_round(trial: Trial) -> None:
     large_batches.merge_rows(trial)
     structure.drop_widening_rows(trial)
     numbers.lower_spare_context(trial)
-    _remove(trial, *shape_features(trial.supports))
+    _remove(trial, *shape_needs(trial.supports))
     numbers.shrink_layers(trial)
     structure.renumber_requests(trial)
     _plain_data(trial)
 
 
-def _remove(trial: Trial, *candidates: Feature) -> None:
+def _remove(trial: Trial, *candidates: Need) -> None:
     """A run that fails may cost a restart, so this first tries to keep only one feature or none."""
     present = [each for each in candidates if each.remove(trial.best) != trial.best]
 
-    def with_only(kept: Feature | None) -> Scenario:
+    def with_only(kept: Need | None) -> Scenario:
         removed = (each for each in present if each is not kept)
         return reduce(lambda s, each: repair(each.remove(s), trial.supports), removed, trial.best)
 

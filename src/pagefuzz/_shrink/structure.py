@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from pagefuzz._shrink.numbers import lower
-from pagefuzz._shrink.trial import CROWD, Trial
+from pagefuzz._shrink.trial import MANY_ROWS, Trial
 from pagefuzz.scenario import Bucket, Row, Scenario, Step
 from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import buckets, layer_by_id, query_tokens
@@ -16,7 +16,7 @@ from pagefuzz.scenario._geometry import buckets, layer_by_id, query_tokens
 T = TypeVar("T")
 
 _MOST_TRIED_ALONE = 8
-_MOST_MISSES_IN_A_CROWD = 4
+_MOST_MISSES_AMONG_MANY = 4
 
 
 def drop_chunks(items: Callable[[], Sequence[T]], attempt: Callable[[list[T]], bool]) -> None:
@@ -24,7 +24,7 @@ def drop_chunks(items: Callable[[], Sequence[T]], attempt: Callable[[list[T]], b
     size = max(1, len(items()) // 2)
     while size:
         end, misses = len(items()), 0
-        while end > 0 and (misses < _MOST_MISSES_IN_A_CROWD or len(items()) <= CROWD):
+        while end > 0 and (misses < _MOST_MISSES_AMONG_MANY or len(items()) <= MANY_ROWS):
             current = items()
             start = max(0, end - size)
             misses += not attempt([*current[:start], *current[end:]])
@@ -72,7 +72,7 @@ def drop_parts(trial: Trial) -> None:
     drop_chunks(lambda: trial.best.steps, partial(with_only, "steps"))
     drop_chunks(lambda: trial.best.layers, partial(with_only, "layers"))
     if len(trial.best.steps) > 1:
-        _drop_from_crowd(requests, with_requests)
+        _drop_from_many(requests, with_requests)
     for index in reversed(range(len(trial.best.steps))):
         _drop_rows(trial, index)
 
@@ -87,14 +87,14 @@ def _drop_rows(trial: Trial, index: int) -> None:
         step = replace(trial.best.steps[index], rows=tuple(kept))
         return trial.attempt(edits.with_step(trial.best, index, step))
 
-    _drop_from_crowd(rows, with_rows)
+    _drop_from_many(rows, with_rows)
 
 
-def _drop_from_crowd(items: Callable[[], Sequence[T]], attempt: Callable[[list[T]], bool]) -> None:
-    """If none of a few items of a crowd can go, it is their number that matters."""
+def _drop_from_many(items: Callable[[], Sequence[T]], attempt: Callable[[list[T]], bool]) -> None:
+    """If there are many and none of a few can go, it is their number that matters."""
     start = items()
     samples = (len(start) * quarter // 4 for quarter in (2, 0, 3))
-    if len(start) <= CROWD or any(attempt([*start[:at], *start[at + 1 :]]) for at in samples):
+    if len(start) <= MANY_ROWS or any(attempt([*start[:at], *start[at + 1 :]]) for at in samples):
         drop_chunks(items, attempt)
 
 

@@ -15,7 +15,7 @@ from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import InvalidScenario, validate
 
 # More rows than this are too many to try one by one, and make every run slow.
-CROWD = 48
+MANY_ROWS = 48
 _CACHE_BYTES_ALWAYS_ALLOWED = 2**30
 _MOST_GROWTH = 1.25
 
@@ -78,8 +78,8 @@ class Trial:
 
     def _variants(self, candidate: Scenario) -> Iterator[Scenario]:
         yield candidate
-        # A crowd has queries enough to aim at everything.
-        may_miss = self.failure.check in ("output", "lse") and most_rows(candidate) <= CROWD
+        # A large batch has queries enough to aim at everything.
+        may_miss = self.failure.check in ("output", "lse") and most_rows(candidate) <= MANY_ROWS
         if self.varies_data and may_miss:
             data = candidate.data
             yield replace(candidate, data=replace(data, queries="comb", values="spiky"))

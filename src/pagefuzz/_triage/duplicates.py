@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from pagefuzz._shrink.features import features, shape_features
+from pagefuzz._shrink.needs import possible_needs, shape_needs
 from pagefuzz._store.conditions import all_hold
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._triage.finding import Finding
@@ -38,7 +38,7 @@ def condition_of(fixture: Fixture, supports: Supports) -> tuple[str, ...]:
         # Bits differ by the luck of rounding, so one cause shrinks to many unlike cases.
         return (f"opt_in = {failure.check}",)
     facts = _facts(fixture)
-    known = (*features(supports), *shape_features(supports))
+    known = (*possible_needs(supports), *shape_needs(supports))
     needed = [each.condition for each in known if each.name in fixture.needs and each.condition]
     if RACE[0] in needed:
         return RACE

@@ -1,4 +1,4 @@
-"""Small rewrites of a scenario. They may leave it invalid; `repair` mends what it can."""
+"""Small rewrites of a scenario. They may leave it invalid; `repair` fixes what it can."""
 
 from collections.abc import Callable, Collection, Iterable
 from itertools import chain, pairwise
@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Pool, Row, Scenario, Step
+from pagefuzz.scenario._features import LENGTHS, PER_HEAD
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._types import EVICTED
 
@@ -57,8 +58,19 @@ def with_pages(row: Row, pool: int, pages: Iterable[int]) -> Row:
 
 def with_heads(layer: Layer, kv_heads: int, group: int) -> Layer:
     q_heads = kv_heads * group
-    sinks, alibi = (each and (each * q_heads)[:q_heads] for each in (layer.sinks, layer.alibi))
-    return replace(layer, kv_heads=kv_heads, q_heads=q_heads, sinks=sinks, alibi=alibi)
+    per_head = {name: getattr(layer, name) for name in PER_HEAD if getattr(layer, name)}
+    repeated = {name: (values * q_heads)[:q_heads] for name, values in per_head.items()}
+    return replace(layer, kv_heads=kv_heads, q_heads=q_heads, **repeated)
+
+
+def map_lengths(scenario: Scenario, edit: Callable[[int], int]) -> Scenario:
+    """Edits windows and the like, where they are on."""
+
+    def edited(layer: Layer) -> Layer:
+        lengths = {name: getattr(layer, name) for name in LENGTHS}
+        return replace(layer, **{name: edit(each) for name, each in lengths.items() if each})
+
+    return map_layers(scenario, edited)
 
 
 def more_heads(scenario: Scenario) -> Scenario:
@@ -140,9 +152,7 @@ def rescaled(scenario: Scenario, page_size: int) -> Scenario:
         return length and full_pages * page_size + rest
 
     edited = with_pool(scenario, 0, replace(scenario.pools[0], page_size=page_size))
-    edited = map_layers(
-        edited, lambda each: replace(each, window=each.window and scaled(each.window))
-    )
+    edited = map_lengths(edited, scaled)
     return map_rows(
         edited, lambda row: replace(row, q_len=scaled(row.q_len), kv_len=scaled(row.kv_len))
     )

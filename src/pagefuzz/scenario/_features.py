@@ -185,6 +185,8 @@ FEATURES = (
 )
 BY_FIELD = {feature.field: feature for feature in FEATURES}
 OPTIONS = tuple(feature for feature in FEATURES if feature.is_option)
+# Options that are a number of tokens, and so are drawn and shrunk together with the contexts.
+LENGTHS = tuple(option.field for option in OPTIONS if option.limits == (1, MAX_CONTEXT))
 PER_HEAD = tuple(feature.field for feature in FEATURES if feature.per_head)
 
 

@@ -8,96 +8,96 @@ from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Row, Scenario, Step, Supports
 from pagefuzz.scenario import _edits as edits
+from pagefuzz.scenario._features import BY_FIELD, FEATURES, Feature
 from pagefuzz.scenario._geometry import cached_layers, query_tokens
-from pagefuzz.scenario._simple import preferred, usual_head_sizes
+from pagefuzz.scenario._simple import usual_head_sizes, usual_heads
 from pagefuzz.scenario._types import EVICTED, NO_SCALE
 
 
 @dataclass(frozen=True)
-class Feature:
+class Need:
     name: str  # completes "it needs ..."
     remove: Callable[[Scenario], Scenario]
     condition: str | None = None  # holds of calls that have the feature
 
 
-def features(supports: Supports) -> Iterator[Feature]:
+def possible_needs(supports: Supports) -> Iterator[Need]:
     """In the order to remove them: first what makes later tries cheaper."""
-    yield Feature("a graph replay", _eager, "graph = true")
+    yield Need("a graph replay", _eager, "graph = true")
     yield _option("a host that runs ahead of the device", overlap=False)
-    yield Feature("several layers", _first_layer, "layers > 1")
-    yield Feature("a shared cache", _layers(shares_cache=None), "shared_cache = true")
-    yield Feature("a layer with no cache", _cached_only, "cacheless_layers > 0")
-    yield Feature("several pools", lambda s: edits.set_layers(s, pool=0), "pools > 1")
-    yield Feature("padding rows", _without_padding, "padding_rows > 0")
-    yield Feature("padding tokens", _without_padding_tokens, "padding_tokens > 0")
-    yield Feature("a row with no queries", _all_have_queries, "rows_without_queries > 0")
-    yield Feature("a row with no context", _all_have_context, "rows_without_context > 0")
-    yield Feature("several queries in a row", _decode_only, "max_q_len > 1")
+    yield Need("several layers", _first_layer, "layers > 1")
+    yield _without(BY_FIELD["shares_cache"], supports)
+    yield Need("a layer with no cache", _cached_only, "cacheless_layers > 0")
+    yield Need("several pools", lambda s: edits.set_layers(s, pool=0), "pools > 1")
+    yield Need("padding rows", _without_padding, "padding_rows > 0")
+    yield Need("padding tokens", _without_padding_tokens, "padding_tokens > 0")
+    yield Need("a row with no queries", _all_have_queries, "rows_without_queries > 0")
+    yield Need("a row with no context", _all_have_context, "rows_without_context > 0")
+    yield Need("several queries in a row", _decode_only, "max_q_len > 1")
 
     yield _option("NaN in free pages", nan_free_pages=False)
     yield _option("NaN in page tails", nan_tails=False)
-    yield Feature("unused entries that are -1", _filler("negative"), "filler = negative")
-    yield Feature(
-        "unused entries that name the scratch page", _filler("scratch"), "filler = scratch"
-    )
+    yield Need("unused entries that are -1", _filler("negative"), "filler = negative")
+    yield Need("unused entries that name the scratch page", _filler("scratch"), "filler = scratch")
     yield _option("Q sliced from a fused QKV", fused_qkv=False)
     yield _option("buffers that steps share", shared_buffers=False)
     yield _option("a capture at the longest context", long_capture=False)
     yield _option("spare columns in the page table", spare_context=0)
-    yield Feature("shifted logits", _data(logit_shift=0.0), "logit_shift != 0")
-    yield Feature("scaled queries", _data(gain=1.0), "gain != 1")
-    yield Feature("scaled values", _data(value_scale=1.0), "value_scale != 1")
+    yield Need("shifted logits", _data(logit_shift=0.0), "logit_shift != 0")
+    yield Need("scaled queries", _data(gain=1.0), "gain != 1")
+    yield Need("scaled values", _data(value_scale=1.0), "value_scale != 1")
     for name, values in supports.knobs.items():
         yield _knob(name, values[0])
 
-    yield Feature("evicted pages", _without_holes, "evicted_pages > 0")
-    yield Feature("a mask", _without_masks, "masked = true")
-    yield Feature("a window", _layers(window=None), "window > 0")
-    yield Feature("non-causal attention", _layers(causal=True), "causal = false")
-    yield Feature("a soft cap", _layers(softcap=None), "softcap > 0")
-    yield Feature("sinks", _layers(sinks=None), "sinks = true")
-    yield Feature("ALiBi", _layers(alibi=None), "alibi = true")
-    yield Feature("an FP8 cache", _layers(cache_dtype=None), "fp8 = true")
-    yield Feature(
-        "cache scales", _layers(k_scale=NO_SCALE, v_scale=NO_SCALE), "cache_scales = true"
-    )
-    yield Feature("a latent cache", _without_latent(supports), "latent = true")
-    yield Feature("a scale other than 1/√d", _default_scale, "default_scale = false")
+    yield Need("evicted pages", _without_holes, "evicted_pages > 0")
+    yield from (_without(each, supports) for each in FEATURES if each.field != "shares_cache")
+    yield Need("cache scales", _layers(k_scale=NO_SCALE, v_scale=NO_SCALE), "cache_scales = true")
+    yield Need("a scale other than 1/√d", _default_scale, "default_scale = false")
 
     layout, storage = next(iter(supports.layouts)), next(iter(supports.storages))
-    yield Feature(
-        "the HND layout", lambda s: edits.set_pools(s, layout=layout), f"layout != {layout}"
-    )
-    yield Feature(
+    yield Need("the HND layout", lambda s: edits.set_pools(s, layout=layout), f"layout != {layout}")
+    yield Need(
         "a strided cache", lambda s: edits.set_pools(s, storage=storage), f"storage != {storage}"
     )
-    yield Feature(
+    yield Need(
         "blocks of several pages",
         lambda s: edits.set_pools(s, pages_per_block=1),
         "pages_per_block > 1",
     )
-    yield Feature("shared pages", _without_sharing, "shared_pages > 0")
-    yield Feature("pages out of order", _pages_in_order)
-    yield Feature("sparse layer ids", _dense_layer_ids)
+    yield Need("shared pages", _without_sharing, "shared_pages > 0")
+    yield Need("pages out of order", _pages_in_order)
+    yield Need("sparse layer ids", _dense_layer_ids)
 
 
-def shape_features(supports: Supports) -> Iterator[Feature]:
+def shape_needs(supports: Supports) -> Iterator[Need]:
     """Removed after lengths are short, since fewer heads aim at fewer keys."""
-    group, head_dim = preferred(supports.groups, 1), usual_head_sizes(supports).head_dim
+    (kv_heads, group), head_dim = usual_heads(supports), usual_head_sizes(supports).head_dim
     dtype = next(iter(supports.dtypes))
-    yield Feature("several KV heads", _heads(kv_heads=1), "kv_heads > 1")
-    yield Feature("grouped heads", _heads(group=group), f"group > {group}")
-    yield Feature(
+    yield Need("several KV heads", _heads(kv_heads=kv_heads), f"kv_heads > {kv_heads}")
+    yield Need("grouped heads", _heads(group=group), f"group > {group}")
+    yield Need(
         f"a head size other than {head_dim}",
         lambda s: edits.map_layers(s, lambda layer: edits.with_head_dim(layer, head_dim)),
         f"head_dim != {head_dim}",
     )
-    yield Feature("bfloat16", lambda s: replace(s, dtype=dtype), f"dtype != {dtype}")
+    yield Need("bfloat16", lambda s: replace(s, dtype=dtype), f"dtype != {dtype}")
 
 
-def _option(name: str, **default: Any) -> Feature:
+def _without(feature: Feature, supports: Supports) -> Need:
+    off = {feature.field: feature.off}
+
+    def remove(scenario: Scenario) -> Scenario:
+        if feature.per_row:
+            return edits.map_rows(scenario, lambda row: replace(row, **off))
+        return edits.set_layers(scenario, **off)
+
+    removal = _without_latent(supports) if feature.field == "latent" else remove
+    return Need(feature.label, removal, feature.condition)
+
+
+def _option(name: str, **default: Any) -> Need:
     ((field, value),) = default.items()
-    return Feature(name, lambda s: replace(s, **default), f"{field} != {str(value).lower()}")
+    return Need(name, lambda s: replace(s, **default), f"{field} != {str(value).lower()}")
 
 
 def _layers(**fields: Any) -> Callable[[Scenario], Scenario]:
@@ -115,10 +115,6 @@ def _without_latent(supports: Supports) -> Callable[[Scenario], Scenario]:
     return lambda s: edits.map_layers(s, remove)
 
 
-def _without_masks(scenario: Scenario) -> Scenario:
-    return edits.map_rows(scenario, lambda row: replace(row, mask=None))
-
-
 def _data(**default: float) -> Callable[[Scenario], Scenario]:
     return lambda s: replace(s, data=replace(s.data, **default))
 
@@ -127,14 +123,14 @@ def _filler(unwanted: str) -> Callable[[Scenario], Scenario]:
     return lambda s: replace(s, filler="free") if s.filler == unwanted else s
 
 
-def _knob(name: str, default: int) -> Feature:
+def _knob(name: str, default: int) -> Need:
     def remove(scenario: Scenario) -> Scenario:
         return replace(
             scenario,
             knobs=scenario.knobs | {name: default} if name in scenario.knobs else scenario.knobs,
         )
 
-    return Feature(f"{name} other than {default}", remove, f"knobs.{name} != {default}")
+    return Need(f"{name} other than {default}", remove, f"knobs.{name} != {default}")
 
 
 def _heads(kv_heads: int = 0, group: int = 0) -> Callable[[Scenario], Scenario]:
