@@ -84,8 +84,8 @@ class EdgeProbe:
         return worst._replace(detail=worst.detail + f" ({counted} passed)" * bool(right))
 
     def _outcome(self, case: Scenario, timeout: float) -> Outcome:
-        if self._known.is_off_limits(case):
-            return Outcome(Result.NOT_TRIED, "the ledger expects a crash or a hang")
+        if names := self._known.unsafe_in(case):
+            return Outcome(Result.NOT_TRIED, f"it meets the ledger's {names[0]}")
         verdict = self.worker.run(case, explain=True, timeout=timeout)
         excuses = self._known.excuses(case, verdict.failures, self.supports)
         if failure := next((each for each in verdict.failures if each not in excuses), None):

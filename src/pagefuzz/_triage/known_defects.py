@@ -53,18 +53,21 @@ class KnownDefects:
 
     def forget(self, names: set[str], scenario: Scenario) -> list[str]:
         """Drops these entries and those that would keep the scenario from running. Names them."""
-        dropped = sorted(names | {name for _, name in _hits(scenario, self._unsafe)})
+        dropped = sorted(names.union(self.unsafe_in(scenario)))
         for name in dropped:
             del self.defects[name]
             self._unsafe.pop(name, None)
         return dropped
 
+    def unsafe_in(self, scenario: Scenario) -> list[str]:
+        """The entries that keep some of its steps from running."""
+        return sorted({name for _, name in _hits(scenario, self._unsafe)})
+
     def is_off_limits(self, scenario: Scenario) -> bool:
-        return bool(_hits(scenario, self._unsafe))
+        return bool(self.unsafe_in(scenario))
 
     def must_never_run(self, scenario: Scenario) -> bool:
-        never = {name: met for name, met in self._unsafe.items() if self.defects[name].never_run}
-        return bool(_hits(scenario, never))
+        return any(self.defects[name].never_run for name in self.unsafe_in(scenario))
 
     def without_unsafe_steps(self, scenario: Scenario) -> Scenario | None:
         """None if no step is left."""
@@ -79,7 +82,7 @@ class KnownDefects:
 
     def forbidding(self, scenario: Scenario) -> str | None:
         """The entry that says never to run it."""
-        met = {name for _, name in _hits(scenario, self._unsafe) if self.defects[name].never_run}
+        met = {name for name in self.unsafe_in(scenario) if self.defects[name].never_run}
         for name in met:
             self.signature(self.defects[name])
         return min(met & self._unsafe.keys(), default=None)
