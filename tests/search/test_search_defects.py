@@ -41,7 +41,8 @@ def test_two_wrong_answers_are_two_findings_however_often_each_is_met():
 def test_three_faults_are_three_findings_though_one_condition_holds_another():
     report = search(WIDE_WINDOW, LAST_KEY_LOST, THIRD_PAGE, examples=60)
     assert sorted(f.fixture.needs for f in report.findings) == [(), (), ("a window",)]
-    assert len({failure.diagnosis and failure.diagnosis.kind for failure in failures(report)}) == 3
+    kinds = {failure.diagnosis.kind for failure in failures(report)}
+    assert kinds == {"saw_masked_keys", "missed_keys", "read_foreign_slots"}
 
 
 def test_a_fault_with_unlike_smallest_cases_is_one_finding():

@@ -13,7 +13,7 @@ from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._simple import preferred, usual_head_sizes
 from pagefuzz.scenario._supports import admits
 
-_USUAL_PAGE_SIZE = 16
+USUAL_PAGE_SIZE = 16
 _SHORTENED_OF_MANY = 4
 _SMALL_SIZES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 _PLAIN_OPTIONS: tuple[dict[str, Any], ...] = (
@@ -138,9 +138,16 @@ def choose_page_size(trial: Trial) -> None:
     rescaled = (edits.rescaled(start, size) for size in sizes)
     if trial.first_of(each for each in rescaled if _total_length(each) < _total_length(start)):
         return
-    usual = preferred(allowed, _USUAL_PAGE_SIZE)
+    usual = preferred(allowed, USUAL_PAGE_SIZE)
     if any(pool.page_size != usual for pool in start.pools):
         trial.first_of(edits.with_page_size(start, size) for size in (usual, *sizes))
+
+
+def enlarge_pages(trial: Trial) -> None:
+    """Takes the page table out of a failure that does not need it."""
+    sizes = _smaller(reversed(_SMALL_SIZES), trial.supports.page_sizes, _SMALL_SIZES[-1] + 1)
+    if sizes and sizes[0] > trial.best.pools[0].page_size:
+        trial.attempt(edits.with_page_size(trial.best, sizes[0]))
 
 
 def shrink_layers(trial: Trial) -> None:

@@ -3,6 +3,7 @@
 from functools import partial
 
 from pagefuzz._shrink.needs import possible_needs, shape_needs
+from pagefuzz._shrink.numbers import USUAL_PAGE_SIZE
 from pagefuzz._store.conditions import all_hold
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._triage.finding import Finding
@@ -43,6 +44,9 @@ def condition_of(fixture: Fixture, supports: Supports) -> tuple[str, ...]:
     if RACE[0] in needed:
         return RACE
     sizes = [f"{name} >= {facts[name]}" for name in _SIZES if facts[name] != 1]
+    # The shrinker takes smaller pages only if it is their number that matters.
+    if int(facts["page_size"]) < USUAL_PAGE_SIZE and facts["max_row_pages"] != 1:
+        sizes.append(f"max_row_pages >= {facts['max_row_pages']}")
     if facts["step"]:
         sizes.append("step > 0")
     return tuple(text for text in (*needed, *sizes) if all_hold([text], facts))
@@ -92,7 +96,11 @@ def _facts(fixture: Fixture) -> Facts:
 
 def _causes(finding: Finding) -> set[str]:
     """The facts that its condition names, whatever their values."""
-    return {text.split()[0] for text in finding.condition} - {*_SHAPES, "max_kv_len"}
+    return {text.split()[0] for text in finding.condition} - {
+        *_SHAPES,
+        "max_kv_len",
+        "max_row_pages",
+    }
 
 
 def _are_near(one: Fixture, other: Fixture) -> bool:

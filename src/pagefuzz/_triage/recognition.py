@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pagefuzz._shrink.numbers import enlarge_pages
 from pagefuzz._shrink.shrink import remove_features, shrink
 from pagefuzz._shrink.structure import isolate_failure
 from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable
@@ -74,6 +75,7 @@ def _simpler_cases(trial: Trial) -> Iterator[Scenario]:
         isolate_failure(trial)
         yield (isolated := trial.best)
         remove_features(trial)
+        enlarge_pages(trial)
         if trial.best != isolated:
             yield trial.best
     yield from _on_other_data(trial.best)

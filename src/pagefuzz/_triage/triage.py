@@ -20,7 +20,7 @@ from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._simple import one_step
 
 # Which duplicates of a finding are shrunk too, in case one of them is another defect.
-_RECHECKED_DUPLICATES = (3, 12, 48)
+_RECHECKED_DUPLICATES = (4, 32)
 
 
 class Triage:

@@ -151,6 +151,7 @@ def joint_facts(step: Step, layer: Layer) -> Facts:
     """Those that depend on both the step and the layer."""
     return {
         "sees_later_keys": any(_sees_later_keys(row, layer) for row in live_rows(step)),
+        "max_row_pages": max(len(row.pages[layer.pool]) for row in step.rows),
         "shared_pages": shared_pages(step, layer.pool),
         "evicted_pages": sum(row.pages[layer.pool].count(EVICTED) for row in step.rows),
     }
