@@ -35,7 +35,8 @@ _SHAPES = {"kv_heads", "group", "head_dim", "page_size", "pages_per_block"}
 # These repeat another fact, or tell calls apart without meaning anything to a kernel.
 _IGNORED = {
     *("step", "steps", "layer", "layers", "scale", "qk_shift", "q_heads", "v_head_dim"),
-    *("live_rows", "pool_pages", "spare_context", "min_q_len", "fp8"),
+    *("live_rows", "pool_pages", "spare_context", "min_q_len", "fp8", "max_row_pages"),
+    *("planned_again", "queries_without_context"),
 }
 _ONLY_WHETHER = {
     *("padding_rows", "rows_without_context", "rows_without_queries", "padding_tokens"),
