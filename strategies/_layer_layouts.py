@@ -6,16 +6,14 @@ from itertools import cycle, islice
 from random import Random
 from typing import Any, NamedTuple, cast
 
-from hypothesis.errors import InvalidArgument
 from hypothesis.strategies import SearchStrategy
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Supports
 from pagefuzz.scenario._features import OPTIONS, PER_HEAD, Feature, conflicts_of, features_of
 from pagefuzz.scenario._simple import HeadSizes, preferred, unequal_head_sizes
-from pagefuzz.scenario._supports import admits
+from pagefuzz.scenario._supports import admits, head_counts
 from pagefuzz.scenario._types import CacheDType
-from pagefuzz.scenario._validate import MAX_HEADS
 from pagefuzz.strategies._choices import Choices, drawn
 from pagefuzz.strategies._sizes import (
     LONGEST_WINDOW,
@@ -69,7 +67,6 @@ def layer_layouts(
 ) -> SearchStrategy[tuple[Layer, ...]]:
     """Models within `supports`, of up to `max_layers` layers. At least one layer has a cache."""
     supports, budget = checked(supports, max_layers=max_layers)
-    require_heads(supports)
     page_size = preferred(supports.page_sizes, 16)
 
     def draw(choose: Choices) -> tuple[Layer, ...]:
@@ -78,11 +75,6 @@ def layer_layouts(
         return with_dense_pools(draw_layers(choose, space, page_sizes, max_layers))[0]
 
     return drawn(draw)
-
-
-def require_heads(supports: Supports) -> None:
-    if not _head_counts(supports) or not _head_kinds(supports):
-        raise InvalidArgument("no layer fits the q_heads, kv_heads and groups in `supports`")
 
 
 def with_dense_pools(layers: Sequence[Layer]) -> tuple[tuple[Layer, ...], list[int]]:
@@ -194,10 +186,11 @@ def _head_counts(supports: Supports) -> dict[int, list[int]]:
 
 
 @lru_cache
-def _groups_by_kv_heads(*declared: Any) -> dict[int, list[int]]:
-    q_heads, kv_heads, groups = (valid_sizes(each, MAX_HEADS) for each in declared)
-    found = {count: [each for each in groups if count * each in q_heads] for count in kv_heads}
-    return {count: valid for count, valid in found.items() if valid}
+def _groups_by_kv_heads(q_heads: Any, kv_heads: Any, groups: Any) -> dict[int, list[int]]:
+    found: dict[int, list[int]] = {}
+    for count, group in head_counts(Supports(q_heads=q_heads, kv_heads=kv_heads, groups=groups)):
+        found.setdefault(count, []).append(group)
+    return found
 
 
 def _likely_model(rng: Random, space: Space, page_sizes: Sequence[int]) -> list[Layer]:

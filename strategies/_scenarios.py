@@ -15,7 +15,7 @@ from pagefuzz.scenario._logits import within_logits
 from pagefuzz.scenario._types import DType
 from pagefuzz.strategies._choices import Choices, drawn
 from pagefuzz.strategies._graph_replays import draw_steps
-from pagefuzz.strategies._layer_layouts import draw_layers, require_heads, with_dense_pools
+from pagefuzz.strategies._layer_layouts import draw_layers, with_dense_pools
 from pagefuzz.strategies._masks import with_masks
 from pagefuzz.strategies._model_sets import ModelSet, draw_from, with_few_kernels
 from pagefuzz.strategies._page_tables import draw_pool, require_pages
@@ -47,7 +47,6 @@ def scenarios(
 ) -> SearchStrategy[Scenario]:
     """Valid serving histories within `supports`, of sizes that suit `device`."""
     supports, budget = checked(supports, device)
-    require_heads(supports)
     require_pages(supports)
     return drawn(lambda choose: draw_scenario(choose, supports, budget))
 
@@ -57,7 +56,6 @@ def seeded_scenarios(
 ) -> Iterator[Scenario]:
     """What the search draws, with no end. The same `key` gives the same scenarios."""
     try:
-        require_heads(supports)
         require_pages(supports)
     except InvalidArgument as error:
         raise UsageError(str(error)) from None

@@ -5,20 +5,35 @@ from sampling import sample
 from pagefuzz import Supports
 from pagefuzz._errors import UsageError
 from pagefuzz.scenario._validate import validate
-from pagefuzz.strategies import scenarios
+from pagefuzz.strategies import batch_mixes, graph_replays, layer_layouts, page_tables, scenarios
+
+
+NO_PAGE = Supports(graphs=True, page_sizes=64, max_pool_tokens=100)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("strategy", "arguments", "message"),
     [
-        ({"device": "gpu"}, "device must be 'cpu' or 'cuda', not 'gpu'"),
-        ({"supports": {"graphs": True}}, "supports must be a pagefuzz.Supports"),
-        ({"supports": Supports}, "supports must be a pagefuzz.Supports"),
+        (scenarios, {"device": "gpu"}, "device must be 'cpu' or 'cuda', not 'gpu'"),
+        (scenarios, {"supports": {"graphs": True}}, "supports must be a pagefuzz.Supports"),
+        (scenarios, {"supports": Supports}, "supports must be a pagefuzz.Supports"),
+        (scenarios, {"supports": NO_PAGE}, "no batch fits in max_pool_tokens=100"),
+        (layer_layouts, {"max_layers": 0}, "max_layers must be an integer from 1 to 1024, not 0"),
+        (batch_mixes, {"page_size": 1.5}, "page_size must be an integer"),
+        (batch_mixes, {"supports": NO_PAGE}, "two pages of 64 do not fit"),
+        (page_tables, {"window": -1}, "window must be an integer"),
+        (page_tables, {"lengths": []}, "lengths must list one or more"),
+        (page_tables, {"lengths": [5, 7]}, "pairs .* not 5"),
+        (page_tables, {"lengths": [(3, 2)]}, r"q_len <= kv_len .* not \(3, 2\)"),
+        (page_tables, {"supports": Supports(max_pool_tokens=9), "lengths": [(1, 9)]}, "no batch"),
+        (graph_replays, {"supports": Supports()}, "needs supports with graphs=True"),
+        (graph_replays, {"supports": NO_PAGE}, "no batch fits"),
+        (graph_replays, {"max_steps": True}, "max_steps must be an integer"),
     ],
 )
-def test_bad_arguments_are_rejected_before_any_draw(arguments, message):
+def test_bad_arguments_are_rejected_before_any_draw(strategy, arguments, message):
     with pytest.raises(InvalidArgument, match=message):
-        scenarios(**arguments)
+        strategy(**arguments)
 
 
 @pytest.mark.parametrize(

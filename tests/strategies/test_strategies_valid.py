@@ -25,6 +25,8 @@ NARROWINGS = {
     "latent heads": {"head_dims": [576], "head_dim_pairs": [(576, 512)], "groups": [128]},
     "few query heads": {"q_heads": range(1, 7)},
     "odd head counts": {"q_heads": [18, 36, 200], "kv_heads": [9, 25]},
+    "small logits": {"max_logit": 50},
+    "a pool of three pages": {"max_pool_tokens": 48, "page_sizes": [16]},
     "small pool": {"max_pool_tokens": 256},
     "one layout": {
         "layouts": ["HND"],
