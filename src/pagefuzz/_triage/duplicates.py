@@ -25,6 +25,10 @@ _SIZES = ("rows", "max_q_len", "max_kv_len")
 _SHAPES = ("kv_heads", "group", "head_dim", "dtype")
 # Smallest cases within this factor of each other are taken to be at one threshold.
 _NEAR = 4
+_MISREAD_KEYS = (
+    *("missed_keys", "saw_masked_keys", "counted_twice", "read_foreign_slots"),
+    *("nan_leak", "stale_metadata", "wrong_layout"),
+)
 # Whatever else a race's shrunk case needs only sets its timing, and any check may catch it.
 RACE = ("overlap != false",)
 
@@ -55,7 +59,7 @@ def condition_of(fixture: Fixture, supports: Supports) -> tuple[str, ...]:
 def signature_of(finding: Finding) -> Signature:
     failure = _failure(finding.fixture)
     covers, is_met_by = partial(is_like, failure), partial(all_hold, finding.condition)
-    return Signature(finding.path, covers, is_met_by, {symptom(failure)})
+    return Signature(finding.path, covers, is_met_by, {symptom(failure)}, [finding.fixture])
 
 
 def explains(finding: Finding, other: Finding) -> bool:
@@ -77,11 +81,27 @@ def explains(finding: Finding, other: Finding) -> bool:
         return contains and symptom(first) == symptom(second)
     if contains and (symptom(first) == symptom(second) or not theirs.shrunk):
         return True
-    if not (ours.shrunk and theirs.shrunk and _causes(finding) == _causes(other)):
+    if not (
+        ours.shrunk and theirs.shrunk and _causes(finding.condition) == _causes(other.condition)
+    ):
         return False
     # They need the same. That is one defect if they do the same, or start at the same sizes.
     is_same = symptom(first) == symptom(second) != UNDIAGNOSED
     return (is_same or _are_near(ours, theirs)) and _rank(ours) <= _rank(theirs)
+
+
+def is_variant(known: Fixture, shrunk: Fixture, supports: Supports) -> bool:
+    """Whether a shrunk case is the known one but for which keys were misread.
+
+    A stale length, say, loses a key in one row and reads a stranger's in the next.
+    """
+    if not (known.shrunk and shrunk.shrunk and known.failure):
+        return False
+    diagnoses = (_failure(each).diagnosis for each in (known, shrunk))
+    if not all(each and each.kind in _MISREAD_KEYS for each in diagnoses):
+        return False
+    first, second = (_causes(condition_of(each, supports)) for each in (known, shrunk))
+    return first == second and _are_near(known, shrunk)
 
 
 def _failure(fixture: Fixture) -> Failure:
@@ -94,9 +114,9 @@ def _facts(fixture: Fixture) -> Facts:
     return facts
 
 
-def _causes(finding: Finding) -> set[str]:
-    """The facts that its condition names, whatever their values."""
-    return {text.split()[0] for text in finding.condition} - {
+def _causes(condition: tuple[str, ...]) -> set[str]:
+    """The facts that a condition names, whatever their values."""
+    return {text.split()[0] for text in condition} - {
         *_SHAPES,
         "max_kv_len",
         "max_row_pages",

@@ -13,6 +13,7 @@ from pagefuzz._shrink.shrink import Shrunk, shrink
 from pagefuzz._shrink.structure import drop_chunks
 from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable, outgrows
 from pagefuzz._store.fixture import FORMAT, Fixture, Recurrence
+from pagefuzz._triage.duplicates import is_variant
 from pagefuzz._triage.recognition import recognise
 from pagefuzz._triage.signature import Signature, is_like, symptom
 from pagefuzz._verdict import FATAL_CHECKS, Explain, Failure
@@ -97,6 +98,10 @@ class Investigation:
         suspects = self.suspects(scenario, failure)
         if match := next((each for each in suspects if each.explains(scenario, failure)), None):
             return match
+        fixture = shrunk.as_fixture(self.worker.info)
+        for suspect in suspects:
+            if any(is_variant(each, fixture, self.supports) for each in suspect.fixtures):
+                return suspect
         if shrunk.preceded_by or shrunk.intermittent:
             return None
         off_limits = self.is_off_limits

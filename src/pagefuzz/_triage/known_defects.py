@@ -11,7 +11,7 @@ from pagefuzz._store.conditions import all_hold
 from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import Defect, Ledger
 from pagefuzz._triage.finding import Finding
-from pagefuzz._triage.recognition import recognise
+from pagefuzz._triage.recognition import Recognition, recognise
 from pagefuzz._triage.runner import Runner, run_fixture
 from pagefuzz._triage.signature import (
     DIAGNOSED_CHECKS,
@@ -45,6 +45,7 @@ class KnownDefects:
             if defect.is_unsafe_on(runner.info.device)
         }
         self._found: Conditions = {}
+        self._last: tuple[Scenario, Failure, Recognition] | None = None
         runner.keep_warm_ups_off(self.must_never_run)
 
     def avoid(self, finding: Finding, condition: tuple[str, ...]) -> None:
@@ -95,17 +96,24 @@ class KnownDefects:
     def excuses(
         self, scenario: Scenario, failures: Sequence[Failure], supports: Supports
     ) -> dict[Failure, Signature]:
-        """Those of the failures that are recognised as an entry's defect."""
+        """The failures that are recognised as an entry's defect, up to the first that is not."""
         found: dict[Failure, Signature] = {}
         for failure in failures:
             defect = next((each for f, each in found.items() if follows_from(f, failure)), None)
+            defect = defect or self.recognised(scenario, failure, supports).defect
             if not defect:
-                suspects, off_limits = self.suspects(scenario, failure), self.is_off_limits
-                seen = recognise(self._runner, supports, off_limits, suspects, scenario, failure)
-                defect = seen.defect
-            if defect:
-                found[failure] = defect
+                break
+            found[failure] = defect
         return found
+
+    def recognised(self, scenario: Scenario, failure: Failure, supports: Supports) -> Recognition:
+        """The last answer is kept, since a failure that is not excused is shrunk from there."""
+        if self._last is None or self._last[:2] != (scenario, failure):
+            suspects, off_limits = self.suspects(scenario, failure), self.is_off_limits
+            seen = recognise(self._runner, supports, off_limits, suspects, scenario, failure)
+            self._last = None if seen.defect else (scenario, failure, seen)
+            return seen
+        return self._last[2]
 
     def suspects(self, scenario: Scenario, failure: Failure) -> list[Signature]:
         met = (d for d in self.defects.values() if meets(d.covers, d.is_met_by, scenario, failure))
@@ -119,7 +127,7 @@ class KnownDefects:
             symptoms = {symptom(each) for each in self._shown(defect, fixtures)}
             recurs = not (defect.intermittent or any(each.preceded_by for each in fixtures))
             self._signatures[defect.id] = Signature(
-                defect.id, defect.covers, defect.is_met_by, symptoms, recurs
+                defect.id, defect.covers, defect.is_met_by, symptoms, fixtures, recurs
             )
             if not symptoms and defect.evidence:
                 self._unsafe.pop(defect.id, None)

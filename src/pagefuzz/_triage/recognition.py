@@ -4,6 +4,7 @@ Meeting a defect's condition is not enough, since another defect may lie inside 
 """
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from pagefuzz._shrink.shrink import remove_features, shrink
 from pagefuzz._shrink.structure import isolate_failure
 from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable
 from pagefuzz._triage.runner import Runner
-from pagefuzz._triage.signature import DIAGNOSED_CHECKS, Signature, is_like
+from pagefuzz._triage.signature import DIAGNOSED_CHECKS, Signature, is_like, symptom
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._edits import all_rows
@@ -23,6 +24,7 @@ from pagefuzz.scenario._edits import all_rows
 _MOST_SECONDS = 30.0
 # Past this many keys in all, a failure may lack a diagnosis only because of its size.
 _DIAGNOSABLE_KEYS = 1024
+_RUNS_THAT_SETTLE = 3
 _OTHER_DATA = (("aimed", 1), ("plain", 1), ("aimed", 2))
 
 
@@ -55,6 +57,7 @@ def recognise(
     trial = Trial(scenario, failure, supports, fails, time.monotonic() + _MOST_SECONDS)
     if_it_never_recurs = next((each for each in suspects if not each.recurs), None)
     best = Recognition(if_it_never_recurs, scenario, failure)
+    shown = Counter[str]()
     for case in _simpler_cases(trial):
         with suppress(Untestable):
             if not (seen := fails(case, explain=True)):
@@ -64,7 +67,9 @@ def recognise(
                 continue
             defect = next((each for each in suspects if each.explains(case, seen)), None)
             best = Recognition(defect, case, seen)
-            if best.defect or not any(each.may_explain(case, seen) for each in suspects):
+            shown[symptom(seen)] += bool(seen.diagnosis)
+            is_settled = best.defect or shown[symptom(seen)] == _RUNS_THAT_SETTLE
+            if is_settled or not any(each.may_explain(case, seen) for each in suspects):
                 break
     return best
 

@@ -1,9 +1,10 @@
 """How a defect shows: the calls that it can strike, and what it then does to them."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from pagefuzz._store.fixture import Fixture
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._facts import Facts, all_call_facts, call_facts
@@ -22,6 +23,8 @@ class Signature:
     covers: Callable[[Failure], bool]
     is_met_by: Callable[[Facts], bool]
     symptoms: set[str]
+    # Its smallest known cases.
+    fixtures: Sequence[Fixture]
     # Whether its failures come back when their scenario is run again.
     recurs: bool = True
 

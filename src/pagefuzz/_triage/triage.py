@@ -65,8 +65,15 @@ class Triage:
         found_after: tuple[float, int],
     ) -> Finding | None:
         """The new finding, if there is one. `found_after` is (seconds, scenarios)."""
-        unsuspected = (each for each in failures if not self._lookalikes(scenario, each))
-        failure = next(unsuspected, failures[0])
+        # The first is the one that the ledger did not excuse, and later ones may follow from it.
+        failure = failures[0]
+        if self._lookalikes(scenario, failure):
+            unsuspected = (
+                each
+                for each in failures
+                if not (self._lookalikes(scenario, each) or self.known.suspects(scenario, each))
+            )
+            failure = next(unsuspected, failure)
         known, seen = self._duplicated(scenario, failure, supports)
         if known:
             known.duplicates += 1
@@ -107,6 +114,8 @@ class Triage:
         self, scenario: Scenario, failure: Failure, supports: Supports
     ) -> tuple[Finding | None, Recognition]:
         lookalikes = self._lookalikes(scenario, failure)
+        if not lookalikes:
+            return None, self.known.recognised(scenario, failure, supports)
         if unsteady := [each for each in lookalikes if not _is_steady(each)]:
             return unsteady[0], Recognition(None, scenario, failure)
         suspects = list(map(self._signature, lookalikes))
