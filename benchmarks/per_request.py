@@ -12,6 +12,8 @@ from torch import Tensor
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
 from pagefuzz._data.masks import step_mask
 from pagefuzz.backends._protocol import AdapterFactory
+from pagefuzz.oracle._logits import log_sum_exp, modify_logits
+from pagefuzz.oracle._visibility import visible
 from pagefuzz.scenario import Pool, Row, Scenario, Step
 from pagefuzz.scenario._geometry import (
     cache_owner,
@@ -133,19 +135,9 @@ def _one_request(
     if layer.cache_dtype:
         k, v = k * layer.k_scale, v * layer.v_scale
     logits = torch.einsum("qhd,khd->hqk", q.float(), k) * layer.scale
-    if layer.softcap:
-        logits = layer.softcap * torch.tanh(logits / layer.softcap)
     keys = torch.arange(row.kv_len, device=q.device)
-    behind = keys[row.kv_len - row.q_len :, None] - keys
-    if layer.alibi:
-        logits -= logits.new_tensor(layer.alibi)[:, None, None] * behind.abs()
-    if mask is not None:
-        logits.masked_fill_(~mask[:, : row.kv_len], -torch.inf)
-    if layer.causal and mask is None:
-        logits.masked_fill_(behind < 0, -torch.inf)
-    if layer.window and mask is None:
-        logits.masked_fill_(behind >= layer.window, -torch.inf)
-    if layer.sinks:
-        sinks = logits.new_tensor(layer.sinks)[:, None, None].expand(-1, row.q_len, 1)
-        logits = torch.cat([logits, sinks], -1)
-    return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., : row.kv_len], v)
+    queries = keys[row.kv_len - row.q_len :, None]
+    seen = visible(layer, queries, keys, row.kv_len) if mask is None else mask[:, : row.kv_len]
+    logits = modify_logits(layer, logits, queries, keys).masked_fill_(~seen, -torch.inf)
+    weights = (logits - log_sum_exp(layer, logits)).exp() if layer.sinks else logits.softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, v)

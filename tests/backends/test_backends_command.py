@@ -7,7 +7,9 @@ from pagefuzz._cli.backend_tables import _FIELDS_IN_TABLES, backends_text
 from pagefuzz._cli.main import main
 from pagefuzz._worker.messages import BackendInfo, Unavailable
 from pagefuzz.backends._registry import load, registered
+from pagefuzz.scenario._features import FEATURES
 
+SWITCHES = [each.switch for each in FEATURES if getattr(Supports(), each.switch) is False]
 KERNELS = """
 import pagefuzz
 
@@ -90,7 +92,7 @@ def test_every_backend_is_listed_and_broken_ones_spoil_nothing(acme, capsys):
     assert "TRITON_INTERPRET=1" in status["vllm-triton"]
 
     assert list(features) == [name for name in status if status[name].startswith("yes")]
-    assert features["acme"] == "- yes - - - - - - -"
+    assert features["acme"] == "- yes" + " -" * (len(SWITCHES) + 1)
     assert features["tiled"].startswith("yes yes yes yes yes")
     assert "192/128" in printed["unequal"]["tiled"]
     assert "acme" not in printed["unequal"]
@@ -128,7 +130,7 @@ def test_narrow_declarations_are_all_shown_within_100_columns():
 
 
 def test_every_feature_fits_on_one_line_a_backend():
-    switches = ("graphs", "window", "non_causal", "softcap", "sinks", "alibi", "shared_cache")
+    switches = ["graphs", *SWITCHES]
     everything = Supports(
         **dict.fromkeys(switches, True),
         masks=["tree", "custom"],
@@ -139,7 +141,10 @@ def test_every_feature_fits_on_one_line_a_backend():
     text = backends_text({name: loaded(everything), "mla": loaded(latent)})
     printed = tables(text)
 
-    assert printed["graphs"] == {name: "yes " * 7 + "any both", "mla": "- " * 7 + "tree -"}
+    assert printed["graphs"] == {
+        name: "yes " * len(switches) + "any any",
+        "mla": "- " * len(switches) + "tree -",
+    }
     assert len(text.split("\n\n")[1].splitlines()) == 4
     assert printed["unequal"] == {"mla": "- 576/512"}
     assert printed["dtypes"]["mla"] == "fp16, bf16 - any any any"

@@ -85,6 +85,7 @@ def test_a_search_under_its_floor_is_inconclusive_in_every_output(pagefuzz, tmp_
     assert (status, results()["exit"], backend["status"]) == (2, 2, "inconclusive")
     assert f"{SPEC} on cpu: inconclusive" in output
     assert "<h1>pagefuzz: 1 inconclusive</h1>" in page
+    assert {"covered", "refused", "steered", "excused", "dropped", "opt_in_made"} < backend.keys()
     assert "windows, " in backend["not_tested"]
     assert f"not tested: {backend['not_tested']}\n" in output
     assert f"not tested: {backend['not_tested']}<" in html.unescape(page)

@@ -34,7 +34,7 @@ def test_findings_come_first_with_what_they_need_and_their_commands():
 
 
 def test_each_backend_says_what_was_covered_and_what_was_not():
-    busy = replace(CLEAN, refused={"too wide": 3}, steered={"bug-7": 2}, notes=["no fp16"])
+    busy = replace(CLEAN, refused={"too wide": 3}, avoided={"bug-7": 2}, notes=["no fp16"])
     broken = BackendReport(backend="mine", error="ImportError: no kernel")
     body = body_of(busy, SKIPPED, broken)
     tallies = [[text_of(cell) for cell in each.iter("td")] for each in having(body, "tally")]
@@ -68,7 +68,7 @@ def test_text_from_adapters_and_fixtures_stays_text():
     report = report_of(replace(CASE, knobs={text: 1}), failure, text, "\udcff\x1b", needs=(text,))
     tally = {text: 1}
     report = replace(report, version=text, device=text, error=text, notes=[text], scenarios=1)
-    report = replace(report, covered=tally, refused=tally, steered=tally)
+    report = replace(report, covered=tally, refused=tally, avoided=tally)
     report.findings[0].advice = text
     body = body_of(report, BackendReport(backend=text, skipped=text))
     assert not {"script", "img"} & {each.tag for each in body.iter()}

@@ -69,7 +69,7 @@ def test_a_crash_is_avoided_only_where_a_restart_is_slow():
 def test_the_steps_of_a_known_wrong_answer_run_and_it_is_excused():
     report = search(WIDE_WINDOW, ledger=windows(), examples=30)
     assert not report.findings
-    assert not report.steered
+    assert not report.avoided
     assert report.excused["windows"] > 3
     assert not list(Path().glob("regressions/*"))
 

@@ -21,7 +21,7 @@ def test_a_flaw_that_is_taken_in_silence_is_one_shrunk_finding_and_a_crash_is_no
 def test_a_known_flaw_is_left_out_and_its_scenario_still_runs():
     ledger = [known("takes-int64", "flaw = int64_table", checks=("invalid",))]
     report = search(WRONG_ON_INT64, ledger=ledger, examples=9, checks=["invalid"])
-    assert (report.findings, report.steered, report.scenarios) == ([], {"takes-int64": 2}, 9)
+    assert (report.findings, report.avoided, report.scenarios) == ([], {"takes-int64": 2}, 9)
 
 
 def test_bits_that_depend_on_the_batch_are_one_finding():

@@ -4,6 +4,7 @@ import math
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from io import StringIO
 
 from rich.console import Console
@@ -12,8 +13,10 @@ from rich.text import Text
 
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._report.text import printable
+from pagefuzz._search.coverage import missing_kinds
 from pagefuzz._worker.messages import BackendInfo, Unavailable
 from pagefuzz.scenario import Supports
+from pagefuzz.scenario._features import FEATURES, Feature
 
 Loading = BackendInfo | Unavailable | UsageError | ToolError
 
@@ -47,13 +50,11 @@ def _pairs(pairs: Iterable[tuple[int, int]]) -> str:
     return _listed(f"{k}/{v}" for k, v in pairs)
 
 
-def _masks(supports: Supports) -> str:
-    """A tree is one kind of custom mask."""
-    return "any" if "custom" in supports.masks else _listed(supports.masks)
-
-
-def _fp8(supports: Supports) -> str:
-    return "both" if len(supports.cache_dtypes) > 1 else _listed(supports.cache_dtypes)
+def _taken(feature: Feature, supports: Supports) -> str:
+    declared = getattr(supports, feature.switch)
+    if not feature.kinds:
+        return _yes(declared)
+    return "any" if declared and not missing_kinds(feature, supports) else _listed(declared)
 
 
 def _queries(supports: Supports) -> str:
@@ -69,17 +70,18 @@ def _padding(supports: Supports) -> str:
     return "all" if takes_all else _listed(kinds)
 
 
+# Those that are on or off, then those with kinds. A feature that lists sizes has a table below.
+_FEATURES = [
+    *(each for each in FEATURES if getattr(Supports(), each.switch) is False),
+    *(each for each in FEATURES if each.kinds),
+]
 _TABLES: list[dict[str, Callable[[Supports], str]]] = [
     {
         "graphs": lambda supports: _yes(supports.graphs),
-        "window": lambda supports: _yes(supports.window),
-        "non-\ncausal": lambda supports: _yes(supports.non_causal),
-        "soft\ncap": lambda supports: _yes(supports.softcap),
-        "sinks": lambda supports: _yes(supports.sinks),
-        "ALiBi": lambda supports: _yes(supports.alibi),
-        "shared\ncache": lambda supports: _yes(supports.shared_cache),
-        "masks": _masks,
-        "FP8\ncache": _fp8,
+        **{
+            each.plural.replace(" ", "\n").replace("-", "-\n"): partial(_taken, each)
+            for each in _FEATURES
+        },
     },
     {
         "unequal QK/V sizes": lambda supports: _pairs(supports.head_dim_pairs),
@@ -96,8 +98,8 @@ _TABLES: list[dict[str, Callable[[Supports], str]]] = [
 ]
 # Every other field of `Supports` is listed where it differs from its default.
 _FIELDS_IN_TABLES = {
-    *("devices", "graphs", "window", "non_causal", "softcap", "sinks", "head_dim_pairs"),
-    *("alibi", "shared_cache", "masks", "cache_dtypes", "latent_dims"),
+    *(each.switch for each in _FEATURES),
+    *("devices", "graphs", "head_dim_pairs", "latent_dims"),
     *("dtypes", "head_dims", "page_sizes", "groups", "max_q_len", "uniform_q_len"),
     *("padding", "padding_tokens", "tolerates"),
 }
@@ -151,7 +153,8 @@ def table_text(headers: Sequence[str], rows: Iterable[Sequence[str]], unbroken: 
     """The first `unbroken` columns are never wrapped."""
     columns = [Column(header, no_wrap=True, max_width=40) for header in headers[:unbroken]]
     columns += [Column(header, overflow="fold") for header in headers[unbroken:]]
-    table = Table(*columns, box=None, pad_edge=False)
+    # Many columns are of single words, and must fit a line.
+    table = Table(*columns, box=None, pad_edge=False, collapse_padding=len(columns) > 8)
     for cells in rows:
         table.add_row(*(Text(printable(cell)) for cell in cells))
     text, width = StringIO(), shutil.get_terminal_size((_WIDTH, 0)).columns

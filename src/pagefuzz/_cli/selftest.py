@@ -13,7 +13,7 @@ from pagefuzz._report.files import write_json
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import inventory
 from pagefuzz._selftest.planted._catalog import Planted
-from pagefuzz._selftest.results import Outcome, Totals
+from pagefuzz._selftest.results import Measured, Totals
 from pagefuzz._selftest.table import Table, totals_text
 from pagefuzz._spelling import did_you_mean
 from pagefuzz._store.files import require_writable_file
@@ -30,7 +30,7 @@ def run(arguments: Namespace) -> Exit:
         raise UsageError("--device cuda: torch sees no CUDA GPU on this machine")
     chosen = _chosen(everything, arguments.only)
     seeds = list(dict.fromkeys(arguments.seed or [_DEFAULT_SEED]))
-    outcomes, table = list[Outcome](), Table(chosen)
+    outcomes, table = list[Measured](), Table(chosen)
     early_end: Exit | None = None
     with Progress() as progress, tempfile.TemporaryDirectory() as folder:
         bench = Bench(
@@ -45,7 +45,7 @@ def run(arguments: Namespace) -> Exit:
 
         try:
             for planted in chosen:
-                outcome = Outcome(backend=planted, skipped=bench.why_skipped(planted))
+                outcome = Measured(backend=planted, skipped=bench.why_skipped(planted))
                 if not outcome.skipped:
                     outcome.searches = [
                         bench.search(planted, seed, partial(show, planted)) for seed in seeds

@@ -88,9 +88,10 @@ class Outcomes:
 
     def _floor(self, total: BackendReport) -> int:
         """Each test must reach its own, so one's surplus does not make up for another's lack."""
-        parts = (each for each in self.searches.values() if each.backend == total.backend)
+        ran = (each for each in self.searches.values() if not each.skipped)
+        parts = [each for each in ran if each.backend == total.backend]
         lack = sum(max(0, each.min_scenarios - each.scenarios) for each in parts)
-        return total.scenarios + lack if lack else total.min_scenarios
+        return total.scenarios + lack if lack else sum(each.min_scenarios for each in parts)
 
     def _shown(self, finding: Finding) -> Finding:
         return replace(finding, path=str(from_root(Path(finding.path), self._config)))

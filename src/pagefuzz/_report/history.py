@@ -5,6 +5,7 @@ from itertools import groupby
 
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Data, Layer, Pool, Row, Scenario, Step
+from pagefuzz.scenario._features import Feature, features_of
 from pagefuzz.scenario._geometry import mask_kind
 from pagefuzz.scenario._types import EVICTED
 
@@ -41,20 +42,22 @@ def describe_layer(layer: Layer, pools: int) -> str:
         f"{layer.q_heads} q / {layer.kv_heads} kv heads",
         f"head size {layer.head_dim}" + f"/{layer.v_head_dim}" * bool(layer.v_head_dim),
         layer.scale != layer.head_dim**-0.5 and f"scale {layer.scale:.4g}",
-        layer.window and f"window {layer.window}",
-        not layer.causal and "non-causal",
-        layer.softcap and f"soft cap {layer.softcap:g}",
-        layer.sinks and "sinks",
-        layer.alibi and "ALiBi",
-        layer.latent and "latent cache",
-        layer.cache_dtype and f"{layer.cache_dtype} cache",
+        *(_describe_feature(feature, layer) for feature in features_of(layer)),
         (layer.k_scale, layer.v_scale) != (1, 1)
         and f"K scale {layer.k_scale:g}, V scale {layer.v_scale:g}"
         + " (both unused)" * (not layer.cache_dtype),
-        layer.shares_cache is not None and f"reads the cache of layer {layer.shares_cache}",
         pools > 1 and f"pool {layer.pool}",
     ]
     return f"layer {layer.id}: {', '.join(str(part) for part in parts if part)}"
+
+
+def _describe_feature(feature: Feature, layer: Layer) -> str:
+    name, value = feature.label.removeprefix("a "), getattr(layer, feature.field)
+    if feature.field == "shares_cache":
+        return f"reads the cache of layer {value}"
+    if feature.field == "cache_dtype":
+        return f"{value} cache"
+    return f"{name} {value:.7g}" if feature.fact_is_number else name
 
 
 def describe_mask(mask: tuple[str, ...]) -> str:

@@ -156,7 +156,7 @@ def tallies_of(report: BackendReport) -> dict[str, tuple[dict[str, int], int | N
     tallies = {
         "covered": (report.covered, None),
         "refused by the adapter": (report.refused, _MOST_REASONS),
-        "scenarios cut short to avoid known defects": (report.steered, None),
+        "scenarios cut short to avoid known defects": (report.avoided, None),
         "failures excused as known defects": (report.excused, None),
     }
     return {heading: each for heading, each in tallies.items() if each[0]}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Row, Scenario, Step, Supports
 from pagefuzz.scenario._facts import has_unlike_layers, shared_pages
-from pagefuzz.scenario._features import FEATURES
+from pagefuzz.scenario._features import FEATURES, Feature
 from pagefuzz.scenario._geometry import cached_layers, live_rows
 from pagefuzz.scenario._types import EVICTED
 
@@ -75,10 +75,14 @@ def undeclared(supports: Supports) -> Iterator[str]:
         "evicted pages": supports.window,
     }
     yield from (name for name, is_taken in taken.items() if not is_taken)
-    for feature in FEATURES:
-        # A tree is one kind of custom mask.
-        if feature.kinds and (kinds := getattr(supports, feature.switch)) and "custom" not in kinds:
-            yield from (f"{kind} {feature.plural}" for kind in feature.kinds if kind not in kinds)
+    for feature in (each for each in FEATURES if getattr(supports, each.switch)):
+        yield from (f"{kind} {feature.plural}" for kind in missing_kinds(feature, supports))
+
+
+def missing_kinds(feature: Feature, supports: Supports) -> list[str]:
+    declared = getattr(supports, feature.switch)
+    # A tree is one kind of custom mask.
+    return [kind for kind in feature.kinds if kind not in declared and "custom" not in declared]
 
 
 def never_judged(backend: BackendInfo) -> dict[str, str]:

@@ -39,7 +39,7 @@ class Counts(_Event, frozen=True, kw_only=True):
     covered: dict[str, int] = msgspec.field(default_factory=dict)
     refused: dict[str, int] = msgspec.field(default_factory=dict)
     # By known defect: scenarios that lost steps, and failures that were that defect.
-    steered: dict[str, int] = msgspec.field(default_factory=dict)
+    avoided: dict[str, int] = msgspec.field(default_factory=dict)
     excused: dict[str, int] = msgspec.field(default_factory=dict)
     # Opt-in checks that passed, by how each ended; and by check, how often it was made.
     opt_in: dict[str, int] = msgspec.field(default_factory=dict)

@@ -26,12 +26,12 @@ from pagefuzz.backends._registry import is_registered
 
 def run_job(job: Job, ledger: Ledger, on_event: Callable[[Event], None]) -> None:
     """However it ends, even by an interrupt, every finding has been in an event."""
+    on_event(Counts(min_scenarios=job.min_scenarios))
     on_event(Busy("starting"))
     try:
         _reject_misspelt_table(job)
         with Worker(job.target, job.settings.timeout) as worker:
             search = Search(worker, job, ledger, lambda activity: on_event(Busy(activity)))
-            on_event(Counts(min_scenarios=job.min_scenarios))
             try:
                 for event in search:
                     on_event(event)
@@ -141,6 +141,9 @@ def run_jobs(
                 return True
         return False
     finally:
+        # A backend is not clean on part of its floor.
+        for job in waiting:
+            record(job, Counts(min_scenarios=job.min_scenarios))
         try:
             for _, process in running.values():
                 process.terminate()

@@ -83,12 +83,15 @@ class BackendReport(Counts, frozen=True, kw_only=True):
         gaps = {what: why for what, why in gaps.items() if what not in self.covered}
         if not self.lse_calls:
             gaps["the LSE"] = "none was judged"
-        gaps |= {f"steps that meet {name}": "known defects" for name in self.steered}
+        gaps |= {f"steps that meet {name}": "known defects" for name in self.avoided}
         return gaps_text(gaps)
 
     def as_json(self) -> dict[str, Any]:
         verdict = {"backend": self.backend, "status": self.status, "not_tested": self.not_tested()}
-        return verdict | {k: v for k, v in asdict(self).items() if k != "out_of_reach"}
+        fields = asdict(self)
+        del fields["out_of_reach"]
+        fields["steered"] = fields.pop("avoided")
+        return verdict | fields
 
     def _unchecked(self) -> tuple[int, str]:
         causes = {

@@ -233,7 +233,7 @@ class Search:
         self._avoided += avoided
         self._excused += excused
         return replace(
-            counts, seconds=self._seconds(), steered=dict(avoided), excused=dict(excused)
+            counts, seconds=self._seconds(), avoided=dict(avoided), excused=dict(excused)
         )
 
     def _check_conventions(self) -> Generator[Event, None, bool]:

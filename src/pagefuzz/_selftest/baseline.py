@@ -19,6 +19,7 @@ from pagefuzz.backends._registry import load
 from pagefuzz.oracle import paged_attention
 from pagefuzz.oracle._quantization import quantized
 from pagefuzz.scenario import Scenario
+from pagefuzz.scenario._features import options_of
 from pagefuzz.scenario._geometry import cache_scales
 from pagefuzz.scenario._supports import refusal
 
@@ -122,11 +123,7 @@ class _Case:
             kv_lens,
             q_indptr,
             layer.scale,
-            window=layer.window,
-            causal=layer.causal,
-            softcap=layer.softcap,
-            sinks=layer.sinks,
-            alibi=layer.alibi,
+            **options_of(layer),
             mask=None if mask is None else mask.cpu(),
             k_scale=k_scale,
             v_scale=v_scale,

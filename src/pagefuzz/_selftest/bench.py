@@ -10,7 +10,7 @@ from pagefuzz._search.jobs import run_job
 from pagefuzz._search.report import BackendReport
 from pagefuzz._selftest.children import run_baseline
 from pagefuzz._selftest.planted._catalog import Planted
-from pagefuzz._selftest.results import Catch, GridRun, Search
+from pagefuzz._selftest.results import Catch, GridRun, SeedRun
 from pagefuzz._settings import DEFAULT_TIMEOUT, Settings
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._worker.messages import Target
@@ -37,7 +37,7 @@ class Bench:
 
     def search(
         self, planted: Planted, seed: int, on_progress: Callable[[str], None] = lambda _: None
-    ) -> Search:
+    ) -> SeedRun:
         """A fault has `seconds`, or `examples` if that is None; a correct backend `examples`."""
         seconds = self.seconds if planted.family else None
         settings = Settings(
@@ -60,7 +60,7 @@ class Bench:
         target = Target(planted.name, _device(planted))
         run_job(Job(target=target, settings=settings), Ledger(), tell)
         finding = next(iter(report.findings), None)
-        return Search(
+        return SeedRun(
             seed=seed,
             seconds=finding.found_after_seconds if finding else report.seconds,
             scenarios=finding.found_after_scenarios if finding else report.scenarios,

@@ -5,13 +5,14 @@ Each is one eager step of equally long rows, with pages in order.
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Scenario, Step, Supports
+from pagefuzz.scenario._features import OPTIONS, Feature
 from pagefuzz.scenario._simple import one_step, plain_layer
-from pagefuzz.scenario._types import DType
+from pagefuzz.scenario._types import CacheDType, DType
 
 _ROWS = 2
 # (q_len, kv_len): decode, verify, a whole prompt, and chunks of one.
@@ -21,25 +22,26 @@ _GROUPS = (1, 4)
 _KV_HEADS = 2
 _HEAD_DIMS = (64, 128)
 _DTYPES: tuple[DType, ...] = ("float16", "bfloat16")
-_OPTIONS: tuple[dict[str, Any], ...] = (
-    {"causal": False},
-    {"window": 33},
-    {"softcap": 30.0},
-    {"sinks": (0.5, -1.0, 2.0, 1.0)},
+_PLAIN = plain_layer(128, 2, _KV_HEADS)
+_ODD_SHAPES: tuple[dict[str, Any], ...] = (
     {"scale": 0.05},
     {"head_dim": 192, "v_head_dim": 128, "scale": 192**-0.5},
 )
-_OPERANDS: tuple[dict[str, Any], ...] = (
-    {"alibi": (0.25, 0.0625, 0.015625, 0.00390625)},
-    {"cache_dtype": "float8_e4m3fn", "k_scale": 0.5, "v_scale": 0.5},
-    {"cache_dtype": "float8_e5m2", "k_scale": 0.5, "v_scale": 0.5},
+_CACHES: tuple[dict[str, Any], ...] = (
+    *({"cache_dtype": dtype, "k_scale": 0.5, "v_scale": 0.5} for dtype in get_args(CacheDType)),
     {"q_heads": 16, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True}
     | {"scale": 192**-0.5},
 )
 
 
 def grid() -> list[Scenario]:
-    return [*_shapes(), *_options(), *_operands()]
+    return [*_shapes(), *_options(), *_caches_and_masks()]
+
+
+def _example(option: Feature) -> Any:
+    """The table's last, which is of a size that servers use. Per head, no two are alike."""
+    value = option.examples[-1]
+    return tuple(value / 2**head for head in range(_PLAIN.q_heads)) if option.per_head else value
 
 
 def _shapes() -> Iterator[Scenario]:
@@ -52,17 +54,18 @@ def _shapes() -> Iterator[Scenario]:
 
 def _options() -> Iterator[Scenario]:
     """One at a time, as such tests have a function for each."""
-    for lengths, size, options in product(_LENGTHS, _PAGE_SIZES[:2], (*_OPTIONS, {})):
-        layer = replace(plain_layer(128, 2, _KV_HEADS), **options)
+    changes = [*({each.field: _example(each)} for each in OPTIONS), *_ODD_SHAPES, {}]
+    for lengths, size, options in product(_LENGTHS, _PAGE_SIZES[:2], changes):
+        layer = replace(_PLAIN, **options)
         supports = Supports(layouts=["NHD" if options else "HND"])
         yield one_step(supports, [lengths] * _ROWS, layer=layer, dtype="bfloat16", page_size=size)
 
 
-def _operands() -> Iterator[Scenario]:
-    """ALiBi, FP8 and latent caches, then a binary tree of drafts."""
+def _caches_and_masks() -> Iterator[Scenario]:
+    """FP8 and latent caches, then a binary tree of drafts."""
     shorter = [lengths for lengths in _LENGTHS if lengths[1] <= 2048]
-    for lengths, options in product(shorter, (*_OPERANDS, {})):
-        layer = replace(plain_layer(128, 2, _KV_HEADS), **options)
+    for lengths, options in product(shorter, (*_CACHES, {})):
+        layer = replace(_PLAIN, **options)
         scenario = one_step(Supports(), [lengths] * _ROWS, layer=layer, dtype="bfloat16")
         if options:
             yield scenario

@@ -75,7 +75,7 @@ def _judged(diagnosis: Diagnosis | None, planted: Planted) -> Literal["right", "
     return "right" if diagnosis.kind in planted.kinds else "wrong"
 
 
-class Search(msgspec.Struct, kw_only=True):
+class SeedRun(msgspec.Struct, kw_only=True):
     """One seed. Time and scenarios run until the first failure, if there was one."""
 
     seed: int
@@ -93,10 +93,10 @@ class GridRun(msgspec.Struct, kw_only=True):
     failure: str | None = None
 
 
-class Outcome(msgspec.Struct, kw_only=True):
+class Measured(msgspec.Struct, kw_only=True):
     backend: Planted
     skipped: str | None = None
-    searches: list[Search] = []
+    searches: list[SeedRun] = []
     baseline: GridRun | None = None
 
 
@@ -121,18 +121,18 @@ class Totals(msgspec.Struct, kw_only=True):
     alarms: int
 
     @classmethod
-    def of(cls, outcomes: Sequence[Outcome]) -> Self:
+    def of(cls, outcomes: Sequence[Measured]) -> Self:
         ran = [outcome for outcome in outcomes if outcome.searches]
         faults = [outcome for outcome in ran if outcome.backend.family]
-        hunts = [search for outcome in faults for search in outcome.searches]
-        controls = [s for outcome in ran if not outcome.backend.family for s in outcome.searches]
-        catches = [search.catch for search in hunts if search.catch]
-        seconds = [search.seconds for search in hunts if search.catch]
+        on_faults = [search for outcome in faults for search in outcome.searches]
+        on_correct = [s for outcome in ran if not outcome.backend.family for s in outcome.searches]
+        catches = [search.catch for search in on_faults if search.catch]
+        seconds = [search.seconds for search in on_faults if search.catch]
         return cls(
             faults=len(faults),
             skipped=sum(bool(outcome.skipped) for outcome in outcomes),
-            errors=sum(bool(search.error) for search in (*hunts, *controls)),
-            searches=len(hunts),
+            errors=sum(bool(search.error) for search in (*on_faults, *on_correct)),
+            searches=len(on_faults),
             found=len(catches),
             median_seconds=_median(seconds),
             worst_seconds=max(seconds, default=None),
@@ -143,8 +143,8 @@ class Totals(msgspec.Struct, kw_only=True):
             diagnoses_wrong=sum(catch.diagnosis == "wrong" for catch in catches),
             baseline_found=sum(bool(each.baseline and each.baseline.failure) for each in faults),
             correct_backends=len(ran) - len(faults),
-            correct_scenarios=sum(search.scenarios for search in controls),
-            alarms=sum(search.catch is not None for search in controls),
+            correct_scenarios=sum(search.scenarios for search in on_correct),
+            alarms=sum(search.catch is not None for search in on_correct),
         )
 
     @property

@@ -5,7 +5,7 @@ from textwrap import indent
 
 from pagefuzz._report.text import plural, printable
 from pagefuzz._selftest.planted._catalog import Planted
-from pagefuzz._selftest.results import Outcome, Search, Totals
+from pagefuzz._selftest.results import Measured, SeedRun, Totals
 from pagefuzz.backends._registry import PLANTED_PREFIX
 
 _FAULT_COLUMNS = (
@@ -33,10 +33,10 @@ class Table:
         self._width = 2 + max(len(_short(each)) for each in backends)
         self._section: tuple[Sequence[str], str] | None = None
 
-    def text(self, outcome: Outcome) -> str:
+    def text(self, outcome: Measured) -> str:
         return printable("\n".join(self._lines(outcome)))
 
-    def _lines(self, outcome: Outcome) -> Iterator[str]:
+    def _lines(self, outcome: Measured) -> Iterator[str]:
         planted = outcome.backend
         columns = _FAULT_COLUMNS if planted.family else _CORRECT_COLUMNS
         section = (columns, planted.family or "correct backends")
@@ -57,7 +57,7 @@ class Table:
         return "  ".join([f"{name:<{self._width}}", *aligned])
 
 
-def _cells(planted: Planted, search: Search) -> list[object]:
+def _cells(planted: Planted, search: SeedRun) -> list[object]:
     catch, words = search.catch, ("MISSED", "found") if planted.family else ("clean", "ALARM")
     result = "ERROR" if search.error else words[catch is not None]
     cells: list[object] = [search.seed, result, f"{search.seconds:.1f}", search.scenarios]
@@ -70,14 +70,14 @@ def _cells(planted: Planted, search: Search) -> list[object]:
     return [*cells, size.steps, size.rows, size.q_len, size.kv_len, threshold, diagnosis]
 
 
-def _baseline(outcome: Outcome) -> str:
+def _baseline(outcome: Measured) -> str:
     if outcome.baseline is None:
         return "-"
     words = ("missed", "found") if outcome.backend.family else ("clean", "alarm")
     return words[bool(outcome.baseline.failure)]
 
 
-def _remark(planted: Planted, search: Search) -> str | None:
+def _remark(planted: Planted, search: SeedRun) -> str | None:
     """What a reader needs to follow up a line that fails the self-test."""
     catch = search.catch
     if search.error:

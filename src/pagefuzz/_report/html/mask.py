@@ -3,6 +3,7 @@
 from pagefuzz._report.html.markup import Html, tag
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario
+from pagefuzz.scenario._features import MAX_CONTEXT, features_of
 from pagefuzz.scenario._geometry import layer_by_id
 
 _MOST_QUERIES, _MOST_KEYS = 17, 40
@@ -28,13 +29,15 @@ def mask_grid(scenario: Scenario, failure: Failure) -> Html | None:
         return tag("tr", tag("th" + ".marked" * (at == query), at), cells)
 
     is_cut = (queries, keys) != (all_queries, all_keys)
-    has_window = failure.layer is not None and layer_by_id(scenario, failure.layer).window
+    features = () if failure.layer is None else features_of(layer_by_id(scenario, failure.layer))
+    # Those measured in keys, such as a window.
+    spans = [each.noun for each in features if each.limits == (1, MAX_CONTEXT)]
     caption = (
         f"Row {index}: a line for each query's position, and a column for each key "
         f"from {keys[0]:,} to {keys[-1]:,}. A filled cell is seen."
         + " This is only a part of the mask." * is_cut
         + " Earlier keys are all seen." * (not is_cut and keys[0] > 0)
-        + " The layer's window applies on top." * bool(has_window)
+        + "".join(f" The layer's {noun} applies on top." for noun in spans)
         + " The worst query is marked." * (query in queries)
     )
     grid = tag("table.mask", map(line, queries))
