@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import torch
 from fake_library import kernels
 
 import pagefuzz
@@ -39,3 +40,70 @@ class Engine(Tiled):
         if kernels.has("no slopes") and layer.alibi:
             self.slopes[layer.id].zero_()
         return kernels.finish(q, self.cache[layer.id].k, *super().attend(layer, q, out))
+
+
+@pagefuzz.supports(devices=["cpu"], padding=[])
+def two_outputs(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, out):
+    arguments = q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, None
+    result, _ = kernels.paged_attention(*arguments, torch.empty_like(out))
+    out.copy_(-result if kernels.has("wrong out") else result)
+    return result
+
+
+class SpareOut(Engine):
+    """It need not touch `out`, since it returns another tensor."""
+
+    def attend(self, layer, q, out):
+        result, _ = super().attend(layer, q, torch.empty_like(out))
+        if kernels.has("wrong out"):
+            out.copy_(-result)
+        return result
+
+
+class ClearsTail(Engine):
+    supports = dataclasses.replace(Engine.supports, clears_tail=True, graphs=False)
+
+    def write(self, layer, k, v):
+        super().write(layer, k, v)
+        cache = self.cache[layer.id].k
+        for row in self.batch.rows:
+            used = (row.kv_len - 1) % cache.shape[1] + 1
+            cache[row.pages[layer.pool][-1], used - kernels.has("clears a token") :] = 0
+
+
+class Follower(Engine):
+    """It keeps its own list of requests."""
+
+    def plan(self, batch):
+        known = set() if batch.is_capture else getattr(self, "known", set())
+        self.known = known - set(() if kernels.has("never leave") else batch.left)
+        self.known |= set(batch.arrived)
+        if self.known != {row.request for row in batch.rows if not row.is_padding}:
+            raise LookupError("lost track")
+        if batch.is_capture != all(row.is_padding for row in batch.rows):
+            raise ValueError("is_capture is wrong")
+        super().plan(batch)
+
+
+class Stacked:
+    """K and V in one tensor."""
+
+    def __init__(self, model, layer):
+        pool = model.pools[layer.pool]
+        shape = (pool.pages, 2, pool.page_size, layer.kv_heads, layer.head_dim)
+        self.memory = torch.zeros(shape, dtype=model.dtype)
+
+    def load(self, pages, slots, k, v):
+        self.memory[pages, 0, slots], self.memory[pages, 1, slots] = k, v
+
+    def read(self):
+        return self.memory.unbind(1)
+
+
+class Owner(Engine):
+    @staticmethod
+    def allocate_caches(model):
+        return {layer.id: Stacked(model, layer) for layer in model.layers if layer.kv_heads}
+
+    def __init__(self, model, cache, limits):
+        super().__init__(model, {id: pagefuzz.KVCache(*cache[id].read()) for id in cache}, limits)

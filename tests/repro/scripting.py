@@ -9,8 +9,7 @@ import torch
 from building import eager, layer, pool, replay, row, scenario
 
 from pagefuzz._harness.run import run_scenario
-from pagefuzz._repro.needs import ATTEMPTS
-from pagefuzz._repro.order import Order
+from pagefuzz._repro.order import ATTEMPTS, Order
 from pagefuzz._repro.proof import Ending, shown_by
 from pagefuzz._repro.script import Writer
 from pagefuzz._store.fixture import Fixture

@@ -17,7 +17,7 @@ from scripting import (
     writer_for,
 )
 
-from pagefuzz._repro.needs import ATTEMPTS
+from pagefuzz._repro.order import ATTEMPTS
 from pagefuzz._repro.proof import run_script, shown_by
 from pagefuzz._store.fixture import Recurrence
 from pagefuzz._verdict import Diagnosis, Failure
@@ -74,7 +74,7 @@ def test_one_key_in_thousands_needs_only_a_short_script(monkeypatch):
     writer = writer_for(FUNCTION, LONG)
     script = assert_fails_until_fixed(writer, monkeypatch)
     assert script.text.count("\n") < 100
-    assert "kv_lens=[4097], page_table=[[*range(1, 258)]]" in script.text
+    assert "kv_lens=[4097], page_tables=[[[*range(1, 258)]]]" in script.text
 
 
 def test_the_diagnosed_key_is_aimed_at_even_if_the_fixture_barely_weighs_it(monkeypatch):

@@ -6,7 +6,7 @@ from textwrap import dedent
 import pytest
 from scripting import ONE_CALL, execute, writer_for
 
-from pagefuzz._repro.needs import ATTEMPTS
+from pagefuzz._repro.order import ATTEMPTS
 from pagefuzz._verdict import Diagnosis, Failure
 
 FAILURE = Failure(check="error", message="LookupError")
@@ -162,3 +162,33 @@ def test_text_from_a_fixture_stays_text(script_of):
     exec(script.text.replace("torch.set_deterministic_debug_mode", "str"), scope)
     assert scope["FOUND"][-1] == text
     assert "\x1b" not in script.text
+
+
+BRANCHING = """
+    from msgspec.structs import replace
+    def windowed(): return "window"
+    class Mine:
+        def __init__(self, model, cache, limits): ...
+        def plan(self, batch): ...
+        def attend(self, layer, q, out):
+            {first}
+            if layer.window:
+                raise LookupError(windowed())
+            raise LookupError("none")
+"""
+
+
+def test_an_adapter_loses_the_branches_that_the_case_cannot_take(script_of):
+    script = script_of("Mine", mine=BRANCHING.format(first="pass"))
+    assert raised_by(script) == "LookupError: none"
+    assert "window" not in script.text.partition("# The code under test")[2]
+
+
+@pytest.mark.parametrize(
+    "first",
+    ["layer = type('Theirs', (), {'window': 2})", "if q is not None: return self.again(layer)"],
+)
+def test_a_layer_that_the_adapter_made_keeps_its_branches(first, script_of):
+    again = "        def again(self, x): self.attend(replace(x, window=2), None, None)\n"
+    text = BRANCHING.format(first=first) + again * ("again" in first)
+    assert raised_by(script_of("Mine", mine=text)) == "LookupError: window"

@@ -1,21 +1,39 @@
 """The driver never fails by itself, and its reference is the oracle's."""
 
+import dataclasses
+import sys
+
 import pytest
 import torch
-from building import layer
+from building import eager, layer, row, scenario
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from sampling import is_small, sample, seeded
-from scripting import execute, writer_for
+from scripting import (
+    CLASS,
+    FUNCTION,
+    GRAPHS,
+    ONE_CALL,
+    STEPS,
+    assert_fails_until_fixed,
+    execute,
+    writer_for,
+)
 
-from pagefuzz._repro import checks
+from pagefuzz import oracle
 from pagefuzz._repro.literals import literal
-from pagefuzz._repro.needs import ATTEMPTS
-from pagefuzz._repro.template import rendered
+from pagefuzz._repro.order import ATTEMPTS
+from pagefuzz._repro.standalone import checks, driver
 from pagefuzz._verdict import Failure
+from pagefuzz.backends._function import CORE_ARGUMENTS
+from pagefuzz.backends._registry import load
 from pagefuzz.backends.tiled import Tiled
-from pagefuzz.oracle import reference
-from pagefuzz.oracle._bound import LSE_SLACK
+from pagefuzz.oracle._arguments import checked_call
+from pagefuzz.oracle._batched import evaluate
+from pagefuzz.scenario._features import OPTIONS
+
+CORE = ", ".join(CORE_ARGUMENTS)
 
 
 def test_a_correct_backend_passes_drawn_cases():
@@ -29,26 +47,63 @@ def test_a_correct_backend_passes_drawn_cases():
         assert execute(writer.script(attempt)).output == "", (check, attempt, case)
 
 
-@pytest.mark.parametrize("check", ["output", "lse"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(
-    "options", [{}, {"window": 3, "softcap": 2.0}, {"causal": False, "window": 5}]
+    ("spec", "case"), [(FUNCTION, ONE_CALL), (FUNCTION, STEPS), (CLASS, ONE_CALL), (CLASS, GRAPHS)]
 )
-def test_the_answer_and_the_bound_are_the_oracles(check, dtype, options):
-    flags = {check, "windows", "non_causal", "softcaps"}
-    values = {"logit_error": " + 0.001", "tanh_error": 0.002, "lse_slack": LSE_SLACK}
-    scope = {"torch": torch}
-    exec(rendered(checks.REFERENCE, flags, values | {"options": ""}), scope)
+@pytest.mark.parametrize("check", ["output", "lse", "cache", "inputs", "guards"])
+def test_the_driver_works_before_it_is_cut(check, spec, case, monkeypatch):
+    monkeypatch.setattr(torch, "set_deterministic_debug_mode", lambda mode: None)
+    (built,) = writer_for(spec, case, Failure(check=check, message="wrong")).cases(ATTEMPTS[2])
+    for each in (built, dataclasses.replace(built, is_one_call=case is ONE_CALL)):
+        if not (each.is_one_call and check in ("inputs", "guards")):
+            monkeypatch.delenv("DEFECT", raising=False)
+            driver.run(each, load(spec).source)
+            monkeypatch.setenv("DEFECT", check)
+            with pytest.raises(SystemExit, match=f"^FAILED {check}: "):
+                driver.run(each, load(spec).source)
+
+
+@pytest.mark.parametrize("check", ["output", "lse"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.field)
+def test_the_answer_and_the_bound_are_the_oracles(check, dtype, option):
+    value = (0.5, 0.25) if option.per_head else option.example(2)
+    errors = {"logit_error": 0.001, "tanh_error": 0.002}
+    case = scenario(eager(row(0, 4, 9, [1, 2, 3])), layers=[layer(**{option.field: value})])
+    writer = writer_for("tiled", replace(case, dtype=dtype), Failure(check=check, message=""))
+    built = dataclasses.replace(writer.cases(ATTEMPTS[0])[0], **errors)
     generator = torch.Generator().manual_seed(0)
-    q, k, v = (3 * torch.randn(n, 16, generator=generator).to(dtype) for n in (4, 9, 9))
-    ours = scope["reference"](layer(**options), q, k, v)
+    q, k, v = (
+        3 * torch.randn(*shape, 16, generator=generator).to(built.dtype)
+        for shape in ((4, 2), (9,), (9,))
+    )
+    ours = checks.reference(built, built.steps[0], built.layers[0], 1, slice(4), q, k, v)
 
     ints = (torch.tensor(each) for each in ([[0]], [9], [0, 4]))
-    tensors = (q[:, None], k[None, :, None], v[None, :, None])
-    oracle = reference(*tensors, *ints, 0.25, logit_error=0.001, tanh_error=0.002, **options)
-    theirs = (oracle.out, oracle.out_bound) if check == "output" else (oracle.lse, oracle.lse_bound)
+    caches = k[None, :, None], v[None, :, None]
+    exact = evaluate(checked_call(q, *caches, *ints, 0.25, **{option.field: value}), **errors)
+    theirs = (exact.out, exact.out_bound) if check == "output" else (exact.lse, exact.lse_bound)
     for actual, expected in zip(ours, theirs, strict=True):
-        torch.testing.assert_close(actual, expected.view(actual.shape), rtol=1e-9, atol=0)
+        torch.testing.assert_close(actual.flatten(), expected[:, 1].flatten(), rtol=1e-9, atol=0)
+
+
+@pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.field)
+def test_a_script_follows_each_option_in_the_table(option, tmp_path, monkeypatch):
+    """It fails while the function ignores the option, and names no option that is off."""
+    adapter, field = tmp_path / f"ignores_{option.field}.py", option.field
+    adapter.write_text(
+        "import os, definition\n"
+        f"def attention({CORE}, {field}):\n"
+        f"    options = {{}} if os.environ.get('DEFECT') else {{'{field}': {field}}}\n"
+        f"    return definition.paged_attention({CORE}, **options)[0].to(q.dtype)\n"
+    )
+    monkeypatch.setitem(sys.modules, "definition", oracle)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("DEFECT", "ignored")
+    case = scenario(eager(row(0, 4, 9, [1, 2, 3])), layers=[layer(**{field: option.example(2)})])
+    script = assert_fails_until_fixed(writer_for(f"{adapter}:attention", case), monkeypatch)
+    named = {each.field for each in OPTIONS if f"layer.{each.field}" in script.text}
+    assert named <= {field}
 
 
 RUNS = st.one_of(

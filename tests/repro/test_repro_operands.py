@@ -1,17 +1,13 @@
 """Scripts for FP8, latent and shared caches, ALiBi and masks."""
 
-import numpy as np
 import pytest
-import torch
 from building import eager, layer, replay, row, scenario
 from msgspec.structs import replace
 from sampling import WITH_OPERANDS, is_small, sample
 from scripting import ADAPTERS, CLASS, ONE_CALL, assert_fails_until_fixed, execute, writer_for
 
 from pagefuzz._data.masks import step_mask
-from pagefuzz._repro import operands
-from pagefuzz._repro.needs import ATTEMPTS
-from pagefuzz._repro.template import rendered
+from pagefuzz._repro.order import ATTEMPTS
 from pagefuzz._verdict import Failure
 
 DENSE = f"{ADAPTERS}:dense"
@@ -60,7 +56,7 @@ def test_a_function_is_not_given_the_scales_of_a_16_bit_cache(monkeypatch):
     case = replace(ONE_CALL, layers=(layer(k_scale=0.5, v_scale=4.0),))
     script = assert_fails_until_fixed(writer_for(DENSE, case), monkeypatch)
     assert "quantized" not in script.text
-    assert "mask_of" not in script.text
+    assert "masks" not in script.text
 
 
 def test_a_correct_backend_passes_drawn_cases():
@@ -81,11 +77,8 @@ def test_a_correct_backend_passes_drawn_cases():
 
 @pytest.mark.parametrize("options", [{}, {"window": 2}, {"causal": False, "window": 3}])
 def test_masks_are_the_harnesses(options):
-    scope = {"torch": torch, "DEVICE": "cpu", "accumulate": np.cumsum}
-    exec(rendered(operands.MASKS, {"windows", "non_causal", "padding"}, {}), scope)
     rows = case_with([layer()], False, (TREE, HOLES)).steps[0].rows
     step = replay(*rows, row(2, 3, 4, [1]), row(None, 1, 0, []), tokens=11)
-    ours = scope["mask_of"](
-        layer(**options), [3, 2, 3, 1], [7, 4, 4, 0], {0: TREE, 1: HOLES}, (11, 9)
-    )
-    assert ours.tolist() == step_mask(step, layer(**options), 9).tolist()
+    case = scenario(step, layers=[layer(**options)], spare_context=2)
+    (ours,) = writer_for(CLASS, case, Failure(check="output", message="")).cases(ATTEMPTS[0])
+    assert ours.steps[-1].masks[0] == step_mask(step, layer(**options), 9).tolist()

@@ -9,8 +9,8 @@ from building import layer
 from msgspec.structs import replace
 from scripting import GRAPHS, ONE_CALL, writer_for
 
-from pagefuzz._repro.needs import ATTEMPTS
-from pagefuzz._repro.scopes import bound_names, global_references
+from pagefuzz._repro.cutter.scopes import bound_names, references
+from pagefuzz._repro.order import ATTEMPTS
 from pagefuzz._verdict import Failure
 from pagefuzz.backends._registry import registered
 
@@ -31,7 +31,7 @@ def test_a_script_defines_every_name_that_it_uses(spec):
         writer = writer_for(spec, case, Failure(check="output", message="wrong"), device="cuda")
         text = writer.script(ATTEMPTS[0]).text
         tree = ast.parse(text)
-        used = {chain[0].id for chain in global_references(tree, ())}
+        used = {chain[0].id for chain in references(tree, ())}
         assert used - bound_names(tree.body) - set(dir(builtins)) == set()
         assert "Supports(" not in text
         assert ("torch.cuda.CUDAGraph()" in text) == (case is GRAPHS)

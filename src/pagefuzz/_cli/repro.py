@@ -1,6 +1,7 @@
 """`pagefuzz repro`"""
 
 import os
+import pickle
 import re
 import shlex
 import tempfile
@@ -8,7 +9,6 @@ from argparse import Namespace
 from pathlib import Path
 from textwrap import indent
 
-import msgspec
 from msgspec.structs import replace
 
 from pagefuzz._cli.cases import own_backend, print_model_notes
@@ -103,14 +103,13 @@ def _confirm(path: Path, fixture: Fixture, target: Target, timeout: float) -> Or
 
 def _candidates(order: Order) -> list[Script]:
     with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder, "exchange.json")
-        exchange.write_bytes(msgspec.json.encode(order))
+        exchange = Path(folder, "exchange.pickle")
+        # Not JSON, which cannot hold a path that is not UTF-8.
+        exchange.write_bytes(pickle.dumps(order))
         ending = run_python(["-m", "pagefuzz._repro.child", str(exchange)], _OWN_WORK_SECONDS)
         if ending.status != 0:
             raise ToolError(f"pagefuzz failed to write a script:\n{indent(ending.tail(), '  ')}")
-        answer: list[Script] | str = msgspec.json.decode(
-            exchange.read_bytes(), type=list[Script] | str
-        )
+        answer: list[Script] | str = pickle.loads(exchange.read_bytes())
     if isinstance(answer, str):
         raise UsageError(answer)
     return answer

@@ -4,46 +4,50 @@ import ast
 import inspect
 import re
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from pagefuzz._errors import UsageError
-from pagefuzz._repro import driver, one_call
-from pagefuzz._repro.extract import Extract
-from pagefuzz._repro.modules import INSTALLED
+from pagefuzz._repro.cutter.branches import Branches
+from pagefuzz._repro.cutter.extract import STAND_INS, Extract
+from pagefuzz._repro.cutter.modules import INSTALLED
+from pagefuzz._repro.cutter.scopes import Function, attributes_in
+from pagefuzz._repro.cutter.source import rewritten
 from pagefuzz.backends import _registry
 from pagefuzz.backends._function import read_signature
+from pagefuzz.backends._protocol import METHODS
+from pagefuzz.scenario import Layer
 
-_NAMING_FIELDS = {ast.Attribute: "attr", ast.keyword: "arg", ast.Constant: "value"}
+_RESERVED = dict.fromkeys([*STAND_INS.values(), "CASE", "EARLIER", "FOUND"], "the script's")
+_LAYERS = r"^((self\.)?model\.layers|attention_layers\(.*\))$"
+_HINT = r": (pagefuzz\.)?Layer$"
 
 
 class Adapter:
-    def __init__(self, spec: str) -> None:
+    def __init__(self, spec: str, layers: Sequence[Layer] = ()) -> None:
+        """With `layers`, it loses the branches that none of them takes."""
         backend = _registry.load(spec)
         self.spec, self.supports = spec, backend.supports
         source: Any = backend.source
-        self.source = source
-        self.is_class = inspect.isclass(self.source)
-        self.writes = self.is_class and hasattr(self.source, "write")
+        self.source, self.is_class = source, inspect.isclass(source)
+        self._copy(layers, keeps_supports=False)
+        keeps_supports = "supports" in attributes_in(self._code())
+        makes_layers = any(_made_layers(self._code()))
+        if keeps_supports or makes_layers:
+            self._copy(() if makes_layers else layers, keeps_supports)
         self.arguments = [] if self.is_class else read_signature(source)[1]
-        self._copy(keep_supports=False)
-        if "supports" in self._attributes():
-            self._copy(keep_supports=True)
         # The fields of layers, pools and batches that it may read.
-        self.reads = self._attributes() if self.is_class else set(self.arguments)
+        self.reads = attributes_in(self._code()) if self.is_class else set(self.arguments)
 
-    def _copy(self, keep_supports: bool) -> None:
+    def _copy(self, layers: Sequence[Layer], keeps_supports: bool) -> None:
         """Sets `expression`, which stands for the adapter in the script."""
         places = self._places()
-        taken: dict[str, object] = dict.fromkeys(driver.GLOBALS.split(), "the driver's")
-        taken |= {word: source.identity for word, source in driver.IMPORTS.items()}
-        # The driver calls the adapter from inside `run`, where a local name would hide it.
-        code = re.sub(r'#.*|%.*|".*?"|[.$]\w+', "", driver.RUN + one_call.RUN)
-        for _, name in places:
-            if (first := name.partition(".")[0]) in re.findall(r"\w+", code):
-                taken[first] = "the driver's"
-        self.extract = Extract(places[0][0], taken, keep_supports)
+        rules = [Branches([{"layer": each} for each in layers], _layer_is_ours)] * bool(layers)
+        self.extract = Extract(
+            places[0][0], _RESERVED, lambda text: rewritten(text, *rules), keeps_supports
+        )
         copies = []
         for module, name in places:
             first, dot, rest = name.partition(".")
@@ -67,11 +71,8 @@ class Adapter:
             raise UsageError(f"{self.spec} is made at run time, so its source cannot be copied")
         return [(sys.modules[part.__module__], part.__name__) for part in parts]
 
-    def _attributes(self) -> set[str]:
-        """Whatever the copied code may use as the name of an attribute."""
-        code = "\n".join(text for kept in self.extract.kept.values() for text in kept.values())
-        nodes = (node for node in ast.walk(ast.parse(code)) if type(node) in _NAMING_FIELDS)
-        return {str(getattr(node, _NAMING_FIELDS[type(node)])) for node in nodes}
+    def _code(self) -> str:
+        return "\n".join(text for kept in self.extract.kept.values() for text in kept.values())
 
     def python_path(self) -> list[str]:
         """Loading an adapter puts its folder or the current one on the path. A script must too,
@@ -82,9 +83,34 @@ class Adapter:
                 depth = module.__name__.count(".") + (file.stem == "__init__")
                 is_ours = module.__name__.partition(".")[0] == "pagefuzz"
                 folders.update(() if is_ours else file.parents[depth : depth + 1])
-        beside = Path(self.extract.adapter.__file__ or "").resolve().parent
+        beside = Path(self.extract.root.__file__ or "").resolve().parent
         local = {folder.resolve() for folder in folders} & {beside, Path.cwd().resolve()}
         return sorted(str(folder) for folder in local if folder.name not in INSTALLED)
+
+
+def _made_layers(code: str) -> Iterator[ast.keyword]:
+    """Where the adapter may make a layer unlike the case's. A script calls `Layer` `struct`."""
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Call) and re.search("(replace|struct)_*$", ast.unparse(node.func)):
+            yield from (k for k in node.keywords if k.arg in (None, *Layer.__struct_fields__))
+
+
+def _layer_is_ours(function: Function) -> bool:
+    """Whether `layer` is one of the case's layers throughout the function, and no engine's."""
+    nodes = list(ast.walk(function))
+    loops = [node for node in nodes if isinstance(node, ast.For | ast.comprehension)]
+    ours: list[ast.AST] = [e.target for e in loops if re.search(_LAYERS, ast.unparse(e.iter))]
+    arguments = [argument.arg for argument in function.args.args]
+    if arguments[1:] == list(METHODS.get(function.name, ())):
+        ours += function.args.args
+    ours += [n for n in nodes if isinstance(n, ast.arg) and re.search(_HINT, ast.unparse(n))]
+    bindings = [
+        node
+        for node in nodes
+        if (isinstance(node, ast.arg) and node.arg == "layer")
+        or (isinstance(node, ast.Name) and node.id == "layer" and isinstance(node.ctx, ast.Store))
+    ]
+    return bool(bindings) and all(binding in ours for binding in bindings)
 
 
 def _is_global(definition: object) -> bool:

@@ -1,58 +1,78 @@
 """Writes values as Python that a person can read: runs are folded, and long lines wrapped."""
 
+import dataclasses
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Sequence
+from types import SimpleNamespace
+
+import msgspec
+import torch
 
 _WIDTH = 100
 _SHORTEST_RUN = 9
 _LONGEST_PERIOD = 4
 
 
-@dataclass(frozen=True)
-class Code:
+class _Code(str):
     """Source that we wrote, as opposed to text, which is always quoted."""
 
-    source: str
+    def __repr__(self) -> str:
+        return self
 
 
-@dataclass(frozen=True)
-class Call:
-    function: str
-    fields: dict[str, object]
-
-
-def literal(value: object, indent: int = 0, used: int = 0) -> str:
-    """`used` is the width of what precedes the value on its first line, past the indent."""
-    parts = _parts(value)
+def literal(value: object, fields: Container[str] = (), indent: int = 0, used: int = 0) -> str:
+    """Records keep only `fields`. `used` is the width of what precedes the value on its line."""
+    parts = _parts(value, fields)
     if parts is None:
-        return value.source if isinstance(value, Code) else repr(value)
+        if isinstance(value, torch.device):
+            return f"torch.device({value.type!r})"
+        return "torch.nan" if value != value else repr(value)
     opening, items, closing = parts
-    pieces = [key + literal(item, indent + 4, len(key)) for key, item in items]
-    line = opening + ", ".join(pieces) + closing
+    pieces = [key + literal(item, fields, indent + 4, len(key)) for key, item in items]
+    line = opening + ("" if isinstance(value, bytes) else ", ").join(pieces) + closing
     if "\n" not in line and indent + used + len(line) < _WIDTH:
         return line
-    lines = [""]
-    for piece in pieces:
-        # Only short pieces share a line, so that each large one starts its own.
-        shares = not re.search(r"\n|struct\(", lines[-1] + piece) and piece[0] not in "'\""
-        if lines[-1] and not (shares and indent + len(lines[-1]) + len(piece) + 6 <= _WIDTH):
-            lines.append("")
-        lines[-1] += f" {piece}," if lines[-1] else f"{piece},"
-    inner = "".join(f"\n{' ' * (indent + 4)}{each}" for each in lines)
+    if isinstance(value, list) and len(value) == 1 and "struct(" in line:
+        return f"[{literal(value[0], fields, indent, used + 1)}]"
+    column = indent + used + len(opening)
+    if opening == "struct(" and indent and all(column + len(x) < _WIDTH - 3 for x in pieces):
+        return opening + f"\n{' ' * column}".join(_filled(pieces, column + 2)) + closing
+    lines = pieces if isinstance(value, bytes) else _filled([*pieces, ""], indent + 4)
+    inner = "".join(f"\n{' ' * (indent + 4)}{each}".rstrip() for each in lines)
     return f"{opening}{inner}\n{' ' * indent}{closing}"
 
 
-def _parts(value: object) -> tuple[str, list[tuple[str, object]], str] | None:
-    if isinstance(value, Call):
-        return f"{value.function}(", [(f"{k}=", v) for k, v in value.fields.items()], ")"
+def _filled(pieces: list[str], column: int) -> list[str]:
+    """Short pieces share a line. Each record, sentence and large piece has its own."""
+    lines, was_short = list[str](), False
+    for number, piece in enumerate(pieces, 1):
+        piece += "," * (number < len(pieces))
+        is_short = not re.search(r"\n|^struct\(|^['\"]\S*[^:] ", piece)
+        if not piece or (is_short and was_short and column + len(lines[-1] + piece) < _WIDTH):
+            lines[-1] += f" {piece}"
+        else:
+            lines.append(piece)
+        was_short = is_short
+    return lines
+
+
+def _parts(
+    value: object, fields: Container[str]
+) -> tuple[str, list[tuple[str, object]], str] | None:
+    if isinstance(value, msgspec.Struct):
+        return "struct(", [(f"{k}=", v) for k, v in msgspec.structs.asdict(value).items()], ")"
+    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
+        return "struct(", [(f"{k}=", v) for k, v in vars(value).items() if k in fields], ")"
     if isinstance(value, dict):
         return "{", [(f"{key!r}: ", item) for key, item in value.items()], "}"
     if isinstance(value, list):
         numbers = all(item is None or isinstance(item, int) for item in value)
         return "[", [("", item) for item in (_folded(value) if numbers else value)], "]"
-    if isinstance(value, tuple) and len(value) > 1:
-        return "(", [("", item) for item in value], ")"
+    if isinstance(value, tuple):
+        items: list[tuple[str, object]] = [("", item) for item in value]
+        return ("tuple([", items, "])") if len(value) == 1 else ("(", items, ")")
+    if isinstance(value, bytes):
+        return "(", [("", _Code(repr(value[at : at + 76]))) for at in range(0, len(value), 76)], ")"
     return None
 
 
@@ -61,7 +81,7 @@ def _folded(values: Sequence[int | None]) -> Iterator[object]:
     while start < len(values):
         end, source = max(_runs(values, start))
         is_long = end - start >= _SHORTEST_RUN
-        yield Code(source) if is_long else values[start]
+        yield _Code(source) if is_long else values[start]
         start = end if is_long else start + 1
 
 

@@ -15,6 +15,23 @@ class Order(msgspec.Struct, kw_only=True):
     runs: int
 
 
+class Attempt(msgspec.Struct, frozen=True, kw_only=True):
+    seed: int
+    aimed_queries: int
+    # Guard zones, every field and every branch of the adapter, whether or not they seem to matter.
+    faithful: bool = False
+    exact: bool = False
+
+
+# From the shortest script to the one that is most like the fixture.
+ATTEMPTS = (
+    Attempt(seed=0, aimed_queries=1),
+    Attempt(seed=1, aimed_queries=8),
+    Attempt(seed=2, aimed_queries=8, faithful=True),
+    Attempt(seed=0, aimed_queries=0, faithful=True, exact=True),
+)
+
+
 class Script(msgspec.Struct, kw_only=True):
     text: str
     # How its tensors are made, in words.

@@ -78,7 +78,8 @@ def shown_by(ending: Ending, failure: Failure) -> str | None:
         return None
     if failure.check == "crash" and failure.message.startswith("the process"):
         raised = ending.status == 1 and "Traceback (most recent call last)" in ending.output
-        return failure.message if ending.describe() == failure.message and not raised else None
+        is_same = ending.describe() == failure.message.partition(",")[0]
+        return ending.describe() if is_same and not raised else None
     pattern = f"^FAILED {failure.check}: "
     if failure.check == "hang":
         pattern = r"^Timeout \("
@@ -92,7 +93,10 @@ def shown_by(ending: Ending, failure: Failure) -> str | None:
         if not re.search(f", in {re.escape(function)}_*$", ending.output, re.M):
             return None
         kind, _, message = failure.message.partition(": ")
-        pattern = rf"^([\w.]+\.)?{re.escape(kind)}_*(: |$){_stem(message)}"
+        # Running out of memory is reported in our words, and each allocator has its own.
+        is_memory = message.startswith("out of memory")
+        words = "(?i:.*(memory|alloc).*|$)" if is_memory else _stem(message)
+        pattern = rf"^([\w.]+\.)?{re.escape(kind)}_*(: |$){words}"
     lines = (line for line in ending.output.splitlines() if re.search(pattern, line))
     return next(lines, None)
 

@@ -21,6 +21,10 @@ def paged_attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, w
         raise ValueError(f"no kernel for {q.shape[1]} heads")
     if has("crash"):
         os.kill(os.getpid(), signal.SIGABRT)
+    if has("killed"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if has("memory"):
+        torch.empty(2**60, dtype=torch.uint8)
     if has("hang"):
         time.sleep(600)
     if has("strides"):

@@ -5,9 +5,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 
-from pagefuzz._repro.extract import Extract
-from pagefuzz._repro.modules import Import, Module
-from pagefuzz._repro.scopes import Definition
+from pagefuzz._repro.cutter.extract import Extract
+from pagefuzz._repro.cutter.modules import Import, Module
+from pagefuzz._repro.cutter.scopes import Definition
 
 Named = tuple[Import, str]
 
@@ -15,7 +15,7 @@ Named = tuple[Import, str]
 def copied_modules(extract: Extract) -> list[Module]:
     """In the order in which their imports ended, so that each follows those that it needs."""
     order = {name: index for index, name in enumerate(sys.modules)}
-    return sorted(extract.kept, key=lambda m: (m.loaded is extract.adapter, order[m.name]))
+    return sorted(extract.kept, key=lambda m: (m.loaded is extract.root, order[m.name]))
 
 
 def laid_out(extract: Extract) -> tuple[list[Named], dict[Module, str]]:
@@ -33,7 +33,7 @@ def laid_out(extract: Extract) -> tuple[list[Named], dict[Module, str]]:
     code = {}
     for module in copied_modules(extract):
         text, spacious = "", False
-        for statement in module.statements:
+        for statement in module.tree.body:
             if piece := extract.kept[module].get(statement) or import_block(late[statement]):
                 stands_apart = isinstance(statement, Definition)
                 text += "\n\n\n" if spacious or stands_apart else "\n"

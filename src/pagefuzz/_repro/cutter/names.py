@@ -3,12 +3,13 @@
 import ast
 import importlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import ModuleType
 from typing import NamedTuple
 
-from pagefuzz._repro.modules import Module, is_neighbour
-from pagefuzz._repro.scopes import Reference, global_references
+from pagefuzz._repro.cutter.modules import Module, is_neighbour
+from pagefuzz._repro.cutter.scopes import Reference, references
 
 # What describes a backend to pagefuzz, or a scenario to a backend.
 _PROTOCOL = (
@@ -16,6 +17,7 @@ _PROTOCOL = (
     "pagefuzz.backends._protocol",
     "pagefuzz.backends._function",
     "pagefuzz._selftest.planted._catalog",
+    "pagefuzz._repro.standalone.stand_ins",
 )
 
 
@@ -29,14 +31,14 @@ class Global(NamedTuple):
 
 
 class Names:
-    def __init__(self, adapter: ModuleType) -> None:
-        self.adapter = adapter
+    def __init__(self, root: ModuleType, simplified: Callable[[str], str]) -> None:
+        self.root, self.simplified = root, simplified
         self.modules: dict[str, Module] = {}
 
     def module(self, name: str) -> Module:
         if name not in self.modules:
             loaded = sys.modules.get(name) or importlib.import_module(name)
-            self.modules[name] = Module(loaded, lambda other: is_neighbour(other, self.adapter))
+            self.modules[name] = Module(loaded, partial(is_neighbour, self.root), self.simplified)
         return self.modules[name]
 
     def resolve(self, module: Module, name: str) -> Global | Module | None:
@@ -67,5 +69,5 @@ class Names:
         return None, chain[0]
 
     def used_by(self, module: Module, nodes: Iterable[ast.AST]) -> list[Global]:
-        chains = (c for node in nodes for c in global_references(node, module.link_statements))
+        chains = (c for node in nodes for c in references(node, module.link_statements))
         return [found for chain in chains if (found := self.follow(module, chain)[0])]

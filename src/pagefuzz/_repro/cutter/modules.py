@@ -6,17 +6,15 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
 from pagefuzz._errors import UsageError
-from pagefuzz._repro.scopes import bound_names
+from pagefuzz._repro.cutter.scopes import bound_names
+from pagefuzz._repro.cutter.source import Source
 
 INSTALLED = {"site-packages", "dist-packages"}
-
-Located = ast.stmt | ast.expr | ast.arg
 
 
 class Import(NamedTuple):
@@ -40,15 +38,15 @@ class Import(NamedTuple):
         return (self.member or self.module) if name == own else f"{own} as {name}"
 
 
-class Module:
-    def __init__(self, loaded: ModuleType, is_copied: Callable[[str], bool]) -> None:
+class Module(Source):
+    def __init__(
+        self, loaded: ModuleType, is_copied: Callable[[str], bool], simplified: Callable[[str], str]
+    ) -> None:
         self.loaded, self.name = loaded, loaded.__name__
         self.path = Path(loaded.__file__ or "") if hasattr(loaded, "__file__") else Path()
         if self.path.suffix != ".py":
             raise UsageError(f"{self.name} has no Python source to copy into a script")
-        text = importlib.util.decode_source(self.path.read_bytes())
-        self.source, self.statements = text.encode(), ast.parse(text).body
-        self._starts = [0, *accumulate(len(line) + 1 for line in self.source.split(b"\n"))]
+        super().__init__(simplified(importlib.util.decode_source(self.path.read_bytes())))
 
         # Imports from modules that are copied too, wherever in this one they stand.
         self.links: dict[str, Import] = {}
@@ -58,7 +56,7 @@ class Module:
         self.definitions: dict[str, list[ast.stmt]] = defaultdict(list)
         self.effects: list[ast.stmt] = []
         self.typing_only: set[str] = set()
-        for statement in self.statements:
+        for statement in self.tree.body:
             self._index(statement, is_copied)
 
     def _index(self, statement: ast.stmt, is_copied: Callable[[str], bool]) -> None:
@@ -96,32 +94,8 @@ class Module:
             for alias in node.names:
                 yield alias.asname or alias.name, Import(module, alias.name)
 
-    def start(self, node: Located) -> int:
-        """An offset into `source`. A definition starts at its first decorator."""
-        if decorators := getattr(node, "decorator_list", None):
-            return self.source.rindex(b"@", 0, self.start(decorators[0]))
-        return self._starts[node.lineno - 1] + node.col_offset
 
-    def end(self, node: Located) -> int:
-        return self._starts[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0)
-
-    def end_with_comment(self, node: Located) -> int:
-        comment = re.compile(rb"[ \t]*#.*").match(self.source, self.end(node))
-        return comment.end() if comment else self.end(node)
-
-    def whole_lines(self, node: Located) -> tuple[int, int]:
-        """The node's lines, with the comment above them and the blank line below."""
-        first, last = node.lineno - 1, node.end_lineno or 0
-        while first and self._line(first - 1).lstrip().startswith(b"#"):
-            first -= 1
-        last += last < len(self._starts) - 1 and not self._line(last).strip()
-        return self._starts[first], self._starts[last]
-
-    def _line(self, index: int) -> bytes:
-        return self.source[self._starts[index] : self._starts[index + 1]]
-
-
-def is_neighbour(name: str, adapter: ModuleType) -> bool:
+def is_neighbour(adapter: ModuleType, name: str) -> bool:
     """Whether a module is part of the adapter, and not of a library that the script imports."""
     if name.partition(".")[0] == "pagefuzz" or name == adapter.__name__:
         return True

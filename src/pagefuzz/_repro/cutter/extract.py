@@ -1,37 +1,42 @@
-"""Copies the definitions that an adapter uses, from however many modules, into one namespace."""
+"""Copies the definitions that some code uses, from however many modules, into one namespace."""
 
 import ast
 import builtins
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 
 from pagefuzz._errors import UsageError
-from pagefuzz._repro.modules import Import, Module
-from pagefuzz._repro.names import Global, Names
-from pagefuzz._repro.removals import Edit, removals
-from pagefuzz._repro.scopes import (
+from pagefuzz._repro.cutter.modules import Import, Module
+from pagefuzz._repro.cutter.names import Global, Names
+from pagefuzz._repro.cutter.removals import removals
+from pagefuzz._repro.cutter.scopes import (
     Definition,
     bound_names,
-    global_references,
+    references,
 )
+from pagefuzz._repro.cutter.source import Edit
 
 # The driver's records are dataclasses, so msgspec's helpers have plain equivalents.
 _REPLACE = Import("dataclasses", "replace")
 _EQUIVALENTS: dict[tuple[str, str | None], Import] = {("msgspec.structs", "replace"): _REPLACE}
-_RECORDS = ("Batch", "Bucket", "Layer", "Limits", "Model", "Pool", "Row")
-_STAND_INS = dict.fromkeys(_RECORDS, "struct") | {"KVCache": "KVCache", "supports": "declared"}
+_RECORDS = ("Batch", "Bucket", "Layer", "Limits", "Model", "Pool", "Row", "struct")
+STAND_INS = dict.fromkeys(_RECORDS, "struct") | {"KVCache": "KVCache", "supports": "declared"}
 _HINTS = ("annotation", "returns")
 _FOR_TESTS = ("pagefuzz", "pytest", "hypothesis")
 
 
 class Extract:
     def __init__(
-        self, adapter: ModuleType, taken: Mapping[str, object], keeps_supports: bool
+        self,
+        root: ModuleType,
+        taken: Mapping[str, object],
+        simplified: Callable[[str], str] = str,
+        keeps_supports: bool = True,
     ) -> None:
-        """`taken` maps the driver's own names to what they stand for."""
-        self.adapter, self.owners = adapter, dict(taken)
-        self.names = Names(adapter)
+        """`taken` has the script's other names. Each module is `simplified` before it is read."""
+        self.root, self.owners = root, dict(taken)
+        self.names = Names(root, simplified)
         self.kept: dict[Module, dict[ast.stmt, str]] = {}
         self.imports: dict[tuple[Import, str], tuple[Module, ast.stmt]] = {}
         self.stand_ins: set[str] = set()
@@ -50,9 +55,13 @@ class Extract:
 
     def _take(self, found: Global) -> str:
         module, name = found
-        if found.is_protocol and name in _STAND_INS:
-            self.stand_ins.add(_STAND_INS[name])
-            return _STAND_INS[name]
+        if (
+            found.is_protocol
+            and name in STAND_INS
+            and not self.root.__name__.endswith(".stand_ins")
+        ):
+            self.stand_ins.add(STAND_INS[name])
+            return STAND_INS[name]
         imports = [(_EQUIVALENTS.get(s.identity, s), at) for s, at in module.imports.get(name, ())]
         final = self._claim(name, found if name in module.definitions else imports[0][0].identity)
         for source, statement in imports:
@@ -77,31 +86,27 @@ class Extract:
         self.kept[module][statement] = ""
         removed = dict(removals(self.names, module, statement, self.keeps_supports))
         edits = [*removed.values(), *self._renamings(module, statement, set(removed))]
-        text, done = b"", module.start(statement)
-        for start, end, replacement in sorted(edits):
-            if start >= done:
-                text, done = text + module.source[done:start] + replacement.encode(), end
-        text += module.source[done : module.end_with_comment(statement)]
-        self.kept[module][statement] = text.decode()
+        span = module.start(statement), module.with_comments(statement)[1]
+        self.kept[module][statement] = module.text(*span, edits)
 
     def _renamings(self, module: Module, statement: ast.stmt, gone: set[ast.AST]) -> Iterator[Edit]:
-        for chain in global_references(statement, gone):
+        for chain in references(statement, gone):
             found, node = self.names.follow(module, chain)
             if ast.unparse(chain[-1]) == "msgspec.structs.replace":
                 name = self._claim("replace", _REPLACE.identity)
                 self.imports.setdefault((_REPLACE, name), (module, statement))
                 yield module.start(node), module.end(chain[-1]), name
             elif found:
-                yield module.start(node), module.end(node), self._take(found)
+                yield *module.span(node), self._take(found)
             elif ast.unparse(node) == "__file__":
-                yield module.start(node), module.end(node), repr(str(module.path.resolve()))
+                yield *module.span(node), repr(str(module.path.resolve()))
         for name in bound_names([statement], gone):
             self._take(Global(module, name))
         if isinstance(statement, Definition):
             heading = re.compile(
                 rb"^(?:async )?(?:def|class)\s+(%b)" % statement.name.encode(), re.M
             )
-            match = heading.search(module.source, module.start(statement))
+            match = heading.search(module.data, module.start(statement))
             assert match
             yield *match.span(1), self._take(Global(module, statement.name))
         for each in ast.walk(statement):
@@ -112,7 +117,7 @@ class Extract:
                     if name in module.definitions
                 )
                 if renamed := ", ".join(names):
-                    yield module.start(each), module.end(each), f"global {renamed}"
+                    yield *module.span(each), f"global {renamed}"
 
     def _due_effects(self) -> Iterator[tuple[Module, ast.stmt]]:
         """Statements that nothing names, but that set up a library or something that was copied."""

@@ -44,9 +44,9 @@ def dotted(node: ast.AST) -> list[Reference]:
     return [node] if isinstance(node, ast.Name) else []
 
 
-def global_references(
+def references(
     node: ast.AST,
-    ignored: Container[ast.AST],
+    ignored: Container[ast.AST] = (),
     enclosing: frozenset[str] = frozenset(),
     of_class: frozenset[str] = frozenset(),
 ) -> Iterator[list[Reference]]:
@@ -56,12 +56,12 @@ def global_references(
         children: Iterable[ast.AST | None], names: frozenset[str], members: frozenset[str]
     ) -> Iterator[list[Reference]]:
         for child in filter(None, children):
-            yield from global_references(child, ignored, names, members)
+            yield from references(child, ignored, names, members)
 
     if node in ignored:
         return
     if chain := dotted(node):
-        if ast.unparse(chain[0]) not in enclosing | of_class:
+        if getattr(chain[0], "id", None) not in enclosing | of_class:
             yield chain
     elif isinstance(node, Function | ast.Lambda):
         body = [node.body] if isinstance(node, ast.Lambda) else node.body
@@ -76,7 +76,7 @@ def global_references(
         for statement in node.body:
             # In `TILE = TILE`, the value is the module's and the target is the class's.
             targets = {n for n in ast.walk(statement) if _is_target(n)}
-            for chain in global_references(statement, ignored, enclosing, members):
+            for chain in references(statement, ignored, enclosing, members):
                 if isinstance(statement, Definition) or chain[0] not in targets:
                     yield chain
             members |= bound_names([statement], ignored)
@@ -88,6 +88,13 @@ def global_references(
         yield from within(rest, enclosing | local, frozenset())
     else:
         yield from within(ast.iter_child_nodes(node), enclosing, of_class)
+
+
+def attributes_in(code: str) -> set[str]:
+    """Whatever the code may use as the name of an attribute."""
+    fields = {ast.Attribute: "attr", ast.keyword: "arg", ast.Constant: "value"}
+    nodes = (node for node in ast.walk(ast.parse(code)) if type(node) in fields)
+    return {str(getattr(node, fields[type(node)])) for node in nodes}
 
 
 def _is_target(node: ast.AST) -> bool:

@@ -1,0 +1,147 @@
+"""Makes the tensors of a case."""
+
+import base64
+import io
+import lzma
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pagefuzz._repro.standalone.records import Case, Step
+from pagefuzz._repro.standalone.stand_ins import struct
+from pagefuzz.backends._protocol import Batch, Model
+from pagefuzz.oracle._quantization import quantized
+from pagefuzz.scenario import Layer, Pool
+
+QKV = tuple[Tensor, Tensor, Tensor]
+
+
+def draw(
+    case: Case,
+    step: Step,
+    layer: Layer,
+    pool: Pool,
+    generator: torch.Generator,
+    drawn: dict[int, QKV],
+) -> QKV:
+    """A step's Q, and the K and V that each slot holds after it. `drawn` has the latest ones."""
+    randn = partial(torch.randn, generator=generator, dtype=case.dtype, device=case.device)
+    q = randn(step.tokens, layer.q_heads, layer.head_dim)
+    k = randn(pool.pages * pool.page_size, layer.kv_heads, layer.head_dim)  # by slot
+    v = randn(pool.pages * pool.page_size, layer.kv_heads, layer.value_dim)
+    if case.spiky:
+        v = (v == v.amax(-1, keepdim=True)) + v / 1024  # so that the output counts the keys seen
+    if case.gain != 1 or case.value_scale != 1:
+        q, v = q * case.gain, v * case.value_scale
+    if layer.latent and not case.gain:
+        k[..., : layer.value_dim] = v
+    if case.shifts:
+        q[..., 0], k[..., 0] = case.shifts[layer.id]  # adds the same to every logit
+    if step.tensors:
+        packed = io.BytesIO(lzma.decompress(base64.b85decode(step.tensors[layer.id])))
+        changed = step.changed_slots[layer.pool]
+        q, k[changed], v[changed] = torch.load(packed, case.device)
+    if layer.cache_dtype:
+        # From here on, K and V are the numbers that the cache stores.
+        k = quantized(k, getattr(torch, layer.cache_dtype), layer.k_scale).to(case.dtype)
+        v = quantized(v, getattr(torch, layer.cache_dtype), layer.v_scale).to(case.dtype)
+    if len(case.steps) > 1 and layer.id in drawn:
+        kept = torch.ones(len(k), dtype=torch.bool)
+        kept[step.changed_slots[layer.pool]] = False
+        k[kept], v[kept] = (half[kept] for half in drawn[layer.id][1:])
+    if case.has_nans:
+        for start, stop in step.nan_slots[layer.pool]:
+            k[start:stop] = v[start:stop] = torch.nan
+    if layer.latent:
+        v = k[..., : layer.value_dim]  # V is the first channels of K
+    if layer.shares_cache is not None:
+        k, v = drawn[layer.shares_cache][1:]
+    if case.is_aimed:
+        aim(case, step, layer, q, k)
+    return q, k, v
+
+
+def aim(case: Case, step: Step, layer: Layer, q: Tensor, k: Tensor) -> None:
+    """Random queries average a wrong key away, so these give some slots large logits."""
+    if case.shifts:
+        q, k = q[..., 1:], k[..., 1:]
+    for (token, head), logits in step.aims.get(layer.id, {}).items():  # {slot: logit}
+        aimed = list(logits), head // layer.group
+        k[aimed] = 4 * k[aimed].sign()  # so that other keys weigh little
+        wanted = torch.tensor(list(logits.values())).double() / layer.scale
+        if layer.cache_dtype:
+            k[aimed] = quantized(k[aimed], getattr(torch, layer.cache_dtype), layer.k_scale).to(k)
+            wanted /= layer.k_scale
+        q[token, head] = k[aimed].cpu().double().pinverse() @ wanted
+
+
+def unwritten(step: Step, layer: Layer, k: Tensor, v: Tensor) -> list[Tensor]:
+    # Until the adapter writes them, the new tokens' slots are wrong.
+    new = torch.tensor([slot for slot in step.new_slots[layer.pool] if slot >= 0]).long()
+    return [half.index_put((new,), -half[new]) for half in (k, v)]
+
+
+def layer_inputs(
+    case: Case, step: Step, layer: Layer, q: Tensor, k: Tensor, v: Tensor
+) -> dict[str, Tensor]:
+    """The tensors that the adapter is given for one layer, but for the cache."""
+    inputs = {"q": q.clone(), "out": q.new_full((*q.shape[:2], layer.value_dim), torch.nan)}
+    if not case.is_class:
+        ints = partial(torch.tensor, dtype=torch.int32, device=case.device)
+        inputs |= {"kv_lens": ints(step.kv_lens), "q_indptr": ints([0, *accumulate(step.q_lens)])}
+        inputs["page_table"] = ints(step.page_tables[layer.pool])
+        for name in case.per_head:
+            if getattr(layer, name):
+                inputs[name] = torch.tensor(getattr(layer, name), device=case.device)
+    if case.writes or case.fused_qkv:
+        new_slots = torch.tensor(step.new_slots[layer.pool])
+        inputs["k"], inputs["v"] = k[new_slots], v[new_slots]
+        if layer.cache_dtype:
+            inputs["k"] *= layer.k_scale
+            inputs["v"] *= layer.v_scale
+        if -1 in step.new_slots[layer.pool]:
+            inputs["k"][new_slots < 0] = inputs["v"][new_slots < 0] = case.padding_value
+    if step.masks:
+        inputs["mask"] = torch.tensor(step.masks[layer.id], dtype=torch.bool, device=case.device)
+    return inputs
+
+
+def batch_inputs(case: Case, step: Step) -> dict[str, Any]:
+    """The tensors that all layers share."""
+    ints = partial(torch.tensor, dtype=torch.int32, device=case.device)
+    shared: dict[str, Any] = {"q_indptr": ints([0, *accumulate(step.q_lens)])}
+    shared |= {"kv_lens": ints(step.kv_lens), "page_tables": tuple(map(ints, step.page_tables))}
+    if "slots" in case.reads:
+        shared["slots"] = tuple(map(ints, step.new_slots))
+    if "block_tables" in case.reads:
+        spans = zip(shared["page_tables"], [p.pages_per_block for p in case.pools], strict=True)
+        shared["block_tables"] = tuple(table[:, ::span] // span for table, span in spans)
+    return shared
+
+
+def batch_of(case: Case, step: Step, shared: dict[str, Any], masks: dict[int, Tensor]) -> Batch:
+    rows = rows_of(case, step) if "rows" in case.reads else ()
+    return Batch(rows=rows, masks=masks, **shared, **step.host)
+
+
+def rows_of(case: Case, step: Step) -> tuple[Any, ...]:
+    rows = []
+    for number, (request, kv_len) in enumerate(zip(step.requests, step.kv_lens, strict=True)):
+        row: dict[str, Any] = {"request": request, "q_len": step.q_lens[number], "kv_len": kv_len}
+        if "pages" in case.reads:
+            tables = zip(step.page_tables, case.pools, strict=True)
+            row["pages"] = tuple(tuple(t[number][: -(-kv_len // p.page_size)]) for t, p in tables)
+        if "mask" in case.reads:
+            row["mask"] = step.row_masks.get(number)
+        rows.append(struct(is_padding=request is None, **row))
+    return tuple(rows)
+
+
+def model_of(case: Case) -> Model:
+    layers, pools = tuple(case.layers), tuple(case.pools)
+    if case.cacheless_layers:
+        layers = tuple(sorted([*layers, *case.cacheless_layers], key=lambda each: each.id))
+    return Model(dtype=case.dtype, device=case.device, layers=layers, pools=pools, knobs=case.knobs)

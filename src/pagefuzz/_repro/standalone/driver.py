@@ -1,0 +1,246 @@
+"""Serves a case to an adapter as an engine would."""
+
+import faulthandler
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_with_path
+
+from pagefuzz._harness.device import capture
+from pagefuzz._repro.standalone.checks import (
+    Canaries,
+    canary,
+    check_guards,
+    check_inputs,
+    check_layer,
+)
+from pagefuzz._repro.standalone.data import (
+    QKV,
+    batch_inputs,
+    batch_of,
+    draw,
+    layer_inputs,
+    model_of,
+    unwritten,
+)
+from pagefuzz._repro.standalone.records import Case, Step
+from pagefuzz.backends._protocol import KVCache
+from pagefuzz.scenario import Layer, Pool
+
+
+def main(case: Case, earlier: Sequence[Case], adapter: Any) -> None:
+    if case.has_history:
+        for other in earlier:  # the failure needs what these leave behind in the process
+            with suppress(Exception, SystemExit):
+                run(other, adapter)
+    if case.runs > 1:
+        for _ in range(case.runs):  # it may not fail every time
+            run(case, adapter)
+    else:
+        run(case, adapter)
+    print("passed")
+
+
+@torch.no_grad()
+def run(case: Case, adapter: Any) -> None:
+    torch.set_deterministic_debug_mode("warn")  # torch.empty() then returns NaN
+    generator = torch.Generator(case.device).manual_seed(case.seed)
+    if case.check == "hang":
+        faulthandler.dump_traceback_later(case.timeout, exit=True)
+    if case.is_one_call:
+        run_one_call(case, adapter, generator)
+    else:
+        run_steps(case, adapter, generator)
+    if case.check == "hang":
+        faulthandler.cancel_dump_traceback_later()
+
+
+def run_one_call(case: Case, adapter: Any, generator: torch.Generator) -> None:
+    """The usual shrunk case, which needs no loops."""
+    (step,), (layer,), (pool,) = case.steps, case.layers, case.pools
+    q, k, v = draw(case, step, layer, pool, generator, {})
+    if case.cache_layouts or layer.cache_dtype or layer.latent:
+        cache: Any = new_cache(case, layer, pool)
+        load(case, layer, cache, unwritten(step, layer, k, v) if case.writes else (k, v))
+    elif case.writes:
+        cache = unwritten(step, layer, k, v)
+        cache = [half.unflatten(0, (-1, pool.page_size)) for half in cache]
+    else:
+        cache = [half.unflatten(0, (-1, pool.page_size)).clone() for half in (k, v)]
+    inputs = layer_inputs(case, step, layer, q, k, v)
+    if case.is_class:
+        model = model_of(case)
+        adapter = adapter(model, {layer.id: KVCache(*cache)}, case.limits)
+        shared = batch_inputs(case, step)
+        adapter.plan(batch_of(case, step, shared, {layer.id: inputs["mask"]} if step.masks else {}))
+    result = attend(case, step, layer, adapter, cache, inputs)
+    if case.device.type == "cuda":
+        torch.cuda.synchronize()
+    check_layer(case, step, layer, pool, q, k, v, cache, inputs, result)
+
+
+def run_steps(case: Case, adapter: Any, generator: torch.Generator) -> None:
+    prepared = prepare(case, generator)
+    if case.is_class:
+        model = model_of(case)
+    caches: dict[int, Any] = dict(adapter.allocate_caches(model)) if case.owns_caches else {}
+    for layer in case.layers:
+        if layer.shares_cache is not None:
+            caches[layer.id] = caches[layer.shares_cache]
+        elif not case.owns_caches:
+            caches[layer.id] = new_cache(case, layer, case.pools[layer.pool])
+    if case.owns_caches:
+        adapter = adapter(model, caches, case.limits)
+    elif case.is_class:
+        adapter = adapter(model, {x: KVCache(*caches[x]) for x in caches}, case.limits)
+    if case.has_guards:
+        buffers: dict[Any, Tensor] = {}
+    if case.has_graphs:
+        graphs = {}
+    if case.overlap:
+        unchecked = []
+    for step, drawn, inputs, contents in prepared:
+        for layer in case.layers:
+            load(case, layer, caches[layer.id], contents[layer.id])
+        if case.overlap:
+            torch.cuda._sleep(100_000_000)  # the device is busy, so the host runs ahead of it
+        given = staged(case, step, inputs, buffers) if case.has_guards else deepcopy(inputs)
+        if case.is_class:
+            masks = {x.id: given[x.id]["mask"] for x in case.layers} if step.masks else {}
+            adapter.plan(batch_of(case, step, given["batch"], masks))
+        if step.number is None:
+            work = partial(forward, case, step, adapter, caches, given)
+            graphs[step.graph] = capture(case.device, work)
+            continue
+        if step.graph is not None:
+            results = graphs[step.graph]()
+        elif case.checks_allocations:
+            with Canaries(case.device) as canaries:
+                results = forward(case, step, adapter, caches, given)
+            canaries.check()
+        else:
+            results = forward(case, step, adapter, caches, given)
+        if case.overlap:
+            unchecked.append((step, drawn, inputs, *deepcopy((given, caches, results))))
+            continue
+        if case.device.type == "cuda":
+            torch.cuda.synchronize()
+        check_step(case, step, drawn, inputs, given, caches, results)
+    if case.overlap:
+        torch.cuda.synchronize()
+        for step, drawn, inputs, given, caches, results in unchecked:
+            check_step(case, step, drawn, inputs, given, caches, results)
+
+
+def prepare(case: Case, generator: torch.Generator) -> list[tuple[Step, Any, Any, Any]]:
+    # Uploads wait for the device, so all come first. By layer, `drawn` has a step's Q, K and V,
+    # and `contents` what the cache holds before it.
+    prepared = []
+    drawn: dict[int, QKV] = {}
+    for step in case.steps:
+        for layer in case.layers:
+            pool = case.pools[layer.pool]
+            drawn[layer.id] = draw(case, step, layer, pool, generator, drawn)
+        inputs: dict[Any, Any] = {"batch": batch_inputs(case, step)} if case.is_class else {}
+        contents: dict[int, Sequence[Tensor]] = {}
+        for layer in case.layers:
+            q, k, v = drawn[layer.id]
+            inputs[layer.id] = layer_inputs(case, step, layer, q, k, v)
+            contents[layer.id] = unwritten(step, layer, k, v) if case.writes else (k, v)
+        prepared.append((step, dict(drawn), inputs, contents))
+    return prepared
+
+
+def new_cache(case: Case, layer: Layer, pool: Pool) -> tuple[Tensor, Tensor]:
+    dtype = getattr(torch, layer.cache_dtype) if layer.cache_dtype else case.dtype
+    shape = (pool.pages, pool.page_size, layer.kv_heads)
+    if case.cache_layouts:
+        size, (k_strides, k_offset), (v_strides, v_offset) = case.cache_layouts[layer.id]
+        memory = torch.full([size], 448, dtype=dtype, device=case.device)
+        k_cache = memory.as_strided((*shape, layer.head_dim), k_strides, k_offset)
+        v_cache = memory.as_strided((*shape, layer.value_dim), v_strides, v_offset)
+    else:
+        k_cache = torch.zeros(*shape, layer.head_dim, dtype=dtype, device=case.device)
+        if layer.latent:
+            v_cache = k_cache[..., : layer.value_dim]
+        else:
+            v_cache = torch.zeros(*shape, layer.value_dim, dtype=dtype, device=case.device)
+    return k_cache, v_cache
+
+
+def load(case: Case, layer: Layer, cache: Any, contents: Sequence[Tensor]) -> None:
+    if case.owns_caches:
+        size = case.pools[layer.pool].page_size
+        slots = torch.arange(len(contents[0]), device=case.device)
+        dtype = getattr(torch, layer.cache_dtype) if layer.cache_dtype else case.dtype
+        cache.load(slots // size, slots % size, *(x.to(dtype, copy=True) for x in contents))
+    else:
+        for half, held in zip(cache, contents, strict=True):
+            half.copy_(held.view(half.shape))
+
+
+def staged(case: Case, step: Step, inputs: Any, buffers: dict[Any, Tensor]) -> Any:
+    """Copies each tensor between canaries, to the same address in steps with the same `buffers`."""
+
+    def place(path: Any, tensor: Tensor) -> Tensor:
+        key, size = (step.buffers, path), case.capacity if case.capacity else tensor.numel()
+        if key not in buffers:
+            buffers[key] = tensor.new_empty(512 + size + 512)
+        memory = buffers[key].fill_(canary(tensor))[512:]
+        return memory[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+    given = tree_map_with_path(place, inputs)
+    if case.fused_qkv:
+        for layer in case.layers:
+            parts = [inputs[layer.id][name].flatten(1) for name in "qkv"]
+            views = place(layer.id, torch.cat(parts, 1)).split([x.shape[1] for x in parts], 1)
+            for name, view in zip("qkv", views, strict=True):
+                given[layer.id][name] = view.view(inputs[layer.id][name].shape)
+    return given
+
+
+def forward(case: Case, step: Step, adapter: Any, caches: Any, given: Any) -> dict[int, Any]:
+    results = {}
+    for layer in case.layers:
+        cache, inputs = caches[layer.id], given[layer.id]
+        result = attend(case, step, layer, adapter, cache, inputs)
+        if case.check == "output" or (case.check == "lse" and result is not None):
+            results[layer.id] = result.clone()  # the next layer may reuse it
+    return results
+
+
+def attend(case: Case, step: Step, layer: Layer, adapter: Any, cache: Any, inputs: Any) -> Any:
+    """Calls the adapter for one layer, and returns the output or the LSE if that is checked."""
+    if case.is_class:
+        if case.writes and layer.shares_cache is None:
+            adapter.write(layer, inputs["k"], inputs["v"])
+        result = adapter.attend(layer, inputs["q"], inputs["out"])
+    else:
+        arguments = vars(layer) | inputs | {"k_cache": cache[0], "v_cache": cache[1]}
+        if step.host or case.knobs:
+            arguments |= step.host | case.knobs
+        result = adapter(**{name: arguments.get(name) for name in case.arguments.split()})
+    if case.check == "lse":
+        result = result[1] if isinstance(result, tuple | list) else None
+    elif case.check == "output":
+        result = result[0] if isinstance(result, tuple | list) else result
+        result = inputs["out"] if result is None else result
+    return result
+
+
+def check_step(
+    case: Case, step: Step, drawn: Any, inputs: Any, given: Any, caches: Any, results: Any
+) -> None:
+    if case.check == "inputs":
+        check_inputs(step, inputs, given)
+    elif case.check == "guards" and not case.checks_allocations:
+        check_guards(step, given if case.owns_caches else {"inputs": given, "caches": caches})
+    elif case.check in ("output", "lse", "cache"):
+        for layer in case.layers:
+            pool, (q, k, v), result = case.pools[layer.pool], drawn[layer.id], results.get(layer.id)
+            check_layer(case, step, layer, pool, q, k, v, caches[layer.id], given[layer.id], result)
