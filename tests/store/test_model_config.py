@@ -249,6 +249,8 @@ def test_what_a_config_leaves_out_is_its_familys_default():
         (saved("llama4_text", attention_chunk_size=4000), "chunked local .* chunks of 4000"),
         (GEMMA_3_4B | {"use_bidirectional_attention": True}, "attends in both directions"),
         (LLAMA | {"is_causal": False}, "attends in both directions"),
+        # Its encoder is causal, and its decoder is not.
+        ({"model_type": "diffusion_gemma"}, "no one decoder takes"),
         (saved("whisper"), "it is an encoder-decoder"),
         (saved("mamba", num_hidden_layers=1), "no layer has a KV cache"),
         ({"heads": 12}, "model_type: this key is missing"),

@@ -20,11 +20,14 @@ FAMILIES = {
     **modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
+MROPE = {"mrope_section": [22, 22, 20]}
 # What a family has no default for, or leaves off by default.
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 9}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE | MROPE}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] * 6},
     "deepseek_v2": {"rope_scaling": {"type": "yarn", "factor": 40.0, "mscale_all_dim": 0.707}},
     "dory": {"num_hidden_layers": 36},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1},
@@ -37,6 +40,7 @@ SETTINGS = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "num_hidden_layers": 2},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
+    "hunyuan_vl_text": {"head_dim": 128, "rope_parameters": ROPE | MROPE},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},

@@ -37,7 +37,8 @@ def layout_of(table: dict[str, Any]) -> ModelLayout:
     except (BadField, InvalidScenario) as error:
         raise BadField(str(error)) from None
     except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        reason = error.__cause__ or error  # a config's validators wrap theirs
+        cause = " ".join(f"{type(reason).__name__}: {reason}".split())[:400]
         raise BadField(f"{_LIBRARY} cannot build a model from it: {cause}") from None
 
 

@@ -47,11 +47,11 @@ def _model_class(config: Any) -> Any:
     takers = [
         each
         for name, each in vars(module).items()
-        if name.endswith("Model") and "PreTrained" not in name
+        if name.endswith("Model") and "PreTrained" not in name and "Encoder" not in name
         if getattr(each, "config_class", None) is type(config)
     ]
     if len(takers) != 1:
-        raise LookupError(f"{len(takers)} of its models take a {type(config).__name__}")
+        raise LookupError(f"no one decoder takes a {type(config).__name__}")
     return takers[0]
 
 
