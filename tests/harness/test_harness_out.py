@@ -85,6 +85,22 @@ def test_a_function_that_names_out_must_fill_it():
     assert origins(run_function(function_that(lambda out, right: out.zero_()), EAGER)) == {"out"}
 
 
+@pytest.mark.parametrize("fills", [True, False])
+def test_so_must_one_in_a_graph(fills):
+    def attention(q, v_cache, page_table, out):
+        only_value = v_cache[page_table[:, 0], 0].expand_as(q)
+        if fills:
+            out.copy_(only_value)
+        return only_value
+
+    history = scenario(replay(row(0, 1, 1, [3])), replay(row(1, 1, 1, [4])))
+    verdict = run_function(attention, history)
+    assert (verdict.calls, [each.origin for each in verdict.failures]) == (
+        2,
+        ["out"] * 2 * (not fills),
+    )
+
+
 @BOTH
 def test_one_returned_buffer_may_serve_every_layer(history):
     shared = torch.empty(1000, dtype=torch.float16)

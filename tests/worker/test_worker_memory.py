@@ -22,6 +22,9 @@ LARGE = scenario(
     pools=[pool(256, 130)],
 )
 
+# The harness itself takes much of what is free.
+HUGE_POOL = scenario(*BAD.steps, layers=LARGE.layers, pools=[pool(4, 2**19)])
+
 
 @pytest.fixture(autouse=True)
 def tally(tmp_path, monkeypatch):
@@ -108,6 +111,7 @@ def test_memory_that_the_harness_asked_for_is_never_the_backends(part, monkeypat
         (BAD, "128.00 MiB", 6, "suspect"),
         (LARGE, "8.00 GiB", 6, "short"),
         (LARGE, "8.00 GiB", 30, "suspect"),
+        (HUGE_POOL, "128.00 MiB", 40, "short"),
         (LARGE, "96.00 GiB", 1, "failed"),
         (BAD, "more than 1EB memory", 1, "failed"),
     ],

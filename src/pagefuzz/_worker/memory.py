@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from pagefuzz._verdict import Failure, Verdict
 from pagefuzz.scenario import Scenario
-from pagefuzz.scenario._geometry import cached_layers, pool_elements
+from pagefuzz.scenario._geometry import buffer_tokens, cached_layers, pool_elements
 
 _GIB = 2**30
 # What a library may take whatever the batch: workspaces, loaded kernels, a compiler.
@@ -83,7 +83,8 @@ def weighed(verdict: Verdict, scenario: Scenario, memory: Memory) -> Verdict:
     if asked > memory.total:
         return _failed(verdict, suspect)
     fixed = min(_FIXED_BYTES[memory.kind], memory.total // 4)
-    is_plenty = memory.free >= min(fixed + _naive_bytes(scenario), memory.total // 2)
+    ours, naive = _bytes_needed(scenario)
+    is_plenty = memory.free - ours >= min(fixed + naive, memory.total // 2)
     return replace(verdict, suspect=suspect if is_plenty else None)
 
 
@@ -117,13 +118,17 @@ def _bytes_asked(message: str) -> float:
     return float(match[1]) * 1024.0 ** " KMGTPE".index(match[2] or " ") if match else 0.0
 
 
-def _naive_bytes(scenario: Scenario) -> int:
-    """Enough for the harness's caches, and for a kernel that gathers and scores all in float32."""
-    layers = cached_layers(scenario)
+def _bytes_needed(scenario: Scenario) -> tuple[int, int]:
+    """By the harness, and by a kernel that gathers and scores everything at once in float32."""
+    layers, steps = cached_layers(scenario), scenario.steps
     caches = sum(pool_elements(layer, scenario.pools[layer.pool]) for layer in layers)
+    width = sum(
+        (each.q_heads + each.kv_heads) * (each.head_dim + each.value_dim) for each in layers
+    )
     scores = max(
         layer.q_heads * sum(row.kv_len * (row.q_len + layer.head_dim) for row in step.rows)
         for layer in layers
-        for step in scenario.steps
+        for step in steps
     )
-    return 8 * (caches + scores)
+    # In 16 bits, the harness keeps up to three copies of a cache and four of a step's tensors.
+    return 6 * caches + 8 * width * sum(map(buffer_tokens, steps)), 4 * caches + 8 * scores
