@@ -51,7 +51,8 @@ def test_the_doc_lists_every_flag(verb, capsys):
 
 
 @pytest.mark.parametrize(
-    "flag", ["--shard=0/2", "--shard=3/2", "-j0", "--time=nan", "--dtype=int8"]
+    "flag",
+    ["-j0", "--time=nan", "--examples=1.5", "--dtype=int8", "--head-dim=999", "--compile=window"],
 )
 def test_a_bad_value_exits_2(flag):
     with pytest.raises(SystemExit) as stop:

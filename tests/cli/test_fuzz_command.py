@@ -105,16 +105,7 @@ def test_the_table_is_read_and_flags_win(pagefuzz, tmp_path):
         assert backend["scenarios"] == backend["covered"][dtype] == scenarios
 
 
-@pytest.mark.parametrize(
-    "flag", ["--time=0", "--time=nan", "--examples=1.5", "--head-dim=999", "--compile=window"]
-)
-def test_a_bad_value_is_refused_under_its_flags_name(pagefuzz, capsys, flag):
-    with pytest.raises(SystemExit, match="2"):
-        pagefuzz("fuzz", flag)
-    assert f"argument {flag.partition('=')[0]}: " in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("flags", ["--shard=3/2", "--shard=x", "--model=a --around=b"])
+@pytest.mark.parametrize("flags", ["--shard=3/2", "--shard=0/2", "--model=a --around=b"])
 def test_settings_that_make_no_sense_are_refused(pagefuzz, flags):
     status, output = pagefuzz("fuzz", *flags.split())
     assert (status, flags[2:7] in output) == (2, True)

@@ -101,6 +101,8 @@ def test_the_tables_model_sets_the_layers_and_its_notes_are_shown(pytest_in):
     ran = pytest_in(files | table('model = "config.json"\nexamples = 3\nseed = 1'))
     assert ran.status == OK, ran.output
     assert "1 of 2 layers have no KV cache and are not run" in ran.output
+    assert "tested the model, at tensor-parallel sizes 1" in ran.output
+    assert "3 query and " in ran.output
 
 
 @pytest.mark.parametrize(
