@@ -41,6 +41,7 @@ def reference(
     scale: float,
     *,
     window: int | None = None,
+    chunk: int | None = None,
     causal: bool = True,
     softcap: float | None = None,
     sinks: Tensor | Sequence[float] | None = None,
@@ -57,7 +58,7 @@ def reference(
     """
     call = checked_call(
         q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale,
-        window=window, causal=causal, softcap=softcap, sinks=sinks, alibi=alibi,
+        window=window, chunk=chunk, causal=causal, softcap=softcap, sinks=sinks, alibi=alibi,
         mask=mask, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
     return evaluate(call, logit_error, tanh_error)

@@ -20,6 +20,7 @@ def paged_attention(
     scale: float,
     *,
     window: int | None = None,
+    chunk: int | None = None,
     causal: bool = True,
     softcap: float | None = None,
     sinks: Tensor | Sequence[float] | None = None,
@@ -31,7 +32,9 @@ def paged_attention(
     """Returns (out, lse) in float64. Both are NaN for tokens that have no context."""
     tokens, q_heads, _ = q.shape
     page_size, kv_heads = k_cache.shape[1:3]
-    checked_call(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window=window)
+    checked_call(
+        q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window=window, chunk=chunk
+    )
     out = q.new_full((tokens, q_heads, v_cache.shape[-1]), torch.nan, dtype=torch.float64)
     lse = q.new_full((tokens, q_heads), torch.nan, dtype=torch.float64)
 
@@ -42,6 +45,8 @@ def paged_attention(
         query_positions = torch.arange(kv_len - (end - start), kv_len, device=q.device)[:, None]
         # Keys behind the first query's window are never gathered: their pages may be evicted.
         first_key = max(0, kv_len - (end - start) + 1 - window) if window else 0
+        if chunk:
+            first_key = max(first_key, (kv_len - (end - start)) // chunk * chunk)
         key_positions = torch.arange(first_key, kv_len, device=q.device)
         pages, slots = page_table[row, key_positions // page_size], key_positions % page_size
         k, v = k_cache[pages, slots].double() * k_scale, v_cache[pages, slots].double() * v_scale
@@ -49,6 +54,8 @@ def paged_attention(
         visible = key_positions <= (query_positions if causal else kv_len - 1)
         if window:
             visible = visible & (key_positions > query_positions - window)
+        if chunk:
+            visible = visible & (key_positions // chunk == query_positions // chunk)
         if mask is not None:
             visible = mask[start:end, first_key:kv_len]
         distance = (query_positions - key_positions).abs().double()

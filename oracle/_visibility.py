@@ -20,6 +20,9 @@ def key_range(layer: Layer, q: Positions, kv_len: Positions | int) -> tuple[Posi
         last = q
     if layer.window:
         first = first.clip(min=q + 1 - layer.window)
+    if layer.chunk:
+        start = q // layer.chunk * layer.chunk
+        first, last = first.clip(min=start), last.clip(max=start + layer.chunk - 1)
     return first, last
 
 

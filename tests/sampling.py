@@ -24,6 +24,7 @@ WITH_OPERANDS = Supports(
     **EVERY_FEATURE,
     latent_dims=[(72, 64)],
     cache_dtypes=["float8_e4m3fn", "float8_e5m2"],
+    chunk=True,
     alibi=True,
     masks=["tree", "custom"],
     shared_cache=True,

@@ -107,6 +107,16 @@ FEATURES = (
         "FlashInfer's `window_left` are `window - 1`.",
     ),
     Feature(
+        field="chunk",
+        label="a chunk",
+        plural="chunks",
+        examples=(2, 64, 130),
+        limits=(1, MAX_CONTEXT),
+        compile_axis="chunk",
+        arguments=(("chunk", "attention_chunk", "attention_chunk_size"),),
+        rule="The query at `p` sees only keys `k` with `k // chunk == p // chunk`.",
+    ),
+    Feature(
         field="causal",
         label="non-causal attention",
         plural="non-causal",

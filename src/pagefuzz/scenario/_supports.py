@@ -79,6 +79,7 @@ class Supports:
     clears_tail: bool = False
     graphs: bool = False
     window: bool = False
+    chunk: bool = False
     non_causal: bool = False
     softcap: bool = False
     sinks: bool = False

@@ -42,6 +42,7 @@ class Layer(Record, frozen=True, kw_only=True):
     pool: int = 0
     v_head_dim: int | None = None
     window: int | None = None
+    chunk: int | None = None
     causal: bool = True
     softcap: float | None = None
     sinks: tuple[float, ...] | None = None
