@@ -24,6 +24,7 @@ class Tiled:
         cache_dtypes=["float8_e4m3fn", "float8_e5m2"],
         graphs=True,
         window=True,
+        chunk=True,
         non_causal=True,
         softcap=True,
         sinks=True,
@@ -103,6 +104,8 @@ class Tiled:
                 visible = visible & (keys <= positions)
             if layer.window and not batch.masks:
                 visible = visible & (keys > positions - layer.window)
+            if layer.chunk and not batch.masks:
+                visible = visible & (keys // layer.chunk == positions // layer.chunk)
             logits = logits.masked_fill(~visible, -torch.inf)
 
             new_max = row_max.maximum(logits.amax(-1))

@@ -205,6 +205,11 @@ def test_gpt2s_names():
     assert [(each.kv_heads, each.head_dim) for each in model.layers] == [(12, 64)] * 12
 
 
+def test_llama_4_has_a_full_layer_after_every_three_chunked_ones():
+    model = read(saved("llama4_text", attention_chunk_size=4000, num_hidden_layers=8))
+    assert [each.chunk for each in model.layers] == [4000, 4000, 4000, None] * 2
+
+
 def test_gemma_4_has_wider_heads_in_its_full_layers():
     model = read(saved("gemma4", text_config={"num_hidden_layers": 12}))
     kinds = [(each.head_dim, each.window, each.pool) for each in model.layers]
@@ -246,7 +251,6 @@ def test_what_a_config_leaves_out_is_its_familys_default():
     ("table", "message"),
     [
         (saved("deepseek_v32", index_topk=512), "layer 0 has sparse attention, over the top 512"),
-        (saved("llama4_text", attention_chunk_size=4000), "chunked local .* chunks of 4000"),
         (GEMMA_3_4B | {"use_bidirectional_attention": True}, "attends in both directions"),
         (LLAMA | {"is_causal": False}, "attends in both directions"),
         # Its encoder is causal, and its decoder is not.

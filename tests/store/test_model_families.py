@@ -53,7 +53,6 @@ SETTINGS = {
 # A refusal must be true of the family. Its config or its code must hold one of these words.
 EVIDENCE = {
     "sparse": ("index", "compress"),
-    "chunked": ("attention_chunk_size",),
     "cross-attention": ("crossattention", "encoder"),
     "both directions": ("is_decoder", "bidirectional"),
     "no layer has a KV cache": ("is_decoder", "mamba", "rwkv", "lstm", "openai", "xlnet"),
@@ -67,7 +66,7 @@ EVIDENCE = {
 MUST_BE_READ = {
     *("bloom", "deepseek_v3", "falcon", "gemma2", "gemma3_text", "gpt2", "gpt_oss", "gptj"),
     *("jamba", "kimi_linear", "llama", "mimo_v2_flash", "mistral", "mixtral", "mpt", "nemotron_h"),
-    *("opt", "phi3", "qwen2_vl_text", "qwen3", "qwen3_next", *SETTINGS),
+    *("llama4_text", "opt", "phi3", "qwen2_vl_text", "qwen3", "qwen3_next", *SETTINGS),
 }
 
 
@@ -103,9 +102,9 @@ def weights_of(layer):
     back = torch.arange(TOKENS).unsqueeze(1) - torch.arange(TOKENS)
     if layer.alibi:
         logits = logits - torch.tensor(layer.alibi).view(-1, 1, 1) * back
-    return logits.masked_fill((back < 0) | (back >= (layer.window or TOKENS)), -torch.inf).softmax(
-        2
-    )
+    chunks = torch.arange(TOKENS) // (layer.chunk or TOKENS)
+    hidden = (back < 0) | (back >= (layer.window or TOKENS)) | (chunks.unsqueeze(1) != chunks)
+    return logits.masked_fill(hidden, -torch.inf).softmax(2)
 
 
 def compare(model, table):

@@ -7,7 +7,6 @@ from pagefuzz._errors import UsageError
 from pagefuzz.scenario._validate import validate
 from pagefuzz.strategies import batch_mixes, graph_replays, layer_layouts, page_tables, scenarios
 
-
 NO_PAGE = Supports(graphs=True, page_sizes=64, max_pool_tokens=100)
 
 

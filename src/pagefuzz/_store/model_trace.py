@@ -106,7 +106,6 @@ class Trace:
 
         assert rule is not None
         window, chunk = _local_span(rule, index)
-        refuse_unless(chunk is None, f"has chunked local attention, in chunks of {chunk}")
         kept = getattr(cache, "sliding_window", None)
         for place, size in (("kernel", sliding_window), ("cache", kept)):
             if size and size < MAX_CONTEXT and size != (window or chunk):
@@ -127,6 +126,7 @@ class Trace:
             v_head_dim=None if v.shape[3] == head_dim else v.shape[3],
             scale=_scale(module, scaling, head_dim),
             window=window,
+            chunk=chunk,
             softcap=float(softcap) if softcap else None,
             sinks=None if s_aux is None else usual_values("sinks", q_heads, index),
             shares_cache=owner,
