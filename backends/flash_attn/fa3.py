@@ -86,7 +86,7 @@ class FlashAttention3:
         max_kv_len = batch.max_kv_len
         if self.knobs["schedule"] == AOT_FOR_LIVE_ROWS and batch.bucket:
             self.num_splits = self.num_splits or SPLITS_IN_GRAPHS
-            if not all(row.is_padding for row in batch.rows):
+            if not batch.is_capture:
                 max_kv_len = max(row.kv_len for row in batch.rows)
         self.schedules = {}
         for shape, buffer in self.schedule_buffers.items():

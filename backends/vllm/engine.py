@@ -158,7 +158,6 @@ class Engine:
         self.req_indices: dict[int | None, int] = {}
         self.sent: dict[int, list[tuple[int, ...]]] = {}
         self.seq_lens = torch.zeros(limits.max_rows, dtype=torch.int32, device=model.device)
-        self.uncaptured = set(limits.buckets)
         self.in_flight: deque[torch.Event] = deque()
 
     def cache_groups(self, model: Model, owners: list[Layer], modules: dict[str, Any]) -> list[Any]:
@@ -174,9 +173,8 @@ class Engine:
 
     def plan(self, batch: Batch) -> None:
         self.batch, rows = batch, len(batch.rows)
-        self.tokens, is_capture = len(batch.slots[0]), batch.bucket in self.uncaptured
-        if is_capture:
-            self.uncaptured = {bucket for bucket in self.uncaptured if bucket != batch.bucket}
+        self.tokens = len(batch.slots[0])
+        if batch.is_capture:
             tables = self.tables.get_dummy_block_tables(rows)
             slots = self.tables.get_dummy_slot_mappings(self.tokens)
         else:
@@ -196,7 +194,7 @@ class Engine:
             block_tables=tables,
             slot_mappings=slots,
             kv_cache_config=self.cache_config,
-            for_cudagraph_capture=is_capture,
+            for_cudagraph_capture=batch.is_capture,
             causal=self.causal,
         )
 
