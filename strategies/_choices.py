@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 T = TypeVar("T")
 
-# The rest of a longer list is bulk: a count and a seed.
+# A longer list starts with bulk, which is expanded from a count and a seed.
 _MOST_DRAWN_SINGLY = 12
 # Of this many examples that Hypothesis starts afresh, all but one take the likely values.
 _ONE_FREE_IN = 4
@@ -89,22 +89,33 @@ class _Drawn(Choices):
         self, element: Callable[[Choices, list[T]], T], low: int, high: int, likely: int
     ) -> list[T]:
         chosen: list[T] = []
-        singly = min(high, _MOST_DRAWN_SINGLY)
+        bulk = seed = 0
+        if high > _MOST_DRAWN_SINGLY:
+            is_long = self.flag(likely > _MOST_DRAWN_SINGLY)
+            bulk = self.integer(
+                0, (high - _MOST_DRAWN_SINGLY) * is_long, likely - _MOST_DRAWN_SINGLY
+            )
+            seed = self._seed()
+        for offset in range(bulk):
+            chosen.append(element(Choices(Random(seed + offset)), chosen))
+        # Otherwise the shrinker, which likes few draws, would trade drawn elements for bulk.
+        fewest = bulk + _MOST_DRAWN_SINGLY if bulk else low
+        most, was_steered = min(high, bulk + _MOST_DRAWN_SINGLY), self._steered
 
         # A linked list: the shrinker drops a run of elements by putting a later tail in its place.
         def tail(draw: st.DrawFn) -> None:
-            if self.integer(
-                int(len(chosen) < low), int(len(chosen) < singly), int(likely > len(chosen))
-            ):
-                chosen.append(element(self, chosen))
-                draw(_together(tail))
+            size = len(chosen)
+            if not self.integer(int(size < fewest), int(size < most), int(size < likely)):
+                return
+            if bulk and size == bulk:
+                # The first drawn element is the one that would come next in the bulk. So the
+                # shrinker can cut the bulk just before an element that it needs, and keep that.
+                self._steered, self.rng = True, Random(seed + bulk)
+            chosen.append(element(self, chosen))
+            self._steered = was_steered
+            draw(_together(tail))
 
         self._draw(_together(tail))
-        if high > singly:
-            # The shrinker drops the first of these by moving some of the count to the seed.
-            count, seed = self.integer(0, high - singly, likely - singly), self._seed()
-            for offset in range(count):
-                chosen.append(element(Choices(Random(seed + offset)), chosen))
         return chosen
 
     def reseed(self) -> None:

@@ -147,7 +147,7 @@ def draw_pages(
         places, scratch = _draw_places(choose, allocator.used, total)
         sized.append(replace(pool, pages=total * span, scratch_page=scratch * span))
         # The last entry is where EVICTED, which is -1, leads.
-        places = [*(place * span for place in places), EVICTED]
+        places.append(EVICTED)
         tables.append([_pages(row, each, places, pool) for row, each in blocks])
     pages = zip(*tables, strict=True)
     return sized, [
@@ -158,9 +158,9 @@ def draw_pages(
 
 def _pages(row: Scheduled, blocks: list[int], places: list[int], pool: Pool) -> tuple[int, ...]:
     pages = [places[block] for block in blocks]
-    if pool.pages_per_block > 1:
-        offsets = range(pool.pages_per_block)
-        pages = [EVICTED if at == EVICTED else at + by for at in pages for by in offsets]
+    if (span := pool.pages_per_block) > 1:
+        offsets = range(span)
+        pages = [EVICTED if at == EVICTED else at * span + by for at in pages for by in offsets]
     return tuple(pages[: ceil_div(row.kv_len, pool.page_size)])
 
 

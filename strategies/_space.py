@@ -48,7 +48,6 @@ _CHANCES: dict[Habit | str, float] = {
     **dict.fromkeys(("cache_dtype", "mask"), 1 / 3),
     **dict.fromkeys((Habit.CACHELESS_LAYERS, Habit.BLOCKS), 1 / 4),
     **dict.fromkeys((Habit.EXTREME_DATA, Habit.POPULAR_SIZES), 1 / 4),
-    "shares_cache": 1 / 5,
     Habit.LARGE_POOL: 1 / 6,
 }
 
