@@ -12,8 +12,9 @@ from hypothesis.strategies import SearchStrategy
 from pagefuzz.scenario import Layer, Pool, Supports
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._simple import plain_layer, preferred
+from pagefuzz.scenario._supports import admits
 from pagefuzz.strategies._choices import Choices, drawn
-from pagefuzz.strategies._sizes import near_edge, spread
+from pagefuzz.strategies._sizes import Limits, near_edge, spread
 from pagefuzz.strategies._space import Habit, Space, checked, draw_space, lengths_of
 
 # Sizes the batches of the strategies that draw no model.
@@ -48,6 +49,8 @@ def batch_mixes(
     """
     supports, budget = checked(supports, device, page_size=page_size)
     pool = Pool(page_size=page_size or preferred(supports.page_sizes, 16), pages=0)
+    if not admits(supports.page_sizes, pool.page_size):
+        raise InvalidArgument(f"page_size={page_size} is not among the page_sizes in `supports`")
     if 2 * pool.page_size > (supports.max_pool_tokens or 2 * pool.page_size):
         raise InvalidArgument(f"two pages of {pool.page_size} do not fit in max_pool_tokens")
 
@@ -121,12 +124,17 @@ class _Request:
     settled: int = 0
     # Its context is still to be chosen: it is new, or has skipped ahead.
     unplaced: bool = True
+    # Set if it is to repeat an earlier row's lengths.
     q_len: int | None = None
     parent: "_Request | None" = field(default=None, repr=False)
 
 
 class Scheduler:
-    """Any row is valid in any step, so that one can be dropped and the others stay as they are."""
+    """Draws one batch after another.
+
+    A row's lengths are valid whatever came before it, so the shrinker can drop any row or step.
+    The running requests and the events only make continuous batching likely.
+    """
 
     def __init__(
         self,
@@ -142,31 +150,15 @@ class Scheduler:
         self._page_size = pools[0].page_size
         self._block_sizes = [pool.page_size * pool.pages_per_block for pool in pools]
         block = max(self._block_sizes)
-        # Lengths gather round the multiples of these.
+        self._limits = limits = Limits(supports, budget, profile, cached, block)
+        # Lengths cluster at the multiples of these.
         self._units = [*(pool.page_size for pool in pools), block]
         self._units += [length for layer in cached for length in lengths_of(layer)]
-        # A row costs kv_len * (key_cost + q_len * logit_cost).
-        self._key_cost = sum(layer.kv_heads * layer.head_dim for layer in cached)
-        self._logit_cost = sum(layer.q_heads * (1 + layer.head_dim / 32) for layer in cached)
-
-        cap = supports.max_pool_tokens
-        # However small the profile, contexts reach a third page.
-        wanted = max(profile.kv_len[1], 2 * block + 2)
-        limits = (budget.context, budget.row // self._key_cost, supports.max_kv_len)
-        self._max_kv_len = min(filter(None, (wanted, *limits, cap and max(1, cap // 3))))
-        self._usual_kv_len = max(min(profile.kv_len[0], self._max_kv_len), block // 16)
-        self._max_q_len = min(profile.q_len, supports.max_q_len or profile.q_len, self._max_kv_len)
-        # Each row takes a block at least.
-        pool_tokens = min(budget.pool // (4 * self._key_cost), cap or budget.pool)
-        most_rows = max(2, pool_tokens // block // 2)
-        self._max_rows = min(profile.rows[1], most_rows, supports.max_rows or most_rows)
-        self._usual_rows = min(profile.rows[0], self._max_rows)
-        self._work = min(budget.work * profile.work_share, pool_tokens * self._key_cost * 4)
-
         drafts = _TREE_DRAFTS if supports.masks and "mask" in swarm else _CHAIN_DRAFTS
-        self.draft = min(
-            self._max_q_len, choose.integer(1, max(_TREE_DRAFTS), choose.rng.choice(drafts))
+        self.draft = choose.integer(
+            1, min(limits.q_len, max(_TREE_DRAFTS)), choose.rng.choice(drafts)
         )
+        self._max_q_len = max(self.draft, limits.prefill_for(limits.work))
         self._steps = _likely_steps(choose.rng, space, most_steps)
         self.likely_steps = len(self._steps)
         self._known: list[_Request] = []
@@ -176,7 +168,10 @@ class Scheduler:
     def draw_batch(self, choose: Choices) -> list[Scheduled]:
         choose.reseed()
         event, mix = self._steps[len(self._batches) % len(self._steps)]
-        likely, work = self._likely_requests(choose.rng, event), self._work / len(self._steps)
+        likely, work = (
+            self._likely_requests(choose.rng, event),
+            self._limits.work / len(self._steps),
+        )
         alike = self._supports.uniform_q_len or mix is _Mix.VERIFY
         shared_q_len = self._likely_q_len(choose.rng, mix, work / len(likely))
         batch: dict[_Request, Scheduled] = {}
@@ -197,10 +192,10 @@ class Scheduler:
                 shared_q_len if alike else self._likely_q_len(rng, mix, share)
             )
             if not (alike or request.q_len or request.unplaced):
-                affordable = (share / (request.context + q_len) - self._key_cost) / self._logit_cost
-                q_len = min(q_len, self._max_kv_len - request.context, max(2, int(affordable)))
-            room = min([self._max_kv_len, *(size * blocks for size, blocks in free.items())])
-            q_lens = (1, min(room, max(self.draft, self._longest_prefill(self._work))))
+                affordable = self._limits.queries_for(share, request.context + q_len)
+                q_len = min(q_len, self._limits.kv_len - request.context, max(2, affordable))
+            room = min([self._limits.kv_len, *(size * blocks for size, blocks in free.items())])
+            q_lens = (1, min(room, self._max_q_len))
             if batch and self._supports.uniform_q_len:
                 q_lens = (next(iter(batch.values())).q_len,) * 2
             if room < q_lens[0]:
@@ -208,11 +203,11 @@ class Scheduler:
             q_len = choose.integer(*q_lens, q_len)
             row = batch[request] = self._draw_row(choose, request, q_len, room, share)
             request.drafted = q_len if mix in (_Mix.VERIFY, _Mix.RAGGED_VERIFY) else 0
-            work = max(0, work - row.kv_len * self._cost_per_key(q_len))
+            work = max(0, work - row.kv_len * self._limits.work_per_key(q_len))
             for size in free:
                 free[size] -= ceil_div(row.kv_len, size)
 
-        choose.several(draw, 1, self._max_rows, len(likely))
+        choose.several(draw, 1, self._limits.rows, len(likely))
         self._batches.append(list(batch.values()))
         return self._batches[-1]
 
@@ -229,7 +224,7 @@ class Scheduler:
         if request.unplaced:
             context, prefix = self._likely_context(choose.rng, request, q_len, work)
         low = q_len
-        high = min(room, max(context + q_len, int(self._work / self._cost_per_key(q_len))))
+        high = min(room, max(context + q_len, self._limits.keys_for(self._limits.work, q_len)))
         jumps = choose.flag(context != request.cached, allowed=request.cached)
         if request.cached and not jumps and request.cached + q_len <= high:
             low = high = request.cached + q_len
@@ -243,18 +238,12 @@ class Scheduler:
         request.unplaced, request.q_len, request.parent = False, None, None
         return Scheduled(request.id, q_len, kv_len, parent.id if parent else None, prefix)
 
-    def _cost_per_key(self, q_len: int) -> float:
-        return self._key_cost + q_len * self._logit_cost
-
-    def _longest_prefill(self, work: float) -> int:
-        return max(1, min(self._max_q_len, int((work / self._logit_cost) ** 0.5)))
-
     def _likely_requests(self, rng: Random, event: _Event) -> list[_Request]:
         for request in self._running:
             request.context -= rng.randrange(request.drafted) if request.drafted else 0
             request.drafted, request.settled = 0, request.context
-        headroom = self._max_q_len if self._supports.uniform_q_len else self.draft
-        self._running = [r for r in self._running if r.context + headroom <= self._max_kv_len]
+        headroom = self._limits.q_len if self._supports.uniform_q_len else self.draft
+        self._running = [r for r in self._running if r.context + headroom <= self._limits.kv_len]
         if event is _Event.SAME_LENGTHS and self._batches:
             rows = rng.choice([*self._batches, *self._batches[-1:] * 3])
             self._running = [
@@ -264,7 +253,7 @@ class Scheduler:
         elif self._running:
             return self._apply(rng, event)
         else:
-            self._admit(rng, near_edge(rng, self._usual_rows, self._max_rows))
+            self._admit(rng, near_edge(rng, self._limits.usual_rows, self._limits.rows))
         return self._running
 
     def _apply(self, rng: Random, event: _Event) -> list[_Request]:
@@ -292,12 +281,12 @@ class Scheduler:
                 for request in some:
                     request.unplaced = True
             case _Event.INTERRUPT:
-                count = spread(rng, 1, min(2 * len(running), self._max_rows))
+                count = spread(rng, 1, min(2 * len(running), self._limits.rows))
                 return [_Request() for _ in range(count)]
         return self._running
 
     def _admit(self, rng: Random, count: int) -> None:
-        for _ in range(min(count, self._max_rows - len(self._running))):
+        for _ in range(min(count, self._limits.rows - len(self._running))):
             parent = None
             if self._shares_prefixes and self._running and rng.random() < 0.7:
                 parent = rng.choice((self._running[0], rng.choice(self._running)))
@@ -311,7 +300,7 @@ class Scheduler:
         if mix is _Mix.MIXED:
             mix = rng.choice((_Mix.DECODE, _Mix.PREFILL, _Mix.PREFILL, _Mix.RAGGED_VERIFY))
         if mix is _Mix.PREFILL:
-            longest = self._longest_prefill(work)
+            longest = self._limits.prefill_for(work)
             return near_edge(rng, max(1, longest // 8), longest, self._units)
         if mix is _Mix.RAGGED_VERIFY:
             return rng.randint(1, self.draft)
@@ -321,8 +310,8 @@ class Scheduler:
         self, rng: Random, request: _Request, q_len: int, work: float
     ) -> tuple[int, int]:
         """How many tokens are already cached, and how many of those are its parent's."""
-        high = max(q_len, min(self._max_kv_len, int(work / self._cost_per_key(q_len))))
-        low = max(1, min(self._usual_kv_len, high // 4)) if rng.random() < 0.85 else 1
+        high = max(q_len, self._limits.keys_for(work, q_len))
+        low = max(1, min(self._limits.usual_kv_len, high // 4)) if rng.random() < 0.85 else 1
         kv_len = near_edge(rng, low, high, self._units)
         context = kv_len - q_len if rng.random() < 0.75 else kv_len - 1
         if rng.random() < (0.25 if q_len > 1 else 0.04):

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 T = TypeVar("T")
 
 # A longer list starts with bulk, which is expanded from a count and a seed.
-_MOST_DRAWN_SINGLY = 12
+_MOST_DRAWN_SINGLY = 8
 # Of this many examples that Hypothesis starts afresh, all but one take the likely values.
-_ONE_FREE_IN = 4
+_ONE_FREE_IN = 8
 
 
 class Choices:
@@ -65,7 +65,7 @@ class _Drawn(Choices):
     """Hypothesis's own distribution seldom fills a page exactly, or a batch with hundreds of rows.
 
     So a steered example draws each value from a range that holds only the likely one. The shrinker
-    first turns steering off. That widens the ranges round the same values, which it then lowers.
+    first turns steering off. That widens the ranges around the same values, which it then lowers.
     """
 
     def __init__(self, draw: st.DrawFn) -> None:
@@ -91,10 +91,8 @@ class _Drawn(Choices):
         chosen: list[T] = []
         bulk = seed = 0
         if high > _MOST_DRAWN_SINGLY:
-            is_long = self.flag(likely > _MOST_DRAWN_SINGLY)
-            bulk = self.integer(
-                0, (high - _MOST_DRAWN_SINGLY) * is_long, likely - _MOST_DRAWN_SINGLY
-            )
+            beyond = likely - _MOST_DRAWN_SINGLY
+            bulk = self.integer(0, (high - _MOST_DRAWN_SINGLY) * self.flag(beyond > 0), beyond)
             seed = self._seed()
         for offset in range(bulk):
             chosen.append(element(Choices(Random(seed + offset)), chosen))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from random import Random
 
+from pagefuzz.scenario import Layer, Supports
 from pagefuzz.scenario._supports import admits
 
 TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536)
@@ -94,6 +95,46 @@ _SHARES = {
     **{LONG: 2, LATE_PREFILL: 2, LONGEST: 1, MANY_QUERIES: 2, MANY_ROWS: 2, MOST_ROWS: 1},
 }
 PROFILES = tuple(profile for profile, share in _SHARES.items() for _ in range(share))
+
+
+class Limits:
+    """What the batches of one scenario may be, given its layers and its largest block."""
+
+    def __init__(
+        self,
+        supports: Supports,
+        budget: Budget,
+        profile: Profile,
+        layers: Sequence[Layer],
+        block: int,
+    ) -> None:
+        self._key_cost = sum(layer.kv_heads * layer.head_dim for layer in layers)
+        self._logit_cost = sum(layer.q_heads * (1 + layer.head_dim / 32) for layer in layers)
+        cap = supports.max_pool_tokens
+        # However small the profile, contexts reach a third page.
+        wanted = max(profile.kv_len[1], 2 * block + 2)
+        caps = (budget.context, budget.row // self._key_cost, supports.max_kv_len)
+        self.kv_len = min(filter(None, (wanted, *caps, cap and max(1, cap // 3))))
+        self.usual_kv_len = max(min(profile.kv_len[0], self.kv_len), block // 16)
+        self.q_len = min(profile.q_len, supports.max_q_len or profile.q_len, self.kv_len)
+        pool_tokens = min(budget.pool // (4 * self._key_cost), cap or budget.pool)
+        # Each row takes a block at least.
+        rows = max(2, pool_tokens // block // 2)
+        self.rows = min(profile.rows[1], rows, supports.max_rows or rows)
+        self.usual_rows = min(profile.rows[0], self.rows)
+        self.work = min(budget.work * profile.work_share, pool_tokens * self._key_cost * 4)
+
+    def work_per_key(self, q_len: int) -> float:
+        return self._key_cost + q_len * self._logit_cost
+
+    def keys_for(self, work: float, q_len: int) -> int:
+        return min(self.kv_len, int(work / self.work_per_key(q_len)))
+
+    def queries_for(self, work: float, kv_len: int) -> int:
+        return int((work / kv_len - self._key_cost) / self._logit_cost)
+
+    def prefill_for(self, work: float) -> int:
+        return max(1, min(self.q_len, int((work / self._logit_cost) ** 0.5)))
 
 
 def spread(rng: Random, low: int, high: int) -> int:

@@ -20,6 +20,7 @@ NO_PAGE = Supports(graphs=True, page_sizes=64, max_pool_tokens=100)
         (layer_layouts, {"max_layers": 0}, "max_layers must be an integer from 1 to 1024, not 0"),
         (batch_mixes, {"page_size": 1.5}, "page_size must be an integer"),
         (batch_mixes, {"supports": NO_PAGE}, "two pages of 64 do not fit"),
+        (batch_mixes, {"supports": NO_PAGE, "page_size": 8}, "not among the page_sizes"),
         (page_tables, {"window": -1}, "window must be an integer"),
         (page_tables, {"lengths": []}, "lengths must list one or more"),
         (page_tables, {"lengths": [5, 7]}, "pairs .* not 5"),
