@@ -30,6 +30,17 @@ CLASSES = {
     "ALiBi with grouped heads": any_layer(lambda x: x.alibi and x.group > 1),
     "ALiBi with a window": any_layer(lambda x: x.alibi and x.window),
     "ALiBi after a context": any_call(lambda r, x, _: x.alibi and 1 < r.q_len < r.kv_len),
+    "queries that cross into the next chunk": any_call(
+        lambda r, x, _: x.chunk and (r.kv_len - r.q_len) // x.chunk < (r.kv_len - 1) // x.chunk
+    ),
+    "a context that ends with its chunk": any_call(
+        lambda r, x, _: x.chunk and x.chunk > 8 and not r.kv_len % x.chunk
+    ),
+    "chunks of whole pages": any_call(
+        lambda r, x, p: (
+            x.chunk and r.kv_len > x.chunk >= p.page_size > 1 and not x.chunk % p.page_size
+        )
+    ),
     "e4m3": any_layer(lambda x: x.cache_dtype == "float8_e4m3fn"),
     "e5m2": any_layer(lambda x: x.cache_dtype == "float8_e5m2"),
     "unlike K and V scales": any_layer(lambda x: x.cache_dtype and 1 != x.k_scale != x.v_scale),
