@@ -83,6 +83,7 @@ def evaluate(call: Call, logit_error: float = 0.0, tanh_error: float = 0.0) -> R
     return Reference(out, lse.squeeze(-1), out_bound, lse_bound.squeeze(-1))
 
 
+@torch.inference_mode()  # It makes each small operator cheaper to start.
 def _attend(
     call: Call, batch: list[_Piece], logit_error: float, tanh_error: float
 ) -> tuple[Tensor, Tensor]:

@@ -101,3 +101,27 @@ def test_a_mask_that_is_wrong_in_another_way_for_each_query():
         "missed_keys",
         "row 0, query 1, head 3 did not see positions 12 to 38",
     )
+
+
+@pytest.mark.parametrize(
+    ("hooks", "kind", "position"),
+    [
+        ({"window": always(13)}, "saw_masked_keys", 24),
+        ({"causal": always(False)}, "option_ignored", 37),
+    ],
+)
+def test_of_several_keys_at_fault_the_first_is_the_position(hooks, kind, position):
+    found = diagnosis(batch((4, 40), data=PLAIN, q_heads=1, window=8), **hooks)
+    query = int(found.text.split("query ")[1][0])
+    assert (found.kind, found.position) == (kind, position + query)
+
+
+def test_slots_past_the_end_have_their_places_in_the_row():
+    found = diagnosis(batch((1, 21), data=PLAIN), kv_len=always(24))
+    assert (found.kind, found.position) == ("read_foreign_slots", 21)
+
+
+def test_a_foreign_page_has_the_position_of_the_first_key_that_it_replaced():
+    two_rows = batch((1, 40), (1, 70), data=PLAIN)
+    found = diagnosis(two_rows, pages=lambda pages, row: pages.masked_fill(pages == 6, 2))
+    assert (found.kind, found.position) == ("read_foreign_slots", 32)

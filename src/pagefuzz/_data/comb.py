@@ -11,9 +11,9 @@ from pagefuzz._data.tokens import Ints
 from pagefuzz.scenario import Layer
 
 MOST_BITS = 10
-# Each wrong sign takes twice this from a logit.
+# What one channel adds to a logit if its sign matches, and takes from it if not.
 TOOTH = 2.5
-# One key in this many is outside the bound. Near 128k keys, the fullest channels just miss that.
+# Losing one key of this many exceeds the bound. Near 128k keys, the fullest channels hold more.
 _KEYS_A_CHANNEL = {"float16": 96, "bfloat16": 32}
 
 

@@ -27,7 +27,7 @@ from pagefuzz.scenario._geometry import (
     longest_context,
 )
 
-# Of the queries, caches and page tables of the steps in one stretch.
+# A stretch is consecutive steps that are made together. This limits its tensors' elements.
 _STRETCH_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
 
 
@@ -73,7 +73,7 @@ class Inputs:
             self._add_calls(layer)
 
     def _stretches(self) -> Iterator[range]:
-        """Runs of steps. A masked step stands alone, since each mask has its own width."""
+        """A masked step stands alone, since each mask has its own width."""
         steps, start, size, widest = self.scenario.steps, 0, 0, 0
         heads = max(each.q_heads * each.head_dim for each in self.layers)
         cells = max(

@@ -57,8 +57,8 @@ def _combed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) -
     np.maximum.at(keys, rows, position + 1 - key_range(layer, position, kv_lens[rows])[0])
     dtype, seed = timeline.scenario.dtype, vectors.data.seed
     signs = comb.signs(layer, dtype, seed, keys[rows], q_lens[rows], from_end)
-    teeth = upload((signs * (comb.TOOTH / layer.scale)).astype(np.float32), plain.device)
-    return pad(teeth, (layer.head_dim - signs.shape[-1], 0))
+    pattern = upload((signs * (comb.TOOTH / layer.scale)).astype(np.float32), plain.device)
+    return pad(pattern, (layer.head_dim - signs.shape[-1], 0))
 
 
 def _aimed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) -> Tensor:
@@ -80,14 +80,14 @@ def _aimed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) ->
         covered = np.array([len(mask[0]) if mask else 0 for mask in masks])[rows]
         spread = kv_lens[rows] - 1 - (bits >> 24) % np.maximum(covered, 1)
         targets = np.where((covered > 0) & (bits >> 15 & 1 > 0), spread, targets)
-    manner = bits[..., :1] >> 56 & 7
-    targets = np.where(manner == _SINGLE_TARGET, targets[..., :1], targets)
+    style = bits[..., :1] >> 56 & 7
+    targets = np.where(style == _SINGLE_TARGET, targets[..., :1], targets)
 
     kv_heads = np.arange(layer.q_heads)[:, None] // layer.group
     keys = vectors.keys_of_heads(_tokens_at(timeline, steps, rows, targets), kv_heads).float()
 
     weights = np.stack(
-        [(manner > _PLAIN_HEAD) * _strength(layer, last - first + 1), manner == _PLAIN_HEAD]
+        [(style > _PLAIN_HEAD) * _strength(layer, last - first + 1), style == _PLAIN_HEAD]
     )
     of_keys, of_plain = upload(weights.astype(np.float32), plain.device)
     return (keys[:, :, 0] + keys[:, :, 1]).mul_(of_keys).add_(plain * of_plain)

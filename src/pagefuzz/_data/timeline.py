@@ -26,7 +26,7 @@ from pagefuzz.scenario._types import EVICTED
 
 @dataclass(frozen=True)
 class PoolStep:
-    """Cells index the slots of the timeline's own pages, so a huge pool costs no more."""
+    """A cell is a slot, counted over `Timeline.pages` only, so a huge pool costs no more."""
 
     table: Ints  # as the backend sees it
     cell_pages: Ints  # the same table, as indices into `Timeline.pages`

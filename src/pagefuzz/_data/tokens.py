@@ -10,7 +10,8 @@ Ints: TypeAlias = NDArray[np.int64]
 _POSITION_BITS, _DRAFT_BITS = 24, 16
 NEXT_DRAFT = 1 << _POSITION_BITS
 NAN = np.iinfo(np.int64).min
-# A prime, so that decoys do not repeat in step with any page size.
+# Decoys are the finite junk in slots that hold no token. A prime, so that they do not repeat
+# in step with any page size.
 DECOY_PERIOD = 8191
 
 

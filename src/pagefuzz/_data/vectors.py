@@ -130,7 +130,7 @@ class Vectors:
         return quantized(vectors, self.cache_dtype, scale).float().mul_(scale).to(self.dtype)
 
     def _own_values(self, tokens: Ints) -> Tensor:
-        """Decoys are larger, so that a leak is loud."""
+        """Decoys are larger, so that reading one shows clearly."""
         channels = self.layer.value_dim
         hashes = self._hash(_VALUES, tokens[:, None], np.arange(self.layer.kv_heads))
         values = self._lookup(hashes, channels)
