@@ -122,3 +122,20 @@ def test_an_intermittent_case_is_repeated(monkeypatch):
     failure, rate = Failure(check="output", message="wrong"), Recurrence(failed=1, runs=9)
     writer = writer_for(FUNCTION, ONE_CALL, failure, intermittent=rate, runs=9)
     assert_fails_until_fixed(writer, monkeypatch)
+
+
+@pytest.mark.parametrize("check", ["output", "cache", "guards"])
+def test_a_host_that_runs_ahead_is_checked_at_the_end(check, monkeypatch):
+    """The script is for a GPU, and is run on the CPU with its waits counted."""
+    events = []
+    monkeypatch.setattr("torch.cuda._sleep", lambda cycles: events.append("delay"))
+    monkeypatch.setattr("torch.cuda.synchronize", lambda: events.append("wait"))
+    monkeypatch.setenv("DEFECT", check)
+    case = replace(STEPS, overlap=True, shared_buffers=True)
+    writer = writer_for(CLASS, case, device="cuda")
+    script = writer.script(SHORTEST)
+    script.text = script.text.replace("torch.device('cuda')", "torch.device('cpu')")
+    assert shown_by(execute(script), writer.failure)
+    assert events == ["delay", "delay", "wait"]
+    monkeypatch.delenv("DEFECT")
+    assert execute(script).output == ""

@@ -1,6 +1,5 @@
 """The driver never fails by itself, and its reference is the oracle's."""
 
-import dataclasses
 import sys
 
 import pytest
@@ -53,14 +52,13 @@ def test_a_correct_backend_passes_drawn_cases():
 @pytest.mark.parametrize("check", ["output", "lse", "cache", "inputs", "guards"])
 def test_the_driver_works_before_it_is_cut(check, spec, case, monkeypatch):
     monkeypatch.setattr(torch, "set_deterministic_debug_mode", lambda mode: None)
+    # Only a faithful attempt gives a class every field, and its guard zones rule out one call.
     (built,) = writer_for(spec, case, Failure(check=check, message="wrong")).cases(ATTEMPTS[2])
-    for each in (built, dataclasses.replace(built, is_one_call=case is ONE_CALL)):
-        if not (each.is_one_call and check in ("inputs", "guards")):
-            monkeypatch.delenv("DEFECT", raising=False)
-            driver.run(each, load(spec).source)
-            monkeypatch.setenv("DEFECT", check)
-            with pytest.raises(SystemExit, match=f"^FAILED {check}: "):
-                driver.run(each, load(spec).source)
+    built.is_one_call = case is ONE_CALL and check not in ("inputs", "guards")
+    driver.run(built, load(spec).source)
+    monkeypatch.setenv("DEFECT", check)
+    with pytest.raises(SystemExit, match=f"^FAILED {check}: "):
+        driver.run(built, load(spec).source)
 
 
 @pytest.mark.parametrize("check", ["output", "lse"])
@@ -71,7 +69,8 @@ def test_the_answer_and_the_bound_are_the_oracles(check, dtype, option):
     errors = {"logit_error": 0.001, "tanh_error": 0.002}
     case = scenario(eager(row(0, 4, 9, [1, 2, 3])), layers=[layer(**{option.field: value})])
     writer = writer_for("tiled", replace(case, dtype=dtype), Failure(check=check, message=""))
-    built = dataclasses.replace(writer.cases(ATTEMPTS[0])[0], **errors)
+    (built,) = writer.cases(ATTEMPTS[0])
+    vars(built).update(errors)
     generator = torch.Generator().manual_seed(0)
     q, k, v = (
         3 * torch.randn(*shape, 16, generator=generator).to(built.dtype)

@@ -48,8 +48,7 @@ def run(arguments: Namespace) -> Exit:
     order = _confirm(
         path, fixture, Target(spec, arguments.settings.device), arguments.settings.timeout
     )
-    failure = order.fixture.failure
-    assert failure is not None
+    failure = order.failure
     print(printable(title(spec, failure)), flush=True)
     seconds = _OWN_WORK_SECONDS + order.timeout * (1 + len(fixture.preceded_by))
     for script in _candidates(order):
@@ -106,7 +105,7 @@ def _candidates(order: Order) -> list[Script]:
         exchange = Path(folder, "exchange.pickle")
         # Not JSON, which cannot hold a path that is not UTF-8.
         exchange.write_bytes(pickle.dumps(order))
-        ending = run_python(["-m", "pagefuzz._repro.child", str(exchange)], _OWN_WORK_SECONDS)
+        ending = run_python(["-m", "pagefuzz._repro.script", str(exchange)], _OWN_WORK_SECONDS)
         if ending.status != 0:
             raise ToolError(f"pagefuzz failed to write a script:\n{indent(ending.tail(), '  ')}")
         answer: list[Script] | str = pickle.loads(exchange.read_bytes())

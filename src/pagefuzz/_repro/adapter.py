@@ -17,17 +17,19 @@ from pagefuzz._repro.cutter.scopes import Function, attributes_in
 from pagefuzz._repro.cutter.source import rewritten
 from pagefuzz.backends import _registry
 from pagefuzz.backends._function import read_signature
-from pagefuzz.backends._protocol import METHODS
-from pagefuzz.scenario import Layer
+from pagefuzz.backends._protocol import METHODS, Batch, Limits
+from pagefuzz.scenario import Layer, Pool, Row
 
 _RESERVED = dict.fromkeys([*STAND_INS.values(), "CASE", "EARLIER", "FOUND"], "the script's")
+_RECORDS = (Layer, Pool, Row, Batch, Limits)
+_EVERY_FIELD = {name for record in _RECORDS for name in (*dir(record), *record.__annotations__)}
 _LAYERS = r"^((self\.)?model\.layers|attention_layers\(.*\))$"
 _HINT = r": (pagefuzz\.)?Layer$"
 
 
 class Adapter:
     def __init__(self, spec: str, layers: Sequence[Layer] = ()) -> None:
-        """With `layers`, it loses the branches that none of them takes."""
+        """With `layers`, it loses the branches that none takes, and fields that it never names."""
         backend = _registry.load(spec)
         self.spec, self.supports = spec, backend.supports
         source: Any = backend.source
@@ -40,6 +42,7 @@ class Adapter:
         self.arguments = [] if self.is_class else read_signature(source)[1]
         # The fields of layers, pools and batches that it may read.
         self.reads = attributes_in(self._code()) if self.is_class else set(self.arguments)
+        self.reads |= _EVERY_FIELD if self.is_class and not layers else set()
 
     def _copy(self, layers: Sequence[Layer], keeps_supports: bool) -> None:
         """Sets `expression`, which stands for the adapter in the script."""

@@ -9,13 +9,15 @@ import torch
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.masks import row_mask
 from pagefuzz._data.tokens import NAN
-from pagefuzz._repro.standalone.records import Aims
 from pagefuzz._verdict import Diagnosis, Failure
 from pagefuzz.oracle._logits import modify_logits
 from pagefuzz.oracle._visibility import visible
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._geometry import layer_by_id, query_tokens
 from pagefuzz.scenario._types import EVEN_QUERIES
+
+# (token, head) -> slot -> the logit that the query gives the key there
+Aims = dict[tuple[int, int], dict[int, float]]
 
 _KEYS_PER_QUERY = 2
 # Past this, a query's elements could overflow float16.

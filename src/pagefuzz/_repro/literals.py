@@ -1,9 +1,7 @@
 """Writes values as Python that a person can read: runs are folded, and long lines wrapped."""
 
-import dataclasses
 import re
 from collections.abc import Container, Iterator, Sequence
-from types import SimpleNamespace
 
 import msgspec
 import torch
@@ -61,7 +59,7 @@ def _parts(
 ) -> tuple[str, list[tuple[str, object]], str] | None:
     if isinstance(value, msgspec.Struct):
         return "struct(", [(f"{k}=", v) for k, v in msgspec.structs.asdict(value).items()], ")"
-    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
+    if hasattr(value, "__dict__") and not isinstance(value, _Code):
         return "struct(", [(f"{k}=", v) for k, v in vars(value).items() if k in fields], ")"
     if isinstance(value, dict):
         return "{", [(f"{key!r}: ", item) for key, item in value.items()], "}"

@@ -3,6 +3,7 @@
 import msgspec
 
 from pagefuzz._store.fixture import Fixture
+from pagefuzz._verdict import Failure
 
 
 class Order(msgspec.Struct, kw_only=True):
@@ -13,6 +14,11 @@ class Order(msgspec.Struct, kw_only=True):
     device: str
     timeout: float
     runs: int
+
+    @property
+    def failure(self) -> Failure:
+        assert self.fixture.failure is not None
+        return self.fixture.failure
 
 
 class Attempt(msgspec.Struct, frozen=True, kw_only=True):

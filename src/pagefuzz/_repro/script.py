@@ -1,51 +1,55 @@
 """Puts a script together: what was found, the case, the adapter's code and the driver."""
 
-import dataclasses
 import os
+import pickle
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import product
+from pathlib import Path
 
+import torch
+
+from pagefuzz._data.inputs import Inputs
+from pagefuzz._errors import UsageError
+from pagefuzz._harness.staging import Stage
 from pagefuzz._report.text import evidence, title
 from pagefuzz._repro.adapter import Adapter
-from pagefuzz._repro.case import CaseBuilder
+from pagefuzz._repro.case import Case, exact_elements
 from pagefuzz._repro.cutter.branches import Branches
 from pagefuzz._repro.cutter.extract import Extract
 from pagefuzz._repro.cutter.inlining import inlining, without_annotations
 from pagefuzz._repro.cutter.layout import import_block, laid_out
 from pagefuzz._repro.cutter.modules import Import
-from pagefuzz._repro.cutter.scopes import attributes_in
 from pagefuzz._repro.cutter.source import rewritten
 from pagefuzz._repro.literals import literal
 from pagefuzz._repro.order import ATTEMPTS, Attempt, Order, Script
 from pagefuzz._repro.standalone import driver, stand_ins
-from pagefuzz._repro.standalone.records import Case
-from pagefuzz.backends._protocol import Batch, KVCache, Limits
-from pagefuzz.scenario import Layer, Pool, Row
+from pagefuzz.backends._protocol import KVCache
 
 _HEADER = (
     '"""A case from pagefuzz: it fails while the defect is there, and passes once it is fixed."""'
 )
-_EVERY_FIELD = {
-    *(name for record in (Layer, Pool, Row) for name in dir(record)),
-    *(field.name for record in (Batch, Limits) for field in dataclasses.fields(record)),
-}
+# Exact tensors past this many elements would not fit in a bug report.
+_MOST_EXACT_ELEMENTS = 2**22
+_CPU = torch.device("cpu")
 
 
 class Writer:
     def __init__(self, order: Order) -> None:
-        assert order.fixture.failure is not None
-        self.order, self.fixture, self.failure = order, order.fixture, order.fixture.failure
-        self.builders = [CaseBuilder(order, scenario) for scenario in self.fixture.scenarios]
+        self.order, self.fixture, self.failure = order, order.fixture, order.failure
+        self.stages = [Stage(Inputs(each, _CPU), _CPU) for each in self.fixture.scenarios]
         layers = [layer for scenario in self.fixture.scenarios for layer in scenario.layers]
         self._adapter = cache(lambda is_whole: Adapter(order.spec, () if is_whole else layers))
 
+    def scripts(self) -> list[Script]:
+        is_small = sum(map(exact_elements, self.stages)) <= _MOST_EXACT_ELEMENTS
+        return [self.script(attempt) for attempt in ATTEMPTS if is_small or not attempt.exact]
+
     def cases(self, attempt: Attempt) -> list[Case]:
         adapter = self._adapter(attempt.faithful)
-        reads = _EVERY_FIELD if attempt.faithful and adapter.is_class else adapter.reads
-        return [builder.build(adapter, attempt, reads) for builder in self.builders]
+        return [Case(self.order, stage, adapter, attempt) for stage in self.stages]
 
     def script(self, attempt: Attempt) -> Script:
         adapter, cases = self._adapter(attempt.faithful), self.cases(attempt)
@@ -65,11 +69,12 @@ class Writer:
         taken = {name: owner for name, owner in ours.owners.items() if name not in needed}
         records = Extract(stand_ins, taken, _plain)
         for name in sorted(needed):
-            has_methods = name == "KVCache" and {"load", "read"} & adapter.reads
+            has_methods = name == "KVCache" and attempt != ATTEMPTS[0]
             records.take(KVCache.__module__ if has_methods else stand_ins.__name__, name)
         imports += laid_out(ours)[0] + laid_out(records)[0]
 
-        fields = attributes_in(driver_code) | {*case.reads, *(x for c in cases for x in c.per_head)}
+        fields = {*re.findall(r"\.(\w+)", driver_code), *adapter.reads}
+        fields |= {name for each in cases for name in each.per_head}
         values = {"FOUND": self._found(), **({"EARLIER": earlier} if earlier else {}), "CASE": case}
         literals = (f"{k} = {literal(v, fields, used=len(k) + 3)}" for k, v in values.items())
         preface = "".join(f"{text}\n\n\n" for text in laid_out(records)[1].values())
@@ -125,3 +130,15 @@ def _environment() -> str:
     if os.environ.get("TRITON_INTERPRET") != "1" or "triton" not in sys.modules:
         return ""
     return 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"'
+
+
+def main(exchange: Path) -> None:
+    """`pagefuzz repro` runs this in a process of its own, since it imports the backend."""
+    try:
+        exchange.write_bytes(pickle.dumps(Writer(pickle.loads(exchange.read_bytes())).scripts()))
+    except UsageError as error:
+        exchange.write_bytes(pickle.dumps(str(error)))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

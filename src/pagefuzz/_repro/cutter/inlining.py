@@ -96,7 +96,11 @@ def _pasted(
         value = moved(
             source.text(*source.span(result), edits), column - function.body[0].col_offset
         )
-        is_bare = call is statement.value or isinstance(result, ast.Name | ast.Call)
+        is_argument = call in getattr(path[2], "args", ()) and not isinstance(result, ast.Tuple)
+        is_atom = isinstance(result, ast.Name | ast.Call | ast.Tuple) and value == ast.unparse(
+            result
+        )
+        is_bare = call is statement.value or is_argument or is_atom
         edit = *source.span(call), value if is_bare else f"({value})"
         lines.append(source.text(*source.span(statement), [edit]))
     return *source.span(statement), f"\n{' ' * column}".join(lines) or "pass"

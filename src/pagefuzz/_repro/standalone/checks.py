@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
-from pagefuzz._repro.standalone.records import Case, Step
+from pagefuzz._repro.case import Case, Step
 from pagefuzz._repro.standalone.stand_ins import struct
 from pagefuzz.oracle._bound import LSE_SLACK, bounded
 from pagefuzz.oracle._logits import log_sum_exp, logit_bound, modify_logits

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagefuzz._repro.standalone.records import Case, Step
+from pagefuzz._repro.case import Case, Step
 from pagefuzz._repro.standalone.stand_ins import struct
 from pagefuzz.backends._protocol import Batch, Model
 from pagefuzz.oracle._quantization import quantized
@@ -46,10 +46,9 @@ def draw(
         q, k[changed], v[changed] = torch.load(packed, case.device)
     if layer.cache_dtype:
         # From here on, K and V are the numbers that the cache stores.
-        k = quantized(k, getattr(torch, layer.cache_dtype), layer.k_scale).to(case.dtype)
-        v = quantized(v, getattr(torch, layer.cache_dtype), layer.v_scale).to(case.dtype)
+        k, v = as_stored(layer, k, layer.k_scale), as_stored(layer, v, layer.v_scale)
     if len(case.steps) > 1 and layer.id in drawn:
-        kept = torch.ones(len(k), dtype=torch.bool)
+        kept = k.new_ones(len(k), dtype=torch.bool)
         kept[step.changed_slots[layer.pool]] = False
         k[kept], v[kept] = (half[kept] for half in drawn[layer.id][1:])
     if case.has_nans:
@@ -60,27 +59,29 @@ def draw(
     if layer.shares_cache is not None:
         k, v = drawn[layer.shares_cache][1:]
     if case.is_aimed:
-        aim(case, step, layer, q, k)
+        for (token, head), logits in step.aims.get(layer.id, {}).items():  # {slot: logit}
+            aimed: Any = list(logits), head // layer.group  # a random query would hide a lost key
+            if case.shifts:
+                aimed += (slice(1, None),)
+            k[aimed] = 4 * k[aimed].sign()  # so that other keys weigh little
+            wanted = torch.tensor(list(logits.values())).double() / layer.scale
+            if layer.cache_dtype:
+                k[aimed] = as_stored(layer, k[aimed], layer.k_scale)
+                wanted /= layer.k_scale
+            if case.shifts:
+                q[token, head, 1:] = k[aimed].cpu().double().pinverse() @ wanted
+            else:
+                q[token, head] = k[aimed].cpu().double().pinverse() @ wanted
     return q, k, v
 
 
-def aim(case: Case, step: Step, layer: Layer, q: Tensor, k: Tensor) -> None:
-    """Random queries average a wrong key away, so these give some slots large logits."""
-    if case.shifts:
-        q, k = q[..., 1:], k[..., 1:]
-    for (token, head), logits in step.aims.get(layer.id, {}).items():  # {slot: logit}
-        aimed = list(logits), head // layer.group
-        k[aimed] = 4 * k[aimed].sign()  # so that other keys weigh little
-        wanted = torch.tensor(list(logits.values())).double() / layer.scale
-        if layer.cache_dtype:
-            k[aimed] = quantized(k[aimed], getattr(torch, layer.cache_dtype), layer.k_scale).to(k)
-            wanted /= layer.k_scale
-        q[token, head] = k[aimed].cpu().double().pinverse() @ wanted
+def as_stored(layer: Any, vectors: Tensor, scale: float) -> Tensor:
+    return quantized(vectors, getattr(torch, layer.cache_dtype), scale).to(vectors.dtype)
 
 
 def unwritten(step: Step, layer: Layer, k: Tensor, v: Tensor) -> list[Tensor]:
     # Until the adapter writes them, the new tokens' slots are wrong.
-    new = torch.tensor([slot for slot in step.new_slots[layer.pool] if slot >= 0]).long()
+    new = k.new_tensor([n for n in step.new_slots[layer.pool] if n >= 0], dtype=torch.long)
     return [half.index_put((new,), -half[new]) for half in (k, v)]
 
 
@@ -97,7 +98,7 @@ def layer_inputs(
             if getattr(layer, name):
                 inputs[name] = torch.tensor(getattr(layer, name), device=case.device)
     if case.writes or case.fused_qkv:
-        new_slots = torch.tensor(step.new_slots[layer.pool])
+        new_slots = torch.tensor(step.new_slots[layer.pool], device=case.device)
         inputs["k"], inputs["v"] = k[new_slots], v[new_slots]
         if layer.cache_dtype:
             inputs["k"] *= layer.k_scale
@@ -141,7 +142,7 @@ def rows_of(case: Case, step: Step) -> tuple[Any, ...]:
 
 
 def model_of(case: Case) -> Model:
-    layers, pools = tuple(case.layers), tuple(case.pools)
+    layers, pools, knobs = tuple(case.layers), tuple(case.pools), case.knobs
     if case.cacheless_layers:
         layers = tuple(sorted([*layers, *case.cacheless_layers], key=lambda each: each.id))
-    return Model(dtype=case.dtype, device=case.device, layers=layers, pools=pools, knobs=case.knobs)
+    return Model(dtype=case.dtype, device=case.device, layers=layers, pools=pools, knobs=knobs)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_with_path
 
 from pagefuzz._harness.device import capture
+from pagefuzz._repro.case import Case, Step
 from pagefuzz._repro.standalone.checks import (
     Canaries,
     canary,
@@ -28,7 +29,6 @@ from pagefuzz._repro.standalone.data import (
     model_of,
     unwritten,
 )
-from pagefuzz._repro.standalone.records import Case, Step
 from pagefuzz.backends._protocol import KVCache
 from pagefuzz.scenario import Layer, Pool
 
@@ -98,18 +98,18 @@ def run_steps(case: Case, adapter: Any, generator: torch.Generator) -> None:
         adapter = adapter(model, caches, case.limits)
     elif case.is_class:
         adapter = adapter(model, {x: KVCache(*caches[x]) for x in caches}, case.limits)
-    if case.has_guards:
+    if case.has_buffers:
         buffers: dict[Any, Tensor] = {}
     if case.has_graphs:
         graphs = {}
-    if case.overlap:
+    if case.checks_last:
         unchecked = []
     for step, drawn, inputs, contents in prepared:
         for layer in case.layers:
             load(case, layer, caches[layer.id], contents[layer.id])
         if case.overlap:
             torch.cuda._sleep(100_000_000)  # the device is busy, so the host runs ahead of it
-        given = staged(case, step, inputs, buffers) if case.has_guards else deepcopy(inputs)
+        given = staged(case, step, inputs, buffers) if case.has_buffers else deepcopy(inputs)
         if case.is_class:
             masks = {x.id: given[x.id]["mask"] for x in case.layers} if step.masks else {}
             adapter.plan(batch_of(case, step, given["batch"], masks))
@@ -125,34 +125,34 @@ def run_steps(case: Case, adapter: Any, generator: torch.Generator) -> None:
             canaries.check()
         else:
             results = forward(case, step, adapter, caches, given)
-        if case.overlap:
-            unchecked.append((step, drawn, inputs, *deepcopy((given, caches, results))))
-            continue
-        if case.device.type == "cuda":
+        if case.device.type == "cuda" and not case.overlap:
             torch.cuda.synchronize()
-        check_step(case, step, drawn, inputs, given, caches, results)
+        if case.checks_last:
+            unchecked.append((step, drawn, inputs, *deepcopy((given, caches, results))))
+        else:
+            check_step(case, step, drawn, inputs, given, caches, results)
     if case.overlap:
         torch.cuda.synchronize()
+    if case.checks_last:
         for step, drawn, inputs, given, caches, results in unchecked:
             check_step(case, step, drawn, inputs, given, caches, results)
 
 
 def prepare(case: Case, generator: torch.Generator) -> list[tuple[Step, Any, Any, Any]]:
-    # Uploads wait for the device, so all come first. By layer, `drawn` has a step's Q, K and V,
-    # and `contents` what the cache holds before it.
+    # Uploads wait for the device, so every step's tensors are made first.
     prepared = []
     drawn: dict[int, QKV] = {}
     for step in case.steps:
         for layer in case.layers:
             pool = case.pools[layer.pool]
             drawn[layer.id] = draw(case, step, layer, pool, generator, drawn)
-        inputs: dict[Any, Any] = {"batch": batch_inputs(case, step)} if case.is_class else {}
-        contents: dict[int, Sequence[Tensor]] = {}
+        given: dict[Any, Any] = {"batch": batch_inputs(case, step)} if case.is_class else {}
+        contents: dict[int, Sequence[Tensor]] = {}  # of the caches, before the step
         for layer in case.layers:
             q, k, v = drawn[layer.id]
-            inputs[layer.id] = layer_inputs(case, step, layer, q, k, v)
+            given[layer.id] = layer_inputs(case, step, layer, q, k, v)
             contents[layer.id] = unwritten(step, layer, k, v) if case.writes else (k, v)
-        prepared.append((step, dict(drawn), inputs, contents))
+        prepared.append((step, dict(drawn), given, contents))
     return prepared
 
 
@@ -207,8 +207,7 @@ def staged(case: Case, step: Step, inputs: Any, buffers: dict[Any, Tensor]) -> A
 def forward(case: Case, step: Step, adapter: Any, caches: Any, given: Any) -> dict[int, Any]:
     results = {}
     for layer in case.layers:
-        cache, inputs = caches[layer.id], given[layer.id]
-        result = attend(case, step, layer, adapter, cache, inputs)
+        result = attend(case, step, layer, adapter, caches[layer.id], given[layer.id])
         if case.check == "output" or (case.check == "lse" and result is not None):
             results[layer.id] = result.clone()  # the next layer may reuse it
     return results
