@@ -88,6 +88,15 @@ def test_another_wrong_answer_inside_the_condition_is_a_finding(other, expected)
     assert kind(finding) == expected
 
 
+def test_a_defect_that_follows_a_known_one_in_its_scenario_is_a_finding():
+    # It needs an earlier call with a window, which the ledger excuses.
+    after = (
+        "scale *= 1 + (not window and getattr(attention, 'last', 0)); attention.last = bool(window)"
+    )
+    (finding,) = search(WIDE_WINDOW, after, ledger=windows(), exitfirst=True).findings
+    assert kind(finding) != "saw_masked_keys"
+
+
 def test_another_error_inside_the_condition_is_a_finding():
     ledger = [known("any", "rows > 0", checks=("error",), case=batch(3, kv_len=30))]
     report = search(CROWDED_ERROR, WINDOW_ERROR, ledger=ledger)

@@ -95,7 +95,7 @@ class Investigation:
     def known_defect(self, shrunk: Case) -> Signature | None:
         """A failure that was not recognised as it was seen may be once it is small."""
         scenario, failure = shrunk.scenario, shrunk.failure
-        suspects = self.suspects(scenario, failure)
+        suspects = [each for each in self.suspects(scenario, failure) if each in self.lookalikes]
         if match := next((each for each in suspects if each.explains(scenario, failure)), None):
             return match
         fixture = shrunk.as_fixture(self.worker.info)
@@ -153,7 +153,14 @@ class Investigation:
         verdict = self.worker.run(scenario, explain)
         if not verdict.checked:
             raise Untestable
-        return next((each for each in verdict.failures if is_like(self.wanted, each)), None)
+
+        def is_known(failure: Failure) -> tuple[bool, bool]:
+            suspects = self.suspects(scenario, failure)
+            return any(each.explains(scenario, failure) for each in suspects), bool(suspects)
+
+        # A known defect may strike another call of the same scenario.
+        alike = (each for each in verdict.failures if is_like(self.wanted, each))
+        return min(alike, key=is_known, default=None)
 
     def _candidate_failure(self, scenario: Scenario, timeout: float | None) -> Failure | None:
         """A candidate that fails in another way says nothing about this failure."""
