@@ -32,12 +32,12 @@ def test_workers_fill_the_gpus_evenly_and_one_too_many_waits(monkeypatch):
     monkeypatch.setattr(worker, "gpus", lambda: GPUS)
     monkeypatch.setattr(worker, "Child", lambda target: SimpleNamespace(info=None, close=list))
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
-        sloted = [stack.enter_context(worker.Worker(Target("tiled"))) for _ in range(6)]
-        assert [each.target.gpu for each in sloted] == [0, 1, 2, 0, 2, 0]
+        holding = [stack.enter_context(worker.Worker(Target("tiled"))) for _ in range(6)]
+        assert [each.target.gpu for each in holding] == [0, 1, 2, 0, 2, 0]
         worker.Worker(Target("tiled", "cpu")).close()
         late = pool.submit(worker.Worker, Target("tiled"))
         assert wait([late], timeout=0.5).not_done
-        sloted[4].close()
+        holding[4].close()
         assert stack.enter_context(late.result(timeout=60)).target.gpu == 2
 
 
@@ -46,11 +46,11 @@ def test_a_slot_holds_across_processes_until_its_holder_is_killed():
 from pagefuzz._worker.messages import Gpu
 from pagefuzz._worker.gpu_slots import take_slot
 with take_slot([Gpu("tiny", 1)]):
-    input("sloted\\n")
+    input("holding\\n")
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", holding], **pipes) as holder:
-        assert holder.stdout.readline() == b"sloted\n"
+        assert holder.stdout.readline() == b"holding\n"
         # This process numbers the GPUs in another way, as with CUDA_VISIBLE_DEVICES.
         with gpu_slots.take_slot(GPUS[1:]) as index:
             assert index == 1

@@ -85,3 +85,13 @@ def test_each_kernel_is_compiled_once_on_a_scenario_of_its_own(tmp_path, monkeyp
         ("32", False),
         ("32", True),
     ]
+
+
+def test_a_process_is_replaced_once_its_history_is_large(worker, monkeypatch):
+    assert_passes(worker)
+    monkeypatch.setattr("pagefuzz._worker.worker._MAX_HISTORY_BYTES", len(worker.history()[0]))
+    lengths = []
+    for _ in range(3):
+        assert_passes(worker)
+        lengths.append(len(worker.history()))
+    assert lengths == [2, 1, 2]

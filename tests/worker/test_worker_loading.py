@@ -4,7 +4,7 @@ import pytest
 from unruly_runs import worker_for
 
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._worker import process
+from pagefuzz._worker import client
 from pagefuzz._worker.specs import checked_spec
 
 
@@ -82,14 +82,14 @@ def short_of_memory(folder, starts):
 
 
 def test_a_start_on_a_full_gpu_is_tried_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "_SECONDS_BETWEEN_STARTS", (0, 0))
+    monkeypatch.setattr(client, "_SECONDS_BETWEEN_STARTS", (0, 0))
     with worker_for(path=short_of_memory(tmp_path, starts=2)) as worker:
         assert worker.info.name.endswith("my_kernel.py:attention")
     assert (tmp_path / "starts").read_text() == "xxx"
 
 
 def test_a_gpu_that_stays_full_is_not_blamed_on_the_backend(tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "_SECONDS_BETWEEN_STARTS", (0, 0))
+    monkeypatch.setattr(client, "_SECONDS_BETWEEN_STARTS", (0, 0))
     children = multiprocessing.active_children()
     with pytest.raises(ToolError, match=r"^no memory is free to start .*: CUDA out of memory\.$"):
         worker_for(path=short_of_memory(tmp_path, starts=3))

@@ -11,6 +11,9 @@ from msgspec import json
 from processes import all_end, is_running
 from unruly_runs import acting, assert_passes, started_processes, worker_for
 
+from pagefuzz._errors import ToolError
+from pagefuzz._worker.process import call
+
 PARENT = """
 import sys
 import msgspec
@@ -68,3 +71,11 @@ def test_a_killed_parent_takes_a_hung_child_and_its_helper_along(tmp_path):
             parent.kill()
     assert all_end(processes)
     assert parent_has_torch == "False\n"
+
+
+def test_a_call_gives_its_result_or_says_what_went_wrong():
+    assert call("add", "operator:add", 1, 2) == 3
+    with pytest.raises(ToolError, match=r"(?s)^could not divide: .*ZeroDivisionError"):
+        call("divide", "operator:truediv", 1, 0)
+    with pytest.raises(ToolError, match=r"^could not go on: the process died of SIGABRT"):
+        call("go on", "os:abort")

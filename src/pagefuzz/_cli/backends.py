@@ -9,8 +9,8 @@ from pagefuzz._cli.backend_tables import Loading, backends_text
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._worker.client import Child
 from pagefuzz._worker.messages import Target, Unavailable
-from pagefuzz._worker.process import Child
 from pagefuzz._worker.specs import checked_spec
 from pagefuzz.backends._registry import registered
 

@@ -12,7 +12,7 @@ from pagefuzz._onboarding.edges import EdgeProbe, Outcome, Result
 from pagefuzz._report.text import printable
 from pagefuzz._store.ledger import Ledger, load_ledger
 from pagefuzz._worker.messages import Target, Unavailable
-from pagefuzz._worker.reads import names_read
+from pagefuzz._worker.process import call
 from pagefuzz._worker.worker import Worker
 
 _NOT_PASSED_ON = "the adapter never reads this option, so this says nothing about its library"
@@ -47,7 +47,8 @@ def _probe(worker: Worker, ledger: Ledger, compiles: list[str], progress: Progre
         unchecked = inside.result in (Result.NOT_TRIED, Result.REFUSED)
         return Exit.ERROR if unchecked else Exit.FINDING
     worker.keep_spares(1)
-    names, outcomes = names_read(worker.target), {}
+    names = call(f"read {info.name}", "pagefuzz._worker.reads:names_read", worker.target)
+    outcomes = {}
     for edge in probe.edges(names):
         progress.show(f"{info.name}: {edge.what}")
         outcomes[edge.what] = probe.outside(edge, names)

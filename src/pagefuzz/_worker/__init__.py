@@ -1,1 +1,1 @@
-"""Backend code runs in a child process. The parent holds the clock and never loads torch."""
+"""Backend code runs in a child process. The parent times it, and never loads torch."""

@@ -1,13 +1,9 @@
 """The child's main loop. The fork server imports this once, so a child starts with torch loaded."""
 
 import ctypes
-import faulthandler
 import gc
 import os
-import resource
-import signal
 import sys
-import traceback
 from multiprocessing.connection import Connection
 
 import msgspec
@@ -15,12 +11,10 @@ import torch
 from msgspec.structs import replace
 
 from pagefuzz._data import vectors
-from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._harness import device as devices
 from pagefuzz._worker.compiles import CompileWatch
-from pagefuzz._worker.context import die_with_parent
 from pagefuzz._worker.host import Host
-from pagefuzz._worker.messages import NoRoom, Phase, Target, Unavailable
+from pagefuzz._worker.messages import NoRoom, Phase, Target
 from pagefuzz.scenario import Scenario
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -46,37 +40,25 @@ def _keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
-def serve(connection: Connection, target: Target, log_path: str) -> None:
-    die_with_parent()
-    # Shrinking a crash means hundreds of them, and a core dump with torch in it takes gigabytes.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+def serve(connection: Connection, target: Target) -> None:
+    log = os.dup(1)  # before the backend can redirect it
     os.chdir(target.folder)
-    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
-    faulthandler.enable(log)
-    faulthandler.register(signal.SIGUSR1, log, all_threads=False)
     torch.set_num_threads(1)
     _keep_freed_memory()
 
     def announce(backend_is_running: bool) -> None:
         connection.send(Phase.BACKEND if backend_is_running else Phase.ORACLE)
 
-    try:
-        host = _host(target)
-        connection.send(host.info)
-        host.warm_up()
-        # Otherwise every full collection walks all that torch and the library imported.
-        gc.freeze()
-        compiles = CompileWatch(lambda on: connection.send(Phase.COMPILER if on else Phase.BACKEND))
-        while True:
-            encoded, explain = connection.recv()
-            os.ftruncate(log, 0)
-            scenario = msgspec.msgpack.decode(encoded, type=Scenario)
-            verdict, compiling = host.run_once(scenario, explain, announce), compiles.take_seconds()
-            running = max(0.0, verdict.backend_seconds - compiling)
-            connection.send(replace(verdict, backend_seconds=running, compile_seconds=compiling))
-    except (NoRoom, Unavailable, UsageError, ToolError) as error:
-        connection.send(error)
-    except Exception:
-        connection.send(ToolError(f"pagefuzz failed in its worker:\n{traceback.format_exc()}"))
+    host = _host(target)
+    connection.send(host.info)
+    host.warm_up()
+    # Otherwise every full collection walks all that torch and the library imported.
+    gc.freeze()
+    compiles = CompileWatch(lambda on: connection.send(Phase.COMPILER if on else Phase.BACKEND))
+    while True:
+        encoded, explain = connection.recv()
+        os.ftruncate(log, 0)
+        scenario = msgspec.msgpack.decode(encoded, type=Scenario)
+        verdict, compiling = host.run_once(scenario, explain, announce), compiles.take_seconds()
+        running = max(0.0, verdict.backend_seconds - compiling)
+        connection.send(replace(verdict, backend_seconds=running, compile_seconds=compiling))

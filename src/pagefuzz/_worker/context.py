@@ -12,19 +12,21 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from types import ModuleType
 
+_PRELOADED = ["pagefuzz._worker.child", "pagefuzz._worker.process", "pagefuzz._search.producer"]
+
 
 def start(
     main: Callable[..., None], *arguments: object, loads_torch: bool = True
 ) -> tuple[BaseProcess, Connection]:
     """Calls `main(connection, *arguments)` in a new process, and returns this end of the pipe."""
     forking, spawning = map(multiprocessing.get_context, ("forkserver", "spawn"))
-    forking.set_forkserver_preload(["pagefuzz._worker.child", "pagefuzz._search.producer"])
+    forking.set_forkserver_preload(_PRELOADED)
     context = forking if loads_torch else spawning
     ours, theirs = context.Pipe()
     everything = (dict(os.environ), main, theirs, *arguments)
     process: BaseProcess = context.Process(target=_enter, args=everything)  # type: ignore[attr-defined]
-    with _apart_from_the_users_program():
-        with _deaf_to_ctrl_c():
+    with _without_the_users_main():
+        with _sigint_blocked():
             if loads_torch:
                 forkserver.ensure_running()
             else:
@@ -43,8 +45,8 @@ def _enter(environ: dict[str, str], main: Callable[..., None], *arguments: objec
 
 
 @contextmanager
-def _apart_from_the_users_program() -> Iterator[None]:
-    """Else a child would run the main script again, and take a `random.py` here for Python's."""
+def _without_the_users_main() -> Iterator[None]:
+    """Else a child would rerun the main script, and a local `random.py` would shadow Python's."""
     with ExitStack() as undo:
         undo.callback(sys.modules.update, __main__=sys.modules["__main__"])
         sys.modules["__main__"] = ModuleType("__main__")
@@ -55,7 +57,7 @@ def _apart_from_the_users_program() -> Iterator[None]:
 
 
 @contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
+def _sigint_blocked() -> Iterator[None]:
     """A new process inherits the mask, so it prints no traceback from the middle of its imports."""
     resource_tracker.ensure_running()  # first, since starting it clears the mask
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

@@ -11,41 +11,20 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from multiprocessing.connection import Connection
 from pathlib import Path
 
-from pagefuzz._errors import ToolError
-from pagefuzz._worker.context import die_with_parent, start
 from pagefuzz._worker.messages import Gpu
+from pagefuzz._worker.process import call
 
 # A worker's context, its largest usual scenario and a spare process.
-_BYTES_A_SLOT = 4 * 2**30
+_BYTES_PER_SLOT = 4 * 2**30
 _SECONDS_BETWEEN_TRIES = 0.2
-
-
-def _survey(connection: Connection) -> None:
-    from pagefuzz._harness import device
-
-    die_with_parent()
-    try:
-        connection.send(device.gpus())
-    except RuntimeError as error:
-        connection.send(str(error))
 
 
 @cache
 def gpus() -> list[Gpu]:
     """Asks a child, since this process must stay clear of CUDA."""
-    process, connection = start(_survey)
-    with connection:
-        try:
-            found: list[tuple[str, int]] | str = connection.recv()
-        except EOFError:
-            found = "the process that asked for them died"
-    process.join()
-    if isinstance(found, str):
-        raise ToolError(f"the GPUs could not be listed: {found}")
-    return [Gpu(*each) for each in found]
+    return [Gpu(*each) for each in call("list the GPUs", "pagefuzz._harness.device:gpus")]
 
 
 def slots(devices: Sequence[Gpu]) -> list[tuple[int, str]]:
@@ -53,7 +32,7 @@ def slots(devices: Sequence[Gpu]) -> list[tuple[int, str]]:
     places = [
         (number, index, f"{gpu.uuid}-{number}")
         for index, gpu in enumerate(devices)
-        for number in range(max(1, gpu.total_bytes // _BYTES_A_SLOT))
+        for number in range(max(1, gpu.total_bytes // _BYTES_PER_SLOT))
     ]
     return [(index, name) for _, index, name in sorted(places)]
 

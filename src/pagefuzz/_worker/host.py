@@ -68,10 +68,10 @@ class Host:
             run_scenario(idle, supports, one_step(supports), self.device)
 
     def refresh(self) -> None:
-        """In one process there is no fresh start to give."""
+        """Does nothing, since this process cannot be restarted."""
 
     def keep_warm_ups_off(self, is_off_limits: Callable[[Scenario], bool]) -> None:
-        """In one process the backend runs only what it is given."""
+        """Does nothing, since no warm-ups are run in this process."""
 
     def run(self, scenario: Scenario, explain: Explain = False) -> Verdict:
         once = partial(self.run_once, scenario, explain)

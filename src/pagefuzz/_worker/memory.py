@@ -126,8 +126,8 @@ def _bytes_needed(scenario: Scenario) -> tuple[int, int]:
         (each.q_heads + each.kv_heads) * (each.head_dim + each.value_dim) for each in layers
     )
     scores = max(
-        layer.q_heads * sum(row.kv_len * (row.q_len + layer.head_dim) for row in step.rows)
-        for layer in layers
+        heads * sum(row.kv_len * (row.q_len + dim) for row in step.rows)
+        for heads, dim in {(layer.q_heads, layer.head_dim) for layer in layers}
         for step in steps
     )
     # In 16 bits, the harness keeps up to three copies of a cache and four of a step's tensors.

@@ -47,7 +47,7 @@ class NoRoom(Exception):
 
 
 class Phase(Enum):
-    """Only the backend's share of a scenario is on the hang clock."""
+    """Only the backend's share of a scenario counts towards the timeout."""
 
     BACKEND = auto()
     COMPILER = auto()

@@ -4,41 +4,20 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
-from pagefuzz._errors import ToolError
-from pagefuzz._worker.context import die_with_parent, start
 from pagefuzz._worker.messages import Target
 from pagefuzz.backends._function import read_signature
 from pagefuzz.backends._registry import load
 
 
 def names_read(target: Target) -> set[str]:
-    """A function's arguments, or the names in a class's code. The parent imports no backend."""
-    process, connection = start(_send_names, target)
-    try:
-        return set(connection.recv())
-    except EOFError:
-        raise ToolError(f"{target.spec} could not be imported a second time") from None
-    finally:
-        process.kill()
-        process.join()
-        connection.close()
-
-
-def _send_names(connection: Connection, target: Target) -> None:
-    die_with_parent()
+    """A function's arguments, or the names in a class's code. This imports the backend."""
     os.chdir(target.folder)
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    source = load(target.spec).source
-    if isinstance(source, type):
-        connection.send(_names_in_class(source))
-    else:
-        assert callable(source)
-        connection.send(read_signature(source)[1])
+    source: Any = load(target.spec).source
+    return _names_in_class(source) if isinstance(source, type) else set(read_signature(source)[1])
 
 
 def _names_in_class(adapter: type) -> set[str]:

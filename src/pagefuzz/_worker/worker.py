@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from pagefuzz._settings import DEFAULT_TIMEOUT
 from pagefuzz._verdict import FLAWS, Explain, Failure, Verdict
+from pagefuzz._worker.client import Child
 from pagefuzz._worker.gpu_slots import gpus, take_slot
 from pagefuzz._worker.memory import Repeats, host_memory, weighed
 from pagefuzz._worker.messages import Target, Unavailable
-from pagefuzz._worker.process import Child
 from pagefuzz._worker.warm_ups import warm_ups
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._types import Flaw
@@ -24,8 +24,9 @@ _COMPILE_SECONDS = 1800.0
 # A warm-up that takes longer than starting another child is left to go on in the background.
 _PATIENCE_SECONDS = 10.0
 _MOST_IN_BACKGROUND = 2
-# A failure may need any earlier scenario of the same process, so all are kept; this bounds them.
-_LONGEST_HISTORY = 20_000
+# A failure may need any earlier scenario of the same process, so all are kept. Past either of
+# these, the process is replaced.
+_MAX_HISTORY, _MAX_HISTORY_BYTES = 20_000, 2**28
 MANY_SPARES = min(4, max(1, (os.cpu_count() or 1) // 4))
 
 
@@ -38,6 +39,7 @@ class Worker:
         self.on_compile: Callable[[str], None] = lambda what: None
         self.setup_seconds = 0.0
         self._history: list[bytes] = []
+        self._history_bytes = 0
         self._repeats = Repeats()
         self._compiled: set[str] = set()
         self._compiling: dict[str, Child] = {}
@@ -77,7 +79,7 @@ class Worker:
             self._discard()
 
     def keep_warm_ups_off(self, is_off_limits: Callable[[Scenario], bool]) -> None:
-        """Where a warm-up is ruled out, the scenario that needs it stands in for it."""
+        """Where a warm-up must not run, the scenario itself is used to compile the kernel."""
         self._is_off_limits = is_off_limits
 
     def history(self) -> list[bytes]:
@@ -91,12 +93,12 @@ class Worker:
         return self.collect(timeout)
 
     def submit(self, scenario: Scenario, explain: Explain = False) -> None:
-        self._compile_for(scenario, may_leave=False)
+        self._compile_for(scenario, in_background=False)
         self._send(scenario, explain)
 
     def is_ready_for(self, scenario: Scenario) -> bool:
         """Loads the kernels that are built, and leaves others compiling. Nothing may be running."""
-        return self._compile_for(scenario, may_leave=True)
+        return self._compile_for(scenario, in_background=True)
 
     def collect(self, timeout: float | None = None) -> Verdict:
         def rerun() -> Verdict:
@@ -123,17 +125,19 @@ class Worker:
         return verdict
 
     def _send(self, scenario: Scenario, explain: Explain) -> None:
-        if self._child is None or len(self._history) >= _LONGEST_HISTORY:
+        is_full = len(self._history) >= _MAX_HISTORY or self._history_bytes > _MAX_HISTORY_BYTES
+        if self._child is None or is_full:
             self._discard()
             while len(self._spares) <= self._wanted_spares:
                 self._spares.append(Child(self.target))
-            self._child = self._spares.pop(0)
+            self._child, self._history_bytes = self._spares.pop(0), 0
         self._sent = scenario, explain
         self._history.append(msgspec.msgpack.encode(scenario))
+        self._history_bytes += len(self._history[-1])
         self._child.submit(self._history[-1], explain)
 
-    def _compile_for(self, scenario: Scenario, may_leave: bool) -> bool:
-        """Only the clock differs here: whatever goes wrong will go wrong again, and count then."""
+    def _compile_for(self, scenario: Scenario, in_background: bool) -> bool:
+        """A warm-up's failure is ignored: the real scenario will fail again, and count then."""
         started, is_ready = time.monotonic(), True
         for what, make in warm_ups(self.info.supports, scenario):
             if what in self._compiled:
@@ -141,10 +145,10 @@ class Worker:
             if what not in self._compiling:
                 warm_up = make()
                 self._start_compile(
-                    what, scenario if self._is_off_limits(warm_up) else warm_up, may_leave
+                    what, scenario if self._is_off_limits(warm_up) else warm_up, in_background
                 )
             if child := self._compiling.get(what):
-                if may_leave and not child.has_answered(0):
+                if in_background and not child.has_answered(0):
                     is_ready = False
                     continue
                 self.on_compile(what)
@@ -154,14 +158,14 @@ class Worker:
         self.setup_seconds += time.monotonic() - started
         return is_ready
 
-    def _start_compile(self, what: str, warm_up: Scenario, may_leave: bool) -> None:
+    def _start_compile(self, what: str, warm_up: Scenario, in_background: bool) -> None:
         self.on_compile(what)
         self._send(warm_up, explain=False)
         assert self._child is not None
         has_room = (
             sum(not each.has_answered(0) for each in self._compiling.values()) < _MOST_IN_BACKGROUND
         )
-        if may_leave and has_room and not self._child.has_answered(_PATIENCE_SECONDS):
+        if in_background and has_room and not self._child.has_answered(_PATIENCE_SECONDS):
             self._compiling[what], self._child, self._history = self._child, None, []
         else:
             self._collect_once(max(self.timeout, _COMPILE_SECONDS))
@@ -173,7 +177,7 @@ class Worker:
 
 
 def _after_flaw(verdict: Verdict, flaw: Flaw) -> Verdict:
-    """The process was lost in the run on invalid metadata: a death is loud, and a hang is not."""
+    """On invalid metadata a backend may crash, since its caller notices that, but not hang."""
     match verdict.failures:
         case (Failure(check="crash"),):
             return Verdict(opt_in=f"{FLAWS[flaw]}, crashed", poisoned=True)
