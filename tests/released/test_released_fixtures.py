@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -24,4 +25,6 @@ def test_a_fixture_gives_the_same_tensors_and_verdict(name):
 def test_the_ledger_opens_whole(tmp_path):
     shutil.copytree(REGRESSIONS, tmp_path, dirs_exist_ok=True)
     text = Path(shutil.copy(HERE / "ledger.toml", tmp_path)).read_text(encoding="utf-8")
-    assert len(load_ledger(tmp_path).defects) == text.count("[[defect]]")
+    opened = {defect.id: list(defect.when) for defect in load_ledger(tmp_path).defects}
+    for entry in tomllib.loads(text)["defect"]:
+        assert opened[entry["id"]] == entry["when"]

@@ -70,10 +70,10 @@ def test_overruns_of_one_tensor_are_one_finding_whatever_each_needs(order):
         fixture = Fixture(format=FORMAT, backend="x", failure=failure, shrunk=True, scenario=case)
         return Finding(path=f"{q_len}.json", fixture=fixture, condition=(f"tokens = {q_len}",))
 
-    casebook = FindingStore(Path(), [])
+    store = FindingStore(Path(), [])
     for q_len in order:
-        casebook.add(overrun(q_len))
-    assert {f.path: f.duplicates for f in casebook.findings} == {"1.json": 1, "3.json": 0}
+        store.add(overrun(q_len))
+    assert {f.path: f.duplicates for f in store.findings} == {"1.json": 1, "3.json": 0}
 
 
 def test_the_search_outlives_a_crash_and_finds_another_defect():

@@ -81,13 +81,14 @@ def explains(finding: Finding, other: Finding) -> bool:
         return contains and symptom(first) == symptom(second)
     if contains and (symptom(first) == symptom(second) or not theirs.shrunk):
         return True
-    if not (
-        ours.shrunk and theirs.shrunk and _causes(finding.condition) == _causes(other.condition)
-    ):
+    if not (ours.shrunk and theirs.shrunk and _rank(ours) <= _rank(theirs)):
         return False
-    # They need the same. That is one defect if they do the same, or start at the same sizes.
     is_same = symptom(first) == symptom(second) != UNDIAGNOSED
-    return (is_same or _are_near(ours, theirs)) and _rank(ours) <= _rank(theirs)
+    unshared = _causes(finding.condition) ^ _causes(other.condition)
+    if not unshared:
+        # They need the same. That is one defect if they do the same, or start at the same sizes.
+        return is_same or _are_near(ours, theirs)
+    return is_same and unshared <= set(_SIZES) and _trade_heads_for_tokens(ours, theirs)
 
 
 def is_variant(known: Fixture, shrunk: Fixture, supports: Supports) -> bool:
@@ -116,16 +117,19 @@ def _facts(fixture: Fixture) -> Facts:
 
 def _causes(condition: tuple[str, ...]) -> set[str]:
     """The facts that a condition names, whatever their values."""
-    return {text.split()[0] for text in condition} - {
-        *_SHAPES,
-        "max_kv_len",
-        "max_row_pages",
-    }
+    return {text.split()[0] for text in condition} - {*_SHAPES, "max_kv_len", "max_row_pages"}
 
 
 def _are_near(one: Fixture, other: Fixture) -> bool:
     sizes = (sorted(int(_facts(each)[name]) for each in (one, other)) for name in _SIZES)
     return all(larger <= _NEAR * smaller for smaller, larger in sizes)
+
+
+def _trade_heads_for_tokens(one: Fixture, other: Fixture) -> bool:
+    """Tiles and grids count query vectors, so a limit on those is met by heads or by tokens."""
+    few, many = sorted((int(f["q_heads"]), int(f["tokens"])) for f in map(_facts, (one, other)))
+    smaller, larger = sorted(heads * tokens for heads, tokens in (few, many))
+    return few[0] < many[0] and few[1] > many[1] and larger < 2 * smaller
 
 
 def _rank(fixture: Fixture) -> tuple[object, ...]:
