@@ -128,3 +128,11 @@ def test_an_incident_picks_layers_and_shards_heads(of_model):
     (only,) = of_model(layers=[3], q_heads=16, kv_heads=2).layers
     assert (only.id, only.pool, only.group, only.head_dim, len(only.sinks)) == (3, 0, 8, 64, 16)
     assert only.sinks[:4] == (2.5, 6.0, -2.0, 1.5)
+
+
+def test_a_config_that_names_no_family_opens(tmp_path):
+    config = {"num_hidden_layers": 2, "num_attention_heads": 6, "hidden_size": 192}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"sliding_window": 9}))
+    shape = {"q_heads": ..., "kv_heads": ..., "head_dim": ...}
+    (only,) = opened(tmp_path, kv_lens=[5], model="config.json", **shape).layers
+    assert (only.q_heads, only.kv_heads, only.head_dim, only.window) == (6, 6, 32, 9)

@@ -295,3 +295,45 @@ def test_a_refusal_names_the_file(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(unknown))
     with pytest.raises(UsageError, match=r"config.json: model_type: .* does not know 'novel'"):
         read_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        LLAMA,
+        GEMMA_2 | {"sliding_window_pattern": 2},
+        GEMMA_3N | {"attention_multiplier": 1.0},
+        QWEN3_NEXT,
+        DEEPSEEK,
+        BLOOM | {"alibi": True},
+    ],
+    ids=lambda table: table["model_type"],
+)
+def test_an_incident_reads_an_unknown_family_by_the_usual_keys(table):
+    known = read(table)
+    unnamed = {key: value for key, value in table.items() if key != "model_type"}
+    for other in (unnamed, table | {"model_type": "novel", "attention_dropout": 0.1}):
+        model = read(other, for_incident=True)
+        assert "from the usual keys alone (model_type: " in model.notes[0]
+        assert (model.forms, model.dtype) == (known.forms, known.dtype)
+
+
+@pytest.mark.parametrize(
+    ("table", "windows"),
+    [
+        ({"model_type": "novel", "text_config": GEMMA_3_4B}, [*[1024] * 5, None]),
+        (GEMMA_2 | {"num_attention_heads": 80, "vocab_size": "many"}, [4096, None] * 3),
+        (LLAMA | {"sliding_window": 64}, [64] * 6),
+    ],
+    ids=["in an unknown wrapper", "with keys that it rejects", "with a key that it ignores"],
+)
+def test_an_incident_reads_a_known_family_that_transformers_refuses(table, windows):
+    with pytest.raises(BadField):
+        read(table)
+    assert [each.window for each in read(table, for_incident=True).layers[:6]] == windows
+
+
+@pytest.mark.parametrize("key", ["index_topk", "num_kv_heads", "swa_head_dim", "window_size"])
+def test_an_incident_is_not_run_as_another_model(key):
+    with pytest.raises(BadField, match=f"{key}: this bears on attention"):
+        read(LLAMA | {"model_type": "novel", key: 4}, for_incident=True)

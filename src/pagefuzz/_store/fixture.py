@@ -109,7 +109,7 @@ def load_fixture(path: Path) -> Fixture:
 def model_notes(path: Path) -> tuple[str, ...]:
     """For a file that loads: what an incident's model has that its scenario does not show."""
     model = read_table(path).get("model") if path.is_file() else None
-    return read_model(path.parent / model).notes if model is not None else ()
+    return read_model(path.parent / model, for_incident=True).notes if model is not None else ()
 
 
 def fixture_paths(paths: Iterable[Path]) -> list[Path]:

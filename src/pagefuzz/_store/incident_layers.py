@@ -55,7 +55,7 @@ def _model(path: Path) -> ModelLayout:
     exists = path.is_file() or path.is_dir()
     require(exists, "model", f"there is no file {path}; give the path of a config.json")
     try:
-        return read_model(path)
+        return read_model(path, for_incident=True)
     except UsageError as error:
         raise BadField(f"model: {error}") from None
 

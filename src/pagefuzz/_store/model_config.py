@@ -38,19 +38,19 @@ class ModelLayout:
         return tuple(dict.fromkeys(filter(None, (self.layers, unshared, self.absorbed))))
 
 
-def read_model(path: Path) -> ModelLayout:
+def read_model(path: Path, for_incident: bool = False) -> ModelLayout:
     """`path` is a config.json or the folder that holds one."""
     with blaming(path):
         path = path / "config.json" if path.is_dir() else path
     table = read_table(path)
     with blaming(path):
-        return _read_in_child(json.dumps(table, default=str))
+        return _read_in_child(json.dumps(table, default=str), for_incident)
 
 
 @cache
-def _read_in_child(config: str) -> ModelLayout:
+def _read_in_child(config: str, for_incident: bool) -> ModelLayout:
     """transformers imports torch, which this process does not load."""
-    process, connection = start(_serve, config)
+    process, connection = start(_serve, config, for_incident)
     try:
         if not connection.poll(_TIMEOUT_SECONDS):
             raise ToolError(f"transformers did not build the model in {_TIMEOUT_SECONDS} s")
@@ -66,7 +66,7 @@ def _read_in_child(config: str) -> ModelLayout:
     return answer
 
 
-def _serve(connection: Connection, config: str) -> None:
+def _serve(connection: Connection, config: str, for_incident: bool) -> None:
     die_with_parent()
     os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0", CUDA_VISIBLE_DEVICES="")
     # Where these are installed, recurrent layers call their GPU kernels even on a CPU.
@@ -74,7 +74,7 @@ def _serve(connection: Connection, config: str) -> None:
     try:
         from pagefuzz._store.model_layers import layout_of
 
-        connection.send(layout_of(json.loads(config)))
+        connection.send(layout_of(json.loads(config), for_incident))
     except BadField as error:
         connection.send(error)
     except ImportError as error:

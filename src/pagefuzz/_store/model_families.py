@@ -42,10 +42,10 @@ def usual_values(field: str, q_heads: int, layer_id: int = 0) -> tuple[float, ..
     if field == "sinks":
         # From -2 to 9, so that some outweigh their heads' keys and no neighbours are alike.
         return tuple((7 * head + 3 * layer_id) % 23 / 2 - 2 for head in range(q_heads))
-    return _slopes(q_heads) if field == "alibi" else tuple(BY_FIELD[field].example(q_heads))
+    return alibi_slopes(q_heads) if field == "alibi" else tuple(BY_FIELD[field].example(q_heads))
 
 
-def _slopes(q_heads: int, bias_max: float = 8.0) -> tuple[float, ...]:
+def alibi_slopes(q_heads: int, bias_max: float = 8.0) -> tuple[float, ...]:
     """A geometric series for a power of two of heads. Other heads get the slopes in between."""
     whole = 2 ** (q_heads.bit_length() - 1)
     steps = [*range(1, whole + 1), *(head + 0.5 for head in range(q_heads - whole))]
@@ -59,19 +59,19 @@ def inline_layers(config: Any, mpt_settings: dict[str, Any]) -> list[Layer]:
     dim = config.hidden_size // heads
     scale, slopes, softcap = dim**-0.5, None, None
     if config.model_type == "bloom":
-        slopes = _slopes(heads)
+        slopes = alibi_slopes(heads)
     elif config.model_type == "falcon":
         if config.new_decoder_architecture or config.multi_query:
             kv_heads = config.num_kv_heads if config.new_decoder_architecture else 1
         # Falcon adds the bias before it scales.
-        slopes = tuple(scale * each for each in _slopes(heads)) if config.alibi else None
+        slopes = tuple(scale * each for each in alibi_slopes(heads)) if config.alibi else None
     elif config.model_type == "mpt":
         own = convert({"attn_config": mpt_settings}, _Mpt).attn_config
         cause = "pagefuzz does not read MPT with prefix_lm or sliding_window_size"
         require(not own.prefix_lm and own.sliding_window_size < 0, "attn_config", cause)
         kv_heads = 1 if own.attn_type == "multiquery_attention" else own.kv_n_heads or heads
         scale, softcap = own.softmax_scale or scale, own.attn_logit_softcapping
-        slopes = _slopes(heads, own.alibi_bias_max) if own.alibi else None
+        slopes = alibi_slopes(heads, own.alibi_bias_max) if own.alibi else None
     layer = Layer(id=0, q_heads=heads, kv_heads=kv_heads, head_dim=dim, scale=scale)
     ids = range(config.num_hidden_layers)
     return [replace(layer, id=index, alibi=slopes, softcap=softcap) for index in ids]

@@ -1,8 +1,10 @@
 """From a config's keys to its model's layers, by way of transformers. Imports torch."""
 
+import dataclasses
 import json
 import tempfile
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -13,6 +15,7 @@ from pagefuzz._spelling import did_you_mean
 from pagefuzz._store.decoding import BadField, require
 from pagefuzz._store.model_config import ModelLayout
 from pagefuzz._store.model_families import FEATURE_KEYS, INLINE_FAMILIES, inline_layers
+from pagefuzz._store.model_keys import attending_layers, attention_keys, usual_keys
 from pagefuzz._store.model_trace import Trace
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import BY_FIELD
@@ -26,14 +29,48 @@ from pagefuzz.scenario._validate import (
 )
 
 _LIBRARY = f"transformers {transformers.__version__}"
+# The rank and the rotary size of each layer with MLA.
+Latents = dict[int, tuple[int, int]]
 
 
-def layout_of(table: dict[str, Any]) -> ModelLayout:
+def layout_of(table: dict[str, Any], for_incident: bool = False) -> ModelLayout:
     """Raises BadField, with the cause, for a model that it cannot read rightly."""
+    try:
+        return _layout(table, *_as_built(table))
+    except BadField as refusal:
+        if not for_incident:
+            raise
+        # An incident is stored, and must open whatever this release of transformers makes of it.
+        try:
+            layout = _from_usual_keys(table)
+        except BadField as error:
+            raise BadField(f"{refusal}; by its usual keys, {error}") from None
+        note = f"its layers come from the usual keys alone ({refusal})"
+        return dataclasses.replace(layout, notes=(note, *layout.notes))
+
+
+def _from_usual_keys(table: dict[str, Any]) -> ModelLayout:
+    text = _text(table)
+    # A known family's code and defaults hold still, if what it rejected has no part in attention.
+    with suppress(BadField):
+        return _layout(table, *_as_built(attention_keys(text)))
+    keys = usual_keys(text)
+    latent = (keys.kv_lora_rank or 0, keys.qk_rope_head_dim)
+    attending = attending_layers(keys)
+    latents = {layer.id: latent for layer in attending if keys.kv_lora_rank}
+    return _layout(table, attending, latents, keys.num_hidden_layers)
+
+
+def _text(table: dict[str, Any]) -> dict[str, Any]:
+    return inner if isinstance(inner := table.get("text_config"), dict) else table
+
+
+def _as_built(table: dict[str, Any]) -> tuple[list[Layer], Latents, int]:
+    """The layers that attend, and how many layers there are in all."""
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _layout(table)
+            return _traced(table)
     except (BadField, InvalidScenario) as error:
         raise BadField(str(error)) from None
     except Exception as error:
@@ -42,8 +79,8 @@ def layout_of(table: dict[str, Any]) -> ModelLayout:
         raise BadField(f"{_LIBRARY} cannot build a model from it: {cause}") from None
 
 
-def _layout(table: dict[str, Any]) -> ModelLayout:
-    text = inner if isinstance(inner := table.get("text_config"), dict) else table
+def _traced(table: dict[str, Any]) -> tuple[list[Layer], Latents, int]:
+    text = _text(table)
     is_mpt = table.get("model_type") == "mpt"
     config = text_config(table | {"attn_config": {}} if is_mpt else table)
     in_range("num_hidden_layers", getattr(config, "num_hidden_layers", 1), 1, MAX_LAYERS)
@@ -53,19 +90,26 @@ def _layout(table: dict[str, Any]) -> ModelLayout:
         trace = Trace(config)
         attending = [layer for _, layer in sorted(trace.layers.items())]
         latents = trace.latents
-    if not attending:
-        raise BadField(f"no layer has a KV cache, as {_LIBRARY} builds it")
-    layers = _all_layers(attending, config.num_hidden_layers)
 
     # A config for code of its own may borrow the name of a family that lacks one of its features.
-    built = {key: any(map(BY_FIELD[field].is_on, layers)) for key, field in FEATURE_KEYS.items()}
+    built = {key: any(map(BY_FIELD[field].is_on, attending)) for key, field in FEATURE_KEYS.items()}
     for key, is_built in (built | {"kv_lora_rank": bool(latents)}).items():
         cause = f"it is set, but {config.model_type} in {_LIBRARY} ignores it"
         require(is_built or not text.get(key), key, cause)
+    return attending, latents, getattr(config, "num_hidden_layers", 0)
 
+
+def _layout(
+    table: dict[str, Any], attending: list[Layer], latents: Latents, count: int
+) -> ModelLayout:
+    require(attending, "num_hidden_layers", "no layer has a KV cache")
+    try:
+        layers = _all_layers(attending, count)
+    except InvalidScenario as error:
+        raise BadField(str(error)) from None
     fits = latents and all(0 < rope <= MAX_HEAD_DIM - rank for rank, rope in latents.values())
     absorbed = tuple(_absorbed(layer, latents.get(layer.id)) for layer in layers) if fits else ()
-    names = (each.get(key) for each in (text, table) for key in ("dtype", "torch_dtype"))
+    names = (each.get(key) for each in (_text(table), table) for key in ("dtype", "torch_dtype"))
     dtype, cacheless = next(filter(None, names), None), len(layers) - len(attending)
     is_run = dtype in get_args(DType)
     notes = {
@@ -77,7 +121,7 @@ def _layout(table: dict[str, Any]) -> ModelLayout:
         ),
         f"{cacheless} of {len(layers)} layers have no KV cache and are not run": cacheless,
         f"the model's dtype, {dtype}, is not one that pagefuzz runs": dtype and not is_run,
-        f"its own code (auto_map) is not run; the layers are {_LIBRARY}'s": table.get("auto_map"),
+        "its own code (auto_map) is not run": table.get("auto_map"),
     }
     told = tuple(note for note, applies in notes.items() if applies)
     return ModelLayout(layers, dtype if is_run else None, told, absorbed)
