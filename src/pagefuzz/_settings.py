@@ -119,6 +119,15 @@ class Settings(BackendSettings, frozen=True, kw_only=True):
     around: Annotated[str | None, About("FILE", "only scenarios near this incident or fixture")] = (
         None
     )
+    sweep: Annotated[
+        str | None,
+        About(
+            "FILE",
+            "search each dtype, head size and feature that costs a compile, each for the whole "
+            "time; FILE records the progress, so that an interrupted run resumes",
+            in_pytest=False,
+        ),
+    ] = None
     jobs: Annotated[
         Count, About("N", "run N searches side by side", short_flag="-j", in_pytest=False)
     ] = 1

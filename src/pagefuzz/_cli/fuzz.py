@@ -2,6 +2,7 @@
 
 import random
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from pagefuzz._search.job import Job, load_jobs
 from pagefuzz._search.jobs import run_jobs, shared_out
 from pagefuzz._search.merging import Merger, stored_names
 from pagefuzz._search.report import BackendReport
+from pagefuzz._search.sweep import Sweep
 from pagefuzz._settings import Settings
 from pagefuzz._store.fixture import load_fixture
 from pagefuzz._store.ledger import load_ledger
@@ -40,6 +42,7 @@ def run(arguments: Namespace) -> Exit:
     if settings.device == "cuda" and not gpus():
         raise UsageError("--device cuda: torch sees no CUDA GPU on this machine")
 
+    sweep = Sweep(Path(settings.sweep)) if settings.sweep else None
     merger = Merger(folder, stored_names(folder))
     for target in targets:
         merger.record(target, target.spec, Busy("waiting"))
@@ -48,9 +51,12 @@ def run(arguments: Namespace) -> Exit:
         print(f"seed {settings.seed}", flush=True)
         with printer.progress:
             jobs = [job for job in jobs if job.required or _loads(job.target, printer)]
-            jobs = shared_out(jobs, settings.jobs)
-            if run_jobs(jobs, settings.jobs, ledger, merger, printer.show):
-                stopped = Exit.FINDING
+            run = partial(run_jobs, at_once=settings.jobs, ledger=ledger, merger=merger)
+            if sweep:
+                has_stopped = sweep.run(jobs, run, printer.show)
+            else:
+                has_stopped = run(shared_out(jobs, settings.jobs), on_event=printer.show)
+            stopped = Exit.FINDING if has_stopped else None
     except KeyboardInterrupt:
         stopped = Exit.INTERRUPTED
     except BrokenPipeError:

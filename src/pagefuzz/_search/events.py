@@ -62,6 +62,10 @@ class Busy(_Event, frozen=True):
     activity: str
 
 
+class Finished(_Event, frozen=True):
+    """The search ran to its end."""
+
+
 class Skipped(_Event, frozen=True):
     reason: str
 
@@ -70,4 +74,4 @@ class Errored(_Event, frozen=True):
     message: str
 
 
-Event: TypeAlias = Started | Counts | Found | Note | Busy | Skipped | Errored
+Event: TypeAlias = Started | Counts | Found | Note | Busy | Finished | Skipped | Errored

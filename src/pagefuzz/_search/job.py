@@ -1,6 +1,6 @@
 """One search to run: a backend, its settings, and a stream of scenarios of its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -28,6 +28,8 @@ class Job:
     model: tuple[tuple[Layer, ...], ...] | None = None
     around: Scenario | None = None
     notes: tuple[str, ...] = ()
+    # What the run does not test, and why.
+    left_out: dict[str, str] = field(default_factory=dict)
 
     @property
     def max_findings(self) -> int:

@@ -12,7 +12,7 @@ from multiprocessing.process import BaseProcess
 from msgspec.structs import replace
 
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._search.events import Busy, Counts, Errored, Event, Skipped
+from pagefuzz._search.events import Busy, Counts, Errored, Event, Finished, Skipped
 from pagefuzz._search.job import Job
 from pagefuzz._search.merging import Merger
 from pagefuzz._search.search import Search
@@ -37,6 +37,7 @@ def run_job(job: Job, ledger: Ledger, on_event: Callable[[Event], None]) -> None
                     on_event(event)
             finally:
                 on_event(search.found())
+        on_event(Finished())
     except Unavailable as reason:
         message = f"{job.target.spec} cannot run here: {reason}"
         on_event(Errored(message) if job.required else Skipped(str(reason)))

@@ -27,7 +27,10 @@ class BackendReport(Counts, frozen=True, kw_only=True):
     def after(self, event: Event) -> Self:
         match event:
             case Started():
-                return replace(self, skipped=None, **asdict(event))
+                # What one search of the run cannot reach, another may.
+                earlier = self.out_of_reach if self.device else event.out_of_reach
+                kept = {what: why for what, why in event.out_of_reach.items() if what in earlier}
+                return replace(self, skipped=None, **asdict(event) | {"out_of_reach": kept})
             case Counts():
                 added = asdict(event).items()
                 return replace(self, **{k: _sum(getattr(self, k), v) for k, v in added if v})

@@ -92,7 +92,8 @@ class Search:
 
     def _introduction(self) -> Iterator[Event]:
         info, supports, job = self.worker.info, self.supports, self.job
-        gaps = dict.fromkeys(undeclared(info.supports), "not declared") | self._left_out
+        gaps = dict.fromkeys(undeclared(info.supports), "not declared")
+        gaps |= self._left_out | job.left_out
         fit = fit_model(job.model, supports, info.supports) if job.model else None
         if fit:
             gaps["layers other than the model's"] = "not asked for"

@@ -1,0 +1,57 @@
+import json
+from pathlib import Path
+
+ADAPTER = """\
+from pathlib import Path
+
+import pagefuzz
+from pagefuzz.oracle import reference
+
+
+@pagefuzz.supports(
+    head_dims=[16, 32],
+    groups=[1],
+    max_kv_len=40,
+    max_q_len=4,
+    max_rows=2,
+    max_pool_tokens=256,
+    compiles_on=["dtype", "head_dim"],
+)
+def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale):
+    build = f"{str(q.dtype).removeprefix('torch.')}, head size {q.shape[-1]}"
+    with open("builds", "a") as builds:
+        print(build, file=builds)
+    scale *= 1 + Path(build).exists()
+    return reference(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale).out.to(q.dtype)
+"""
+BUILDS = [f"{dtype}, head size {dim}" for dtype in ("float16", "bfloat16") for dim in (16, 32)]
+SWEEP = ["fuzz", "--backend", "swept.py:attention", "--examples", "2", "--sweep", "sweep.json"]
+
+
+def builds_run():
+    builds = set(Path("builds").read_text().splitlines())
+    Path("builds").unlink()
+    return builds
+
+
+def test_a_sweep_goes_through_every_build_and_resumes_where_it_stopped(pagefuzz):
+    Path("swept.py").write_text(ADAPTER)
+    Path(BUILDS[2]).touch()
+    assert pagefuzz(*SWEEP, "-x", "--seed", "1")[0] == 1
+    assert builds_run() == set(BUILDS[:3])
+
+    Path(BUILDS[2]).unlink()
+    status, _ = pagefuzz(*SWEEP, "--json", "results.json")
+    (backend,) = json.loads(Path("results.json").read_text())["backends"]
+    assert (status, backend["scenarios"], builds_run()) == (0, 4, set(BUILDS[2:]))
+    assert f"[{BUILDS[0]}], [{BUILDS[1]}] (swept before this run)" in backend["not_tested"]
+    assert "head sizes other than" not in backend["not_tested"]
+    assert json.loads(Path("sweep.json").read_text()) == {"swept": {}}
+
+
+def test_another_file_is_not_taken_for_a_sweep_and_is_left_alone(pagefuzz):
+    Path("swept.py").write_text(ADAPTER)
+    Path("sweep.json").write_text('{"seed": 1}')
+    status, output = pagefuzz(*SWEEP)
+    assert (status, Path("sweep.json").read_text()) == (2, '{"seed": 1}')
+    assert "sweep.json" in output
