@@ -1,4 +1,4 @@
-"""How far from the exact answer a correct kernel may be. docs/contract.md derives each term."""
+"""How far from the exact answer a correct kernel may be. docs/reference/checks.md derives it."""
 
 from typing import NamedTuple
 

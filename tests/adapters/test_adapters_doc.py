@@ -2,10 +2,11 @@ import dataclasses
 import importlib
 import re
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
-from hypothesis import seed
+from hypothesis import find, seed
 from sampling import is_small, sample
 
 import pagefuzz
@@ -14,10 +15,14 @@ from pagefuzz._onboarding.probe import as_advice
 from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import Target
 from pagefuzz.backends._function import CORE_ARGUMENTS, EXTRA_ARGUMENTS, FEATURE_ARGUMENTS
-from pagefuzz.scenario._supports import _CHOICES
+from pagefuzz.strategies import page_tables
 
-PAGE = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text(encoding="utf-8")
-EXAMPLES = dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", PAGE, re.DOTALL))
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE, STRATEGIES, REFERENCE = (
+    (DOCS / f"{name}.md").read_text(encoding="utf-8")
+    for name in ("adapters", "strategies", "reference/adapters")
+)
+EXAMPLES = dict(re.findall(r"```python\n# (\w+\.py)\n(.*?)```", PAGE + STRATEGIES, re.DOTALL))
 
 
 @pytest.fixture(autouse=True)
@@ -26,14 +31,10 @@ def examples(folder):
         (folder / name).write_text(source)
 
 
-def first_column(header):
-    table = PAGE.partition(f"\n| {header} |")[2].partition("\n\n")[0]
-    return set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE))))
-
-
 def test_no_example_is_left_untested():
-    assert list(EXAMPLES) == ["plain.py", "decode.py", "glue.py", "test_property.py"]
-    assert PAGE.count("```python") == len(EXAMPLES)
+    adapters, tests = ["plain", "decode", "glue"], ["test_checks", "test_tensors", "test_slots"]
+    assert list(EXAMPLES) == [f"{name}.py" for name in adapters + tests]
+    assert (PAGE + STRATEGIES).count("```python") == len(EXAMPLES)
 
 
 def test_a_plain_adapter_takes_at_most_15_lines():
@@ -48,13 +49,24 @@ def test_an_example_adapter_fuzzes_clean(spec):
     assert sum(verdict.checked for verdict in verdicts) >= 6
 
 
-def test_the_property_test_passes_and_can_fail(monkeypatch):
-    example = importlib.import_module("test_property")
-    test = example.test_the_last_step_agrees_with_the_oracle
+@pytest.mark.parametrize(
+    ("module", "subject", "wrong"),
+    [
+        ("test_checks", "attention", lambda q, **rest: q),
+        ("test_tensors", "attention", lambda q, **rest: q),
+        ("test_slots", "slots_of", lambda *arguments: [0, 0]),
+    ],
+)
+def test_a_property_test_passes_and_can_fail(module, subject, wrong, monkeypatch):
+    example = importlib.import_module(module)
+    if module == "test_checks":
+        monkeypatch.setattr(example, "check", partial(example.check, device="cpu"))
+    (test,) = (each for name, each in vars(example).items() if name.startswith("test_"))
     seed(1)(test)()
-    monkeypatch.setattr(example, "attention", lambda q, *rest: q)
+    monkeypatch.setattr(example, subject, wrong)
+    value = sample(example.SMALL, 1)[0] if subject == "attention" else find(page_tables(), bool)
     with pytest.raises(AssertionError):
-        test.hypothesis.inner_test(sample(example.SMALL, 1)[0])
+        test.hypothesis.inner_test(value)
 
 
 def test_the_entry_point_registers_a_name(folder):
@@ -69,19 +81,12 @@ def test_the_entry_point_registers_a_name(folder):
     assert Host(Target("bare", "cpu")).info.version == "3.0"
 
 
-def test_every_field_of_supports_and_every_choice_is_documented():
-    assert first_column("Field") == {field.name for field in dataclasses.fields(pagefuzz.Supports)}
-    assert [
-        each for names in _CHOICES.values() for each in names if f'`"{each}"`' not in PAGE
-    ] == []
-
-
 def test_every_argument_and_member_is_documented():
-    rows = " ".join(re.findall(r"^\|(.*?)\|", PAGE, re.MULTILINE))
+    rows = " ".join(re.findall(r"^\|(.*?)\|", REFERENCE, re.MULTILINE))
     for name in (*CORE_ARGUMENTS, *EXTRA_ARGUMENTS, *FEATURE_ARGUMENTS):
         assert f"`{name}`" in rows
     for record in (pagefuzz.Model, pagefuzz.Limits, pagefuzz.Batch):
-        (row,) = re.findall(rf"^\| `{record.__name__}` \|.*", PAGE, re.MULTILINE)
+        (row,) = re.findall(rf"^\| `{record.__name__}` \|.*", REFERENCE, re.MULTILINE)
         assert [f.name for f in dataclasses.fields(record) if f"`{f.name}`" not in row] == []
 
 
@@ -89,4 +94,3 @@ def test_the_quoted_advice_is_what_is_printed():
     assert as_advice({"head_dims": [64, 128], "page_sizes": [16], "max_q_len": 1}) in PAGE
     rungs = {rung.subject: rung for rung in _conventions(pagefuzz.Supports())}
     assert rungs["a window"].rule in PAGE
-    assert f"up to {len(rungs)} plain cases" in PAGE

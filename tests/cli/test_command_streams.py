@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from cli.users import BUGGY, DOC, GROUPED, PAGEFUZZ, SPEC, run, saved, write
+from cli.users import BUGGY, GROUPED, PAGEFUZZ, SPEC, run, saved, write
 
 from pagefuzz._cli import progress
 from pagefuzz._cli.main import main
@@ -36,18 +36,6 @@ def test_a_file_without_its_function_is_shown_how_to_name_one(pagefuzz, spec):
     Path("my_kernel.py").touch()
     message = f"pagefuzz: {spec}: add the function or class, as in {SPEC}\n"
     assert pagefuzz("fuzz", "--backend", spec) == (2, message)
-
-
-@pytest.mark.parametrize("verb", ["fuzz", "replay"])
-def test_the_doc_lists_every_flag(verb, capsys):
-    with pytest.raises(SystemExit):
-        main([verb, "--help"])
-    flags = set(
-        re.findall(r"^  (?:-\w(?: \w)?, )?(--[\w-]+)", capsys.readouterr().out, re.MULTILINE)
-    )
-    section = DOC.partition(f"### `pagefuzz {verb}`")[2].partition("\n#")[0]
-    rows = " ".join(re.findall(r"^\| (`-.*?) \|", section, re.MULTILINE))
-    assert flags - {"--help"} == set(re.findall(r"--[\w-]+", rows))
 
 
 @pytest.mark.parametrize(

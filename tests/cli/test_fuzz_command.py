@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from cli.users import (
     BUGGY,
-    DOC,
     FIXED,
     PAGEFUZZ,
+    REFERENCE,
     SPEC,
     command,
     ending,
@@ -43,7 +43,7 @@ def test_a_finding_exits_1_and_prints_a_command_that_replays_it(pagefuzz, tmp_pa
     assert (status, results()["exit"], results()["seed"], backend["scenarios"]) == (1, 1, 1, 15)
     assert [tmp_path / finding["path"]] == saved(tmp_path)
     assert json.loads(Path(finding["path"]).read_text())["failure"] == finding["fixture"]["failure"]
-    assert not [key for key in (*results(), *backend, *finding) if f"`{key}`" not in DOC]
+    assert not [key for key in (*results(), *backend, *finding) if f"`{key}`" not in REFERENCE]
     assert pagefuzz(*shlex.split(re.findall("Replay it: pagefuzz (.*)", output)[-1]))[0] == 1
 
 

@@ -16,6 +16,7 @@ from pagefuzz._worker.gpu_slots import gpus
 
 CHECKOUT = Path(__file__).parents[2]
 DOC = (CHECKOUT / "docs" / "ci.md").read_text(encoding="utf-8")
+REFERENCE = (CHECKOUT / "docs/reference/commands.md").read_text(encoding="utf-8")
 SPEC = "my_kernel.py:attention"
 PAGEFUZZ = [sys.executable, "-m", "pagefuzz"]
 # One decode row that the doc's adapter gets wrong, and one that it gets right.

@@ -1,4 +1,4 @@
-"""The examples in docs/incidents.md open and run, and its table has every key."""
+"""The examples in docs/incidents.md open and run, and the reference has every key."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,8 @@ from pagefuzz._store.incident import Incident
 from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import Target
 
-PAGE = (Path(__file__).parents[2] / "docs" / "incidents.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "incidents.md").read_text(encoding="utf-8")
 *INCIDENTS, (_, CONFIG) = re.findall(r"```(toml|json)\n(.*?)```", PAGE, re.DOTALL)
 
 
@@ -41,6 +42,7 @@ def test_the_commands_exist(command):
 
 
 def test_the_table_lists_every_key():
-    table = PAGE.partition("## Keys")[2].partition("\n## ")[0]
+    reference = (DOCS / "reference/formats.md").read_text(encoding="utf-8")
+    table = reference.partition("## Incidents")[2].partition("\n## ")[0]
     first_cells = " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE))
     assert set(re.findall(r"`(\w+)`", first_cells)) == set(Incident.__struct_fields__)

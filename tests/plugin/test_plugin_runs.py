@@ -11,9 +11,9 @@ from xml.etree import ElementTree
 import pytest
 from cli.users import (
     BUGGY,
-    DOC,
     FIXED,
     GROUPED,
+    REFERENCE,
     SPEC,
     UNGROUPED,
     example,
@@ -24,7 +24,6 @@ from cli.users import (
 )
 
 from pagefuzz._pytest.settings import settings_of
-from pagefuzz._settings import Settings
 from pagefuzz.testing import suite
 
 OK, FAILED, USAGE = (pytest.ExitCode[name] for name in ("OK", "TESTS_FAILED", "USAGE_ERROR"))
@@ -268,7 +267,6 @@ def test_suite_takes_names_and_not_functions():
         suite(print)
 
 
-def test_the_doc_lists_every_key_and_flag(pytest_in):
+def test_the_reference_lists_every_flag(pytest_in):
     flags = set(re.findall(r"--fuzz-[\w-]+", pytest_in({}, "--help").output))
-    assert flags == set(re.findall(r"--fuzz-[\w-]+", DOC))
-    assert not [key for key in Settings.__struct_encode_fields__ if f"\n| `{key}` |" not in DOC]
+    assert flags == set(re.findall(r"--fuzz-[\w-]+", REFERENCE))

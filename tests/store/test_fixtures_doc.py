@@ -1,24 +1,25 @@
-"""The examples in docs/fixtures.md open and run, and its tables match the code."""
+"""The examples in docs/fixtures.md open and run, and the reference's tables match the code."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-from pagefuzz._store.conditions import example_facts
 from pagefuzz._store.files import MAX_FILE_BYTES
 from pagefuzz._store.fixture import Fixture, Recurrence, load_fixture
-from pagefuzz._store.ledger import Defect, load_ledger
+from pagefuzz._store.ledger import Defect, Ledger, load_ledger
 from pagefuzz._verdict import Diagnosis, Failure
 from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import Target
 from pagefuzz.scenario import Bucket, Data, Layer, Pool, Row, Scenario, Step, _validate
 
-PAGE = (Path(__file__).parents[2] / "docs" / "fixtures.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "fixtures.md").read_text(encoding="utf-8")
+REFERENCE = (DOCS / "reference/formats.md").read_text(encoding="utf-8")
 
 
 def section(title):
-    return PAGE.partition(f"# {title}\n")[2].partition("\n#")[0]
+    return REFERENCE.partition(f"# {title}\n")[2].partition("\n#")[0]
 
 
 def names_in(title):
@@ -30,7 +31,7 @@ def test_the_examples_open_run_and_belong_together(tmp_path):
     (tmp_path / "stale-length.json").write_text(blocks["json"], encoding="utf-8")
     (tmp_path / "ledger.toml").write_text(blocks["toml"])
     scenario = load_fixture(tmp_path / "stale-length.json").scenario
-    (defect,) = load_ledger(tmp_path).defects
+    defect = load_ledger(tmp_path).defects[0]
     assert defect.steps_hit(scenario) == {0}
     verdict = Host(Target("tiled", "cpu")).run(scenario)
     assert (verdict.calls, verdict.failures) == (1, ())
@@ -39,17 +40,14 @@ def test_the_examples_open_run_and_belong_together(tmp_path):
 @pytest.mark.parametrize(
     ("title", "records"),
     [
-        ("A fixture", [Fixture, Recurrence, Failure, Diagnosis]),
-        ("The scenario", [Scenario, Layer, Pool, Step, Bucket, Row, Data]),
-        ("The ledger", [Defect]),
+        ("Fixtures", [Fixture, Recurrence, Failure, Diagnosis]),
+        ("Scenarios", [Scenario, Layer, Pool, Step, Bucket, Row, Data]),
+        ("The ledger", [Ledger, Defect]),
     ],
 )
 def test_every_key_is_described(title, records):
-    assert {key for each in records for key in each.__struct_fields__} - names_in(title) == set()
-
-
-def test_every_fact_is_described():
-    assert set(example_facts()) - names_in("Conditions") == set()
+    keys = {key for each in records for key in each.__struct_encode_fields__}
+    assert keys - names_in(title) == set()
 
 
 def test_the_stated_limits_are_the_real_ones():

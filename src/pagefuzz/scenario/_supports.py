@@ -52,7 +52,7 @@ _LEAST_MAX_LOGIT = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Supports:
-    """Sizes are collections or ranges, and `None` means any. docs/adapters.md explains each."""
+    """Sizes are collections or ranges, and `None` means any. See docs/reference/adapters.md."""
 
     devices: Collection[str] = _CHOICES["devices"]
     dtypes: Collection[object] = _CHOICES["dtypes"]

@@ -1,6 +1,6 @@
 """Backends with one planted fault each, and correct ones that round differently.
 
-They measure the search, which must know nothing of them. docs/selftest.md describes the method.
+They measure the search, which must know nothing of them. docs/measurements.md has the method.
 """
 
 from pagefuzz._selftest.planted._catalog import catalog, load
