@@ -59,7 +59,7 @@ def traits_by_call(scenario: Scenario) -> Iterator[list[int]]:
     ]
     for index, step in enumerate(scenario.steps):
         history = _of_history(scenario.steps[: index + 1])
-        of_step = _hashes(step_facts(scenario, index), chain(history, _of_lengths(step)))
+        of_step = _hashes(step_facts(step), chain(history, _of_lengths(step)))
         for layer, of_layer in of_layers:
             own = _hashes(joint_facts(step, layer), _of_rows(scenario, step, layer))
             yield common + of_layer + of_step + own

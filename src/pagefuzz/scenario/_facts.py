@@ -6,10 +6,10 @@ from pagefuzz.scenario._features import FEATURES, Feature
 from pagefuzz.scenario._geometry import (
     buffer_tokens,
     cached_layers,
-    is_masked,
     layer_by_id,
     live_rows,
     mask_kind,
+    masked_steps,
     page_strides,
     query_tokens,
 )
@@ -25,7 +25,8 @@ def call_facts(scenario: Scenario, step: int, layer_id: int) -> Facts:
     layer = layer_by_id(scenario, layer_id)
     return (
         scenario_facts(scenario)
-        | step_facts(scenario, step)
+        | step_facts(scenario.steps[step])
+        | _history_facts(scenario)[step]
         | layer_facts(scenario, layer)
         | joint_facts(scenario.steps[step], layer)
     )
@@ -33,12 +34,15 @@ def call_facts(scenario: Scenario, step: int, layer_id: int) -> Facts:
 
 def all_call_facts(scenario: Scenario) -> Iterator[tuple[int, int, Facts]]:
     """Yields (step, layer id, facts) for every call."""
-    common = scenario_facts(scenario)
+    common, history = scenario_facts(scenario), _history_facts(scenario)
     layers = [(layer, layer_facts(scenario, layer)) for layer in cached_layers(scenario)]
+    # Layers that agree on these have the same joint facts.
+    kinds = {(layer.pool, layer.causal): layer for layer, _ in layers}
     for index, step in enumerate(scenario.steps):
-        of_step = common | step_facts(scenario, index)
+        of_step = common | step_facts(step) | history[index]
+        of_kind = {kind: of_step | joint_facts(step, layer) for kind, layer in kinds.items()}
         for layer, of_layer in layers:
-            yield index, layer.id, of_step | of_layer | joint_facts(step, layer)
+            yield index, layer.id, of_kind[layer.pool, layer.causal] | of_layer
 
 
 def has_unlike_layers(scenario: Scenario) -> bool:
@@ -83,26 +87,32 @@ def scenario_facts(scenario: Scenario) -> Facts:
     }
 
 
-def step_facts(scenario: Scenario, index: int) -> Facts:
-    step = scenario.steps[index]
-    live = live_rows(step)
+def _history_facts(scenario: Scenario) -> list[Facts]:
+    """Those of each step that depend on the other steps."""
+    last = {step.bucket: index for index, step in enumerate(scenario.steps)}
+    masked = masked_steps(scenario)
+    return [
+        {"step": index, "planned_again": index < last[step.bucket], "masked": masked[index]}
+        for index, step in enumerate(scenario.steps)
+    ]
+
+
+def step_facts(step: Step) -> Facts:
+    live, tokens = live_rows(step), query_tokens(step.rows)
     return {
-        "step": index,
         "graph": step.bucket is not None,
-        "planned_again": any(each.bucket == step.bucket for each in scenario.steps[index + 1 :]),
         "rows": len(step.rows),
         "live_rows": len(live),
         "padding_rows": len(step.rows) - len(live),
         "rows_without_context": sum(not row.kv_len for row in step.rows),
         "queries_without_context": any(row.q_len and not row.kv_len for row in step.rows),
         "rows_without_queries": sum(not row.q_len for row in step.rows),
-        "tokens": query_tokens(step.rows),
-        "padding_tokens": buffer_tokens(step) - query_tokens(step.rows),
+        "tokens": tokens,
+        "padding_tokens": buffer_tokens(step) - tokens,
         "min_q_len": min(row.q_len for row in live),
         "max_q_len": max(row.q_len for row in step.rows),
         "min_kv_len": min(row.kv_len for row in live),
         "max_kv_len": max(row.kv_len for row in live),
-        "masked": is_masked(scenario, step),
         "custom_masks": any(row.mask and mask_kind(row.mask) == "custom" for row in live),
     }
 

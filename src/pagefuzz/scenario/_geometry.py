@@ -1,6 +1,7 @@
 """Small derived quantities that generation, validation and the harness must agree on."""
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 from pagefuzz.scenario._types import (
     Bucket,
@@ -61,12 +62,17 @@ def buckets(scenario: Scenario) -> list[Bucket]:
     return list(dict.fromkeys(step.bucket for step in scenario.steps if step.bucket))
 
 
-def is_masked(scenario: Scenario, step: Step) -> bool:
+def masked_steps(scenario: Scenario) -> list[bool]:
     """A graph is captured with masks or without, so one masked row decides for its bucket."""
-    peers = (
-        [each for each in scenario.steps if each.bucket == step.bucket] if step.bucket else [step]
-    )
-    return any(row.mask for peer in peers for row in peer.rows)
+    has_mask = [any(row.mask for row in step.rows) for step in scenario.steps]
+    masked = {step.bucket for step in compress(scenario.steps, has_mask)} - {None}
+    return [
+        own or step.bucket in masked for step, own in zip(scenario.steps, has_mask, strict=True)
+    ]
+
+
+def is_masked(scenario: Scenario, step: Step) -> bool:
+    return masked_steps(scenario)[scenario.steps.index(step)]
 
 
 def mask_kind(mask: tuple[str, ...]) -> MaskKind:

@@ -15,7 +15,6 @@ from pagefuzz.scenario._edits import (
     with_pool,
 )
 from pagefuzz.scenario._geometry import (
-    buckets,
     cached_layers,
     ceil_div,
     evictable_pages,
@@ -37,9 +36,11 @@ def repair(scenario: Scenario, supports: Supports) -> Scenario:
     scenario = map_rows(scenario, lambda row: _fit_lengths(row, scenario))
     for pool in range(len(scenario.pools)):
         scenario = _Pager(scenario, pool).fitted()
-    steps = list(scenario.steps)
-    for bucket in buckets(scenario):
-        members = [index for index, step in enumerate(scenario.steps) if step.bucket == bucket]
+    steps, replays = list(scenario.steps), dict[Bucket, list[int]]()
+    for index, step in enumerate(steps):
+        if step.bucket:
+            replays.setdefault(step.bucket, []).append(index)
+    for bucket, members in replays.items():
         fitted = _fit_bucket([steps[index] for index in members], bucket, scenario, supports)
         for index, step in zip(members, fitted, strict=True):
             steps[index] = step
@@ -129,7 +130,8 @@ def _fit_bucket(
 ) -> list[Step]:
     """Steps that shared a bucket still do, if the backend takes the padding that this needs."""
     height = max(len(step.rows) for step in steps)
-    padded = [_padded(step, height, steps, scenario, supports) for step in steps]
+    in_use = list(dict.fromkeys(row for step in steps for row in step.rows if row.is_padding))
+    padded = [_padded(step, height, in_use, scenario, supports) for step in steps]
     most = max(map(query_tokens, padded))
     longest = max(row.q_len for rows in padded for row in rows)
     fitted = []
@@ -143,10 +145,10 @@ def _fit_bucket(
 
 
 def _padded(
-    step: Step, height: int, peers: list[Step], scenario: Scenario, supports: Supports
+    step: Step, height: int, in_use: list[Row], scenario: Scenario, supports: Supports
 ) -> tuple[Row, ...]:
     q_len = step.rows[0].q_len if supports.uniform_q_len else 1
-    in_use = [row for peer in (step, *peers) for row in peer.rows if row.is_padding]
+    own = [row for row in step.rows if row.is_padding]
     usual = [padding_row(q, kv, scenario.pools) for q, kv in ((q_len, q_len), (q_len, 0), (0, 0))]
-    taken = [row for row in in_use + usual if padding_kinds(row) <= set(supports.padding)]
+    taken = [row for row in own + in_use + usual if padding_kinds(row) <= set(supports.padding)]
     return step.rows + tuple(taken[:1] * (height - len(step.rows)))

@@ -1,5 +1,7 @@
 """What makes a scenario one that an engine could produce. A backend is given no other."""
 
+from itertools import chain
+
 from pagefuzz.scenario._features import BY_FIELD, MAX_CONTEXT, conflicts_of, features_of
 from pagefuzz.scenario._geometry import (
     CACHE_FIELDS,
@@ -8,8 +10,8 @@ from pagefuzz.scenario._geometry import (
     ceil_div,
     context_limit,
     evictable_pages,
-    is_masked,
     live_rows,
+    masked_steps,
     pool_elements,
     pool_window,
     query_tokens,
@@ -20,13 +22,14 @@ MAX_HEAD_DIM = 576
 MAX_HEADS = 256
 MAX_LAYERS = 1024
 MAX_ROWS = 8192
-MAX_STEPS = 1024
+MAX_STEPS = 2**14
 MAX_STEP_TOKENS = 2**17
 MAX_REQUEST_ID = 2**20
 MAX_CACHE_ELEMENTS = 2**34
 MAX_QUERY_ELEMENTS = 2**32
+MAX_STEP_CONTEXT = 2**25
 # Summed over a scenario's steps.
-MAX_CONTEXT_TOKENS = 2**25
+MAX_CONTEXT_TOKENS = 2**28
 MAX_TABLE_ENTRIES = 2**26
 MAX_MASK_ENTRIES = 2**29
 
@@ -44,8 +47,9 @@ def validate(scenario: Scenario) -> None:
     for index, pool in enumerate(scenario.pools):
         _validate_pool(pool, f"pools[{index}]")
     _validate_layers(scenario)
+    windows = [pool_window(scenario.layers, index) for index in range(len(scenario.pools))]
     for index, step in enumerate(scenario.steps):
-        _validate_step(scenario, step, f"steps[{index}]")
+        _validate_step(scenario, step, windows, f"steps[{index}]")
     _validate_totals(scenario)
     is_flawed = scenario.flaw is not None
     cause = 'a flaw and opt_in = "invalid" go together'
@@ -72,13 +76,16 @@ def _validate_totals(scenario: Scenario) -> None:
     in_range("steps", context, 1, MAX_CONTEXT_TOKENS, "context tokens")
     limit, entries, mask_entries = context_limit(scenario), 0, 0
     width = sum(each.q_heads * (each.head_dim + each.value_dim) for each in cached_layers(scenario))
+    masked = masked_steps(scenario)
     for index, step in enumerate(scenario.steps):
+        context = sum(row.kv_len for row in step.rows)
+        in_range(f"steps[{index}]", context, 1, MAX_STEP_CONTEXT, "context tokens")
         elements = buffer_tokens(step) * width
         in_range(f"steps[{index}]", elements, 1, MAX_QUERY_ELEMENTS, "query and output elements")
         fixed = step.bucket or scenario.spare_context
         longest = limit if fixed else max(row.kv_len for row in step.rows)
         entries += len(step.rows) * sum(ceil_div(longest, p.page_size) for p in scenario.pools)
-        mask_entries += is_masked(scenario, step) * buffer_tokens(step) * longest
+        mask_entries += masked[index] * buffer_tokens(step) * longest
     in_range("steps", entries, 1, MAX_TABLE_ENTRIES, "page table entries")
     mask_entries *= len(cached_layers(scenario))
     in_range("steps", mask_entries, 0, MAX_MASK_ENTRIES, "mask entries")
@@ -170,13 +177,13 @@ def _conflict(field: str, other: str) -> str:
     return f"{BY_FIELD[field].label} with {BY_FIELD[other].label} has no one meaning"
 
 
-def _validate_step(scenario: Scenario, step: Step, field: str) -> None:
+def _validate_step(scenario: Scenario, step: Step, windows: list[int | None], field: str) -> None:
     requests = [row.request for row in live_rows(step)]
     _require(requests, f"{field}.rows", "a step needs a row that is not padding")
     _require(len(set(requests)) == len(requests), f"{field}.rows", "a request has two rows")
     in_range(f"{field}.rows", len(step.rows), 1, MAX_ROWS, "rows")
     for index, row in enumerate(step.rows):
-        _validate_row(scenario, row, f"{field}.rows[{index}]")
+        _validate_row(scenario, row, windows, f"{field}.rows[{index}]")
     tokens = query_tokens(step.rows)
     in_range(field, tokens, 1, MAX_STEP_TOKENS, "query tokens")
     for pool_index, pool in enumerate(scenario.pools):
@@ -194,7 +201,7 @@ def _validate_step(scenario: Scenario, step: Step, field: str) -> None:
         in_range(f"{field}.bucket.tokens", bucket.tokens, fewest, most)
 
 
-def _validate_row(scenario: Scenario, row: Row, field: str) -> None:
+def _validate_row(scenario: Scenario, row: Row, windows: list[int | None], field: str) -> None:
     in_range(f"{field}.kv_len", row.kv_len, 0, MAX_CONTEXT)
     in_range(f"{field}.q_len", row.q_len, 0 if row.is_padding else 1, MAX_STEP_TOKENS)
     if row.request is not None:
@@ -226,10 +233,8 @@ def _validate_row(scenario: Scenario, row: Row, field: str) -> None:
             cause = f"a padding row may name only the scratch page, {pool.scratch_page}"
             _require(set(pages) <= {pool.scratch_page}, where, cause)
         else:
-            window = pool_window(scenario.layers, index)
-            _validate_pages(
-                pages, pool, evictable_pages(row.q_len, row.kv_len, pool, window), where
-            )
+            evictable = evictable_pages(row.q_len, row.kv_len, pool, windows[index])
+            _validate_pages(pages, pool, evictable, where)
 
 
 def _validate_mask(row: Row, mask: tuple[str, ...], field: str) -> None:
@@ -257,12 +262,16 @@ def _validate_pages(pages: tuple[int, ...], pool: Pool, evictable: int, field: s
     for start in range(0, len(pages), span) if span > 1 else ():
         block = pages[start : start + span]
         aligned = block[0] % span == 0 and block == tuple(range(block[0], block[0] + len(block)))
-        cause = f"pages {list(block)} are not one aligned block of {span}"
-        _require(aligned or set(block) == {EVICTED}, field, cause)
+        if not aligned and set(block) != {EVICTED}:
+            cause = f"pages {list(block)} are not one aligned block of {span}"
+            raise InvalidScenario(f"{field}: {cause}")
 
 
 def _validate_sharing(step: Step, pool: int, page_size: int, field: str) -> None:
     """Rows may share a page at the same place in their contexts, if the step does not write it."""
+    named = list(chain.from_iterable(row.pages[pool] for row in live_rows(step)))
+    if len(set(named) - {EVICTED}) == len(named) - named.count(EVICTED):
+        return
     seen: dict[int, tuple[int, int]] = {}
     for index, row in enumerate(step.rows):
         for place, page in enumerate(() if row.is_padding else row.pages[pool]):
