@@ -1,5 +1,7 @@
 """Conversions that the adapters of several libraries need."""
 
+from collections.abc import Iterable
+from itertools import accumulate
 from typing import Literal
 
 import torch
@@ -11,6 +13,14 @@ from pagefuzz.scenario import Bucket
 
 def attention_layers(model: Model) -> list[Layer]:
     return [layer for layer in model.layers if layer.kv_heads]
+
+
+def host_ints(values: Iterable[int]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def offsets(lengths: Iterable[int]) -> Tensor:
+    return host_ints(accumulate(lengths, initial=0))
 
 
 def window_left(layer: Layer) -> int:

@@ -2,7 +2,6 @@
 attends to each chunk unpaged, and vLLM's Triton kernel merges the outputs by their LSEs."""
 
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states
 from vllm.vllm_flash_attn import flash_attn_varlen_func
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
+from pagefuzz.backends._common import offsets
 
 # Chunks grow past the knob's size where a long context would need more than this.
 MAX_CHUNKS = 24
@@ -61,7 +61,7 @@ class ChunkedPrefill:
         on_host = (
             torch.repeat_interleave(torch.tensor(lengths)),
             torch.cat([torch.arange(len(run)) + run.start for run in runs]),
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32),
+            offsets(lengths),
         )
         device = self.batch.kv_lens.device
         rows, positions, indptr = (each.to(device, non_blocking=True) for each in on_host)

@@ -1,21 +1,21 @@
 """FlashInfer's multi-level cascade, over the prefixes that adjacent rows share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import flashinfer
-import torch
 from torch import Tensor
 
-from pagefuzz import Batch, KVCache, Layer, Limits, Model
-from pagefuzz.backends._common import attention_layers, window_left
+from pagefuzz import Batch, Layer
+from pagefuzz.backends._common import window_left
 from pagefuzz.backends.flashinfer.paged import (
     COMMON,
+    OVERFLOWS,
     Span,
-    in_memory_order,
-    refusing_overflows,
+    Wrappers,
+    refusing,
     row_spans,
     span_lists,
     workspace,
@@ -41,42 +41,28 @@ def common_start(tables: Sequence[Sequence[int]]) -> Iterator[int]:
         yield first
 
 
-class Cascade:
-    supports = replace(
-        COMMON, non_causal=True, scratch_page=False, shared_cache=True, knobs={"levels": (2, 3)}
-    )
-
-    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.model, self.cache = model, in_memory_order(model, cache)
-        self.layers = attention_layers(model)
-        self.levels = model.knobs["levels"]
-        self.wrappers: dict[object, Any] = {}
+class Cascade(Wrappers):
+    supports = replace(COMMON, non_causal=True, knobs={"levels": (2, 3)})
 
     def plan(self, batch: Batch) -> None:
-        self.bucket = batch.bucket
+        self.batch = batch
         tables = [self.level_lists(batch, pool) for pool in range(len(self.model.pools))]
         for layer in self.layers:
-            if (layer.id, batch.bucket) not in self.wrappers:
-                self.wrappers[layer.id, batch.bucket] = self.new_wrapper(batch, layer.pool)
-            with refusing_overflows():
-                self.wrappers[layer.id, batch.bucket].plan(
+            wrapper = self.wrapper(layer)
+            with refusing(RuntimeError, OVERFLOWS):
+                wrapper.plan(
                     *tables[layer.pool],
-                    layer.q_heads,
-                    layer.kv_heads,
-                    layer.head_dim,
-                    self.model.pools[layer.pool].page_size,
+                    *self.sizes(layer),
                     causal=layer.causal,
-                    sm_scale=layer.scale,
                     window_left=window_left(layer),
-                    logits_soft_cap=layer.softcap,
-                    q_data_type=self.model.dtype,
+                    **self.logit_options(layer),
                 )
 
     def level_lists(self, batch: Batch, pool: int) -> list[list[Tensor]]:
         """plan()'s first four arguments, each with one tensor a level."""
         page_size = self.model.pools[pool].page_size
         levels, rests = [], row_spans(batch, pool)
-        for _ in range(self.levels - 1):
+        for _ in range(self.model.knobs["levels"] - 1):
             prefixes, rests = split_off_prefixes(rests, page_size)
             if batch.bucket:  # A graph has a fixed number of spans at each level.
                 prefixes += [Span(0, 0, ())] * (len(rests) - len(prefixes))
@@ -84,30 +70,14 @@ class Cascade:
         lists = [span_lists(spans, page_size) for spans in [*levels, rests]]
         return [list(each) for each in zip(*lists, strict=True)]
 
-    def new_wrapper(self, batch: Batch, pool: int) -> Any:
-        rows = len(batch.rows)
-        sizes = {
-            "qo_indptr": rows + 1,
-            "paged_kv_indptr": rows + 1,
-            "paged_kv_indices": batch.page_tables[pool].numel(),
-            "paged_kv_last_page_len": rows,
-        }
-        buffers = {
-            f"{name}_buf_arr": [
-                torch.zeros(size, dtype=torch.int32, device=self.model.device)
-                for _ in range(self.levels)
-            ]
-            for name, size in sizes.items()
-            if batch.bucket
-        }
+    def new_wrapper(self, layer: Layer, layout: str) -> Any:
+        count, pages = self.model.knobs["levels"], self.batch.page_tables[layer.pool].numel()
+        levels = [self.graph_buffers(pages) for _ in range(count)]
+        buffers = {f"{name}_buf_arr": [level[name] for level in levels] for name in levels[0]}
         return flashinfer.MultiLevelCascadeAttentionWrapper(
-            self.levels,
-            workspace(self.model.device),
-            self.model.pools[pool].layout,
-            use_cuda_graph=bool(buffers),
-            **buffers,
+            count, workspace(self.model.device), layout, use_cuda_graph=bool(buffers), **buffers
         )
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Tensor:
-        result: Tensor = self.wrappers[layer.id, self.bucket].run(q, self.cache[layer.id])
+        result: Tensor = self.wrapper(layer).run(q, self.cache[layer.id])
         return result

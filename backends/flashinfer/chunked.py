@@ -1,19 +1,19 @@
 """Context in chunks, as in chunked prefill, put together by FlashInfer's merge operators."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import flashinfer
 import torch
 from torch import Tensor
 
-from pagefuzz import Batch, KVCache, Layer, Limits, Model
-from pagefuzz.backends._common import attention_layers
+from pagefuzz import Batch, Layer
 from pagefuzz.backends.flashinfer.paged import (
     COMMON,
     Span,
-    in_memory_order,
+    Wrappers,
     row_spans,
     span_lists,
     workspace,
@@ -46,14 +46,12 @@ def split_off_chunks(
     return chunks, tails
 
 
-class Chunked:
+class Chunked(Wrappers):
     supports = replace(
         COMMON,
         graphs=False,
         window=False,
         non_causal=True,
-        scratch_page=False,
-        shared_cache=True,
         compiles_on=["dtype", "head_dim", "softcap"],
         knobs={
             "chunk_tokens": (256, 16, 100, 2048),
@@ -61,53 +59,36 @@ class Chunked:
         },
     )
 
-    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.model, self.cache = model, in_memory_order(model, cache)
-        self.layers = attention_layers(model)
-        self.merge = model.knobs["merge"]
-        self.wrappers = {
-            layer.id: [
-                flashinfer.BatchPrefillWithPagedKVCacheWrapper(
-                    workspace(model.device), model.pools[layer.pool].layout, backend="fa2"
-                )
-                for _ in ("chunks", "tails")
-            ]
-            for layer in self.layers
-        }
-        self.chunk_counts: dict[int, int] = {}
+    def new_wrapper(self, layer: Layer, layout: str) -> list[Any]:
+        arguments = workspace(self.model.device), layout
+        return [
+            flashinfer.BatchPrefillWithPagedKVCacheWrapper(*arguments, backend="fa2")
+            for _ in ("chunks", "tails")
+        ]
 
     def plan(self, batch: Batch) -> None:
+        self.batch, self.chunk_counts, knobs = batch, {}, self.model.knobs
         # Every merge rounds to 16 bits, and the bound allows four roundings. So the kernels do
         # not split as well, and merging in pairs gets two chunks, which grow to fit.
         max_chunks = 2
-        if self.merge == MERGE_STATES:
+        if knobs["merge"] == MERGE_STATES:
             max_chunks = max(2, MAX_REPEATED_TOKENS // sum(row.q_len for row in batch.rows))
         for layer in self.layers:
-            page_size = self.model.pools[layer.pool].page_size
-            parts = split_off_chunks(
-                row_spans(batch, layer.pool),
-                page_size,
-                self.model.knobs["chunk_tokens"],
-                max_chunks,
-            )
+            rows, page_size = row_spans(batch, layer.pool), self.model.pools[layer.pool].page_size
+            parts = split_off_chunks(rows, page_size, knobs["chunk_tokens"], max_chunks)
             self.chunk_counts[layer.id] = len(parts[0]) // len(batch.rows)
-            calls = zip(self.wrappers[layer.id], parts, (False, layer.causal), strict=True)
+            calls = zip(self.wrapper(layer), parts, (False, layer.causal), strict=True)
             for wrapper, spans, causal in calls:
                 wrapper.plan(
                     *span_lists(spans, page_size),
-                    layer.q_heads,
-                    layer.kv_heads,
-                    layer.head_dim,
-                    page_size,
+                    *self.sizes(layer),
                     causal=causal,
-                    sm_scale=layer.scale,
-                    logits_soft_cap=layer.softcap,
-                    q_data_type=self.model.dtype,
                     disable_split_kv=True,
+                    **self.logit_options(layer),
                 )
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        (chunks, tails), cache = self.wrappers[layer.id], self.cache[layer.id]
+        (chunks, tails), cache = self.wrapper(layer), self.cache[layer.id]
         outs, lses = chunks.run(q.repeat(self.chunk_counts[layer.id], 1, 1), cache, return_lse=True)
         states = [
             *zip(outs.split(len(q)), lses.split(len(q)), strict=True),
@@ -118,10 +99,10 @@ class Chunked:
 
     def merged(self, states: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         total, *others = states
-        if self.merge == MERGE_STATES:
+        if self.model.knobs["merge"] == MERGE_STATES:
             stacks = (torch.stack(each, 1) for each in zip(*states, strict=True))
             total = flashinfer.merge_states(*stacks)
-        elif self.merge == MERGE_STATE:
+        elif self.model.knobs["merge"] == MERGE_STATE:
             for state in others:
                 total = flashinfer.merge_state(*total, *state)
         else:

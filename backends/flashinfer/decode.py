@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import flashinfer
-from torch import Tensor
 
 from pagefuzz import Layer
 from pagefuzz.backends.flashinfer.paged import BEFORE_0_7, FA2_KERNELS, OUTPUTS, Paged, workspace
@@ -20,13 +19,14 @@ class TensorCoreDecode(Paged):
     )
     tensor_cores = True
 
-    def wrapper_for(self, layer: Layer, graph_buffers: dict[str, Tensor]) -> Any:
-        graph_buffers.pop("qo_indptr", None)
-        arguments = workspace(self.model.device), self.model.pools[layer.pool].layout
+    def new_wrapper(self, layer: Layer, layout: str) -> Any:
+        buffers = self.graph_buffers(self.max_pages(layer.pool))
+        buffers.pop("qo_indptr", None)
+        arguments = workspace(self.model.device), layout
         options = {
-            "use_cuda_graph": bool(graph_buffers),
+            "use_cuda_graph": bool(buffers),
             "backend": "fa2",
-            **{f"{name}_buffer": buffer for name, buffer in graph_buffers.items()},
+            **{f"{name}_buffer": buffer for name, buffer in buffers.items()},
         }
         if layer.sinks:
             return flashinfer.BatchDecodeWithAttentionSinkWrapper(
@@ -37,7 +37,7 @@ class TensorCoreDecode(Paged):
         )
 
     def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
-        wrapper.plan(*arguments, **options)
+        wrapper.plan(*arguments[1:], **options)  # It takes no qo_indptr.
 
 
 class Decode(TensorCoreDecode):
@@ -57,4 +57,4 @@ class Verify(TensorCoreDecode):
     )
 
     def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
-        wrapper.plan(*arguments, **options, q_len_per_req=self.batch.max_q_len)
+        wrapper.plan(*arguments[1:], **options, q_len_per_req=self.batch.max_q_len)

@@ -10,17 +10,10 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._common import host_ints
 from pagefuzz.backends._gpu import DTYPES
-from pagefuzz.backends.flashinfer.paged import (
-    BEFORE_0_7,
-    Paged,
-    host_ints,
-    offsets,
-    page_lists,
-    workspace,
-)
+from pagefuzz.backends.flashinfer.paged import BEFORE_0_7, Paged, refusing, workspace
 
-# What `plan` says when it declines a valid batch, and the reason that pagefuzz counts.
 DECLINED = {
     "causal tile boundary": "a causal tile boundary at which the kernel would omit a key",
     "work items": "a plan of more than 16,384 work items",
@@ -52,31 +45,24 @@ class LatentFA2(Paged):
                 raise Unsupported("an FP8 cache needs bfloat16 queries and a Hopper GPU")
         self.latents = {layer.id: cache[layer.id].k[:, :, 0] for layer in self.layers}
 
-    def wrapper(self, layer: Layer) -> Any:
-        bucket, rows = self.batch.bucket, len(self.batch.rows)
-        if (layer.id, bucket) not in self.wrappers:
-            sizes = {
-                "qo_indptr": rows + 1,
-                "kv_indptr": rows + 1,
-                "kv_indices": self.max_pages(layer.pool),
-                "kv_len_arr": rows,
-            }
-            self.wrappers[layer.id, bucket] = flashinfer.BatchMLAPagedAttentionWrapper(
-                workspace(self.model.device),
-                use_cuda_graph=bool(bucket),
-                backend=self.kernels,
-                **{name: self.ints(size) for name, size in sizes.items() if bucket},
-            )
-        return self.wrappers[layer.id, bucket]
+    def new_wrapper(self, layer: Layer, layout: str) -> Any:
+        names = "qo_indptr", "kv_indptr", "kv_indices", "kv_len_arr"
+        buffers = self.graph_buffers(self.max_pages(layer.pool), names)
+        return flashinfer.BatchMLAPagedAttentionWrapper(
+            workspace(self.model.device),
+            use_cuda_graph=bool(buffers),
+            backend=self.kernels,
+            **buffers,
+        )
 
     def plan_attention(self, batch: Batch) -> None:
-        tables = [page_lists(batch, i, pool.page_size) for i, pool in enumerate(self.model.pools)]
+        tables = self.page_lists()
         for layer in self.layers:
-            kv_indptr, kv_indices, _ = tables[layer.pool]
-            try:
+            qo_indptr, kv_indptr, kv_indices, _ = tables[layer.pool]
+            with refusing(ValueError, DECLINED):
                 # 0.7 prefers `metadata=`, but these are the only keywords that 0.6 has too.
                 self.wrapper(layer).plan(
-                    qo_indptr=offsets(row.q_len for row in batch.rows),
+                    qo_indptr=qo_indptr,
                     kv_indptr=kv_indptr,
                     kv_indices=kv_indices,
                     kv_len_arr=host_ints(row.kv_len for row in batch.rows),
@@ -89,11 +75,6 @@ class LatentFA2(Paged):
                     q_data_type=self.model.dtype,
                     kv_data_type=self.latents[layer.id].dtype,
                 )
-            except ValueError as error:
-                for words, reason in DECLINED.items():
-                    if words in str(error):
-                        raise Unsupported(reason) from error
-                raise
 
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
         rows, positions, *table = self.appends[layer.pool]

@@ -1,12 +1,12 @@
 """What the FlashInfer adapters share: page lists, planning, and the library's cache append."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any, NamedTuple
 
 import flashinfer
@@ -14,7 +14,14 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
-from pagefuzz.backends._common import GraphBuffers, attention_layers, per_head, window_left
+from pagefuzz.backends._common import (
+    GraphBuffers,
+    attention_layers,
+    host_ints,
+    offsets,
+    per_head,
+    window_left,
+)
 from pagefuzz.backends._gpu import DTYPES
 
 
@@ -33,7 +40,7 @@ COMMON = Supports(
     graphs=True,
     window=True,
     softcap=True,
-    scratch_page=True,
+    shared_cache=True,
     compiles_on=["dtype", "head_dim", "window", "softcap"],
     tanh_error=2**-11,  # the hardware's tanh.approx
 )
@@ -47,13 +54,18 @@ FA2_KERNELS = replace(
     COMMON,
     sinks=True,
     alibi=True,
-    shared_cache=True,
+    scratch_page=True,
     cache_dtypes=FP8,
     compiles_on=[*COMMON.compiles_on, "sinks", "alibi", "fp8"],
     knobs={**OUTPUTS, "split_tokens": (CHOSEN_SPLITS, NO_SPLITS, 100, 1024)},
 )
 
-_OVERFLOWS = ("workspace buffer", "exceeds max_total_num_works", "exceeds max buffer size")
+# What `plan` says when it declines a valid batch, and the reason that pagefuzz counts.
+OVERFLOWS = dict.fromkeys(
+    ("workspace buffer", "exceeds max_total_num_works", "exceeds max buffer size"),
+    "the plan does not fit the workspace",
+)
+CSR_BUFFERS = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
 
 
 class Span(NamedTuple):
@@ -74,46 +86,18 @@ def workspace(device: torch.device) -> Tensor:
     return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
-def host_ints(values: Any) -> Tensor:
-    return torch.tensor(list(values), dtype=torch.int32)
-
-
-def offsets(lengths: Iterable[int]) -> Tensor:
-    return host_ints(accumulate(lengths, initial=0))
-
-
 def row_spans(batch: Batch, pool: int) -> list[Span]:
     return [Span(row.q_len, row.kv_len, row.pages[pool]) for row in batch.rows]
 
 
 def span_lists(spans: Sequence[Span], page_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """(qo_indptr, indptr, indices, last_page_len), on the host."""
+    """(qo_indptr, indptr, indices, last_page_len): the page table in CSR form, on the host."""
     return (
         offsets(span.q_len for span in spans),
         offsets(len(span.pages) for span in spans),
         host_ints(chain.from_iterable(span.pages for span in spans)),
         host_ints(span.kv_len and (span.kv_len - 1) % page_size + 1 for span in spans),
     )
-
-
-def page_lists(batch: Batch, pool: int, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """(indptr, indices, last_page_len): the page table as a sparse matrix, on the host."""
-    return span_lists(row_spans(batch, pool), page_size)[1:]
-
-
-def in_memory_order(model: Model, cache: Mapping[int, KVCache]) -> dict[int, tuple[Tensor, ...]]:
-    """FlashInfer's layouts name the order of a cache's axes."""
-    return {
-        layer.id: tuple(
-            k_or_v.transpose(1, 2) if model.pools[layer.pool].layout == "HND" else k_or_v
-            for k_or_v in cache[layer.id]
-        )
-        for layer in attention_layers(model)
-    }
-
-
-def cache_dtype(model: Model, layer: Layer) -> torch.dtype:
-    return getattr(torch, layer.cache_dtype) if layer.cache_dtype else model.dtype
 
 
 def scale_options(layer: Layer) -> dict[str, float]:
@@ -129,37 +113,83 @@ def check_alibi(layer: Layer) -> None:
 
 
 @contextmanager
-def refusing_overflows() -> Iterator[None]:
+def refusing(kind: type[Exception], reasons: Mapping[str, str]) -> Iterator[None]:
+    """Turns an error whose message has one of those phrases into a refusal."""
     try:
         yield
-    except RuntimeError as error:
-        if not any(words in str(error) for words in _OVERFLOWS):
-            raise
-        raise Unsupported("the plan does not fit the workspace") from error
+    except kind as error:
+        for words, reason in reasons.items():
+            if words in str(error):
+                raise Unsupported(reason) from error
+        raise
 
 
-class Paged:
+class Wrappers:
     """One wrapper for each layer and bucket, since a wrapper holds one plan."""
 
+    batch: Batch
+
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.model, self.limits = model, limits
+        self.model, self.views = model, cache
         self.layers = attention_layers(model)
-        for layer in self.layers:
-            if layer.alibi:
-                check_alibi(layer)
-        self.views, self.cache = cache, in_memory_order(model, cache)
-        self.sinks = per_head(model, "sinks")
+        # FlashInfer's layouts name the order of a cache's axes in memory.
+        self.cache = {
+            layer.id: tuple(
+                k_or_v.transpose(1, 2) if model.pools[layer.pool].layout == "HND" else k_or_v
+                for k_or_v in cache[layer.id]
+            )
+            for layer in self.layers
+        }
         self.wrappers: dict[object, Any] = {}
         self.buffers = GraphBuffers(model.device)
 
-    def wrapper_for(self, layer: Layer, graph_buffers: dict[str, Tensor]) -> Any:
+    def new_wrapper(self, layer: Layer, layout: str) -> Any:
         raise NotImplementedError
 
-    def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
-        raise NotImplementedError
+    def wrapper(self, layer: Layer) -> Any:
+        key = layer.id, self.batch.bucket
+        if key not in self.wrappers:
+            self.wrappers[key] = self.new_wrapper(layer, self.model.pools[layer.pool].layout)
+        return self.wrappers[key]
 
     def ints(self, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.int32, device=self.model.device)
+
+    def graph_buffers(self, pages: int, names: Sequence[str] = CSR_BUFFERS) -> dict[str, Tensor]:
+        """Where a graph's wrapper keeps its `span_lists`. An eager step needs none."""
+        rows = len(self.batch.rows)
+        sizes = zip(names, (rows + 1, rows + 1, pages, rows), strict=True)
+        return {name: self.ints(size) for name, size in sizes if self.batch.bucket}
+
+    def page_lists(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """For each pool, the `span_lists` of the batch's rows."""
+        pools = enumerate(self.model.pools)
+        return [span_lists(row_spans(self.batch, i), pool.page_size) for i, pool in pools]
+
+    def sizes(self, layer: Layer) -> tuple[int, int, int, int]:
+        """The arguments of `plan` that follow the page table."""
+        return layer.q_heads, layer.kv_heads, layer.head_dim, self.model.pools[layer.pool].page_size
+
+    def logit_options(self, layer: Layer) -> dict[str, object]:
+        dtype = self.model.dtype
+        return {"sm_scale": layer.scale, "logits_soft_cap": layer.softcap, "q_data_type": dtype}
+
+    def cache_dtype(self, layer: Layer) -> torch.dtype:
+        return self.views[layer.id].k.dtype
+
+
+class Paged(Wrappers):
+    """The prefill and decode wrappers' `plan` and `run`, and the library's cache append."""
+
+    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+        super().__init__(model, cache, limits)
+        for layer in self.layers:
+            if layer.alibi:
+                check_alibi(layer)
+        self.sinks = per_head(model, "sinks")
+
+    def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
+        raise NotImplementedError
 
     def max_pages(self, pool: int) -> int:
         return self.batch.page_tables[pool].numel() + 1
@@ -170,35 +200,20 @@ class Paged:
         self.plan_attention(batch)
 
     def plan_attention(self, batch: Batch) -> None:
-        tables = [page_lists(batch, i, pool.page_size) for i, pool in enumerate(self.model.pools)]
+        tables = self.page_lists()
         for layer in self.layers:
-            pool = self.model.pools[layer.pool]
-            if (layer.id, batch.bucket) not in self.wrappers:
-                rows = len(batch.rows)
-                sizes = {
-                    "qo_indptr": rows + 1,
-                    "paged_kv_indptr": rows + 1,
-                    "paged_kv_indices": self.max_pages(layer.pool),
-                    "paged_kv_last_page_len": rows,
-                }
-                buffers = {name: self.ints(size) for name, size in sizes.items() if batch.bucket}
-                self.wrappers[layer.id, batch.bucket] = self.wrapper_for(layer, buffers)
-            with refusing_overflows():
+            wrapper = self.wrapper(layer)
+            with refusing(RuntimeError, OVERFLOWS):
                 self.plan_wrapper(
-                    self.wrappers[layer.id, batch.bucket],
+                    wrapper,
                     layer,
                     *tables[layer.pool],
-                    layer.q_heads,
-                    layer.kv_heads,
-                    layer.head_dim,
-                    pool.page_size,
+                    *self.sizes(layer),
                     window_left=window_left(layer),
-                    logits_soft_cap=layer.softcap,
-                    sm_scale=layer.scale,
-                    q_data_type=self.model.dtype,
-                    kv_data_type=cache_dtype(self.model, layer),
+                    kv_data_type=self.cache_dtype(layer),
+                    **self.logit_options(layer),
                     **({"pos_encoding_mode": "ALIBI"} if layer.alibi else {}),
-                    **self.split_options(pool.page_size),
+                    **self.split_options(self.model.pools[layer.pool].page_size),
                 )
 
     def split_options(self, page_size: int) -> dict[str, int]:
@@ -214,7 +229,7 @@ class Paged:
         """A wrapper for sinks compiles its kernel when it is made, not when it plans."""
         return {
             "q_data_type": self.model.dtype,
-            "kv_data_type": cache_dtype(self.model, layer),
+            "kv_data_type": self.cache_dtype(layer),
             "head_dim_qk": layer.head_dim,
             "head_dim_vo": layer.value_dim,
             "window_left": window_left(layer),
@@ -245,7 +260,7 @@ class Paged:
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
         pool = self.model.pools[layer.pool]
         if layer.cache_dtype:
-            dtype = cache_dtype(self.model, layer)
+            dtype = self.cache_dtype(layer)
             k, v = (k.float() / layer.k_scale).to(dtype), (v.float() / layer.v_scale).to(dtype)
         if layer.value_dim == layer.head_dim and layer.head_dim in APPEND_HEAD_DIMS:
             rows, positions, *table = self.appends[layer.pool]
@@ -261,7 +276,7 @@ class Paged:
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor | None]:
         outputs = self.model.knobs.get("outputs", INTO_OUT)
-        result = self.wrappers[layer.id, self.batch.bucket].run(
+        result = self.wrapper(layer).run(
             q,
             self.cache[layer.id],
             *((self.sinks[layer.id], layer.scale) if layer.sinks else ()),

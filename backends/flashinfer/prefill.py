@@ -15,7 +15,6 @@ from pagefuzz.backends.flashinfer.paged import (
     FA2_KERNELS,
     OUTPUTS,
     Paged,
-    offsets,
     workspace,
 )
 
@@ -23,12 +22,13 @@ from pagefuzz.backends.flashinfer.paged import (
 class Prefill(Paged):
     kernels: str
 
-    def wrapper_for(self, layer: Layer, graph_buffers: dict[str, Tensor]) -> Any:
-        arguments = workspace(self.model.device), self.model.pools[layer.pool].layout
+    def new_wrapper(self, layer: Layer, layout: str, **mask_buffers: Tensor) -> Any:
+        buffers = self.graph_buffers(self.max_pages(layer.pool)) | mask_buffers
+        arguments = workspace(self.model.device), layout
         options = {
-            "use_cuda_graph": bool(graph_buffers),
+            "use_cuda_graph": bool(buffers),
             "backend": self.kernels,
-            **{f"{name}_buf": buffer for name, buffer in graph_buffers.items()},
+            **{f"{name}_buf": buffer for name, buffer in buffers.items()},
         }
         if layer.sinks:
             return flashinfer.BatchAttentionWithAttentionSinkWrapper(
@@ -37,14 +37,11 @@ class Prefill(Paged):
         return flashinfer.BatchPrefillWithPagedKVCacheWrapper(*arguments, **options)
 
     def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
-        qo_indptr = offsets(row.q_len for row in self.batch.rows)
-        wrapper.plan(
-            qo_indptr, *arguments, head_dim_vo=layer.value_dim, causal=layer.causal, **options
-        )
+        wrapper.plan(*arguments, head_dim_vo=layer.value_dim, causal=layer.causal, **options)
 
 
 class PrefillFA3(Prefill):
-    supports = replace(COMMON, non_causal=True, shared_cache=True, knobs=OUTPUTS)
+    supports = replace(COMMON, non_causal=True, scratch_page=True, knobs=OUTPUTS)
     kernels = "fa3"
 
 
@@ -58,25 +55,24 @@ class PrefillFA2(Prefill):
     )
     kernels = "fa2"
 
-    def wrapper_for(self, layer: Layer, graph_buffers: dict[str, Tensor]) -> Any:
+    def new_wrapper(self, layer: Layer, layout: str, **mask_buffers: Tensor) -> Any:
         k, v = self.cache[layer.id]
         if BEFORE_0_7 and k.stride() != v.stride():
             raise Unsupported("K and V must have the same strides")
-        if graph_buffers and self.batch.masks:
+        if self.batch.bucket and self.batch.masks:
             # Each row's bits start on a byte.
             rows, mask = len(self.batch.rows), self.batch.masks[layer.id]
-            graph_buffers["custom_mask"] = mask.new_zeros(mask.numel() // 8 + rows).byte()
-            graph_buffers["mask_indptr"] = self.ints(rows + 1)
-        return super().wrapper_for(layer, graph_buffers)
+            mask_buffers["custom_mask"] = mask.new_zeros(mask.numel() // 8 + rows).byte()
+            mask_buffers["mask_indptr"] = self.ints(rows + 1)
+        return super().new_wrapper(layer, layout, **mask_buffers)
 
     def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
         if not self.batch.masks:
             super().plan_wrapper(wrapper, layer, *arguments, **options)
             return
-        indptr, indices, last_page_len, *heads, page_size = arguments
+        qo_indptr, indptr, indices, last_page_len, *heads, page_size = arguments
         # last_page_len is documented as at least 1: masks span (pages - 1) * page_size + it.
         last_page_len = last_page_len.where(last_page_len > 0, page_size)
-        qo_indptr = offsets(row.q_len for row in self.batch.rows)
         if layer.window:
             # The mask holds the window by tree depth. The kernel's is by index, so widen it.
             options["window_left"] += self.batch.max_q_len - 1

@@ -8,7 +8,7 @@ import os
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import accumulate, count
+from itertools import count
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Unsupported
-from pagefuzz.backends._common import attention_layers
+from pagefuzz.backends._common import attention_layers, offsets
 from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
 from pagefuzz.backends.vllm.triton_kernels import (
     UnifiedAttention,
@@ -187,7 +187,7 @@ class Engine:
             num_reqs=rows,
             num_tokens=self.tokens,
             query_start_loc_gpu=batch.q_indptr,
-            query_start_loc_cpu=torch.tensor([0, *accumulate(r.q_len for r in batch.rows)]).int(),
+            query_start_loc_cpu=offsets(row.q_len for row in batch.rows),
             max_query_len=batch.max_q_len,
             seq_lens=self.seq_lens,
             max_seq_len=batch.max_kv_len,
