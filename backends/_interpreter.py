@@ -1,17 +1,30 @@
 """What the vLLM and SGLang adapters need in order to run under Triton's interpreter."""
 
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
-from weakref import WeakKeyDictionary
+from dataclasses import replace
+from functools import cache
 
-import torch
 import triton
 
-from pagefuzz import Layer, Unsupported
+from pagefuzz import Layer, Supports, Unsupported
+from pagefuzz.backends._launch import launch
 
 INTERPRETED = triton.knobs.runtime.interpret
 MAX_INTERPRETED_HEADS = 12
+
+
+def on_interpreter(on_gpu: Supports, max_q_len: int, max_kv_len: int) -> Supports:
+    """It is slow. It is also wrong in a bfloat16 dot product, and with e5m2's subnormals."""
+    return replace(
+        on_gpu,
+        devices=["cpu"],
+        dtypes=["float16"],
+        cache_dtypes=["float8_e4m3fn"],
+        groups=(1, 2, 3, 4),
+        max_rows=3,
+        max_q_len=max_q_len,
+        max_kv_len=max_kv_len,
+        compiles_on=[],
+    )
 
 
 def prepare_interpreter(layers: list[Layer]) -> None:
@@ -22,25 +35,8 @@ def prepare_interpreter(layers: list[Layer]) -> None:
 
 
 @cache
-def make_launches_recordable() -> object:
-    """Makes each launch one torch operator, so that the CPU's graph recorder can replay it.
-
-    As in a CUDA graph, the grid, the scalars and the tensors' addresses freeze at capture.
-    """
+def make_launches_recordable() -> None:
     from triton.runtime.interpreter import InterpretedFunction
 
     run = InterpretedFunction.run
-    # An operator cannot take a function, so it takes a tensor whose storage is a weak key to one.
-    launches: WeakKeyDictionary[object, Callable[[], None]] = WeakKeyDictionary()
-    library: Any = torch.library.Library("interpreted", "FRAGMENT")
-    library.define("launch(Tensor(a!) handle) -> ()")
-    library.impl("launch", lambda handle: launches[handle.untyped_storage()](), "CPU")
-
-    def launch(kernel: object, *args: object, **kwargs: object) -> None:
-        handle = torch.zeros(1)
-        launches[handle.untyped_storage()] = partial(run, kernel, *args, **kwargs)
-        torch.ops.interpreted.launch(handle)
-
-    InterpretedFunction.run = launch
-    # The operator lasts only while something holds its library.
-    return library
+    InterpretedFunction.run = lambda *args, **kwargs: launch(run, *args, **kwargs)

@@ -23,7 +23,7 @@ from pagefuzz.backends._common import (
     window_left,
 )
 from pagefuzz.backends._gpu import DTYPES, TRITON_E4M3, capability_at_least
-from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
+from pagefuzz.backends._interpreter import INTERPRETED, on_interpreter, prepare_interpreter
 
 MAX_SPLITS = 3 if INTERPRETED else 8
 
@@ -46,19 +46,7 @@ ON_GPU = Supports(
     tolerates=["nan_free_pages", "nan_tails", "negative_entries"],
     compiles_on=["dtype", "shapes"],
 )
-# The interpreter is slow. It is wrong in a bfloat16 dot product, and with e5m2's subnormals.
-ON_INTERPRETER = replace(
-    ON_GPU,
-    devices=["cpu"],
-    dtypes=["float16"],
-    cache_dtypes=["float8_e4m3fn"],
-    groups=(1, 2, 3, 4),
-    max_rows=3,
-    max_q_len=70,
-    max_kv_len=140,
-    compiles_on=[],
-)
-COMMON = ON_INTERPRETER if INTERPRETED else ON_GPU
+COMMON = on_interpreter(ON_GPU, max_q_len=70, max_kv_len=140) if INTERPRETED else ON_GPU
 
 
 def slot_lists(batch: Batch, pool: int, page_size: int, spans: Tensor) -> tuple[Tensor, Tensor]:

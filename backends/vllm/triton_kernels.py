@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -15,7 +14,7 @@ from torch import Tensor
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
 from pagefuzz.backends._common import attention_layers, per_head
 from pagefuzz.backends._gpu import DTYPES, TRITON_E4M3
-from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
+from pagefuzz.backends._interpreter import INTERPRETED, on_interpreter, prepare_interpreter
 
 # Finding no GPU driver, vLLM replaces Triton by a stub, unless the GPUs were hidden on purpose.
 with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED else {}):
@@ -45,18 +44,6 @@ ON_GPU = Supports(
     tolerates=["nan_free_pages", "nan_tails"],
     knobs={"split": (1, 0)},
     compiles_on=["dtype", "shapes"],
-)
-# The interpreter is slow, and its bfloat16 dot product is wrong.
-ON_INTERPRETER = replace(
-    ON_GPU,
-    devices=["cpu"],
-    dtypes=["float16"],
-    cache_dtypes=["float8_e4m3fn"],
-    groups=(1, 2, 3, 4),
-    max_rows=3,
-    max_q_len=20,
-    max_kv_len=100,
-    compiles_on=[],
 )
 
 
@@ -98,7 +85,7 @@ def common_tree(batch: Batch) -> Tensor:
 
 
 class UnifiedAttention:
-    supports = ON_INTERPRETER if INTERPRETED else ON_GPU
+    supports = on_interpreter(ON_GPU, max_q_len=20, max_kv_len=100) if INTERPRETED else ON_GPU
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.cache, self.device, self.max_kv_len = cache, model.device, limits.max_kv_len

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from pagefuzz._selftest.planted import by_name
-from pagefuzz._selftest.planted._catalog import Family, catalog
+from pagefuzz._selftest.planted._catalog import FAMILIES, catalog
 from pagefuzz.backends._protocol import AdapterMistake
 
 KINDS = {
@@ -21,7 +21,7 @@ ENTRIES = list(catalog().values())
 
 
 def test_a_cpu_can_show_every_family():
-    assert {each.family for each in ENTRIES if not each.cuda_only} == {*Family, None}
+    assert {each.family for each in ENTRIES if not each.cuda_only} == {*FAMILIES.values()}
 
 
 def test_every_kind_of_diagnosis_is_true_of_some_fault_and_no_other_is_named():
@@ -29,7 +29,7 @@ def test_every_kind_of_diagnosis_is_true_of_some_fault_and_no_other_is_named():
 
 
 @pytest.mark.parametrize("report", REPORTS)
-def test_a_report_is_rebuilt_on_the_cpu_and_round_both_libraries(report):
+def test_a_report_is_rebuilt_on_the_cpu_and_on_both_libraries(report):
     wrapped = {each.wraps for each in ENTRIES if report in each.name}
     assert wrapped == {None, "fa3", "flashinfer-prefill-fa2"}
 

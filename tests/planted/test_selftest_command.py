@@ -11,7 +11,7 @@ from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.children import Inventory
-from pagefuzz._selftest.planted._catalog import Family, Threshold, catalog
+from pagefuzz._selftest.planted._catalog import Threshold, catalog
 from pagefuzz._selftest.results import GridRun
 
 # Fails the first padding token that it is given, and the cache check always explains it.
@@ -59,7 +59,7 @@ def test_a_correct_backend_runs_its_examples_for_each_seed(only, capsys):
 
 
 def test_a_missed_fault_fails_the_run(only, capsys):
-    only(replace(catalog()["planted/correct-base"], family=Family.MASKS))
+    only(replace(catalog()["planted/correct-base"], family="masks"))
     assert run("--time", "0.1") == Exit.FINDING
     assert cells(capsys.readouterr().out, "correct-base")[1] == "MISSED"
 

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from pagefuzz._selftest.planted._base import KernelRow
-from pagefuzz._selftest.planted._catalog import Family, fault
+from pagefuzz._selftest.planted._catalog import fault
 from pagefuzz._selftest.planted._extended import Extended
 
 
-@fault("alibi-slope-by-kv-head", Family.ALIBI, ["option_ignored"], kv_len=2)
+@fault("alibi-slope-by-kv-head", ["option_ignored"], kv_len=2)
 class AlibiSlopeByKvHead(Extended):
     """Decode treats a group as the queries of one head, and looks its slope up by KV head."""
 
@@ -16,7 +16,7 @@ class AlibiSlopeByKvHead(Extended):
         return slopes[heads // row.layer.group] if row.args.max_q_len == 1 else slopes
 
 
-@fault("alibi-from-chunk-start", Family.ALIBI, ["option_ignored"], q_len=17, kv_len=18)
+@fault("alibi-from-chunk-start", ["option_ignored"], q_len=17, kv_len=18)
 class AlibiFromChunkStart(Extended):
     """Prefill of over 16 queries counts their ALiBi positions from the start of the chunk."""
 

@@ -6,20 +6,17 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
-from pagefuzz._selftest.planted._launch import Launcher
+from pagefuzz.backends._launch import launch
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelArgs:
-    """A kernel's arguments."""
-
     layer: Layer
     q: Tensor
     cache: KVCache
@@ -95,7 +92,6 @@ class Base:
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.model, self.cache, self.limits = model, cache, limits
         self.layers = [layer for layer in model.layers if layer.kv_heads]
-        self.launch = Launcher()
         self.start()
 
     def start(self) -> None:
@@ -105,18 +101,18 @@ class Base:
         self.batch = batch
 
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
-        self.launch(partial(self.append, layer, self.batch.slots[layer.pool], k, v), k)
+        launch(self.append, layer, self.batch.slots[layer.pool], k, v)
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         args = self.prepare(layer, q, out)
-        self.launch(partial(self.kernel, args), out)
+        launch(self.kernel, args)
         return out, args.lse
 
     def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
         return KernelArgs(
             layer=layer,
             q=q,
-            cache=self.cache[layer.id],
+            cache=self.cache_to_read(layer),
             table=self.batch.page_tables[layer.pool],
             kv_lens=self.batch.kv_lens,
             q_indptr=self.batch.q_indptr,
@@ -125,6 +121,9 @@ class Base:
             out=out,
             lse=q.new_empty(q.shape[:2], dtype=torch.float32),
         )
+
+    def cache_to_read(self, layer: Layer) -> KVCache:
+        return self.cache[layer.id]
 
     def append(self, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
         live = slots >= 0
@@ -173,7 +172,7 @@ class Base:
 
     def attend_keys(self, row: KernelRow, q: Tensor, keys: Tensor) -> State:
         k, v = self.load(row, *self.locate(row, keys))
-        logits = self.cap(row, self.logits(row, q, k))
+        logits = self.bias(row, self.cap(row, self.logits(row, q, k)), keys)
         return self.softmax(row, self.mask(row, logits, self.visible(row, keys)), v)
 
     def locate(self, row: KernelRow, keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -193,6 +192,9 @@ class Base:
     def cap(self, row: KernelRow, logits: Tensor) -> Tensor:
         cap = row.layer.softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def bias(self, row: KernelRow, logits: Tensor, keys: Tensor) -> Tensor:
+        return logits
 
     def positions(self, row: KernelRow) -> Tensor:
         """Of the queries, `[q_len, 1]`."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pagefuzz import Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State, merged
-from pagefuzz._selftest.planted._catalog import Family, correct, fault
+from pagefuzz._selftest.planted._catalog import correct, fault
 
 
 @correct("cascade")
@@ -61,13 +61,7 @@ class Cascade(Base):
         return merged([*prefix, *states])
 
 
-@fault(
-    "cascade-prefix-has-no-window",
-    Family.CASCADE,
-    ["saw_masked_keys", "option_ignored"],
-    rows=2,
-    kv_len=2,
-)
+@fault("cascade-prefix-has-no-window", ["saw_masked_keys", "option_ignored"], rows=2, kv_len=2)
 class CascadePrefixHasNoWindow(Cascade):
     """Cascades in layers with a window too, where the pass over the prefix sees all of it."""
 
@@ -76,7 +70,7 @@ class CascadePrefixHasNoWindow(Cascade):
         return any(each.pool == layer.pool and not each.window for each in self.layers)
 
 
-@fault("cascade-sink-at-both-levels", Family.CASCADE, ["counted_twice"], rows=2, kv_len=2)
+@fault("cascade-sink-at-both-levels", ["counted_twice"], rows=2, kv_len=2)
 class CascadeSinkAtBothLevels(Cascade):
     """Adds the sink in the pass over the prefix, and again at the end."""
 

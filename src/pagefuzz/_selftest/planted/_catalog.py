@@ -2,43 +2,45 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from pagefuzz._spelling import did_you_mean
+from pagefuzz.backends._protocol import AdapterMistake
 from pagefuzz.backends._registry import PLANTED_PREFIX
 
 T = TypeVar("T", bound=type)
 
-_MODULES = (
-    "sources",
-    "unowned",
-    "graphs",
-    "tiles",
-    "padding",
-    "page_tables",
-    "integers",
-    "merging",
-    "masks",
-    "options",
-    "splits",
-    "windows",
-    "empty_rows",
-    "logits",
-    "strides",
-    "state",
-    "layers",
-    "latent",
-    "trees",
-    "alibi",
-    "fp8",
-    "shared_caches",
-    "cascade",
-    "races",
-    "libraries",
-    "correct",
-)
+# A fault's family is that of its module. The self-test runs them in this order.
+FAMILIES = {
+    "_sources": "public reports",
+    "_wrong_glue": "public reports",
+    "_unowned": "unowned memory",
+    "_graphs": "stale graph state",
+    "_tiles": "head sizes, groups, tiles",
+    "_padding": "padding",
+    "_page_tables": "page tables",
+    "_integers": "narrow integers",
+    "_merging": "LSE and merging",
+    "_masks": "masks",
+    "_options": "dropped options",
+    "_splits": "split-KV",
+    "_windows": "windows",
+    "_empty_rows": "empty rows",
+    "_logits": "extreme logits",
+    "_strides": "strides",
+    "_state": "state from an earlier call",
+    "_layers": "per-layer layouts",
+    "_latent": "MLA",
+    "_trees": "trees and custom masks",
+    "_alibi": "ALiBi",
+    "_fp8": "FP8",
+    "_shared_caches": "shared caches",
+    "_cascade": "cascade",
+    "_races": "hangs and races",
+    "_correct": None,
+}
 
 # A slot that a row does not own may hold NaN.
 FOREIGN = ("read_foreign_slots", "nan_leak")
@@ -48,33 +50,6 @@ MISPLACED = (*FOREIGN, "missed_keys")
 WRONG_PAGES = (*MISPLACED, "counted_twice", "saw_masked_keys")
 # A write that goes elsewhere is also missing from its own slot.
 MISWRITTEN = ("stray_write", "wrong_write")
-
-
-class Family(StrEnum):
-    SOURCES = "public reports"
-    UNOWNED = "unowned memory"
-    GRAPHS = "stale graph state"
-    TILES = "head sizes, groups, tiles"
-    PADDING = "padding"
-    PAGE_TABLES = "page tables"
-    INTEGERS = "narrow integers"
-    MERGING = "LSE and merging"
-    MASKS = "masks"
-    OPTIONS = "dropped options"
-    SPLITS = "split-KV"
-    WINDOWS = "windows"
-    EMPTY_ROWS = "empty rows"
-    LOGITS = "extreme logits"
-    STRIDES = "strides"
-    STATE = "state from an earlier call"
-    LAYERS = "per-layer layouts"
-    LATENT = "MLA"
-    TREES = "trees and custom masks"
-    ALIBI = "ALiBi"
-    FP8 = "FP8"
-    SHARED_CACHES = "shared caches"
-    CASCADE = "cascade"
-    RACES = "hangs and races"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +68,7 @@ class Planted:
 
     name: str
     summary: str
-    family: Family | None = None
+    family: str | None = None
     kinds: tuple[str, ...] = ()
     threshold: Threshold = Threshold()
     cuda_only: bool = False
@@ -102,56 +77,62 @@ class Planted:
     hangs: bool = False
 
 
-_ENTRIES: dict[str, tuple[Planted, Callable[[], type]]] = {}
-
-
-def register(entry: Planted, build: Callable[[], type]) -> None:
-    assert entry.name not in _ENTRIES, entry.name
-    _ENTRIES[entry.name] = (entry, build)
+_ENTRIES: dict[str, tuple[Planted, type, Mapping[str, Any]]] = {}
 
 
 def fault(
     name: str,
-    family: Family | None,
     kinds: Iterable[str] = (),
     *,
     hangs: bool = False,
+    wraps: str | None = None,
+    supports: Mapping[str, Any] | None = None,
     **threshold: int,
 ) -> Callable[[T], T]:
-    """Registers a class, whose docstring says in one sentence what it does."""
+    """Registers a class, whose docstring says in one sentence what it does.
+
+    With `wraps`, the class is glue for that registered backend, and `supports` has the fields of
+    `Supports` that it needs beyond the plainest.
+    """
 
     def declare(adapter: T) -> T:
+        module = adapter.__module__.rpartition(".")[2]
         entry = Planted(
             name=PLANTED_PREFIX + name,
-            summary=summary_of(adapter),
-            family=family,
+            summary=" ".join((inspect.getdoc(adapter) or "").split()),
+            family=None if name.startswith("correct-") else FAMILIES[module],
             kinds=tuple(kinds),
             threshold=Threshold(**threshold),
-            cuda_only="cpu" not in adapter.supports.devices,  # type: ignore[attr-defined]
+            cuda_only=bool(wraps) or "cpu" not in adapter.supports.devices,  # type: ignore[attr-defined]
+            wraps=wraps,
             hangs=hangs,
         )
-        register(entry, lambda: adapter)
+        assert entry.name not in _ENTRIES, entry.name
+        _ENTRIES[entry.name] = entry, adapter, supports or {}
         return adapter
 
     return declare
 
 
-def correct(name: str) -> Callable[[T], T]:
-    return fault(f"correct-{name}", None)
-
-
-def summary_of(documented: object) -> str:
-    return " ".join((inspect.getdoc(documented) or "").partition("\n\n")[0].split())
+def correct(name: str, **wrapping: Any) -> Callable[[T], T]:
+    return fault(f"correct-{name}", **wrapping)
 
 
 def catalog() -> dict[str, Planted]:
     """By name, in the order of the families, with the correct backends last."""
-    for module in _MODULES:
-        importlib.import_module(f"{__package__}._{module}")
-    order = [*Family, None]
-    entries = (entry for entry, _ in _ENTRIES.values())
+    for module in FAMILIES:
+        importlib.import_module(f"{__package__}.{module}")
+    order = list(FAMILIES.values())
+    entries = (entry for entry, *_ in _ENTRIES.values())
     return {e.name: e for e in sorted(entries, key=lambda e: (order.index(e.family), e.name))}
 
 
-def load(name: str) -> type:
-    return _ENTRIES[name][1]()
+def by_name(name: str) -> type:
+    """Raises ImportError if the backend wraps a library that is not installed."""
+    from pagefuzz._selftest.planted._glue import on_library
+
+    if name not in catalog():
+        hint = did_you_mean(name, catalog()) or "."
+        raise AdapterMistake(f"no such planted backend{hint} `pagefuzz selftest` shows them all")
+    entry, adapter, supports = _ENTRIES[name]
+    return on_library(adapter, entry.wraps, supports) if entry.wraps else adapter

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import msgspec
 import torch
@@ -14,7 +15,9 @@ from pagefuzz._selftest.planted._base import State, merged, normalized
 from pagefuzz._selftest.planted._glue import Glue
 from pagefuzz.scenario import Row
 
-CHUNK_KNOB = {"chunk": (16, 64, 256, 1024)}
+# Fields of `Supports`.
+CHUNKED: dict[str, Any] = {"knobs": {"chunk": (16, 64, 256, 1024)}}
+CHUNKED_MLA = CHUNKED | {"head_dim_pairs": [(192, 128)]}
 # The last of them takes whatever context is left.
 _CONTEXT_CHUNKS = 3
 
@@ -45,16 +48,14 @@ class ChunkedContext(Glue):
         self.empty = []
         for number, rows in enumerate(zip(*map(self._pieces, batch.rows), strict=True)):
             given = rows if number == _CONTEXT_CHUNKS else list(map(self._never_empty, rows))
-            self.adapters[number].plan(self.uploads.with_rows(number, batch, given))
+            self.adapters[number].plan(self.with_rows(number, batch, given))
             # For each token: NaN where the chunk has keys, and otherwise the LSE to give it.
             empty_lses = [math.nan if row.kv_len else self.lse_of_empty(rows) for row in rows]
             by_token = [
                 lse for lse, row in zip(empty_lses, rows, strict=True) for _ in range(row.q_len)
             ]
             by_token += [math.nan] * (len(batch.slots[0]) - len(by_token))
-            self.empty.append(
-                self.uploads.put(("empty", number), batch.bucket, torch.tensor(by_token))
-            )
+            self.empty.append(self.upload(("empty", number), batch.bucket, torch.tensor(by_token)))
 
     def _pieces(self, row: Row) -> list[Row]:
         context = 0 if row.is_padding else (row.kv_len - row.q_len) // self.unit * self.unit
@@ -83,19 +84,15 @@ class ChunkedContext(Glue):
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         if self.batch.max_q_len == 1 or layer.id not in self.chunked:
             return super().attend(layer, q, out)
-        states, to_merge = [], []
+        states, lses = [], []
         for adapter, empty_lse in zip(self.adapters, self.empty, strict=True):
             seen_as = layer if adapter is self.adapters[-1] else _unmasked(layer)
             result, lse = adapter.attend(seen_as, q, torch.zeros_like(out))
             has_keys, empty_lse = empty_lse.isnan()[:, None], empty_lse[:, None]
-            states.append(
-                State(result.float().where(has_keys[..., None], 0), lse.where(has_keys, empty_lse))
-            )
-            to_merge.append(
-                State(states[-1].out, self.lse_to_merge(lse).where(has_keys, empty_lse))
-            )
-        lses = torch.stack([state.lse for state in states])
-        return out.copy_(merged(to_merge).out), normalized(lses, 0)[1]
+            lses.append(lse.where(has_keys, empty_lse))
+            to_merge = self.lse_to_merge(lse).where(has_keys, empty_lse)
+            states.append(State(result.float().where(has_keys[..., None], 0), to_merge))
+        return out.copy_(merged(states).out), normalized(torch.stack(lses), 0)[1]
 
 
 def _unmasked(layer: Layer) -> Layer:

@@ -8,11 +8,16 @@ from torch import Tensor
 
 from pagefuzz._selftest.planted._base import Base, KernelRow, State, by_group
 from pagefuzz._selftest.planted._catalog import correct
-from pagefuzz._selftest.planted._chunked import CHUNK_KNOB, ChunkedContext
+from pagefuzz._selftest.planted._chunked import CHUNKED, CHUNKED_MLA, ChunkedContext
 from pagefuzz._selftest.planted._extended import Extended, PackedMasks
+from pagefuzz._selftest.planted._glue import FA3, FLASHINFER
 
 correct("base")(Base)
 correct("extended")(Extended)
+correct("chunked-merge-fa3", wraps=FA3, supports=CHUNKED_MLA)(ChunkedContext)
+correct("chunked-merge-flashinfer", wraps=FLASHINFER, supports=CHUNKED | {"window": True})(
+    ChunkedContext
+)
 
 
 @correct("split-kv")
@@ -39,9 +44,8 @@ class OnlineSoftmax(Base):
         acc, row_max = self.empty_state(row)
         row_sum = torch.zeros_like(row_max)
         tile = max(16, -(-logits.shape[-1] // 16))
-        for scores, values in reversed(
-            list(zip(logits.split(tile, -1), v.split(tile, 1), strict=True))
-        ):
+        tiles = zip(logits.split(tile, -1), v.split(tile, 1), strict=True)
+        for scores, values in reversed(list(tiles)):
             scores = scores * math.log2(math.e)
             previous, row_max = row_max, row_max.maximum(scores.amax(-1))
             shift = row_max.nan_to_num(neginf=0)
@@ -59,17 +63,15 @@ class LowPrecisionWeights(Base):
         row_max = logits.amax(-1, keepdim=True)
         weights = (logits - row_max).exp()
         row_sum = weights.sum(-1, keepdim=True)
-        return State(
-            by_group(weights.to(self.model.dtype).float(), v) / row_sum,
-            (row_max + row_sum.log())[..., 0],
-        )
+        out = by_group(weights.to(self.model.dtype).float(), v) / row_sum
+        return State(out, (row_max + row_sum.log())[..., 0])
 
 
 @correct("chunked-merge")
 class ChunkedMerge(ChunkedContext, Base):
     """Attends to context in chunks, rounds each output to the cache's type, and merges by LSE."""
 
-    supports = replace(Base.supports, knobs=CHUNK_KNOB)
+    supports = replace(Base.supports, **CHUNKED)
 
 
 @correct("late-scales")

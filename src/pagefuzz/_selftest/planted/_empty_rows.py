@@ -6,10 +6,10 @@ import torch
 
 from pagefuzz import Batch
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow
-from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
+from pagefuzz._selftest.planted._catalog import MISPLACED, fault
 
 
-@fault("stops-at-empty-row", Family.EMPTY_ROWS, ["unwritten"], rows=2)
+@fault("stops-at-empty-row", ["unwritten"], rows=2)
 class StopsAtEmptyRow(Base):
     """Takes the first row with no queries and no context for the end of the batch."""
 
@@ -20,7 +20,7 @@ class StopsAtEmptyRow(Base):
             yield row
 
 
-@fault("negative-context", Family.EMPTY_ROWS, rows=2)
+@fault("negative-context", rows=2)
 class NegativeContext(Base):
     """A prefill batch sizes a buffer by each row's context, and raises if that is negative."""
 
@@ -30,7 +30,7 @@ class NegativeContext(Base):
         super().plan(batch)
 
 
-@fault("lengths-clamped-in-place", Family.EMPTY_ROWS, rows=2)
+@fault("lengths-clamped-in-place", rows=2)
 class LengthsClampedInPlace(Base):
     """Raises lengths of 0 to 1 in the caller's own tensor."""
 
@@ -41,7 +41,6 @@ class LengthsClampedInPlace(Base):
 
 @fault(
     "decode-by-token-count",
-    Family.EMPTY_ROWS,
     ["wrong_query", "unwritten", "saw_masked_keys", "option_ignored", *MISPLACED],
     rows=2,
     q_len=2,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State
+from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow
 
 
 class Extended(Base):
@@ -33,12 +33,10 @@ class Extended(Base):
             k, v = quantized(k, layer.k_scale, dtype), quantized(v, layer.v_scale, dtype)
         super().append(layer, slots, k, v)
 
-    def attend_keys(self, row: KernelRow, q: Tensor, keys: Tensor) -> State:
-        k, v = self.load(row, *self.locate(row, keys))
-        logits = self.cap(row, self.logits(row, q, k))
+    def bias(self, row: KernelRow, logits: Tensor, keys: Tensor) -> Tensor:
         if row.layer.alibi:
             logits -= self.slopes(row)[:, None, None] * self.distances(row, keys)
-        return self.softmax(row, self.mask(row, logits, self.visible(row, keys)), v)
+        return logits
 
     def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         (k, v), (k_scale, v_scale) = super().load(row, pages, slots), self.cache_scales(row)
@@ -61,7 +59,7 @@ class Extended(Base):
         return self.given_mask(row, row.args.mask[row.tokens, : row.kv_len])[:, keys]
 
     def given_mask(self, row: KernelRow, row_mask: Tensor) -> Tensor:
-        """`[q_len, kv_len]`. `lines` is a view of the caller's mask."""
+        """`[q_len, kv_len]`. `row_mask` is a view of the caller's mask."""
         return row_mask
 
 

@@ -1,4 +1,4 @@
-"""Engine-side glue that wraps any adapter: derived batches, in static buffers for graphs."""
+"""Engine-side glue that wraps any adapter, the base backend or a real library's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,26 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
+from pagefuzz.backends._common import GraphBuffers, host_ints
+from pagefuzz.backends._registry import load
 from pagefuzz.scenario import Bucket, Row
+
+FA3, FLASHINFER = "fa3", "flashinfer-prefill-fa2"
+# Only the common paths of a library, so that a finding is the glue's, and one compile serves.
+_PLAIN: dict[str, Any] = {
+    "dtypes": ["bfloat16"],
+    "head_dims": [128],
+    "head_dim_pairs": (),
+    "window": False,
+    "non_causal": False,
+    "softcap": False,
+    "sinks": False,
+    "alibi": False,
+    "masks": (),
+    "cache_dtypes": (),
+    "latent_dims": (),
+    "shared_cache": False,
+}
 
 
 def host_table(rows: Sequence[Row], pool: int, width: int, filler: int) -> Tensor:
@@ -16,39 +35,13 @@ def host_table(rows: Sequence[Row], pool: int, width: int, filler: int) -> Tenso
     return torch.tensor(padded, dtype=torch.int32)
 
 
-class Uploads:
-    """Device copies of host tensors. Within a bucket each keeps its address, as a graph needs."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self._static: dict[object, Tensor] = {}
-
-    def put(self, name: object, bucket: Bucket | None, values: Tensor) -> Tensor:
-        if bucket and (name, bucket) in self._static:
-            return self._static[name, bucket].copy_(values)
-        self._static[name, bucket] = values.to(self.model.device, copy=True)
-        return self._static[name, bucket]
-
-    def with_rows(self, name: object, batch: Batch, rows: Sequence[Row]) -> Batch:
-        """The same queries over other contexts, on the host and on the device alike."""
-        tables = (
-            host_table(rows, index, batch.page_tables[index].shape[1], pool.scratch_page)
-            for index, pool in enumerate(self.model.pools)
-        )
-        lengths = torch.tensor([row.kv_len for row in rows], dtype=torch.int32)
-        return replace(
-            batch,
-            rows=tuple(rows),
-            kv_lens=self.put(name, batch.bucket, lengths),
-            page_tables=tuple(self.put((name, i), batch.bucket, t) for i, t in enumerate(tables)),
-        )
-
-
 class Glue:
     """Goes before an adapter class in a list of bases, and passes every call on to it."""
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.model, self.caches, self.uploads = model, cache, Uploads(model)
+        self.model, self.caches, self.upload = model, cache, GraphBuffers(model.device).upload
+        # What the glue keeps from one replay of a graph to the next.
+        self.kept: dict[Bucket | None, Any] = {}
         self._adapter().__init__(model, cache, limits)
 
     def _adapter(self) -> Any:
@@ -61,3 +54,35 @@ class Glue:
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         out, lse = self._adapter().attend(layer, q, out)
         return out, lse
+
+    def with_rows(self, name: object, batch: Batch, rows: Sequence[Row]) -> Batch:
+        """The same queries over other contexts, on the host and on the device alike."""
+        tables = (
+            host_table(rows, index, batch.page_tables[index].shape[1], pool.scratch_page)
+            for index, pool in enumerate(self.model.pools)
+        )
+        return replace(
+            batch,
+            rows=tuple(rows),
+            kv_lens=self.upload(name, batch.bucket, host_ints(row.kv_len for row in rows)),
+            page_tables=tuple(
+                self.upload((name, i), batch.bucket, t) for i, t in enumerate(tables)
+            ),
+        )
+
+
+class Synchronized:
+    """Plans only once the last step has run, so that no race inside a library is blamed on glue."""
+
+    def plan(self, batch: Batch) -> None:
+        batch.kv_lens.cpu()
+        super().plan(batch)  # type: ignore[misc]
+
+
+def on_library(glue: type, backend: str, declared: Mapping[str, Any]) -> type:
+    """Every knob of the library keeps its default."""
+    adapter: Any = load(backend).source
+    knobs = {knob: values[:1] for knob, values in adapter.supports.knobs.items()}
+    fields = {**_PLAIN, **declared, "knobs": knobs | declared.get("knobs", {})}
+    members = {"supports": replace(adapter.supports, **fields)}
+    return type(glue.__name__ + adapter.__name__, (Synchronized, glue, adapter), members)

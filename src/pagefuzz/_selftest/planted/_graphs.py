@@ -7,13 +7,12 @@ from torch import Tensor
 
 from pagefuzz import Batch, Layer
 from pagefuzz._selftest.planted._base import Base, KernelRow, State, merged
-from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
+from pagefuzz._selftest.planted._catalog import MISPLACED, fault
+from pagefuzz.backends._launch import launch
 from pagefuzz.scenario import Bucket
 
 
-@fault(
-    "replay-without-plan", Family.GRAPHS, ["stale_metadata", *MISPLACED, "saw_masked_keys"], steps=2
-)
+@fault("replay-without-plan", ["stale_metadata", *MISPLACED, "saw_masked_keys"], steps=2)
 class ReplayWithoutPlan(Base):
     """Skips the plan of a replay with the same requests and pages, so its lengths are old."""
 
@@ -33,7 +32,7 @@ class ReplayWithoutPlan(Base):
         super().plan(batch)
 
 
-@fault("splits-fixed-at-capture", Family.GRAPHS, ["missed_keys"], kv_len=513)
+@fault("splits-fixed-at-capture", ["missed_keys"], kv_len=513)
 class SplitsFixedAtCapture(Base):
     """Launches as many splits of 512 as the captured batch needed, however long a replay is."""
 
@@ -45,7 +44,7 @@ class SplitsFixedAtCapture(Base):
             self.launched = count
             self.kernel(args)
 
-        self.launch(kernel, out)
+        launch(kernel)
         return out, args.lse
 
     def splits(self, row: KernelRow, keys: Tensor) -> list[Tensor]:
@@ -54,7 +53,6 @@ class SplitsFixedAtCapture(Base):
 
 @fault(
     "dirty-workspace",
-    Family.GRAPHS,
     ["stale_metadata", "wrong_merge", "counted_twice", "saw_masked_keys", "read_foreign_slots"],
     steps=2,
     kv_len=129,
@@ -75,9 +73,7 @@ class DirtyWorkspace(Base):
         return merged(kept)
 
 
-@fault(
-    "buckets-share-a-plan", Family.GRAPHS, ["stale_metadata", *MISPLACED, "counted_twice"], steps=3
-)
+@fault("buckets-share-a-plan", ["stale_metadata", *MISPLACED, "counted_twice"], steps=3)
 class BucketsShareAPlan(Base):
     """Buckets share one table, but each skips the upload if its own last pages were the same."""
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pagefuzz import Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State
-from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, WRONG_PAGES, Family, fault
+from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, WRONG_PAGES, fault
 
 _ON_GPU = replace(Base.supports, devices=["cuda"], graphs=False)
 
@@ -18,7 +18,7 @@ def _wrapped(k_or_v: Tensor, pages: Tensor, bits: int) -> Tensor:
     return pages.long() * k_or_v.stride(0) % (1 << bits) // k_or_v.stride(0)
 
 
-@fault("page-id-in-15-bits", Family.INTEGERS, WRONG_PAGES)
+@fault("page-id-in-15-bits", WRONG_PAGES)
 class PageIdIn15Bits(Base):
     """Keeps 15 bits of a page id, so page 32768 is page 0."""
 
@@ -26,7 +26,7 @@ class PageIdIn15Bits(Base):
         return super().load(row, pages & 0x7FFF, slots)
 
 
-@fault("page-offset-in-22-bits", Family.INTEGERS, WRONG_PAGES)
+@fault("page-offset-in-22-bits", WRONG_PAGES)
 class PageOffsetIn22Bits(Base):
     """Page id times stride wraps at 2**22 elements: an int32 overflow at a size a CPU can hold."""
 
@@ -36,14 +36,14 @@ class PageOffsetIn22Bits(Base):
         return super().load(row, _wrapped(row.args.cache.k, pages, self.bits), slots)
 
 
-@fault("read-past-4-gib", Family.INTEGERS, WRONG_PAGES)
+@fault("read-past-4-gib", WRONG_PAGES)
 class ReadPast4GiB(PageOffsetIn22Bits):
     """Page id times stride wraps at 2**31 elements when it reads."""
 
     supports, bits = _ON_GPU, 31
 
 
-@fault("write-past-4-gib", Family.INTEGERS, MISWRITTEN)
+@fault("write-past-4-gib", MISWRITTEN)
 class WritePast4GiB(Base):
     """Page id times stride wraps at 2**31 elements when it appends."""
 
@@ -55,7 +55,7 @@ class WritePast4GiB(Base):
         super().append(layer, torch.where(slots < 0, -1, pages * size + slots % size), k, v)
 
 
-@fault("row-in-8-bits", Family.INTEGERS, [*MISPLACED, "wrong_query"], rows=257)
+@fault("row-in-8-bits", [*MISPLACED, "wrong_query"], rows=257)
 class RowIn8Bits(Base):
     """Keeps 8 bits of the row number that selects a page table."""
 
@@ -63,7 +63,7 @@ class RowIn8Bits(Base):
         return super().attend_row(row._replace(pages=row.args.table[row.number & 0xFF]))
 
 
-@fault("grid-of-1024-rows", Family.INTEGERS, ["unwritten"], rows=1025)
+@fault("grid-of-1024-rows", ["unwritten"], rows=1025)
 class GridOf1024Rows(Base):
     """Launches no more than 1024 rows."""
 
@@ -71,7 +71,7 @@ class GridOf1024Rows(Base):
         return (row for row in super().rows(args) if row.number < 1024)
 
 
-@fault("table-of-4096-pages", Family.INTEGERS, WRONG_PAGES, kv_len=4097)
+@fault("table-of-4096-pages", WRONG_PAGES, kv_len=4097)
 class TableOf4096Pages(Base):
     """Stages 4096 table entries, and uses the last of them for every later page."""
 
@@ -79,7 +79,7 @@ class TableOf4096Pages(Base):
         return super().attend_row(row._replace(pages=row.pages[:4096]))
 
 
-@fault("position-in-16-bits", Family.INTEGERS, WRONG_PAGES, kv_len=65537)
+@fault("position-in-16-bits", WRONG_PAGES, kv_len=65537)
 class PositionIn16Bits(Base):
     """Keeps 16 bits of a key's position, so key 65536 is key 0."""
 
@@ -87,7 +87,7 @@ class PositionIn16Bits(Base):
         return super().locate(row, keys & 0xFFFF)
 
 
-@fault("append-of-2048-tokens", Family.INTEGERS, ["wrong_write"])
+@fault("append-of-2048-tokens", ["wrong_write"])
 class AppendOf2048Tokens(Base):
     """Appends only the first 2048 tokens of a batch."""
 

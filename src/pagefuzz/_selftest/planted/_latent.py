@@ -8,11 +8,11 @@ from torch import Tensor
 
 from pagefuzz import Layer
 from pagefuzz._selftest.planted._base import KernelArgs, KernelRow, State
-from pagefuzz._selftest.planted._catalog import Family, fault
+from pagefuzz._selftest.planted._catalog import fault
 from pagefuzz._selftest.planted._extended import Extended
 
 
-@fault("latent-scale-of-cache-width", Family.LATENT, ["wrong_scale"])
+@fault("latent-scale-of-cache-width", ["wrong_scale"])
 class LatentScaleOfCacheWidth(Extended):
     """Absorbed decode takes its scale from the width of the cache, not from the model."""
 
@@ -22,7 +22,7 @@ class LatentScaleOfCacheWidth(Extended):
         return super().prepare(layer, q, out)
 
 
-@fault("latent-rope-lost-past-64-heads", Family.LATENT, ["wrong_layout"])
+@fault("latent-rope-lost-past-64-heads", ["wrong_layout"])
 class LatentRopeLostPast64Heads(Extended):
     """With a latent cache, only the first tile of 64 query heads loads its rotary part."""
 
@@ -33,7 +33,7 @@ class LatentRopeLostPast64Heads(Extended):
         return q
 
 
-@fault("latent-values-from-the-end", Family.LATENT, ["wrong_layout"], q_len=2, kv_len=2)
+@fault("latent-values-from-the-end", ["wrong_layout"], q_len=2, kv_len=2)
 class LatentValuesFromTheEnd(Extended):
     """The path that verifies up to 4 drafts takes V from a latent's last channels."""
 
@@ -42,7 +42,7 @@ class LatentValuesFromTheEnd(Extended):
         return k, k[..., -layer.value_dim :] if layer.latent and 1 < row.q_len <= 4 else v
 
 
-@fault("qk-192-rope-lost-in-context", Family.LATENT, ["wrong_layout"], q_len=2, kv_len=3)
+@fault("qk-192-rope-lost-in-context", ["wrong_layout"], q_len=2, kv_len=3)
 class Qk192RopeLostInContext(Extended):
     """Prefill with QK 192 and V 128 gathers its cached keys at V's width, without the rest."""
 

@@ -1,21 +1,14 @@
 """One plan for layers that are not the same."""
 
-from dataclasses import replace
-
 import msgspec
 from torch import Tensor
 
-from pagefuzz import Layer
+from pagefuzz import KVCache, Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow
-from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
+from pagefuzz._selftest.planted._catalog import MISPLACED, fault
 
 
-@fault(
-    "window-of-first-layer",
-    Family.LAYERS,
-    ["option_ignored", "saw_masked_keys", "missed_keys"],
-    kv_len=2,
-)
+@fault("window-of-first-layer", ["option_ignored", "saw_masked_keys", "missed_keys"], kv_len=2)
 class WindowOfFirstLayer(Base):
     """Plans once for each pool, with the window of the pool's first layer."""
 
@@ -24,7 +17,7 @@ class WindowOfFirstLayer(Base):
         return super().prepare(msgspec.structs.replace(layer, window=first.window), q, out)
 
 
-@fault("group-of-first-layer", Family.LAYERS, ["wrong_kv_head"])
+@fault("group-of-first-layer", ["wrong_kv_head"])
 class GroupOfFirstLayer(Base):
     """Maps query heads to KV heads by the first layer's group."""
 
@@ -36,12 +29,11 @@ class GroupOfFirstLayer(Base):
         return k[heads], v[heads]
 
 
-@fault("layer-id-as-index", Family.LAYERS, ["wrong_layout", *MISPLACED])
+@fault("layer-id-as-index", ["wrong_layout", *MISPLACED])
 class LayerIdAsIndex(Base):
     """Indexes the list of caches by layer id, though ids are sparse, if the shapes match."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
-        args, caches = super().prepare(layer, q, out), list(self.cache.values())
-        other = caches[layer.id] if layer.id < len(caches) else args.cache
-        alike = [k_or_v.shape for k_or_v in other] == [k_or_v.shape for k_or_v in args.cache]
-        return replace(args, cache=other) if alike else args
+    def cache_to_read(self, layer: Layer) -> KVCache:
+        own, caches = self.cache[layer.id], list(self.cache.values())
+        other = caches[layer.id] if layer.id < len(caches) else own
+        return other if (other.k.shape, other.v.shape) == (own.k.shape, own.v.shape) else own

@@ -5,12 +5,10 @@ from torch import Tensor
 
 from pagefuzz import Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow
-from pagefuzz._selftest.planted._catalog import Family, fault
+from pagefuzz._selftest.planted._catalog import fault
 
 
-@fault(
-    "key-past-query-tile", Family.MASKS, ["saw_masked_keys", "option_ignored"], q_len=65, kv_len=65
-)
+@fault("key-past-query-tile", ["saw_masked_keys", "option_ignored"], q_len=65, kv_len=65)
 class KeyPastQueryTile(Base):
     """The last query of each tile of 64 also sees the next key."""
 
@@ -20,9 +18,7 @@ class KeyPastQueryTile(Base):
         return seen
 
 
-@fault(
-    "two-queries-as-decode", Family.MASKS, ["saw_masked_keys", "option_ignored"], q_len=2, kv_len=2
-)
+@fault("two-queries-as-decode", ["saw_masked_keys", "option_ignored"], q_len=2, kv_len=2)
 class TwoQueriesAsDecode(Base):
     """A batch with at most two queries in a row takes the decode path, which has no causal mask."""
 
@@ -32,13 +28,7 @@ class TwoQueriesAsDecode(Base):
         return super().prepare(layer, q, out)
 
 
-@fault(
-    "mask-of-first-row",
-    Family.MASKS,
-    ["saw_masked_keys", "missed_keys", "option_ignored"],
-    rows=2,
-    q_len=2,
-)
+@fault("mask-of-first-row", ["saw_masked_keys", "missed_keys", "option_ignored"], rows=2, q_len=2)
 class MaskOfFirstRow(Base):
     """Rows with as many queries and pages as row 0 reuse its mask, whatever their length."""
 
@@ -48,9 +38,7 @@ class MaskOfFirstRow(Base):
         return super().positions(first if alike else row)
 
 
-@fault(
-    "non-causal-stops-at-tile", Family.MASKS, ["missed_keys", "option_ignored"], q_len=33, kv_len=33
-)
+@fault("non-causal-stops-at-tile", ["missed_keys", "option_ignored"], q_len=33, kv_len=33)
 class NonCausalStopsAtTile(Base):
     """Even without a causal mask, a tile of 32 queries stops at its own last key."""
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from pagefuzz import Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State, merged
-from pagefuzz._selftest.planted._catalog import Family, fault
+from pagefuzz._selftest.planted._catalog import fault
 
 
-@fault("split-lse-in-base-2", Family.MERGING, ["lse_base_2"], kv_len=513)
+@fault("split-lse-in-base-2", ["lse_base_2"], kv_len=513)
 class SplitLseInBase2(Base):
     """The kernel that merges splits of 512 returns its LSE in base 2."""
 
@@ -22,7 +22,7 @@ class SplitLseInBase2(Base):
         return State(out, lse / math.log(2) if len(states) > 1 else lse)
 
 
-@fault("two-empty-sides", Family.MERGING, ["wrong_merge"], q_len=65, kv_len=65)
+@fault("two-empty-sides", ["wrong_merge"], q_len=65, kv_len=65)
 class TwoEmptySides(Base):
     """Merges tiles of 32 in pairs, and gets NaN where a query's window misses the first two."""
 
@@ -37,7 +37,7 @@ class TwoEmptySides(Base):
         return reduce(pair, states)
 
 
-@fault("empty-row-lse", Family.MERGING, ["misplaced_lse"], rows=2)
+@fault("empty-row-lse", ["misplaced_lse"], rows=2)
 class EmptyRowLse(Base):
     """A row without queries stores an LSE of minus infinity, on the next row's first token."""
 
@@ -48,7 +48,7 @@ class EmptyRowLse(Base):
                 args.lse[row.start : row.start + 1] = -torch.inf
 
 
-@fault("square-lse-transposed", Family.MERGING, ["misplaced_lse"])
+@fault("square-lse-transposed", ["misplaced_lse"])
 class SquareLseTransposed(Base):
     """Tells the LSE's layout from its shape, which fails with as many tokens as heads."""
 
@@ -57,7 +57,7 @@ class SquareLseTransposed(Base):
         return out, by_head if by_head.shape == q.shape[:2] else by_head.T
 
 
-@fault("partial-lse-in-bfloat16", Family.MERGING, ["wrong_merge"], kv_len=1025)
+@fault("partial-lse-in-bfloat16", ["wrong_merge"], kv_len=1025)
 class PartialLseInBfloat16(Base):
     """Weights splits of 1024 by LSEs that were rounded to bfloat16."""
 

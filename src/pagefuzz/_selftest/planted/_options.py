@@ -7,10 +7,10 @@ from torch import Tensor
 
 from pagefuzz import Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State
-from pagefuzz._selftest.planted._catalog import FOREIGN, Family, fault
+from pagefuzz._selftest.planted._catalog import FOREIGN, fault
 
 
-@fault("scale-lost-in-decode-graph", Family.OPTIONS, ["wrong_scale"])
+@fault("scale-lost-in-decode-graph", ["wrong_scale"])
 class ScaleLostInDecodeGraph(Base):
     """Decode graphs use the default scale."""
 
@@ -20,7 +20,7 @@ class ScaleLostInDecodeGraph(Base):
         return super().prepare(layer, q, out)
 
 
-@fault("softcap-lost-with-window", Family.OPTIONS, ["option_ignored"], kv_len=2)
+@fault("softcap-lost-with-window", ["option_ignored"], kv_len=2)
 class SoftcapLostWithWindow(Base):
     """The path for a context that has outgrown its window has no soft cap."""
 
@@ -28,7 +28,7 @@ class SoftcapLostWithWindow(Base):
         return logits if row.first_key else super().cap(row, logits)
 
 
-@fault("sinks-lost-in-mixed-batch", Family.OPTIONS, ["option_ignored"], rows=2, q_len=2)
+@fault("sinks-lost-in-mixed-batch", ["option_ignored"], rows=2, q_len=2)
 class SinksLostInMixedBatch(Base):
     """Decode rows that share a batch with a prefill get no sinks."""
 
@@ -37,12 +37,7 @@ class SinksLostInMixedBatch(Base):
         return state if mixed else super().add_sinks(row, state)
 
 
-@fault(
-    "window-lost-in-long-decode",
-    Family.OPTIONS,
-    ["option_ignored", "saw_masked_keys", *FOREIGN],
-    kv_len=4097,
-)
+@fault("window-lost-in-long-decode", ["option_ignored", "saw_masked_keys", *FOREIGN], kv_len=4097)
 class WindowLostInLongDecode(Base):
     """Past 4096 keys, decode switches to a kernel that takes no window."""
 
@@ -53,7 +48,7 @@ class WindowLostInLongDecode(Base):
         return super().attend_row(row)
 
 
-@fault("softcap-scales-q-in-place", Family.OPTIONS)
+@fault("softcap-scales-q-in-place")
 class SoftcapScalesQInPlace(Base):
     """With a soft cap, prefill leaves the caller's queries divided by it."""
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from pagefuzz import Batch, Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow
-from pagefuzz._selftest.planted._catalog import FOREIGN, MISWRITTEN, Family, fault
+from pagefuzz._selftest.planted._catalog import FOREIGN, MISWRITTEN, fault
 
 
-@fault("padding-to-page-0", Family.PADDING, MISWRITTEN)
+@fault("padding-to-page-0", MISWRITTEN)
 class PaddingToPage0(Base):
     """Sends padding tokens to slot 0, whether or not page 0 is the scratch page."""
 
@@ -21,7 +21,7 @@ class PaddingToPage0(Base):
         super().append(layer, slots.clamp(min=0), k, v)
 
 
-@fault("nan-in-scratch-page", Family.PADDING, ["nan_leak"])
+@fault("nan-in-scratch-page", ["nan_leak"])
 class NanInScratchPage(Base):
     """Padding writes NaN to the scratch page, which a last tile of 32 loads if a table names it."""
 
@@ -36,7 +36,7 @@ class NanInScratchPage(Base):
         return row.arange(row.first_key, -(-row.kv_len // 32) * 32)
 
 
-@fault("old-query-offsets", Family.PADDING, ["stale_metadata", "missed_keys"], steps=2, rows=3)
+@fault("old-query-offsets", ["stale_metadata", "missed_keys"], steps=2, rows=3)
 class OldQueryOffsets(Base):
     """A graph's padding rows keep a larger batch's query offsets, and zero a live row's output."""
 
@@ -55,11 +55,7 @@ class OldQueryOffsets(Base):
         super().plan(batch)
 
 
-@fault(
-    "last-row-takes-padding-tokens",
-    Family.PADDING,
-    ["missed_keys", "saw_masked_keys", "wrong_query", *FOREIGN],
-)
+@fault("last-row-takes-padding-tokens", ["missed_keys", "saw_masked_keys", "wrong_query", *FOREIGN])
 class LastRowTakesPaddingTokens(Base):
     """Ends the last row at the end of the query buffer, and not at `q_indptr[-1]`."""
 

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from pagefuzz import Batch, Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State
-from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, WRONG_PAGES, Family, fault
+from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, WRONG_PAGES, fault
+from pagefuzz.backends._launch import launch
 from pagefuzz.scenario import Row
 
 
-@fault("block-size-as-page-size", Family.PAGE_TABLES, WRONG_PAGES, kv_len=2)
+@fault("block-size-as-page-size", WRONG_PAGES, kv_len=2)
 class BlockSizeAsPageSize(Base):
     """A decode batch divides positions by the allocator's block size to find a table entry."""
 
@@ -22,7 +23,7 @@ class BlockSizeAsPageSize(Base):
         return row.pages[keys // (row.page_size * span)], keys % row.page_size
 
 
-@fault("blocks-of-3-pages", Family.PAGE_TABLES, WRONG_PAGES, kv_len=2)
+@fault("blocks-of-3-pages", WRONG_PAGES, kv_len=2)
 class BlocksOf3Pages(Base):
     """Finds a page within its block with a bit mask, as if every block held a power of two."""
 
@@ -32,7 +33,7 @@ class BlocksOf3Pages(Base):
         return pages // span * span + (keys // row.page_size & span - 1), slots
 
 
-@fault("page-size-by-shift", Family.PAGE_TABLES, WRONG_PAGES, kv_len=3)
+@fault("page-size-by-shift", WRONG_PAGES, kv_len=3)
 class PageSizeByShift(Base):
     """Finds a table entry with a shift, as if every page size were a power of two."""
 
@@ -41,12 +42,7 @@ class PageSizeByShift(Base):
         return row.pages[entries], keys % row.page_size
 
 
-@fault(
-    "freed-page-still-named",
-    Family.PAGE_TABLES,
-    ["stale_metadata", *MISPLACED, "counted_twice"],
-    steps=2,
-)
+@fault("freed-page-still-named", ["stale_metadata", *MISPLACED, "counted_twice"], steps=2)
 class FreedPageStillNamed(Base):
     """Only appends to a running request's table, so it misses a page that was replaced."""
 
@@ -69,7 +65,7 @@ class FreedPageStillNamed(Base):
         super().plan(batch)
 
 
-@fault("contiguous-by-its-ends", Family.PAGE_TABLES, WRONG_PAGES, kv_len=8)
+@fault("contiguous-by-its-ends", WRONG_PAGES, kv_len=8)
 class ContiguousByItsEnds(Base):
     """Takes 8 or more pages for one run if the first and the last are the right distance apart."""
 
@@ -85,7 +81,7 @@ def _common_pages(one: KernelRow, other: KernelRow) -> int:
     return int((one.pages[:count] == other.pages[:count]).cumprod(0).sum())
 
 
-@fault("prefix-of-first-two-rows", Family.PAGE_TABLES, MISPLACED, rows=3, kv_len=3)
+@fault("prefix-of-first-two-rows", MISPLACED, rows=3, kv_len=3)
 class PrefixOfFirstTwoRows(Base):
     """Gives the prefix that rows 0 and 1 share to every row that starts with the same page."""
 
@@ -99,7 +95,7 @@ class PrefixOfFirstTwoRows(Base):
             yield row
 
 
-@fault("shared-page-counted-twice", Family.PAGE_TABLES, ["counted_twice"], rows=2, kv_len=5)
+@fault("shared-page-counted-twice", ["counted_twice"], rows=2, kv_len=5)
 class SharedPageCountedTwice(Base):
     """Where neighbours share 4 pages or more, the prefix pass and the row's own overlap by one."""
 
@@ -114,7 +110,7 @@ class SharedPageCountedTwice(Base):
         return torch.cat([keys, keys[keys // row.page_size == shared - 1]]) if shared >= 4 else keys
 
 
-@fault("draft-runs-off-its-page", Family.PAGE_TABLES, MISWRITTEN, q_len=2, kv_len=2)
+@fault("draft-runs-off-its-page", MISWRITTEN, q_len=2, kv_len=2)
 class DraftRunsOffItsPage(Base):
     """Writes up to 4 draft tokens to consecutive slots, even across the end of a page."""
 
@@ -129,4 +125,4 @@ class DraftRunsOffItsPage(Base):
                     slots[start:end] = run % (pool.pages * pool.page_size)
             self.append(layer, slots, k, v)
 
-        self.launch(kernel, k)
+        launch(kernel)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Limits, Model
 from pagefuzz._selftest.planted._base import Base, KernelRow, State
-from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
+from pagefuzz._selftest.planted._catalog import MISPLACED, fault
 from pagefuzz._selftest.planted._glue import host_table
 from pagefuzz.backends.tiled import Tiled
 
 
-@fault("keyless-tile-hangs", Family.RACES, hangs=True, rows=2, q_len=2)
+@fault("keyless-tile-hangs", hangs=True, rows=2, q_len=2)
 class KeylessTileHangs(Base):
     """A row with several queries and no keys waits for a tile that never comes."""
 
@@ -45,7 +45,6 @@ class PinnedUploads(Tiled):
 
 @fault(
     "pinned-lengths-race",
-    Family.RACES,
     ["stale_metadata", "saw_masked_keys", "option_ignored", *MISPLACED],
     steps=2,
 )
@@ -58,10 +57,7 @@ class PinnedLengthsRace(PinnedUploads):
 
 
 @fault(
-    "pinned-table-race",
-    Family.RACES,
-    ["stale_metadata", "saw_masked_keys", "counted_twice", *MISPLACED],
-    steps=2,
+    "pinned-table-race", ["stale_metadata", "saw_masked_keys", "counted_twice", *MISPLACED], steps=2
 )
 class PinnedTableRace(PinnedUploads):
     """The next plan rewrites the pinned page table before this step's copy of it has run."""
@@ -70,8 +66,7 @@ class PinnedTableRace(PinnedUploads):
         tables = []
         for index, pool in enumerate(self.pools):
             width = self.limits.max_kv_len // pool.page_size + pool.pages_per_block
-            table = host_table(
-                batch.rows, index, batch.page_tables[index].shape[1], pool.scratch_page
-            )
+            used = batch.page_tables[index].shape[1]
+            table = host_table(batch.rows, index, used, pool.scratch_page)
             tables.append(self.upload(index, table, self.limits.max_rows * width))
         super().plan(replace(batch, page_tables=tuple(tables)))

@@ -1,12 +1,9 @@
 """Layers that read another layer's cache."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
-from pagefuzz import Layer
-from pagefuzz._selftest.planted._base import KernelArgs
-from pagefuzz._selftest.planted._catalog import Family, fault
+from pagefuzz import KVCache, Layer
+from pagefuzz._selftest.planted._catalog import fault
 from pagefuzz._selftest.planted._extended import Extended
 
 _CACHE_SHAPE = ("pool", "kv_heads", "head_dim", "value_dim", "latent", "cache_dtype")
@@ -23,18 +20,15 @@ class _Readers(Extended):
         )
 
 
-@fault("shared-cache-of-nearest-layer", Family.SHARED_CACHES, ["wrong_layout"])
+@fault("shared-cache-of-nearest-layer", ["wrong_layout"])
 class SharedCacheOfNearestLayer(_Readers):
     """A layer without a cache of its own reads the nearest of that shape, not the named one."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
-        args = super().prepare(layer, q, out)
-        if layer.shares_cache is None:
-            return args
-        return replace(args, cache=self.cache[self.nearest_like(layer)])
+    def cache_to_read(self, layer: Layer) -> KVCache:
+        return self.cache[layer.id if layer.shares_cache is None else self.nearest_like(layer)]
 
 
-@fault("shared-cache-written-twice", Family.SHARED_CACHES, ["wrong_write"])
+@fault("shared-cache-written-twice", ["wrong_write"])
 class SharedCacheWrittenTwice(_Readers):
     """A layer that reads another's cache appends to it too, from the last K and V of that shape."""
 

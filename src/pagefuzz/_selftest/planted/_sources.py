@@ -2,46 +2,34 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from pagefuzz import Layer
+from pagefuzz._selftest.planted import _wrong_glue as glue
 from pagefuzz._selftest.planted._base import Base, KernelRow
-from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, WRONG_PAGES, Family, fault
-from pagefuzz._selftest.planted._chunked import CHUNK_KNOB, ChunkedContext
-from pagefuzz._selftest.planted._wrong_glue import (
-    STALE_LENGTHS,
-    WIDER_WINDOW,
-    HolesClosed,
-    MergeByHead,
-    MergeInBase2,
-    PoolOfLayer0,
-    StaleAppend,
-    TemporaryLengths,
-    UnrefreshedTable,
-    WindowAsLeftWindow,
-)
+from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, WRONG_PAGES, fault
+from pagefuzz._selftest.planted._chunked import CHUNKED, ChunkedContext
+from pagefuzz.backends._launch import launch
 from pagefuzz.scenario import Row
 
 
-class LatentOnly(ChunkedContext):
+class LatentOnly(ChunkedContext, Base):
     """As in the report, only layers whose K and V differ in size are chunked."""
+
+    supports = replace(Base.supports, **CHUNKED)
 
     def is_chunked(self, layer: Layer) -> bool:
         return super().is_chunked(layer) and layer.head_dim != layer.value_dim
 
 
-_CHUNKED = replace(Base.supports, knobs=CHUNK_KNOB)
-
-
-@fault("rtp-llm-980", Family.SOURCES, MISWRITTEN, steps=2)
-class RtpLlm980(StaleAppend, Base):
+@fault("rtp-llm-980", MISWRITTEN, steps=2)
+class RtpLlm980(glue.StaleAppend, Base):
     supports = replace(Base.supports, scratch_page=True)
 
 
-@fault("trtllm-17643-raises", Family.SOURCES)
+@fault("trtllm-17643-raises")
 class Trtllm17643Raises(Base):
     """Sizes its page indices by the first layer's cache, and raises if that layer has none."""
 
@@ -49,24 +37,24 @@ class Trtllm17643Raises(Base):
         self.primary_pages = len(self.cache[self.model.layers[0].id].k)
 
 
-@fault("trtllm-17643-pool", Family.SOURCES, WRONG_PAGES)
-class Trtllm17643Pool(PoolOfLayer0, Base):
+@fault("trtllm-17643-pool", WRONG_PAGES)
+class Trtllm17643Pool(glue.PoolOfLayer0, Base):
     pass
 
 
-@fault("atom-1412-lengths", Family.SOURCES, STALE_LENGTHS)
-class Atom1412Lengths(TemporaryLengths, Base):
+@fault("atom-1412-lengths", glue.STALE_LENGTHS)
+class Atom1412Lengths(glue.TemporaryLengths, Base):
     pass
 
 
-@fault("atom-1412-table", Family.SOURCES, ["stale_metadata", *MISPLACED])
-class Atom1412Table(UnrefreshedTable, Base):
+@fault("atom-1412-table", ["stale_metadata", *MISPLACED])
+class Atom1412Table(glue.UnrefreshedTable, Base):
     def is_padding(self, row: KernelRow) -> bool:
         # The captured table names the scratch page, and a real kernel would read it.
         return not row.kv_len
 
 
-@fault("atom-1412-write", Family.SOURCES, MISWRITTEN)
+@fault("atom-1412-write", MISWRITTEN)
 class Atom1412Write(Atom1412Table):
     """The append takes its pages from the same unrefreshed table, and writes the capture's."""
 
@@ -78,35 +66,33 @@ class Atom1412Write(Atom1412Table):
         positions = (batch.kv_lens[rows] - ends[rows] + tokens).where(slots >= 0, 0)
         pages = batch.page_tables[layer.pool][rows, positions // size]
         slots = (pages * size + positions % size).where(slots >= 0, -1)
-        self.launch(partial(self.append, layer, slots, k, v), k)
+        launch(self.append, layer, slots, k, v)
 
 
-@fault("vllm-ascend-5704-log-base", Family.SOURCES, ["wrong_merge", "lse_base_2"], q_len=2)
-class VllmAscend5704LogBase(MergeInBase2, LatentOnly, Base):
-    supports = _CHUNKED
+@fault("vllm-ascend-5704-log-base", glue.LOG_BASE, q_len=2)
+class VllmAscend5704LogBase(glue.MergeInBase2, LatentOnly):
+    pass
 
 
-@fault("vllm-ascend-5704-lse-layout", Family.SOURCES, ["wrong_merge", "misplaced_lse"], q_len=2)
-class VllmAscend5704LseLayout(MergeByHead, LatentOnly, Base):
-    supports = _CHUNKED
+@fault("vllm-ascend-5704-lse-layout", glue.LSE_LAYOUT, q_len=2)
+class VllmAscend5704LseLayout(glue.MergeByHead, LatentOnly):
+    pass
 
 
-@fault("vllm-ascend-5704-empty-chunk", Family.SOURCES, ["wrong_merge"], rows=2, q_len=2)
-class VllmAscend5704EmptyChunk(LatentOnly, Base):
+@fault("vllm-ascend-5704-empty-chunk", ["wrong_merge"], rows=2, q_len=2)
+class VllmAscend5704EmptyChunk(LatentOnly):
     """A context chunk that is empty for some rows and not for others is merged with an LSE of 0."""
-
-    supports = _CHUNKED
 
     def lse_of_empty(self, rows: tuple[Row, ...]) -> float:
         return 0.0 if any(row.kv_len for row in rows) else -math.inf
 
 
-@fault("trtllm-16714-holes", Family.SOURCES, WRONG_PAGES, kv_len=3)
-class Trtllm16714Holes(HolesClosed, Base):
+@fault("trtllm-16714-holes", WRONG_PAGES, kv_len=3)
+class Trtllm16714Holes(glue.HolesClosed, Base):
     pass
 
 
-@fault("trtllm-16714-write", Family.SOURCES, MISWRITTEN)
+@fault("trtllm-16714-write", MISWRITTEN)
 class Trtllm16714Write(Base):
     """Writes through an index of -1, which lands in the last page of the pool."""
 
@@ -117,6 +103,6 @@ class Trtllm16714Write(Base):
         super().append(layer, slots % (pool.pages * pool.page_size), k, v)
 
 
-@fault("trtllm-16714-window", Family.SOURCES, WIDER_WINDOW, kv_len=2)
-class Trtllm16714Window(WindowAsLeftWindow, Base):
+@fault("trtllm-16714-window", glue.WIDER_WINDOW, kv_len=2)
+class Trtllm16714Window(glue.WindowAsLeftWindow, Base):
     pass

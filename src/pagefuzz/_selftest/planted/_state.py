@@ -8,10 +8,10 @@ from torch import Tensor
 
 from pagefuzz import Batch, Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs
-from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
+from pagefuzz._selftest.planted._catalog import MISPLACED, fault
 
 
-@fault("scale-cached-by-shape", Family.STATE, ["wrong_scale"])
+@fault("scale-cached-by-shape", ["wrong_scale"])
 class ScaleCachedByShape(Base):
     """A layer gets the scale of the first layer that had the same shapes."""
 
@@ -29,7 +29,7 @@ class ScaleCachedByShape(Base):
 _SCALES_OF_THE_PROCESS: dict[object, float] = {}
 
 
-@fault("scale-cached-by-process", Family.STATE, ["wrong_scale"], steps=2)
+@fault("scale-cached-by-process", ["wrong_scale"], steps=2)
 class ScaleCachedByProcess(ScaleCachedByShape):
     """A layer gets the scale of its namesake in an earlier model of the same process."""
 
@@ -40,7 +40,7 @@ class ScaleCachedByProcess(ScaleCachedByShape):
         return (super().key(layer), layer.id, self.model.dtype)
 
 
-@fault("table-cached-by-lengths", Family.STATE, ["stale_metadata", *MISPLACED], steps=2)
+@fault("table-cached-by-lengths", ["stale_metadata", *MISPLACED], steps=2)
 class TableCachedByLengths(Base):
     """An eager step with the same lengths as the one before it reuses that one's page tables."""
 
@@ -56,7 +56,7 @@ class TableCachedByLengths(Base):
         super().plan(batch)
 
 
-@fault("rejected-draft-kept", Family.STATE, ["wrong_write"], steps=2)
+@fault("rejected-draft-kept", ["wrong_write"], steps=2)
 class RejectedDraftKept(Base):
     """Skips positions that it wrote for a request one step ago, though they were rolled back."""
 

@@ -1,15 +1,13 @@
 """Tensors that are taken to be laid out otherwise than they are."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
 from pagefuzz import KVCache, Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs
-from pagefuzz._selftest.planted._catalog import MISPLACED, Family, fault
+from pagefuzz._selftest.planted._catalog import MISPLACED, fault
 
 
-@fault("decode-q-taken-as-dense", Family.STRIDES, ["wrong_query", "wrong_layout"], rows=2)
+@fault("decode-q-taken-as-dense", ["wrong_query", "wrong_layout"], rows=2)
 class DecodeQTakenAsDense(Base):
     """Decode ignores the token stride of a Q that is sliced from a fused QKV."""
 
@@ -19,7 +17,7 @@ class DecodeQTakenAsDense(Base):
         return super().prepare(layer, q, out)
 
 
-@fault("new-v-taken-as-dense", Family.STRIDES, ["wrong_write"])
+@fault("new-v-taken-as-dense", ["wrong_write"])
 class NewVTakenAsDense(Base):
     """The append ignores the token stride of a V that is sliced from a fused QKV."""
 
@@ -28,26 +26,22 @@ class NewVTakenAsDense(Base):
         super().write(layer, k, v.as_strided(v.shape, dense))
 
 
-@fault("interleaved-v-stride", Family.STRIDES, ["wrong_layout", *MISPLACED])
+@fault("interleaved-v-stride", ["wrong_layout", *MISPLACED])
 class InterleavedVStride(Base):
     """Where each page holds its K and then its V, it steps through V as if K were not between."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
-        args = super().prepare(layer, q, out)
-        if self.model.pools[layer.pool].storage != "interleaved":
-            return args
-        k, v = args.cache
-        return replace(
-            args, cache=KVCache(k, v.as_strided(v.shape, (v[0].numel(), *v.stride()[1:])))
-        )
+    def cache_to_read(self, layer: Layer) -> KVCache:
+        k, v = self.cache[layer.id]
+        if self.model.pools[layer.pool].storage == "interleaved":
+            v = v.as_strided(v.shape, (v[0].numel(), *v.stride()[1:]))
+        return KVCache(k, v)
 
 
-@fault("layout-told-from-shape", Family.STRIDES, ["wrong_layout", "wrong_kv_head", *MISPLACED])
+@fault("layout-told-from-shape", ["wrong_layout", "wrong_kv_head", *MISPLACED])
 class LayoutToldFromShape(Base):
     """Tells HND from NHD by shape, which fails with as many KV heads as slots in a page."""
 
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
-        args, pool = super().prepare(layer, q, out), self.model.pools[layer.pool]
-        if pool.layout != "HND" or pool.page_size != layer.kv_heads:
-            return args
-        return replace(args, cache=KVCache(*(k_or_v.transpose(1, 2) for k_or_v in args.cache)))
+    def cache_to_read(self, layer: Layer) -> KVCache:
+        (k, v), pool = self.cache[layer.id], self.model.pools[layer.pool]
+        is_square = pool.layout == "HND" and pool.page_size == layer.kv_heads
+        return KVCache(k.transpose(1, 2), v.transpose(1, 2)) if is_square else KVCache(k, v)

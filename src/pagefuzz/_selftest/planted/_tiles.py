@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from pagefuzz._selftest.planted._base import Base, KernelRow, State
-from pagefuzz._selftest.planted._catalog import Family, fault
+from pagefuzz._selftest.planted._catalog import fault
 
 
-@fault("head-size-72", Family.TILES, ["wrong_layout"])
+@fault("head-size-72", ["wrong_layout"])
 class HeadSize72(Base):
     """Past 64 channels, q·k covers only whole vectors of 16, so a head of 72 loses 8."""
 
@@ -17,7 +17,7 @@ class HeadSize72(Base):
         return super().logits(row, q[..., :covered], k[..., :covered])
 
 
-@fault("scale-of-padded-head", Family.TILES, ["wrong_scale"])
+@fault("scale-of-padded-head", ["wrong_scale"])
 class ScaleOfPaddedHead(Base):
     """Pads heads of 80 and 96 to 128, and takes the default scale from the padded size."""
 
@@ -27,7 +27,7 @@ class ScaleOfPaddedHead(Base):
         return super().logits(row, q * (size / 128) ** 0.5 if padded else q, k)
 
 
-@fault("group-of-7", Family.TILES, ["wrong_kv_head"])
+@fault("group-of-7", ["wrong_kv_head"])
 class GroupOf7(Base):
     """Rounds a group of 7 up to 8 when it looks for a query head's KV head."""
 
@@ -39,7 +39,7 @@ class GroupOf7(Base):
         return k[heads], v[heads]
 
 
-@fault("value-heads-at-key-pitch", Family.TILES, ["wrong_layout", "wrong_kv_head"])
+@fault("value-heads-at-key-pitch", ["wrong_layout", "wrong_kv_head"])
 class ValueHeadsAtKeyPitch(Base):
     """Steps from one V head to the next by K's head size, which matters where the two differ."""
 
@@ -52,7 +52,7 @@ class ValueHeadsAtKeyPitch(Base):
         return k, flat[:, (starts + row.arange(0, layer.value_dim)) % flat.shape[1]].transpose(0, 1)
 
 
-@fault("packed-group-order", Family.TILES, ["wrong_query"], q_len=2)
+@fault("packed-group-order", ["wrong_query"], q_len=2)
 class PackedGroupOrder(Base):
     """A group of 3 or 5 that fits a tile of 16 is packed by token and unpacked by head."""
 
@@ -60,12 +60,11 @@ class PackedGroupOrder(Base):
         q, layer = super().queries(row), row.layer
         if layer.group not in (3, 5) or layer.group * row.q_len > 16:
             return q
-        return (
-            q.reshape(layer.kv_heads, layer.group, row.q_len, -1).transpose(1, 2).reshape(q.shape)
-        )
+        by_token = q.reshape(layer.kv_heads, layer.group, row.q_len, -1).transpose(1, 2)
+        return by_token.reshape(q.shape)
 
 
-@fault("second-query-tile", Family.TILES, ["missed_keys"], q_len=129, kv_len=129)
+@fault("second-query-tile", ["missed_keys"], q_len=129, kv_len=129)
 class SecondQueryTile(Base):
     """The first query of each later tile of 128 does not see its own key."""
 
@@ -75,7 +74,7 @@ class SecondQueryTile(Base):
         return seen
 
 
-@fault("key-2048", Family.TILES, ["missed_keys"], kv_len=2049)
+@fault("key-2048", ["missed_keys"], kv_len=2049)
 class Key2048(Base):
     """Loses key 2048, where its ring of 16 tiles first wraps."""
 
@@ -84,20 +83,16 @@ class Key2048(Base):
         return keys[keys != 2048]
 
 
-@fault("last-head-loses-tile-edge", Family.TILES, ["missed_keys"], kv_len=5376)
+@fault("last-head-loses-tile-edge", ["missed_keys"], kv_len=5376)
 class LastHeadLosesTileEdge(Base):
     """The last query head alone loses the last key of tile 55, with tiles of 96."""
 
-    def attend_keys(self, row: KernelRow, q: Tensor, keys: Tensor) -> State:
-        self.lost = keys == 56 * 96 - 1
-        return super().attend_keys(row, q, keys)
-
-    def mask(self, row: KernelRow, logits: Tensor, visible: Tensor) -> Tensor:
-        logits[-1].masked_fill_(self.lost, -torch.inf)
-        return super().mask(row, logits, visible)
+    def bias(self, row: KernelRow, logits: Tensor, keys: Tensor) -> Tensor:
+        logits[-1].masked_fill_(keys == 56 * 96 - 1, -torch.inf)
+        return logits
 
 
-@fault("lone-key-in-last-tile", Family.TILES, ["missed_keys"], kv_len=1025)
+@fault("lone-key-in-last-tile", ["missed_keys"], kv_len=1025)
 class LoneKeyInLastTile(Base):
     """Past 1024 keys, it skips a last tile of 128 that holds only one."""
 
@@ -106,7 +101,7 @@ class LoneKeyInLastTile(Base):
         return keys[:-1] if row.kv_len > 1024 and row.kv_len % 128 == 1 else keys
 
 
-@fault("store-past-output", Family.TILES, ["stray_write"], q_len=31, kv_len=31)
+@fault("store-past-output", ["stray_write"], q_len=31, kv_len=31)
 class StorePastOutput(Base):
     """A last tile of 31 queries is stored as 32, and its first vector lands past the output."""
 

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from pagefuzz import Batch
 from pagefuzz._selftest.planted._base import KernelRow
-from pagefuzz._selftest.planted._catalog import FOREIGN, Family, fault
+from pagefuzz._selftest.planted._catalog import FOREIGN, fault
 from pagefuzz._selftest.planted._extended import Extended, PackedMasks
 
 _OTHER_KEYS = ("saw_masked_keys", "missed_keys")
 
 
-@fault("tree-window-by-index", Family.TREES, ["missed_keys"], q_len=2, kv_len=3)
+@fault("tree-window-by-index", ["missed_keys"], q_len=2, kv_len=3)
 class TreeWindowByIndex(Extended):
     """Counts a window back from a node's index in its tree, not from its depth."""
 
@@ -23,7 +23,7 @@ class TreeWindowByIndex(Extended):
         return row_mask & (row.arange(0, row.kv_len) > self.positions(row) - window)
 
 
-@fault("tree-in-32-bits", Family.TREES, _OTHER_KEYS, q_len=33, kv_len=33)
+@fault("tree-in-32-bits", _OTHER_KEYS, q_len=33, kv_len=33)
 class TreeIn32Bits(Extended):
     """Keeps a node's ancestors in one 32-bit word, so in a tree of up to 64 its shifts wrap."""
 
@@ -34,7 +34,7 @@ class TreeIn32Bits(Extended):
         return torch.cat([context, nodes[:, row.arange(0, row.q_len) % 32]], 1)
 
 
-@fault("tree-cached-by-shape", Family.TREES, ["stale_metadata", *_OTHER_KEYS], steps=2, q_len=2)
+@fault("tree-cached-by-shape", ["stale_metadata", *_OTHER_KEYS], steps=2, q_len=2)
 class TreeCachedByShape(Extended):
     """An eager step keeps the trees of the one before it, if its rows have as many drafts."""
 
@@ -66,7 +66,7 @@ def _trees(batch: Batch) -> list[Tensor]:
     ]
 
 
-@fault("tree-rejects-still-seen", Family.TREES, ["stale_metadata", *FOREIGN], steps=2)
+@fault("tree-rejects-still-seen", ["stale_metadata", *FOREIGN], steps=2)
 class TreeRejectsStillSeen(Extended):
     """A decode that follows a tree still sees the rejected nodes in its last page."""
 
@@ -88,7 +88,7 @@ class TreeRejectsStillSeen(Extended):
         return super().visible(row, keys.clamp(max=row.kv_len - 1))
 
 
-@fault("packed-mask-offset-in-bits", Family.TREES, _OTHER_KEYS, rows=2)
+@fault("packed-mask-offset-in-bits", _OTHER_KEYS, rows=2)
 class PackedMaskOffsetInBits(PackedMasks):
     """Finds a row's packed mask by the bits before it, though every row starts at a byte."""
 
@@ -96,13 +96,7 @@ class PackedMaskOffsetInBits(PackedMasks):
         return int((row.args.q_indptr.diff() * row.args.kv_lens)[: row.number].sum())
 
 
-@fault(
-    "custom-mask-skips-later-tiles",
-    Family.TREES,
-    ["missed_keys", "option_ignored"],
-    q_len=17,
-    kv_len=17,
-)
+@fault("custom-mask-skips-later-tiles", ["missed_keys", "option_ignored"], q_len=17, kv_len=17)
 class CustomMaskSkipsLaterTiles(Extended):
     """Under a mask, a causal layer's tile of 16 queries still stops at its own last key."""
 

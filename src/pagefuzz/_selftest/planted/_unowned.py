@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pagefuzz._selftest.planted._base import Base, KernelRow, State, merged
-from pagefuzz._selftest.planted._catalog import FOREIGN, Family, fault
+from pagefuzz._selftest.planted._catalog import FOREIGN, fault
 
 
-@fault("tail-weighted-by-zero", Family.UNOWNED, ["nan_leak"])
+@fault("tail-weighted-by-zero", ["nan_leak"])
 class TailWeightedByZero(Base):
     """Loads the whole last page and gives its tail a weight of zero, which does not remove NaN."""
 
@@ -18,7 +18,7 @@ class TailWeightedByZero(Base):
         return row.arange(row.first_key, row.page_count * row.page_size)
 
 
-@fault("last-tile-overread", Family.UNOWNED, FOREIGN, kv_len=319)
+@fault("last-tile-overread", FOREIGN, kv_len=319)
 class LastTileOverread(Base):
     """Past 256 keys, decode takes a last tile of 63 keys for a full one."""
 
@@ -28,7 +28,7 @@ class LastTileOverread(Base):
         return super().attend_row(row)
 
 
-@fault("values-behind-window", Family.UNOWNED, ["nan_leak"], kv_len=2)
+@fault("values-behind-window", ["nan_leak"], kv_len=2)
 class ValuesBehindWindow(Base):
     """Loads V from the start of the window's first tile of 64, even from an evicted page."""
 
@@ -36,7 +36,7 @@ class ValuesBehindWindow(Base):
         return row.arange(row.first_key // 64 * 64, row.kv_len)
 
 
-@fault("prefetch-past-table", Family.UNOWNED)
+@fault("prefetch-past-table")
 class PrefetchPastTable(Base):
     """After a full last page it prefetches the next table entry, and aborts if that is -1."""
 
@@ -48,7 +48,7 @@ class PrefetchPastTable(Base):
         return super().attend_row(row)
 
 
-@fault("dirty-split-scratch", Family.UNOWNED, ["nan_leak"], kv_len=1025)
+@fault("dirty-split-scratch", ["nan_leak"], kv_len=1025)
 class DirtySplitScratch(Base):
     """Merges a power of two of splits of 512, and weights the unwritten ones' scratch by zero."""
 

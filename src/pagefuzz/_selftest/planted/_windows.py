@@ -3,27 +3,20 @@
 from torch import Tensor
 
 from pagefuzz._selftest.planted._base import Base, KernelRow
-from pagefuzz._selftest.planted._catalog import Family, fault
+from pagefuzz._selftest.planted._catalog import fault
 
 
-@fault("window-starts-in-last-slot", Family.WINDOWS, ["missed_keys"], kv_len=16)
+@fault("window-starts-in-last-slot", ["missed_keys"], kv_len=16)
 class WindowStartsInLastSlot(Base):
     """Skips a page of 16 or more if only its last slot is in the window."""
 
     def keys(self, row: KernelRow) -> Tensor:
         keys = super().keys(row)
-        return (
-            keys[1:] if row.page_size >= 16 and (row.first_key + 1) % row.page_size == 0 else keys
-        )
+        in_last_slot = (row.first_key + 1) % row.page_size == 0
+        return keys[1:] if row.page_size >= 16 and in_last_slot else keys
 
 
-@fault(
-    "wide-window-one-too-many",
-    Family.WINDOWS,
-    ["saw_masked_keys", "option_ignored"],
-    q_len=2,
-    kv_len=257,
-)
+@fault("wide-window-one-too-many", ["saw_masked_keys", "option_ignored"], q_len=2, kv_len=257)
 class WideWindowOneTooMany(Base):
     """With a window of 256 or more, every query but a row's first sees one key too many."""
 
@@ -32,7 +25,7 @@ class WideWindowOneTooMany(Base):
         return seen | (keys == self.positions(row) - window) if window >= 256 else seen
 
 
-@fault("pages-skipped-by-last-query", Family.WINDOWS, ["missed_keys"], q_len=2, kv_len=2)
+@fault("pages-skipped-by-last-query", ["missed_keys"], q_len=2, kv_len=2)
 class PagesSkippedByLastQuery(Base):
     """Skips the pages behind the last query's window, though earlier queries still see them."""
 

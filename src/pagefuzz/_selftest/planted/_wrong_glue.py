@@ -1,54 +1,51 @@
-"""The mistakes of five public reports, as glue that wraps any adapter."""
+"""The mistakes of five public reports, as glue on real kernels. `_sources` has them on a CPU."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
-from pagefuzz._selftest.planted._catalog import FOREIGN, MISPLACED
-from pagefuzz._selftest.planted._chunked import ChunkedContext
-from pagefuzz._selftest.planted._glue import Glue
-from pagefuzz.scenario import Bucket, Row
+from pagefuzz._selftest.planted._catalog import FOREIGN, MISPLACED, MISWRITTEN, WRONG_PAGES, fault
+from pagefuzz._selftest.planted._chunked import CHUNKED, CHUNKED_MLA, ChunkedContext
+from pagefuzz._selftest.planted._glue import FA3, FLASHINFER, Glue
+from pagefuzz.scenario import Row
 
 STALE_LENGTHS = ("stale_metadata", "saw_masked_keys", "option_ignored", *MISPLACED)
 WIDER_WINDOW = ("saw_masked_keys", "option_ignored", *FOREIGN)
+LOG_BASE, LSE_LAYOUT = ("wrong_merge", "lse_base_2"), ("wrong_merge", "misplaced_lse")
 
 
+@fault("rtp-llm-980-fa3", MISWRITTEN, steps=2, wraps=FA3, supports={"scratch_page": True})
 class StaleAppend(Glue):
     """A graph's append refreshes only the live part of its page table and per-token buffers, so
     after the batch shrinks, padding tokens are written to live pages."""
 
-    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        super().__init__(model, cache, limits)
-        self.on_host: dict[Bucket | None, list[Tensor]] = {}
-
     def plan(self, batch: Batch) -> None:
         super().plan(batch)
         spare = len(batch.rows)
-        if not batch.bucket or batch.bucket not in self.on_host:
+        if not batch.bucket or batch.bucket not in self.kept:
             # Every token starts out in one more row, which names only the scratch page.
             pools = zip(batch.page_tables, self.model.pools, strict=True)
-            self.on_host[batch.bucket] = [
+            self.kept[batch.bucket] = [
                 torch.tensor([[spare, 0]] * len(batch.slots[0])),
                 *(torch.full((spare + 1, t.shape[1]), pool.scratch_page) for t, pool in pools),
             ]
-        token_positions, *tables = self.on_host[batch.bucket]
+        token_positions, *tables = self.kept[batch.bucket]
         starts = accumulate((row.q_len for row in batch.rows), initial=0)
         for number, (row, start) in enumerate(zip(batch.rows, starts, strict=False)):
             if not row.is_padding:
-                token_positions[start : start + row.q_len, 0] = number
-                token_positions[start : start + row.q_len, 1] = torch.arange(
-                    row.kv_len - row.q_len, row.kv_len
-                )
+                own = token_positions[start : start + row.q_len]
+                own[:, 0], own[:, 1] = number, torch.arange(row.kv_len - row.q_len, row.kv_len)
                 for table, pages in zip(tables, row.pages, strict=True):
                     table[number, : len(pages)] = torch.tensor(pages)
         self.token_positions, *self.tables = (
-            self.uploads.put(name, batch.bucket, values)
+            self.upload(name, batch.bucket, values)
             for name, values in enumerate([token_positions, *tables])
         )
 
@@ -60,6 +57,27 @@ class StaleAppend(Glue):
             k_or_v[pages, positions % size] = new
 
 
+@fault("rtp-llm-980-flashinfer", MISWRITTEN, steps=2, wraps=FLASHINFER)
+class StaleFlashInferAppend(StaleAppend):
+    # The stale buffers go to FlashInfer's own append, with the table in CSR form.
+
+    def plan(self, batch: Batch) -> None:
+        super().plan(batch)
+        token_positions, *tables = self.kept[batch.bucket]
+        self.appends = []
+        for pool, table in enumerate(tables):
+            rows, width = table.shape
+            indptr = torch.arange(rows + 1) * width
+            last_page_lens = torch.full((rows,), self.model.pools[pool].page_size)
+            lists = enumerate([*token_positions.unbind(1), table.flatten(), indptr, last_page_lens])
+            self.appends.append([self.upload((pool, i), batch.bucket, t.int()) for i, t in lists])
+
+    def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
+        self._adapter().write(layer, k, v)
+
+
+@fault("trtllm-17643-pool-fa3", WRONG_PAGES, wraps=FA3)
+@fault("trtllm-17643-pool-flashinfer", [*WRONG_PAGES, *MISWRITTEN], wraps=FLASHINFER)
 class PoolOfLayer0(Glue):
     """Takes the primary pool's page ids from the first layer, even if that one has no cache."""
 
@@ -68,7 +86,7 @@ class PoolOfLayer0(Glue):
         primary = next(layer.pool for layer in self.model.layers if layer.kv_heads)
         if given != primary:
             rows = [self._with_pages_of(row, given, primary) for row in batch.rows]
-            batch = self.uploads.with_rows("primary", batch, rows)
+            batch = self.with_rows("primary", batch, rows)
         super().plan(batch)
 
     def _with_pages_of(self, row: Row, given: int, primary: int) -> Row:
@@ -81,6 +99,7 @@ class PoolOfLayer0(Glue):
         return msgspec.structs.replace(row, pages=tuple(pages))
 
 
+@fault("atom-1412-lengths-fa3", STALE_LENGTHS, wraps=FA3)
 class TemporaryLengths(Glue):
     """Each plan makes a new lengths tensor, but a graph is bound to the one of its capture."""
 
@@ -94,21 +113,30 @@ class TemporaryLengths(Glue):
         super().plan(replace(batch, kv_lens=self.temporaries[-1]))
 
 
+@fault("atom-1412-plan-flashinfer", STALE_LENGTHS, wraps=FLASHINFER)
+class PlannedOnlyForCapture(Glue):
+    """A graph's wrapper keeps the lengths and pages that it was planned with for its capture."""
+
+    def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
+        if not self.batch.bucket or self.batch.is_capture:
+            self._adapter().plan_wrapper(wrapper, layer, *arguments, **options)
+
+
+@fault("atom-1412-table-fa3", ["stale_metadata", *MISPLACED], wraps=FA3)
 class UnrefreshedTable(Glue):
     """Where a block spans several pages, a graph's table of pages is built only for its capture."""
-
-    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        super().__init__(model, cache, limits)
-        self.physical: dict[Bucket, tuple[Tensor, ...]] = {}
 
     def plan(self, batch: Batch) -> None:
         if batch.bucket:
             pools = zip(batch.page_tables, self.model.pools, strict=True)
             built = tuple(t.clone() if pool.pages_per_block > 1 else t for t, pool in pools)
-            batch = replace(batch, page_tables=self.physical.setdefault(batch.bucket, built))
+            batch = replace(batch, page_tables=self.kept.setdefault(batch.bucket, built))
         super().plan(batch)
 
 
+@fault(
+    "vllm-ascend-5704-log-base-flashinfer", LOG_BASE, q_len=2, wraps=FLASHINFER, supports=CHUNKED
+)
 class MergeInBase2(ChunkedContext):
     """Feeds the base-2 LSEs of context chunks to a merge that takes natural logs."""
 
@@ -116,6 +144,7 @@ class MergeInBase2(ChunkedContext):
         return lse / math.log(2)
 
 
+@fault("vllm-ascend-5704-lse-layout-fa3", LSE_LAYOUT, q_len=2, wraps=FA3, supports=CHUNKED_MLA)
 class MergeByHead(ChunkedContext):
     """Reads the `[heads, tokens]` LSEs of context chunks as `[tokens, heads]` to merge them."""
 
@@ -131,7 +160,7 @@ class HolesClosed(Glue):
         return row.pages[pool].count(-1)
 
     def plan(self, batch: Batch) -> None:
-        super().plan(self.uploads.with_rows("closed", batch, list(map(self._closed, batch.rows))))
+        super().plan(self.with_rows("closed", batch, list(map(self._closed, batch.rows))))
 
     def _closed(self, row: Row) -> Row:
         pages = []
@@ -141,6 +170,30 @@ class HolesClosed(Glue):
         return msgspec.structs.replace(row, pages=tuple(pages))
 
 
+# Past heads of 64, FA3 has a defect of its own with windows: `fa3-window-sees-future-key`.
+@fault(
+    "trtllm-16714-holes-fa3",
+    WRONG_PAGES,
+    kv_len=3,
+    wraps=FA3,
+    supports={"window": True, "head_dims": [64]},
+)
+class PagesBehindWindowDropped(HolesClosed):
+    """Drops the pages behind the window from a row's table, which shifts every later position."""
+
+    def evicted_pages(self, row: Row, pool: int) -> int:
+        layers = (layer for layer in self.model.layers if layer.kv_heads and layer.pool == pool)
+        window = max(layer.window or row.kv_len for layer in layers)
+        return max(0, row.kv_len - row.q_len + 1 - window) // self.model.pools[pool].page_size
+
+
+@fault(
+    "trtllm-16714-window-flashinfer",
+    WIDER_WINDOW,
+    kv_len=2,
+    wraps=FLASHINFER,
+    supports={"window": True},
+)
 class WindowAsLeftWindow(Glue):
     """Passes the window as the number of keys to the left of the query, which is one too many."""
 
