@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from pagefuzz._errors import ToolError
-from pagefuzz._selftest.children import run_baseline
+from pagefuzz._selftest.bench import run_baseline
 from pagefuzz._selftest.grid import grid
 from pagefuzz.scenario._validate import validate
 
@@ -46,7 +46,9 @@ def test_it_finds_a_fault_that_moves_many_keys(answers):
 
 def test_it_runs_every_case_of_a_backend_that_rounds_differently(answers):
     run = run_baseline("planted/correct-late-scales", "cpu", answers, 60)
-    assert (run.cases, run.failure) == (len(grid()), None)
+    # No planted backend takes chunked local attention.
+    taken = [scenario for scenario in grid() if not scenario.layers[0].chunk]
+    assert (run.cases, run.failure) == (len(taken), None)
 
 
 @pytest.mark.parametrize(
@@ -65,5 +67,5 @@ def test_it_ends_a_hang(tmp_path, answers):
 
 
 def test_a_child_that_is_killed_from_outside_is_no_finding(tmp_path, answers):
-    with pytest.raises(ToolError, match="ended with status -9"):
+    with pytest.raises(ToolError, match="died of SIGKILL"):
         baseline_of(f"os.kill(os.getpid(), {signal.SIGKILL.value})", tmp_path, answers)

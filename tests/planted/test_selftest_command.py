@@ -9,8 +9,7 @@ from pagefuzz._cli import selftest
 from pagefuzz._cli.arguments import build_parser
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._selftest.bench import Bench
-from pagefuzz._selftest.children import Inventory
+from pagefuzz._selftest.bench import Bench, Inventory
 from pagefuzz._selftest.planted._catalog import Threshold, catalog
 from pagefuzz._selftest.results import GridRun
 

@@ -10,8 +10,7 @@ from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._report.files import write_json
-from pagefuzz._selftest.bench import Bench
-from pagefuzz._selftest.children import inventory
+from pagefuzz._selftest.bench import Bench, inventory
 from pagefuzz._selftest.planted._catalog import Planted
 from pagefuzz._selftest.results import Measured, Totals
 from pagefuzz._selftest.table import Table, totals_text
