@@ -72,7 +72,9 @@ def masked_steps(scenario: Scenario) -> list[bool]:
 
 
 def is_masked(scenario: Scenario, step: Step) -> bool:
-    return masked_steps(scenario)[scenario.steps.index(step)]
+    """`step` may be a capture, which is none of the scenario's steps."""
+    alike = [s for s in scenario.steps if s.bucket == step.bucket] if step.bucket else [step]
+    return any(row.mask for each in alike for row in each.rows)
 
 
 def mask_kind(mask: tuple[str, ...]) -> MaskKind:
