@@ -29,7 +29,7 @@ WIDE = replace(row(1, 20, 300, range(2, 77)), mask=("1" * 200,) * 20)
 )
 def test_a_layer_says_what_is_special_about_it(layers, words):
     case = scenario(eager(PLAIN, row(1, 1, 3, [2])), layers=layers)
-    assert any(line.endswith(words) for line in describe_history(case))
+    assert any(line.endswith(words) for line in describe_history(case, WRONG))
     assert words in text_of(body_of(report_of(case, WRONG)))
 
 
@@ -39,7 +39,7 @@ def test_the_table_has_a_column_of_masks_only_if_there_are_some():
         "0     eager   0    0        1      3       1      -",
         "              1    1        3      7       2 3    100 110 101  <- wrong",
     ]
-    assert "mask" not in "".join(describe_history(scenario(eager(PLAIN))))
+    assert "mask" not in "".join(describe_history(scenario(eager(PLAIN)), WRONG))
 
 
 def test_the_page_draws_the_mask_of_the_wrong_row():
@@ -53,7 +53,7 @@ def test_the_page_draws_the_mask_of_the_wrong_row():
 
 def test_a_large_mask_is_folded():
     case = scenario(eager(PLAIN, WIDE), pools=[pool(pages=80)])
-    assert describe_history(case)[-1].endswith("custom, 20 by 200")
+    assert describe_history(case, WRONG)[-1].endswith("custom, 20 by 200  <- wrong")
     body = body_of(report_of(case, WRONG))
     assert len(having(body, "seen")) == 17 * 40
     assert "from 260 to 299. A filled cell is seen. This is only a part" in text_of(body)

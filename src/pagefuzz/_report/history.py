@@ -3,25 +3,20 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from pagefuzz._report.folding import folded, left_out
 from pagefuzz._verdict import Failure
-from pagefuzz.scenario import Data, Layer, Pool, Row, Scenario, Step
+from pagefuzz.scenario import Data, Layer, Pool, Scenario
 from pagefuzz.scenario._features import Feature, features_of
-from pagefuzz.scenario._geometry import mask_kind
+from pagefuzz.scenario._geometry import layer_by_id, mask_kind
 from pagefuzz.scenario._types import EVICTED
 
-_MOST_RUNS = 8
-_MOST_ROWS = 12
+_MOST_STEPS, _MOST_ROWS, _MOST_LAYERS, _MOST_POOLS, _MOST_RUNS = 10, 12, 8, 4, 8
 _MOST_MASK_CHARACTERS = 30
+_COLUMNS = ("step", "run as", "row", "request", "q_len", "kv_len", "pages", "mask", "")
 _FLAGS = ("nan_free_pages", "nan_tails", "fused_qkv", "shared_buffers", "long_capture", "overlap")
 
 
-def table(rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-
-
-def page_list(pages: Sequence[int]) -> str:
+def _page_list(pages: Sequence[int]) -> str:
     """Such as `evicted*2 7-9 3`."""
     runs = []
     for _, group in groupby(enumerate(pages), lambda e: None if e[1] == EVICTED else e[1] - e[0]):
@@ -35,7 +30,7 @@ def page_list(pages: Sequence[int]) -> str:
     return " ".join(runs) or "-"
 
 
-def describe_layer(layer: Layer, pools: int) -> str:
+def _describe_layer(layer: Layer, pools: int) -> str:
     if not layer.kv_heads:
         return f"layer {layer.id}: no cache"
     parts = [
@@ -60,20 +55,24 @@ def _describe_feature(feature: Feature, layer: Layer) -> str:
     return f"{name} {value:.7g}" if feature.fact_is_number else name
 
 
-def describe_mask(mask: tuple[str, ...]) -> str:
+def _describe_mask(mask: tuple[str, ...]) -> str:
     """Its lines, if they fit in a table."""
     if len(lines := " ".join(mask)) <= _MOST_MASK_CHARACTERS:
         return lines
     return f"{mask_kind(mask)}, {len(mask)} by {len(mask[0])}"
 
 
-def describe_pool(index: int, pool: Pool) -> str:
+def _describe_pool(index: int, pool: Pool) -> str:
     blocks = f", {pool.pages_per_block} to a block" * (pool.pages_per_block > 1)
     storage = f", {pool.storage}" * (pool.storage != "separate")
     return f"pool {index}: {pool.pages} pages of {pool.page_size}{blocks}, {pool.layout}{storage}"
 
 
-def describe_setting(scenario: Scenario) -> list[str]:
+def failing_pool(scenario: Scenario, failure: Failure) -> int | None:
+    return None if failure.layer is None else layer_by_id(scenario, failure.layer).pool
+
+
+def describe_setting(scenario: Scenario, failure: Failure) -> Iterator[str]:
     options = [
         scenario.dtype,
         *(flag for flag in _FLAGS if getattr(scenario, flag)),
@@ -86,40 +85,48 @@ def describe_setting(scenario: Scenario) -> list[str]:
             if getattr(scenario.data, name) != getattr(Data(), name)
         ),
     ]
-    return [
-        ", ".join(options),
-        *(describe_layer(layer, len(scenario.pools)) for layer in scenario.layers),
-        *(describe_pool(index, pool) for index, pool in enumerate(scenario.pools)),
-    ]
+    yield ", ".join(options)
+    layers, pools = scenario.layers, scenario.pools
+    failing = next((i for i, layer in enumerate(layers) if layer.id == failure.layer), None)
+    for i in folded(len(layers), _MOST_LAYERS, failing):
+        yield _describe_layer(layers[i], len(pools)) if isinstance(i, int) else left_out(i, "layer")
+    for i in folded(len(pools), _MOST_POOLS, failing_pool(scenario, failure)):
+        yield _describe_pool(i, pools[i]) if isinstance(i, int) else left_out(i, "pool")
 
 
-def describe_mode(step: Step) -> str:
-    bucket = step.bucket
-    return f"graph({bucket.rows}, {bucket.tokens}, {bucket.max_q_len})" if bucket else "eager"
+def describe_history(scenario: Scenario, failure: Failure) -> list[str]:
+    lines = [_COLUMNS, *_lines(scenario, failure)]
+    columns = list(zip(*(line for line in lines if isinstance(line, tuple)), strict=True))
+    # A column is left out if it has nothing to say, as the masks' mostly has not.
+    used = [i for i, cells in enumerate(columns) if set(cells[1:]) != {"-"}]
+    widths = [max(len(str(cell)) for cell in cells) for cells in columns]
+
+    def aligned(line: tuple[object, ...]) -> str:
+        return "  ".join(str(line[i]).ljust(widths[i]) for i in used).rstrip()
+
+    table = (line if isinstance(line, str) else aligned(line) for line in lines)
+    return [*describe_setting(scenario, failure), *table]
 
 
-def describe_history(scenario: Scenario, failure: Failure | None = None) -> list[str]:
-    rows: list[Sequence[object]] = [
-        ("step", "run as", "row", "request", "q_len", "kv_len", "pages", "mask", "")
-    ]
-    for number, step in enumerate(scenario.steps):
-        marked = failure.row if failure and failure.step == number else None
-        for place, cells in enumerate(_row_cells(step, marked)):
-            rows.append((*((number, describe_mode(step)) if place == 0 else ("", "")), *cells))
-    if not any(row.mask for step in scenario.steps for row in step.rows):
-        rows = [(*cells[:-2], cells[-1]) for cells in rows]
-    return [*describe_setting(scenario), *table(rows)]
-
-
-def _row_cells(step: Step, marked: int | None) -> Iterator[Sequence[object]]:
-    def cells(index: int, row: Row) -> Sequence[object]:
-        request = "padding" if row.is_padding else row.request
-        pages = " | ".join(map(page_list, row.pages))
-        mask = describe_mask(row.mask) if row.mask else "-"
-        return index, request, row.q_len, row.kv_len, pages, mask, "<- wrong" * (index == marked)
-
-    def is_shown(entry: tuple[int, Row]) -> bool:
-        return len(step.rows) <= _MOST_ROWS or entry[0] in (0, 1, 2, marked, len(step.rows) - 1)
-
-    for shown, group in groupby(enumerate(step.rows), is_shown):
-        yield from (cells(*entry) for entry in group) if shown else [("...", *[""] * 6)]
+def _lines(scenario: Scenario, failure: Failure) -> Iterator[tuple[object, ...] | str]:
+    """The cells of each row that is shown, and a note for each stretch that is not."""
+    pools = list(folded(len(scenario.pools), _MOST_POOLS, failing_pool(scenario, failure)))
+    for number in folded(len(scenario.steps), _MOST_STEPS, failure.step):
+        if isinstance(number, range):
+            yield left_out(number, "step")
+            continue
+        rows, bucket = scenario.steps[number].rows, scenario.steps[number].bucket
+        mode = f"graph({bucket.rows}, {bucket.tokens}, {bucket.max_q_len})" if bucket else "eager"
+        for index in folded(len(rows), _MOST_ROWS, failure.row):
+            if isinstance(index, range):
+                yield "      " + left_out(index, "row")
+                continue
+            row = rows[index]
+            tables = (_page_list(row.pages[i]) if isinstance(i, int) else "..." for i in pools)
+            yield (
+                *((number, mode) if index == 0 else ("", "")),
+                *(index, "padding" if row.is_padding else row.request, row.q_len, row.kv_len),
+                " | ".join(tables),
+                _describe_mask(row.mask) if row.mask else "-",
+                "<- wrong" * ((number, index) == (failure.step, failure.row)),
+            )

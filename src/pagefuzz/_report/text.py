@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from textwrap import indent
@@ -123,10 +124,16 @@ def not_replayed(backend: BackendInfo) -> str:
     return gaps_text({"any other scenario": "a replay draws none"} | never_judged(backend))
 
 
-def tally_text(tally: Mapping[str, int], most: int | None = None) -> str:
-    ranked = sorted(tally.items(), key=lambda item: -item[1])
-    rest = [f"and {len(ranked) - most} more"] if most and len(ranked) > most else []
-    return "; ".join([*(f"{name}: {count:,}" for name, count in ranked[:most]), *rest])
+def ranked(tally: Mapping[str, int], most: int) -> list[tuple[str, int]]:
+    """The highest counts, then the rest as one."""
+    counts = Counter(tally).most_common()
+    if rest := counts[most:]:
+        counts[most:] = [(f"and {len(rest):,} more", sum(count for _, count in rest))]
+    return counts
+
+
+def _tally_text(tally: Mapping[str, int], most: int) -> str:
+    return "; ".join(f"{name}: {count:,}" for name, count in ranked(tally, most))
 
 
 def status_of(report: BackendReport) -> str:
@@ -138,28 +145,30 @@ def status_of(report: BackendReport) -> str:
     return report.status
 
 
+def name_of(report: BackendReport) -> str:
+    device = report.device and f"on {report.device}"
+    return " ".join(filter(None, (report.backend, report.version, device)))
+
+
 def summary_text(reports: Sequence[BackendReport]) -> str:
-    return printable("\n".join(line for report in reports for line in _summary(report)))
+    return printable("\n".join(map(_summary, reports)))
 
 
-def _summary(report: BackendReport) -> Iterator[str]:
+def _summary(report: BackendReport) -> str:
     if report.skipped:
-        yield f"{report.backend}: skipped, {report.skipped}"
-        return
-    name = " ".join(filter(None, (report.backend, report.version)))
-    yield f"{name}{f' on {report.device}' * bool(report.device)}: {status_of(report)}"
-    yield from (indent(line, "  ") for line in details(report))
+        return f"{report.backend}: skipped, {report.skipped}"
+    lines = (indent(line, "  ") for line in details(report))
+    return "\n".join([f"{name_of(report)}: {status_of(report)}", *lines])
 
 
-def tallies_of(report: BackendReport) -> dict[str, tuple[dict[str, int], int | None]]:
-    """Each under its heading, with how many entries fit a line."""
+def tallies_of(report: BackendReport) -> dict[str, dict[str, int]]:
     tallies = {
-        "covered": (report.covered, None),
-        "refused by the adapter": (report.refused, _MOST_REASONS),
-        "scenarios cut short to avoid known defects": (report.avoided, None),
-        "failures excused as known defects": (report.excused, None),
+        "covered": report.covered,
+        "refused by the adapter": report.refused,
+        "scenarios cut short to avoid known defects": report.avoided,
+        "failures excused as known defects": report.excused,
     }
-    return {heading: each for heading, each in tallies.items() if each[0]}
+    return {heading: each for heading, each in tallies.items() if each}
 
 
 def details(report: BackendReport, tallies: bool = True) -> Iterator[str]:
@@ -175,10 +184,11 @@ def details(report: BackendReport, tallies: bool = True) -> Iterator[str]:
         )
     if report.status != "error" or report.scenarios:
         yield f"not tested: {report.not_tested()}"
-    for heading, (tally, most) in tallies_of(report).items() if tallies else ():
-        yield f"{heading}: {tally_text(tally, most)}"
+    for heading, tally in tallies_of(report).items() if tallies else ():
+        most = _MOST_REASONS if tally is report.refused else len(tally)
+        yield f"{heading}: {_tally_text(tally, most)}"
     if report.opt_in:
-        yield f"opt-in checks passed: {tally_text(report.opt_in)}"
+        yield f"opt-in checks passed: {_tally_text(report.opt_in, len(report.opt_in))}"
     if report.graphs == "recorder":
         yield "graphs ran on the CPU recorder, which only approximates CUDA graphs"
     if duplicates := sum(finding.duplicates for finding in report.findings):

@@ -3,51 +3,52 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from pagefuzz._report.html.backend import backend_section, status_badge
-from pagefuzz._report.html.finding import finding_section
-from pagefuzz._report.html.markup import Html, tag
-from pagefuzz._report.html.style import STYLE
-from pagefuzz._report.text import plural
-from pagefuzz._search.report import BackendReport
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
-_HEAD = Html(
-    '<meta charset="utf-8">'
-    '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    '<meta http-equiv="Content-Security-Policy" '
-    """content="default-src 'none'; style-src 'unsafe-inline'">"""
-)
+from pagefuzz._report import folding, history, text
+from pagefuzz._report.html import grids
+from pagefuzz._report.html.pages import PageTables
+from pagefuzz._search.report import BackendReport
+from pagefuzz.scenario import _geometry
+
+_LONGEST_TEXT = 6000
 
 
 def render(reports: Sequence[BackendReport], seed: int) -> str:
-    findings = [finding for report in reports for finding in report.findings]
-    headline = _headline(reports, len(findings))
-    checked = plural(sum(report.scenarios for report in reports), "scenario")
-    numbered = list(enumerate(reports, 1))
-    index = (
-        tag("li", tag("a", report.backend, href=f"#backend-{number}"), " ", status_badge(report))
-        for number, report in numbered
+    templates = Environment(
+        loader=PackageLoader(__name__),
+        autoescape=True,
+        finalize=_shown,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    body = [
-        tag("h1", f"pagefuzz: {headline}"),
-        tag("p.facts", f"Seed {seed} · {checked} checked"),
-        tag("ul.index", index),
-        tag("h2", "Findings") if findings else None,
-        (finding_section(finding, number) for number, finding in enumerate(findings, 1)),
-        tag("h2", "Backends"),
-        (backend_section(report, number) for number, report in numbered),
-    ]
-    head = tag("head", _HEAD, tag("title", f"pagefuzz: {headline}"), tag("style", Html(STYLE)))
-    return f"<!doctype html>\n{tag('html', head, tag('body', tag('main', body)), lang='en')}\n"
+    templates.tests["left_out"] = lambda indices: isinstance(indices, range)
+    templates.filters["commas"] = "{:,}".format
+    templates.globals.update(folding=folding, history=history, text=text, geometry=_geometry)
+    templates.globals.update(grids=grids, PageTables=PageTables)
+    findings = [finding for report in reports for finding in report.findings]
+    return templates.get_template("page.html").render(
+        reports=reports, findings=findings, seed=seed, headline=_headline(reports, len(findings))
+    )
+
+
+def _shown(value: object) -> object:
+    """Text from adapters and fixtures may be of any length, and need not be valid Unicode."""
+    if type(value) is not str:
+        return value
+    if len(value) > _LONGEST_TEXT:
+        value = f"{value[: _LONGEST_TEXT // 2]}\n[…]\n{value[-_LONGEST_TEXT // 2 :]}"
+    return text.printable(value)
 
 
 def _headline(reports: Sequence[BackendReport], findings: int) -> str:
     """Only a run with a clean search, and no other verdict, is called clean."""
     statuses = Counter(report.status for report in reports)
     parts = [
-        plural(findings, "finding") * bool(findings),
-        plural(statuses["error"], "error") * bool(statuses["error"]),
+        text.plural(findings, "finding") * bool(findings),
+        text.plural(statuses["error"], "error") * bool(statuses["error"]),
         f"{statuses['inconclusive']:,} inconclusive" * bool(statuses["inconclusive"]),
     ]
-    return ", ".join(filter(None, parts)) or (
-        "clean" if statuses["clean"] else "nothing was checked"
-    )
+    otherwise = "clean" if statuses["clean"] else "nothing was checked"
+    return ", ".join(filter(None, parts)) or otherwise
