@@ -8,7 +8,7 @@ import pytest
 
 from pagefuzz import Supports
 from pagefuzz._cli.main import main
-from pagefuzz._onboarding.edge_cases import cases_inside, cases_outside, edges, plain_case
+from pagefuzz._onboarding.edge_cases import base_case, cases_inside, cases_outside, edges
 from pagefuzz._worker.reads import _names_in_class
 from pagefuzz.scenario._facts import all_call_facts
 from pagefuzz.scenario._supports import refusal
@@ -138,7 +138,7 @@ def test_a_class_is_followed_into_its_bases_and_helpers_but_not_its_neighbours()
 )
 def test_cases_are_valid_and_on_the_right_side(declared, expected):
     supports = Supports(**declared)
-    plain = plain_case(supports)
+    plain = base_case(supports)
     inside = cases_inside(supports, plain)
     outside = {e.what: cases_outside(supports, plain, e) for e in edges(supports, plain, True)}
 
@@ -153,7 +153,7 @@ def test_cases_are_valid_and_on_the_right_side(declared, expected):
 def test_fp8_never_meets_a_window_or_an_empty_row(declared):
     """Kernels are reported to hang a GPU on both."""
     supports = Supports(**declared)
-    plain = plain_case(supports)
+    plain = base_case(supports)
     cases = [c for e in edges(supports, plain, True) for c in cases_outside(supports, plain, e)]
     fp8 = [facts for case in cases for *_, facts in all_call_facts(case) if facts["fp8"]]
 

@@ -1,15 +1,14 @@
 """Plain cases that each add one convention of the contract, so the first to fail points at it."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from pagefuzz._onboarding.plain import Plain
+from pagefuzz._onboarding.plain import EXAMPLES, Case, plain_case, scenario_of
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz.scenario import Scenario, Supports
-from pagefuzz.scenario._features import BY_FIELD, OPTIONS
+from pagefuzz.scenario._features import BY_FIELD
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits
-from pagefuzz.scenario._types import CacheDType
 from pagefuzz.scenario._validate import MAX_HEADS
 
 # Runs a scenario with a diagnosis, or returns None if it may not be run.
@@ -38,15 +37,17 @@ class Miss(NamedTuple):
 
 class _Convention(NamedTuple):
     subject: str
-    case: Plain
+    case: Case
     rule: str
     # The diagnoses that a breach of the rule can get.
     kinds: tuple[str, ...] = _WRONG_KEYS
+    # Another reason to fail it, which a malformed answer may have too.
+    hint: str = ""
 
 
 def first_miss(run: Run, supports: Supports) -> Miss | None:
     for convention in _conventions(supports):
-        scenario = convention.case.scenario()
+        scenario = scenario_of(**convention.case)
         verdict = run(scenario)
         if verdict and verdict.failures:
             miss = Miss(scenario, verdict.failures, _advice(convention, verdict.failures[0]))
@@ -55,10 +56,10 @@ def first_miss(run: Run, supports: Supports) -> Miss | None:
 
 
 def _conventions(supports: Supports) -> Iterator[_Convention]:
-    plain = Plain.within(supports)
+    plain = plain_case(supports)
     yield _Convention(
         "one token",
-        plain._replace(lengths=((1, 1),)),
+        plain | {"lengths": ((1, 1),)},
         "`kv_lens` counts a row's new tokens, and they are in the cache already.",
     )
     yield _Convention(
@@ -67,56 +68,54 @@ def _conventions(supports: Supports) -> Iterator[_Convention]:
         "A row's queries are the last tokens of its context, so the causal mask is aligned "
         "bottom-right. SDPA's `is_causal` aligns it top-left.",
     )
-    several = plain.with_heads(supports, 2, plain.group)
+    several = plain_case(supports, 2, plain["group"])
     yield _Convention("several KV heads", several, _LAYOUT, ("wrong_layout",))
     yield _Convention(
         "grouped heads",
-        plain.with_heads(supports, 2, preferred(supports.groups, 2, 4, 8)),
+        plain_case(supports, 2, preferred(supports.groups, 2, 4, 8)),
         "Query head `h` reads KV head `h // group`, as after `repeat_interleave`, "
         "and not `h % kv_heads`.",
         ("wrong_kv_head",),
     )
     yield _Convention(
         "pages out of order",
-        plain._replace(lengths=((1, max(5, plain.page_size + 3)),), pages_reversed=True),
+        plain | {"lengths": ((1, max(5, plain["page_size"] + 3)),), "pages_reversed": True},
         "Position `p` is slot `p % page_size` of page `page_table[row, p // page_size]`.",
     )
     yield _Convention(
         "a scale other than 1/√d",
-        plain._replace(scale_factor=2.0),
+        plain | {"scale_factor": 2.0},
         "`scale` is not always `dim ** -0.5`, so pass it on to the kernel.",
         ("wrong_scale",),
     )
-    prefill = plain._replace(lengths=((min(3, supports.max_q_len or 3), 7),))
+    q_len = min(3, supports.max_q_len or 3)
+    prefill = plain | {"lengths": ((q_len, 7),)}
     yield _Convention(
         "several queries in a row",
         prefill,
         "Attention is causal, and query `i` of `q_len` is at position `kv_len - q_len + i`.",
+        hint=_DECODE_ONLY * (q_len > 1),
     )
     kinds = (*_WRONG_KEYS, "wrong_scale", "wrong_merge")
-    for option in OPTIONS:
-        yield _Convention(option.label, prefill._replace(option=(option, 0)), option.rule, kinds)
+    for option, examples in EXAMPLES.items():
+        yield _Convention(option.label, prefill | examples[0], option.rule, kinds)
     fp8, mask = BY_FIELD["cache_dtype"], BY_FIELD["mask"]
     for dtype in supports.cache_dtypes:
-        case = plain._replace(cache_dtype=cast(CacheDType, dtype), cache_scale=0.5)
+        case = plain | {"cache_dtype": dtype, "k_scale": 0.5, "v_scale": 0.5}
         yield _Convention(fp8.label, case, fp8.rule, kinds)
-    yield _Convention(
-        mask.label, plain._replace(lengths=((3, 7),), mask=mask.examples[0]), mask.rule
-    )
+    case = plain | {"lengths": ((3, 7),), "mask": mask.examples[0]}
+    yield _Convention(mask.label, case, mask.rule)
 
 
 def _advice(convention: _Convention, failure: Failure) -> str:
-    is_first_prefill = convention.case.lengths[0][0] > 1 and not (
-        convention.case.option or convention.case.mask
-    )
     if failure.origin == PROTOCOL:
-        return _DECODE_ONLY * is_first_prefill
+        return convention.hint
     if failure.overrun:
         return ""
     opening = f"It fails the plainest case with {convention.subject}"
     kind = failure.diagnosis.kind if failure.diagnosis else None
     if failure.check == "output" and kind in (None, *convention.kinds):
-        rule = convention.rule + f"\n{_DECODE_ONLY}" * is_first_prefill
+        rule = f"{convention.rule}\n{convention.hint}".rstrip()
     elif kind in _LSE_RULES:
         rule = _LSE_RULES[kind]
     else:
@@ -126,12 +125,12 @@ def _advice(convention: _Convention, failure: Failure) -> str:
 
 def _swapped_axes(run: Run, supports: Supports, miss: Miss) -> Miss | None:
     """With as many KV heads as slots in a page, a swap of the two breaks no shape, and shows."""
-    plain = Plain.within(supports)
-    sizes = (size for size in (plain.page_size, 16, 8, 4) if admits(supports.page_sizes, size))
-    size = next((size for size in sizes if 1 < size <= MAX_HEADS // plain.group), None)
+    plain = plain_case(supports)
+    sizes = (size for size in (plain["page_size"], 16, 8, 4) if admits(supports.page_sizes, size))
+    size = next((size for size in sizes if 1 < size <= MAX_HEADS // plain["group"]), None)
     if size is None or miss.failures[0].check not in ("output", "error"):
         return None
-    scenario = plain._replace(page_size=size, kv_heads=size, lengths=((1, size),)).scenario()
+    scenario = scenario_of(**plain | {"page_size": size, "kv_heads": size, "lengths": ((1, size),)})
     verdict = run(scenario)
     diagnosis = verdict.failures[0].diagnosis if verdict and verdict.failures else None
     if verdict and diagnosis and diagnosis.kind == "wrong_layout" and "HND" in diagnosis.text:

@@ -1,17 +1,17 @@
 """What a backend does with input just outside its declaration. None of that is a finding."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from enum import Enum
 from typing import NamedTuple
 
 from pagefuzz._narrowing import narrowed
-from pagefuzz._onboarding.edge_cases import Edge, cases_inside, cases_outside, edges, plain_case
+from pagefuzz._onboarding.edge_cases import Edge, base_case, cases_inside, cases_outside, edges
 from pagefuzz._settings import Settings
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._verdict import PROTOCOL, Failure
 from pagefuzz._worker.worker import Worker
-from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._features import FEATURES
 
 
@@ -28,7 +28,6 @@ class Result(Enum):
     NOT_TRIED = "not tried"
 
 
-_ORDER = list(Result)
 # These may leave the process damaged, or cost a new one.
 _DAMAGING = (Result.WRONG, Result.CRASHES, Result.HANGS)
 _FEATURE_AXES = {each.compile_axis for each in FEATURES if each.compile_axis}
@@ -41,27 +40,29 @@ class Outcome(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return _ORDER.index(self.result)
+        return list(Result).index(self.result)
 
 
 class EdgeProbe:
     def __init__(self, worker: Worker, ledger: Ledger, compiles: Collection[str]) -> None:
         self.worker, self.supports = worker, worker.info.supports
-        self._compiling, self._may_compile = _compiling_axes(self.supports), compiles
-        self._plain = plain_case(narrowed(self.supports, Settings())[0])
+        # `compiles_on` is silent on features that are not taken, so any of those may need a build.
+        declared = set(self.supports.compiles_on) - {"shapes"}
+        self._compiling, self._may_compile = declared and declared | _FEATURE_AXES, compiles
+        self._base = base_case(narrowed(self.supports, Settings())[0])
         self._known = KnownDefects(worker, ledger)
 
     def inside(self) -> Outcome:
         """Unless these cases work, a failure outside says nothing about an edge."""
-        return self._worst_of(cases_inside(self.supports, self._plain))
+        return self._worst_of(cases_inside(self.supports, self._base))
 
-    def edges(self, names_read: Collection[str]) -> Iterator[Edge]:
-        return edges(self.supports, self._plain, scales_caches="k_scale" in names_read)
+    def edges(self, names_read: Collection[str]) -> list[Edge]:
+        return edges(self.supports, self._base, scales_caches="k_scale" in names_read)
 
     def outside(self, edge: Edge, names_read: Collection[str]) -> Outcome:
         if edge.options and not any(option in names_read for option in edge.options):
             return Outcome(Result.NOT_PASSED_ON)
-        cases = cases_outside(self.supports, self._plain, edge)
+        cases = cases_outside(self.supports, self._base, edge)
         compiles = edge.compile_axis in self._compiling
         if cases and compiles and edge.compile_axis not in self._may_compile:
             return Outcome(Result.NOT_TRIED, f"it may compile (--compile {edge.compile_axis})")
@@ -96,22 +97,12 @@ class EdgeProbe:
                 return Outcome(Result.NOT_TRIED, f"it meets the ledger's {defect.name}")
         if verdict.out_of_memory:
             return Outcome(Result.NOT_TRIED, "it ran out of memory")
-        return (
-            Outcome(Result.REFUSED, verdict.refusal) if verdict.refusal else Outcome(Result.WORKS)
-        )
-
-
-def _compiling_axes(supports: Supports) -> set[str]:
-    """`compiles_on` is silent on features that are not taken, so any of those may need a build."""
-    declared = set(supports.compiles_on) - {"shapes"}
-    return declared and declared | _FEATURE_AXES
+        return Outcome(Result.REFUSED if verdict.refusal else Result.WORKS, verdict.refusal or "")
 
 
 def _failed(failure: Failure) -> Outcome:
-    if failure.check in ("crash", "hang"):
-        return Outcome(
-            Result.CRASHES if failure.check == "crash" else Result.HANGS, failure.message
-        )
+    if fatal := {"crash": Result.CRASHES, "hang": Result.HANGS}.get(failure.check):
+        return Outcome(fatal, failure.message)
     if failure.check == "error" and failure.origin != PROTOCOL:
         # The place tells the library's refusal from a slip in the adapter.
         place = (failure.origin or "").partition(" in ")[2]

@@ -1,101 +1,109 @@
-"""One eager step of one layer, as a few values that can be changed one at a time."""
+"""Plain cases: one step of one layer, as a dict whose values can be changed one at a time."""
 
+from collections.abc import Callable
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from pagefuzz.scenario import Data, Layer, Pool, Row, Scenario, Step, Supports
-from pagefuzz.scenario._features import Feature
-from pagefuzz.scenario._geometry import ceil_div, padding_row
+from pagefuzz.scenario import Bucket, Data, Layer, Pool, Row, Scenario, Step, Supports
+from pagefuzz.scenario._features import OPTIONS, PER_HEAD, Feature
+from pagefuzz.scenario._geometry import ceil_div, padding_row, query_tokens
 from pagefuzz.scenario._logits import within_logits
-from pagefuzz.scenario._simple import one_step, usual_heads
-from pagefuzz.scenario._types import CacheDType, DType, Layout, Storage
+from pagefuzz.scenario._simple import preferred, usual_head_sizes, usual_heads
 
+# Arguments of `scenario_of`.
+Case = dict[str, Any]
 # (q_len, kv_len) of each row
 Lengths = tuple[tuple[int, int], ...]
 
 
-class Plain(NamedTuple):
-    dtype: DType
-    head_dim: int
-    group: int
-    page_size: int
-    layout: Layout
-    storage: Storage
-    kv_heads: int = 1
-    lengths: Lengths = ((1, 5),)
-    padding: Lengths = ()
-    pages_reversed: bool = False
-    fused_qkv: bool = False
-    scale_factor: float = 1.0
-    # An option that is on, and the number of its example.
-    option: tuple[Feature, int] | None = None
-    v_head_dim: int | None = None
-    latent: bool = False
-    cache_dtype: CacheDType | None = None
-    cache_scale: float = 1.0
-    mask: tuple[str, ...] | None = None  # of row 0
-    max_logit: float | None = None
+class Limit(NamedTuple):
+    unit: str
+    # Sizes from the least to about the most that a search draws.
+    ladder: tuple[int, ...]
+    cases: Callable[[int], list[Case]]
 
-    @classmethod
-    def within(cls, supports: Supports) -> Self:
-        simplest = one_step(supports)
-        layer, pool = simplest.layers[0], simplest.pools[0]
-        sizes = (layer.head_dim, layer.group, pool.page_size)
-        plain = cls(simplest.dtype, *sizes, pool.layout, pool.storage)
-        return plain._replace(
-            kv_heads=layer.kv_heads,
-            v_head_dim=layer.v_head_dim,
-            latent=layer.latent,
-            max_logit=supports.max_logit,
-        )
 
-    def with_heads(self, supports: Supports, kv_heads: int, group: int) -> Self:
-        """Or with the nearest counts that the backend takes."""
-        kv_heads, group = usual_heads(supports, kv_heads, group)
-        return self._replace(kv_heads=kv_heads, group=group)
+# By field of `Supports`.
+LIMITS = {
+    "max_rows": Limit("rows", (1, 2, 8, 64, 1100), lambda n: [{"lengths": ((1, 5),) * n}]),
+    "max_kv_len": Limit(
+        "keys in a row", (8, 64, 512, 4096, 2**17), lambda n: [{"lengths": ((1, n),)}]
+    ),
+    "max_q_len": Limit(
+        "queries in a row",
+        (1, 2, 8, 64, 1024),
+        lambda n: [{"lengths": ((n, n + 4),)}, {"lengths": ((n, n + 70), (n, n))}],
+    ),
+}
+UNLIKE_Q_LENS: list[Case] = [{"lengths": ((1, 5), (2, 7))}, {"lengths": ((3, 70), (1, 3))}]
+NAMED_AXES = ("dtype", "layout", "storage")
+EXAMPLES: dict[Feature, list[Case]] = {
+    each: [{each.field: value} for value in each.examples] for each in OPTIONS
+}
 
-    def scenario(self) -> Scenario:
-        counts = [ceil_div(kv_len, self.page_size) for _, kv_len in self.lengths]
-        # A spare page at the end turns a small overrun into a wrong answer, which says more.
-        pool = Pool(
-            page_size=self.page_size,
-            pages=sum(counts) + 2,
-            layout=self.layout,
-            storage=self.storage,
-        )
-        pages = iter(sorted(range(1, sum(counts) + 1), reverse=self.pages_reversed))
-        rows = [
-            Row(request=index, q_len=q_len, kv_len=kv_len, pages=(tuple(islice(pages, count)),))
-            for index, ((q_len, kv_len), count) in enumerate(zip(self.lengths, counts, strict=True))
-        ]
-        rows += [padding_row(q_len, kv_len, [pool]) for q_len, kv_len in self.padding]
-        rows[0] = replace(rows[0], mask=self.mask)
-        kv_heads = 1 if self.latent else self.kv_heads
-        q_heads = kv_heads * self.group
-        layer = Layer(
-            id=0,
-            q_heads=q_heads,
-            kv_heads=kv_heads,
-            head_dim=self.head_dim,
-            scale=self.head_dim**-0.5 * self.scale_factor,
-            v_head_dim=self.v_head_dim,
-            latent=self.latent,
-            cache_dtype=self.cache_dtype,
-            k_scale=self.cache_scale,
-            v_scale=self.cache_scale,
-        )
-        if self.option:
-            option, number = self.option
-            layer = replace(layer, **{option.field: option.example(q_heads, number)})
-        scenario = Scenario(
-            dtype=self.dtype,
-            layers=(layer,),
-            pools=(pool,),
-            steps=(Step(rows=tuple(rows)),),
-            # In so short a context every key weighs enough to show, and none needs aiming at.
-            data=Data(queries="plain"),
-            fused_qkv=self.fused_qkv,
-        )
-        return within_logits(scenario, self.max_logit)
+
+def plain_case(supports: Supports, kv_heads: int = 1, group: int = 1) -> Case:
+    """The plainest that the backend takes, with the head counts nearest to those given."""
+    kv_heads, group = usual_heads(supports, kv_heads, group)
+    return {
+        **{axis: next(iter(getattr(supports, f"{axis}s"))) for axis in NAMED_AXES},
+        **usual_head_sizes(supports)._asdict(),
+        "kv_heads": kv_heads,
+        "group": group,
+        "page_size": preferred(supports.page_sizes, 16),
+        "lengths": ((1, 5),),
+        "max_logit": supports.max_logit,
+        # In so short a context every key weighs enough to show, and none needs aiming at.
+        "data": Data(queries="plain"),
+    }
+
+
+def scenario_of(
+    *,
+    lengths: Lengths,
+    group: int,
+    max_logit: float | None,
+    padding: Lengths = (),
+    padding_first: bool = False,
+    mask: tuple[str, ...] | None = None,
+    pages_reversed: bool = False,
+    scale_factor: float = 1.0,
+    shared_cache: bool = False,
+    spare_tokens: int | None = None,
+    **fields: Any,
+) -> Scenario:
+    """`fields` are the layer's, the pool's and the scenario's own; per head, one head's value.
+
+    `mask` is the first request's. With `spare_tokens`, the step replays a graph.
+    """
+
+    def take(record: type[Layer | Pool]) -> dict[str, Any]:
+        return {name: fields.pop(name) for name in record.__struct_fields__ if name in fields}
+
+    own = take(Layer)
+    own["kv_heads"] = 1 if own["latent"] else own["kv_heads"]
+    q_heads, scale = own["kv_heads"] * group, own["head_dim"] ** -0.5 * scale_factor
+    own |= {name: (own[name],) * q_heads for name in PER_HEAD if name in own}
+    layer = Layer(id=0, q_heads=q_heads, scale=scale, **own)
+    layers = (layer, replace(layer, id=1, shares_cache=0)) if shared_cache else (layer,)
+
+    counts = [ceil_div(kv_len, fields["page_size"]) for _, kv_len in lengths]
+    # A pool of a given size is used to its end. In any other, a spare last page turns a small
+    # overrun into a wrong answer, which says more.
+    end = fields.get("pages", sum(counts) + 1)
+    pool = Pool(**{"pages": end + 1} | take(Pool))
+    pages = iter(sorted(range(end - sum(counts), end), reverse=pages_reversed))
+    rows = [
+        Row(request=index, q_len=q_len, kv_len=kv_len, pages=(tuple(islice(pages, count)),))
+        for index, ((q_len, kv_len), count) in enumerate(zip(lengths, counts, strict=True))
+    ]
+    rows[0] = replace(rows[0], mask=mask)
+    dummies = [padding_row(q_len, kv_len, [pool]) for q_len, kv_len in padding]
+    step = Step(rows=(*dummies, *rows) if padding_first else (*rows, *dummies))
+    if spare_tokens is not None:
+        count, tokens = len(step.rows), query_tokens(step.rows) + spare_tokens
+        longest = max(ceil_div(tokens, count), *(row.q_len for row in step.rows))
+        step = replace(step, bucket=Bucket(rows=count, tokens=tokens, max_q_len=longest))
+    return within_logits(Scenario(layers=layers, pools=(pool,), steps=(step,), **fields), max_logit)

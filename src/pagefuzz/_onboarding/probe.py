@@ -12,13 +12,23 @@ from functools import cached_property, partial
 from itertools import chain, islice, product
 from typing import Any
 
-from pagefuzz._onboarding.plain import Lengths, Plain
+import msgspec
+
+from pagefuzz._onboarding.plain import (
+    EXAMPLES,
+    LIMITS,
+    NAMED_AXES,
+    UNLIKE_Q_LENS,
+    Case,
+    Limit,
+    plain_case,
+    scenario_of,
+)
 from pagefuzz._shrink.trial import OutOfTime
 from pagefuzz._triage.runner import Runner
 from pagefuzz._triage.signature import error_site
 from pagefuzz._verdict import FATAL_CHECKS, Verdict
 from pagefuzz.scenario import Scenario, Supports
-from pagefuzz.scenario._features import OPTIONS
 from pagefuzz.scenario._supports import admits, refusal
 from pagefuzz.strategies._scenarios import seeded_scenarios
 from pagefuzz.strategies._sizes import BUDGETS
@@ -36,19 +46,11 @@ _USUAL = {
     "page_size": (16, 32, 64, 128, 256, 1),
 }
 _BATCHES = (((1, 5),), ((1, 300), (1, 70)), ((4, 4),))
-_LADDERS: dict[str, tuple[Sequence[int], Callable[[int], Lengths]]] = {
-    "max_rows": ((1, 2, 8, 64, 1100), lambda rows: ((1, 5),) * rows),
-    "max_kv_len": ((8, 64, 512, 4096, 2**17), lambda kv_len: ((1, kv_len),)),
-    "max_q_len": ((1, 2, 8, 64, 1024), lambda q_len: ((q_len, q_len + 4),)),
-}
-# A field that can be turned off, and plain cases that must all raise for that.
-_SWITCHES: dict[str, tuple[bool, list[dict[str, Any]]]] = {
-    "uniform_q_len": (True, [{"lengths": ((1, 5), (2, 7))}, {"lengths": ((2, 6), (1, 3))}]),
+# A field, the value that turns a feature off, and plain cases that must all raise for that.
+_SWITCHES: dict[str, tuple[bool, list[Case]]] = {
+    "uniform_q_len": (True, UNLIKE_Q_LENS),
     "strided_q": (False, [{"fused_qkv": True, "lengths": ((1, 5), (1, 3))}]),
-    **{
-        each.switch: (False, [{"option": (each, number)} for number in range(len(each.examples))])
-        for each in OPTIONS
-    },
+    **{option.switch: (False, cases) for option, cases in EXAMPLES.items()},
 }
 _TRIAL_SCENARIOS = 40
 # A backend that compiles for each shape could take an hour.
@@ -60,7 +62,7 @@ class Probe:
         self, worker: Runner, supports: Supports, allowed: Callable[[Scenario], bool]
     ) -> None:
         self.worker, self.supports, self.allowed = worker, supports, allowed
-        self._verdicts: dict[Plain, Verdict | None] = {}
+        self._verdicts: dict[bytes, Verdict | None] = {}
         self._bugs: set[str] = set()
         self._deadline = math.inf
 
@@ -100,42 +102,34 @@ class Probe:
         verdict = self.worker.run(scenario)
         return verdict if verdict.checked else None
 
-    def _verdict(self, case: Plain) -> Verdict | None:
+    def _verdict(self, case: Case) -> Verdict | None:
         """None if it could not be tried."""
-        if case not in self._verdicts:
-            self._verdicts[case] = self._run(case.scenario())
-        return self._verdicts[case]
+        scenario = scenario_of(**case)
+        if (key := msgspec.json.encode(scenario)) not in self._verdicts:
+            self._verdicts[key] = self._run(scenario)
+        return self._verdicts[key]
 
     def _choices(self) -> dict[str, Sequence[Any]]:
         supports = self.supports
-        choices: dict[str, Sequence[Any]] = {
-            axis: list(getattr(supports, f"{axis}s")) for axis in ("dtype", "layout", "storage")
-        }
+        choices = {axis: getattr(supports, f"{axis}s") for axis in NAMED_AXES}
         for axis, sizes in _SIZES.items():
             declared = getattr(supports, f"{axis}s")
             listed = declared if isinstance(declared, tuple) and len(declared) < 32 else sizes
             choices[axis] = [size for size in listed if admits(declared, size)]
         return choices
 
-    def _case_that_runs(self) -> Plain | None:
+    def _case_that_runs(self) -> Case | None:
         """Changes one thing at a time. A new error means that an earlier check was passed."""
-        first = Plain.within(self.supports)
-        first = first.with_heads(self.supports, 2, first.group)
+        first = plain_case(self.supports, 2, plain_case(self.supports)["group"])
         choices = {**self._choices(), "lengths": _BATCHES, "kv_heads": (1, 8)}
         starts, sites = [first], set[str]()
         usual = {**_USUAL, "dtype": choices["dtype"]}
-        together = (dict(zip(usual, each, strict=True)) for each in product(*usual.values()))
-        cases = chain(
-            starts[:1],
-            (
-                start._replace(**{axis: value})
-                for start in starts
-                for axis, values in choices.items()
-                for value in values
-            ),
-            (first._replace(**each) for each in together),
+        changes = [{axis: value} for axis, values in choices.items() for value in values]
+        alone = (start | change for start in starts for change in [{}, *changes])
+        together = (
+            first | dict(zip(usual, each, strict=True)) for each in product(*usual.values())
         )
-        for case in cases:
+        for case in chain(alone, together):
             if verdict := self._verdict(case):
                 site = _raised(verdict)
                 if site is None:
@@ -146,9 +140,9 @@ class Probe:
                     starts.append(case)
         return None
 
-    def _is_refused(self, case: Plain) -> bool | None:
+    def _is_refused(self, case: Case) -> bool | None:
         """None if it could not be tried. A wrong answer counts as taken: that is a finding."""
-        verdict = None if refusal(self._narrowed, case.scenario()) else self._verdict(case)
+        verdict = None if refusal(self._narrowed, scenario_of(**case)) else self._verdict(case)
         if verdict is None:
             return None
         site = _raised(verdict)
@@ -157,37 +151,35 @@ class Probe:
         self._limits.add(site)
         return True
 
-    def _narrowings(self, base: Plain) -> Iterator[tuple[str, Any]]:
+    def _narrowings(self, base: Case) -> Iterator[tuple[str, Any]]:
         """Each is applied before the next is tried, so that one limit narrows one field."""
         for axis, values in self._choices().items():
-            own = getattr(base, axis)
-            refused = {each: self._is_refused(base._replace(**{axis: each})) for each in values}
+            own = base[axis]
+            refused = {each: self._is_refused(base | {axis: each}) for each in values}
             if any(refused.values()):
                 taken = [each for each, outcome in refused.items() if outcome is False]
                 yield f"{axis}s", taken if own in taken else [own, *taken]
-        for field, (sizes, lengths) in _LADDERS.items():
-            most = getattr(self.supports, field) or sizes[-1]
-            ladder = sorted({min(size, most) for size in sizes})
-            if limit := _last_taken(ladder, partial(self._refuses_size, base, lengths)):
-                yield field, limit
+        for field, limit in LIMITS.items():
+            most = getattr(self.supports, field) or limit.ladder[-1]
+            ladder = sorted({min(size, most) for size in limit.ladder})
+            if taken := _last_taken(ladder, partial(self._refuses_size, base, limit)):
+                yield field, taken
         for field, (value, changes) in _SWITCHES.items():
-            if all(self._is_refused(base._replace(**change)) for change in changes):
+            if all(self._is_refused(base | change) for change in changes):
                 yield field, value
         yield from self._padding(base)
 
-    def _refuses_size(
-        self, base: Plain, lengths: Callable[[int], Lengths], size: int
-    ) -> bool | None:
-        case = base._replace(lengths=lengths(size))
+    def _refuses_size(self, base: Case, limit: Limit, size: int) -> bool | None:
+        case = base | limit.cases(size)[0]
         refused = self._is_refused(case)
         # What crashed or hung at one size is not tried at a larger one.
-        return None if refused is False and _is_fatal(self._verdicts[case]) else refused
+        return None if refused is False and _is_fatal(self._verdict(case)) else refused
 
-    def _padding(self, base: Plain) -> Iterator[tuple[str, Any]]:
+    def _padding(self, base: Case) -> Iterator[tuple[str, Any]]:
         def refuses(q_len: int, kv_len: int) -> bool:
-            return bool(self._is_refused(base._replace(padding=((q_len, kv_len),))))
+            return bool(self._is_refused(base | {"padding": ((q_len, kv_len),)}))
 
-        q_len = base.lengths[0][0]
+        q_len = base["lengths"][0][0]
         contexts = {"no_context": 0, "dummy_page": q_len}
         refused = {kind for kind, kv_len in contexts.items() if refuses(q_len, kv_len)}
         # A row with no queries is always of one of the other kinds too.
