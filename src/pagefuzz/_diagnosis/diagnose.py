@@ -26,7 +26,7 @@ _OF_KEYS: tuple[Guesser, ...] = (
     masks.misapplied_mask,
     masks.misread_mask,
     masks.wrong_options,
-    masks.rounded_edges,
+    masks.tile_edges,
     masks.finite_mask_values,
     searched_keys,
 )

@@ -10,7 +10,7 @@ import numpy as np
 
 from pagefuzz._data.tokens import DECOY_PERIOD, Ints
 from pagefuzz._diagnosis.masks import shifted
-from pagefuzz._diagnosis.row import FailedRow, evenly
+from pagefuzz._diagnosis.row import FailedRow, evenly_spaced
 from pagefuzz._diagnosis.tables import reading
 from pagefuzz._diagnosis.variant import KV, Floats, Guess, Read
 from pagefuzz.oracle._visibility import key_range
@@ -20,16 +20,10 @@ _MOST_SCATTERED_KEYS, _MOST_REPEATS = 16, 1024
 
 
 def searched_keys(row: FailedRow) -> Iterator[Guess]:
-    if not np.isfinite(row.out[0]).all():
-        return
-    pool = _pool_sample(row)
-    if row.out[0, row.channels].any():
-        search = _Search(row)
-        yield from search.single_keys()
-        yield from search.edges()
-        yield from search.ranges()
-        yield from search.foreign_pages(pool)
-        yield from search.foreign_slots(pool)
+    search, pool = _Search(row), _pool_sample(row)
+    yield from search.moved_edges()
+    yield from search.gaps_and_overlaps()
+    yield from search.foreign_slots(pool)
     if len(row.keys) * len(row.channels) <= _MOST_ELEMENTS:
         yield from _scattered_keys(row, pool)
 
@@ -63,17 +57,11 @@ def _terms(row: FailedRow, kv: KV, sample: int) -> Floats:
     terms[:, :-1] = (terms[:, :-1] - out) / np.abs(out).max()
     terms[:, -1] = 1
     terms *= np.exp((logits - peak).clip(-300, 300))[:, None]
-    terms[np.isnan(terms)] = 0
-    return terms
+    return np.nan_to_num(terms, copy=False, posinf=0, neginf=0)
 
 
-def _distance(sums: Floats) -> Floats:
-    squares: Floats = np.square(sums[..., :-1] / sums[..., -1:]).sum(-1)
-    return np.nan_to_num(squares, nan=np.inf)
-
-
-def _pair_distance(left: Floats, right: Floats) -> Floats:
-    """`_distance` of every sum of one row of each."""
+def _distances(left: Floats, right: Floats) -> Floats:
+    """`[len(left), len(right)]`: how far from the output each sum of two sets of terms is."""
     a, b = left[:, :-1], right[:, :-1]
     squares = np.square(a).sum(1)[:, None] + np.square(b).sum(1) + 2 * a @ b.T
     shares: Floats = squares / np.square(left[:, -1:] + right[:, -1])
@@ -83,71 +71,48 @@ def _pair_distance(left: Floats, right: Floats) -> Floats:
 class _Search:
     def __init__(self, row: FailedRow) -> None:
         self.row, self.low, self.high = row, int(row.first[0]), int(row.last[0])
-        usable = np.asarray(np.isfinite(row.out).all(1) & row.out[:, row.channels].any(1))
-        samples = [s for s in row.wrong if usable[s]][: 4 if len(row.keys) < 2**14 else 1]
-        every = [_terms(row, row.kv, sample) for sample in samples]
-        self.terms, self.sink = every[0][:-1], every[0][-1]
-        # For each sample: its visible keys' terms, and their sums before and from each position.
-        self.seen = [t[:-1] * row.visible[s][:, None] for s, t in zip(samples, every, strict=True)]
-        self.before = [prefix_sums(seen) + t[-1] for seen, t in zip(self.seen, every, strict=True)]
-        self.after = [suffix_sums(seen) for seen in self.seen]
-        self.total = self.before[0][-1]
+        samples = row.wrong[: 4 if len(row.keys) < 2**14 else 1]
+        terms = np.stack([_terms(row, row.kv, sample) for sample in samples], axis=1)
+        self.terms, self.sink = terms[:-1, 0], terms[-1:, 0]
+        # By position and sample: the sums of the visible keys' terms before it, and from it on.
+        seen = terms[:-1] * row.visible[samples].T[..., None]
+        self.before, self.after = prefix_sums(seen) + terms[-1], suffix_sums(seen)
+        self.heaviest = np.argsort(-seen[:, 0, -1])[:16]
 
-    def _repeated(self, start: int, end: int, times: int) -> Guess:
-        counts = self.row.visible.copy()
-        counts[:, start:end] *= times
-        return self.row.counting(counts)
-
-    def single_keys(self) -> Iterator[Guess]:
-        """One key was dropped, repeated or added."""
-        outside = np.where(self.row.visible[0] > 0, 0, np.inf)
-        for times in (0, 2):
-            parts = zip(self.before, self.seen, self.after, strict=True)
-            sums = (before[:-1] + times * seen + after[1:] for before, seen, after in parts)
-            for key in nearest(sum(map(_distance, sums), outside)):
-                yield self._repeated(key, key + 1, times)
-        for key in nearest(_distance(self.total + self.terms)):
-            counts = self.row.visible.copy()
-            counts[:, key] = 1
-            yield self.row.counting(counts)
-
-    def edges(self) -> Iterator[Guess]:
+    def moved_edges(self) -> Iterator[Guess]:
         """One edge moved anywhere, or both slid. Other queries may follow in several ways."""
         row, low, high, sink = self.row, self.low, self.high, self.sink
         first, last, kv_len = row.first, row.last, row.kv_len
         terms = self.terms * ~row.holes[0, :, None]
-        for end in low + np.array(nearest(_distance(terms[low:].cumsum(0) + sink))):
+        for end in low + np.array(nearest(_distances(terms[low:].cumsum(0), sink))):
             moved = last + end - high
             for edge in (moved, np.minimum(moved, kv_len - 1), end, np.minimum(last, end)):
                 yield row.seeing(first, edge)
-            if end >= kv_len:
-                yield row.counting(row.visible + row.between(kv_len, end))
-        if high + 1 < kv_len < len(terms):
-            for index in nearest(_distance(self.total + terms[kv_len:].cumsum(0))):
-                yield row.counting(row.visible + row.between(kv_len, kv_len + index))
-        for start in nearest(_distance(suffix_sums(terms[: high + 1])[:-1] + sink)):
-            yield row.seeing(start, last)
-            yield row.seeing(np.maximum(first, start), last)
-            yield row.seeing(row.positions - row.positions[0] + start, last)
+        if kv_len < len(terms):
+            for extra in nearest(_distances(terms[kv_len:].cumsum(0), self.before[-1:, 0])):
+                yield row.counting(row.visible + row.between(kv_len, kv_len + extra))
+        for start in nearest(_distances(suffix_sums(terms[: high + 1])[:-1], sink)):
+            for edge in (start, np.maximum(first, start), row.positions - row.positions[0] + start):
+                yield row.seeing(edge, last)
         starts, _ = key_range(row.layer, row.keys - high + row.positions[0], kv_len)
         if starts.any():
             sums = prefix_sums(terms)
-            for end in nearest(_distance(sums[1:] - sums.take(starts, 0, mode="clip") + sink)):
+            for end in nearest(_distances(sums[1:] - sums.take(starts, 0, mode="clip"), sink)):
                 yield shifted(row, end - high, end - high)
                 yield row.counting(row.seen_at_length(kv_len + end - high))
 
-    def ranges(self) -> Iterator[Guess]:
-        """Keys before one edge and keys from another on: a gap between them, or an overlap."""
+    def gaps_and_overlaps(self) -> Iterator[Guess]:
+        """It took the keys before one edge, and those from another on."""
         everywhere = edges = np.arange(self.low, self.high + 2)
         if (length := len(everywhere) - 1) >= _MOST_EDGES:
-            heavy = np.argsort(-self.seen[0][:, -1])[:16]
             tile = min((tile for tile in self.row.tiles if length // tile < 300), default=length)
-            likely = [heavy, heavy + 1, np.arange(0, self.high + 1, tile), evenly(everywhere, 200)]
-            edges = np.unique(np.concatenate(likely).clip(self.low, self.high + 1))
+            likely = [self.heaviest, self.heaviest + 1, np.arange(0, self.high + 1, tile)]
+            edges = np.concatenate([*likely, evenly_spaced(everywhere, 200)])
+            edges = np.unique(edges.clip(self.low, self.high + 1))
 
         def distances(ends: Ints, starts: Ints) -> Floats:
-            pairs = zip(self.before, self.after, strict=True)
-            return np.asarray(sum(_pair_distance(a[ends], b[starts]) for a, b in pairs))
+            by_sample = self.before[ends].swapaxes(0, 1), self.after[starts].swapaxes(0, 1)
+            return np.asarray(sum(map(_distances, *by_sample)))
 
         pairs = [edges[list(divmod(i, len(edges)))] for i in nearest(distances(edges, edges))]
         if len(edges) < len(everywhere):
@@ -155,34 +120,29 @@ class _Search:
             start = everywhere[distances(np.array([end]), everywhere).argmin()]
             pairs.insert(1, np.array([end, start]))
         for end, start in pairs:
-            yield self._repeated(min(end, start), max(end, start), 0 if end < start else 2)
-
-    def foreign_pages(self, pool: KV) -> Iterator[Guess]:
-        """One entry of the table named another page."""
-        row, size = self.row, self.row.call.pool.page_size
-        others = _terms(row, pool, 0)[:-1].reshape(-1, size, len(row.channels) + 1)
-        first, last = self.low // size, self.high // size
-        for entries in (np.arange(first + 1, last), np.array([first]), np.array([last])):
-            if not 0 < len(entries) * len(others) <= _MOST_PAIRS:
-                continue
-            taken = row.visible[0, entries[0] * size : (entries[0] + 1) * size]
-            rest = self.before[0][entries * size] + self.after[0][(entries + 1) * size]
-            for index in nearest(_pair_distance(rest, (others * taken[:, None]).sum(1))):
-                entry, other = divmod(index, len(others))
-                pages = row.pages.copy()
-                pages[entries[entry]] = pool.slots[other * size] // size
-                yield from reading(row, row.call.slots_of(pages, row.keys), row.visible)
+            counts = self.row.visible.copy()
+            counts[:, min(end, start) : max(end, start)] *= 0 if end < start else 2
+            yield self.row.counting(counts)
 
     def foreign_slots(self, pool: KV) -> Iterator[Guess]:
-        """One more slot, or one in place of the first, the last or the heaviest key."""
-        row, others = self.row, _terms(self.row, pool, 0)[:-1]
-        for key in dict.fromkeys([None, self.low, self.high, int(self.seen[0][:, -1].argmax())]):
-            counts, added, rest = row.visible.copy(), np.ones_like(row.visible[:, :1]), self.total
-            if key is not None:
-                rest = self.before[0][key] + self.after[0][key + 1]
-                counts[:, key], added = 0, row.visible[:, key, None]
-            for index in nearest(_distance(rest + others), 2):
-                yield Guess(row.correct.counting(counts, Read(pool.take([index]), added)))
+        """One page, or the first, last or heaviest key, was read from elsewhere in the pool."""
+        row, page, terms = self.row, self.row.call.pool.page_size, _terms(self.row, pool, 0)[:-1]
+        first, last = self.low // page, self.high // page
+        # Runs that are searched together have the same keys visible.
+        runs = [(page, np.arange(first + 1, last) * page)]
+        runs += [(page, np.array([entry * page])) for entry in {first, last}]
+        runs += [(1, np.array([key])) for key in {self.low, self.high, self.heaviest[0]}]
+        for size, starts in runs:
+            others = terms.reshape(-1, size, terms.shape[1])
+            if not 0 < len(starts) * len(others) <= _MOST_PAIRS:
+                continue
+            taken = (others * row.visible[0, starts[0] :][:size, None]).sum(1)
+            rest = self.before[starts, 0] + self.after[starts + size, 0]
+            for index in nearest(_distances(rest, taken)):
+                run, other = divmod(index, len(others))
+                slots = row.kv.slots.copy()
+                slots[starts[run] :][:size] = pool.slots[other * size :][:size]
+                yield from reading(row, slots, row.visible)
 
 
 def _pool_sample(row: FailedRow) -> KV:

@@ -22,7 +22,7 @@ def other_values(row: FailedRow, option: Feature) -> Iterator[tuple[Any, Layer |
     own = getattr(row.layer, option.field)
     if own and option.is_on(row.layer):
         yield option.off, None
-    for other in row.call.inputs.layers:
+    for other in row.other_layers():
         if (value := getattr(other, option.field)) and value != own and option.is_on(other):
             yield value, other
 

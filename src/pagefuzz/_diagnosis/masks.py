@@ -47,8 +47,6 @@ def wrong_options(row: FailedRow) -> Iterator[Guess]:
     if row.q_len > 1 and not row.has_mask:
         edges = key_range(layer, row.offsets, row.kv_len)
         yield row.seeing(*edges, "a mask that is aligned top-left")
-    for other_row in row.other_rows():
-        yield row.counting(row.seen_at_length(int(row.call.kv_lens[other_row])))
 
 
 def misapplied_mask(row: FailedRow) -> Iterator[Guess]:
@@ -95,31 +93,15 @@ def misread_mask(row: FailedRow) -> Iterator[Guess]:
         yield row.counting(row.as_counts(lines))
 
 
-def rounded_edges(row: FailedRow) -> Iterator[Guess]:
-    """Edges that fall on a page, tile or split, or where another query's do."""
-    layer, first, last, kv_len, context = row.layer, row.first, row.last, row.kv_len, row.context
-    for position in (context, kv_len - 1):
-        low, high = key_range(layer, np.array([position]), kv_len)
-        for edges in ((low, last), (np.maximum(first, low), last), (first, high), (low, high)):
-            yield row.seeing(*edges)
-    yield row.seeing(first, context - 1)
-    yield row.seeing(np.maximum(first, context), last)
-    if layer.window and not layer.causal:  # A window on both sides.
-        yield row.seeing(first, np.minimum(last, row.positions + layer.window - 1))
+def tile_edges(row: FailedRow) -> Iterator[Guess]:
+    """Edges rounded to a page or tile, and a key lost or repeated in every tile."""
+    first, last, kv_len, context = row.first, row.last, row.kv_len, row.context
     for tile in row.tiles:
-        padded = ceil_div(kv_len, tile) * tile
         tile_end = last // tile * tile + tile - 1
         query_tile_end = context + (last - context) // tile * tile + tile - 1
-        for end in (
-            np.minimum(last, kv_len // tile * tile - 1),
-            np.minimum(last, padded - tile - 1),
-            np.minimum(tile_end, kv_len - 1),
-            np.minimum(query_tile_end, kv_len - 1),
-            tile_end,
-        ):
+        for end in (tile_end, tile_end.clip(max=kv_len - 1), query_tile_end.clip(max=kv_len - 1)):
             yield row.seeing(first, end)
-        yield row.counting(row.seen_at_length(padded))
-        yield row.counting(row.visible + row.between(kv_len, padded - 1))
+        yield row.counting(row.seen_at_length(ceil_div(kv_len, tile) * tile))
         for start in (first // tile * tile, -(-first // tile) * tile):
             yield row.seeing(start, last)
         for offset in (0, tile - 1):

@@ -1,16 +1,17 @@
 """Guesses that the right positions were read, but with the wrong head, query or layout."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice, product
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pagefuzz._diagnosis.row import MANY_BITS, FailedRow, evenly
-from pagefuzz._diagnosis.variant import Guess, Variant, as_floats
+from pagefuzz._diagnosis.row import MANY_BITS, FailedRow, evenly_spaced
+from pagefuzz._diagnosis.variant import Floats, Guess, Variant, as_floats
 from pagefuzz._harness.frames import FLOAT_CANARY
 from pagefuzz.oracle._quantization import dequantized
 from pagefuzz.scenario._geometry import cache_owner, cache_scales
@@ -26,24 +27,37 @@ def _affords_a_pass(row: FailedRow) -> bool:
     return row.affords(len(row.keys) * (row.layer.head_dim // 4 + len(row.channels)) // 2)
 
 
+def _substituted(
+    row: FailedRow, fields: Sequence[str], candidates: Callable[[int], Mapping[str, Any]]
+) -> Iterator[tuple[Variant, list[str]]]:
+    """Gives each wrong sample the first of its candidates for these fields that reproduces it.
+
+    If all have one, yields that variant and the names of up to two that suit sample 0.
+    """
+
+    def using(values: Floats) -> Variant:
+        return replace(row.correct, **dict.fromkeys(fields, values))  # type: ignore[arg-type]
+
+    chosen, names = getattr(row.correct, fields[0]).copy(), list[str]()
+    for sample in row.wrong:
+        matches = (
+            (name, value)
+            for name, value in candidates(sample).items()
+            if _affords_a_pass(row) and row.reproduces(using(0 * chosen + value), sample)
+        )
+        if not (found := dict(islice(matches, 1 if names else 2))):
+            return
+        chosen[sample], names = next(iter(found.values())), names or list(found)
+    yield using(chosen), names
+
+
 def wrong_kv_heads(row: FailedRow) -> Iterator[Guess]:
-    correct, count = row.correct, row.layer.kv_heads
+    heads = {f"KV head {head}": head for head in range(row.layer.kv_heads)}
     halves = {"": ("k_heads", "v_heads"), "keys from ": ("k_heads",), "values from ": ("v_heads",)}
-    for what, fields in halves.items() if count > 1 else ():
-
-        def using(heads: np.ndarray, fields: tuple[str, ...] = fields) -> Variant:
-            return replace(correct, **dict.fromkeys(fields, heads))  # type: ignore[arg-type]
-
-        heads = correct.k_heads.copy()
-        for sample in row.wrong:
-            others = (head for head in range(count) if _affords_a_pass(row))
-            head = next((h for h in others if row.reproduces(using(0 * heads + h), sample)), None)
-            if head is None:
-                break
-            heads[sample] = head
-        else:
-            text = f"read {what}KV head {heads[0]}, not {correct.k_heads[0]}"
-            yield Guess(using(heads), "wrong_kv_head", text)
+    for what, fields in halves.items() if len(heads) > 1 else ():
+        for variant, (name, *_) in _substituted(row, fields, lambda _: heads):
+            text = f"read {what}{name}, not {row.correct.k_heads[0]}"
+            yield Guess(variant, "wrong_kv_head", text)
 
 
 def wrong_queries(row: FailedRow) -> Iterator[Guess]:
@@ -57,31 +71,13 @@ def wrong_queries(row: FailedRow) -> Iterator[Guess]:
         if len(earlier.q) > row.tokens.max() and _affords_a_pass(row):
             q = as_floats(earlier.q.cpu()[row.tokens, row.heads])
             yield Guess(replace(correct, q=q), "wrong_query", f"used the query {earlier.when}")
-    yield from _other_queries(row)
+    bits = MANY_BITS * (len(_nearby_queries(row, 0)) > _FEW_CANDIDATES)
+    for variant, names in _substituted(row, ["q"], partial(_nearby_queries, row)):
+        whose = f"the query of {names[0]}" if len(names) == 1 else "another query"
+        yield Guess(variant, "wrong_query", f"used {whose}", bits)
 
 
-def _other_queries(row: FailedRow) -> Iterator[Guess]:
-    call, correct = row.call, row.correct
-    q, sources = correct.q.copy(), list[list[tuple[int, int]]]()
-    for sample in row.wrong:
-        candidates = _nearby_queries(row, sample)
-        vectors = {each: as_floats(call.q[each]) for each in candidates}
-        matches = (
-            each
-            for each, vector in vectors.items()
-            if _affords_a_pass(row) and row.reproduces(replace(correct, q=0 * q + vector), sample)
-        )
-        found = list(islice(matches, 1 if sources else 2))
-        if not found:
-            return
-        q[sample] = vectors[found[0]]
-        sources.append(found)
-    whose = f"the query of {call.name(*sources[0][0])}" if len(sources[0]) == 1 else "another query"
-    bits = 0 if len(candidates) <= _FEW_CANDIDATES else MANY_BITS
-    yield Guess(replace(correct, q=q), "wrong_query", f"used {whose}", bits)
-
-
-def _nearby_queries(row: FailedRow, sample: int) -> list[tuple[int, int]]:
+def _nearby_queries(row: FailedRow, sample: int) -> dict[str, Floats]:
     """Queries that an index which is wrong on one axis, or transposed, would reach."""
     token, head = int(row.tokens[sample]), int(row.heads[sample])
     count, heads = row.call.q.shape[:2]
@@ -89,11 +85,11 @@ def _nearby_queries(row: FailedRow, sample: int) -> list[tuple[int, int]]:
     likely = [row.index, start, token - start, token - 1, token + 1]
     likely += [start + (token - start) % 2**bits for bits in range(1, 9)]
     nearby = np.arange(count) if len(row.keys) < 2**10 else np.arange(0)
-    tokens = [*likely, *evenly(nearby, _MOST_QUERIES // 4).tolist()]
+    tokens = [*likely, *evenly_spaced(nearby, _MOST_QUERIES // 4).tolist()]
     cells = [*((each, head) for each in tokens), *((token, each) for each in range(heads))]
     cells.append(divmod(head * count + token, heads))
-    cells = [cell for cell in dict.fromkeys(cells) if 0 <= cell[0] < count]
-    return [cell for cell in cells if cell != (token, head)][:_MOST_QUERIES]
+    cells = [cell for cell in cells if 0 <= cell[0] < count and cell != (token, head)]
+    return {row.call.name(*cell): as_floats(row.call.q[cell]) for cell in cells[:_MOST_QUERIES]}
 
 
 def wrong_layouts(row: FailedRow) -> Iterator[Guess]:
@@ -117,7 +113,7 @@ def wrong_layouts(row: FailedRow) -> Iterator[Guess]:
             misread = (half.view(getattr(torch, name)) for half in stored)
             k, v = map(dequantized, misread, cache_scales(layer))
             yield guess(k, v, f"read its {layer.cache_dtype} cache as {name}")
-    for other in call.inputs.layers:
+    for other in row.other_layers():
         alike = all(
             getattr(other, f) == getattr(layer, f) for f in ("pool", "head_dim", "value_dim")
         )

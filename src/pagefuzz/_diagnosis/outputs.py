@@ -5,7 +5,7 @@ import torch
 
 from pagefuzz._data.tokens import NAN
 from pagefuzz._diagnosis.recorded import RecordedCall
-from pagefuzz._diagnosis.row import FailedRow, evenly
+from pagefuzz._diagnosis.row import FailedRow, evenly_spaced
 from pagefuzz._diagnosis.variant import Flags, as_floats
 from pagefuzz._diagnosis.wording import listed
 from pagefuzz._harness.frames import UNWRITTEN_BITS
@@ -55,7 +55,7 @@ def _nans(row: FailedRow, wrong: Flags, failed: Flags) -> tuple[str, str] | None
     # NaN cannot be traced, so every row that failed must have some in the same place.
     sources = _nan_sources(call, row.index)
     rows = np.unique(np.searchsorted(call.ends, np.flatnonzero(failed.any(1)), side="right"))
-    for other in evenly(rows, _MOST_ROWS):
+    for other in evenly_spaced(rows, _MOST_ROWS):
         sources = [place for place in _nan_sources(call, other) if place in sources]
     text = f"returned NaN, which is not in its own keys but is in {' and in '.join(sources)}"
     return ("nan_leak", text) if sources else None

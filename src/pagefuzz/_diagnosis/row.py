@@ -18,13 +18,14 @@ from pagefuzz.oracle._logits import logit_bound
 from pagefuzz.oracle._visibility import key_range
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import OPTIONS, Feature
-from pagefuzz.scenario._geometry import cache_scales
+from pagefuzz.scenario._geometry import cache_scales, ceil_div
 
 # Work is limited in tensor elements, not seconds, so that a case always gets the same diagnosis.
 LARGEST_ROW = 5 * 2**23
 _BUDGET, _SAMPLE_ELEMENTS, _CHANNEL_ELEMENTS = 2**24, 2**26, 2**18
 _FEWEST_CHANNELS, _FEWEST_SAMPLES, _MOST_SAMPLES = 12, 3, 20
 _KEYS_PAST_THE_END = 4200
+_MOST_OTHER_LAYERS = 8
 _TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 # The share of the error that a variant may leave unexplained, so that noise fits nothing.
 _RESIDUAL = 0.25
@@ -34,7 +35,7 @@ SOME_BITS, MANY_BITS = 3.0, 10.0
 
 class Fit(IntEnum):
     NONE = 0
-    WRONG_HEADS = 1  # as a fault that only some heads or tokens have
+    WRONG_HEADS = 1  # the fault may be confined to some heads or tokens
     WHOLE_ROW = 2
 
 
@@ -51,7 +52,7 @@ class FailedRow:
         self.first_key = int(key_range(layer, np.array([self.context]), self.kv_len)[0][0])
         self.pages, self.subject = call.table[self.index], call.name(token, head)
         # Positions that the kernel may have read, which go on past the row's end.
-        width = min(len(self.pages) * size, self.kv_len + _KEYS_PAST_THE_END)
+        width = min(len(self.pages), ceil_div(self.kv_len + _KEYS_PAST_THE_END, size)) * size
         self.keys: Ints = np.arange(width)
         slots = call.slots_of(self.pages, self.keys)
         self.kv = KV(slots, *call.vectors_in(slots), self.keys)
@@ -139,8 +140,15 @@ class FailedRow:
         row, kv_lens = self.index, self.call.kv_lens
         likely = [0, row - 1, row + 1, int(kv_lens.argmax()), int(kv_lens.argmin())]
         wrapped = [row % 2**bits for bits in range(1, 12)]
-        rows = dict.fromkeys([*likely, *wrapped, *evenly(np.arange(len(kv_lens)), 6)])
+        rows = dict.fromkeys([*likely, *wrapped, *evenly_spaced(np.arange(len(kv_lens)), 6)])
         return [int(each) for each in rows if each != row and 0 <= each < len(kv_lens)]
+
+    def other_layers(self) -> list[Layer]:
+        """Those whose state is likeliest to be used: the first, the last and its neighbours."""
+        layers = self.call.inputs.layers
+        likely = (0, layers.index(self.layer), len(layers) - 1)
+        ranked = sorted(range(len(layers)), key=lambda i: min(abs(i - each) for each in likely))
+        return [layers[i] for i in sorted(ranked[: _MOST_OTHER_LAYERS + 1]) if i != likely[1]]
 
     def renew_budget(self) -> None:
         self._budget = _BUDGET
@@ -258,7 +266,7 @@ class FailedRow:
         return float(sum(sorted(found, reverse=True)[free_parameters:]))
 
 
-def evenly(items: Ints, most: int) -> Ints:
+def evenly_spaced(items: Ints, most: int) -> Ints:
     """At most `most` of the items, the first and the last among them."""
     return items if len(items) <= most else items[np.linspace(0, len(items) - 1, most, dtype=int)]
 
@@ -267,7 +275,7 @@ def _samples(failed: Flags, offset: int, head: int, most: int) -> tuple[Ints, In
     """The given pair, then wrong and right ones in turn: of its token, of its head, and of all."""
     cells = np.arange(failed.size).reshape(failed.shape)
     groups = [
-        evenly(cells[index][failed[index] == is_wrong], most // 3).tolist()
+        evenly_spaced(cells[index][failed[index] == is_wrong], most // 3).tolist()
         for index in (np.s_[offset], np.s_[:, head], np.s_[:])
         for is_wrong in (True, False)
     ]

@@ -25,8 +25,6 @@ def wrong_scales(row: FailedRow) -> Iterator[Guess]:
 
 
 def _wrong_scale(row: FailedRow, named_only: bool) -> Guess | None:
-    if not np.isfinite(row.out[0]).all():
-        return None
     fitted = fitted_scale(row)
     scale, due, with_layer = fitted.layer.scale, row.layer.scale, row.correct.with_layer
     named = [(s, name) for s, name in _named_scales(row) if abs(s / scale - 1) < _SAME_SCALE]
@@ -48,7 +46,7 @@ def _named_scales(row: FailedRow) -> Iterator[tuple[float, str]]:
     layer = row.layer
     for dim in (layer.head_dim, layer.value_dim, 2 ** (layer.head_dim - 1).bit_length()):
         yield dim**-0.5, f" (1/√{dim})"
-    for other in row.call.inputs.layers:
+    for other in row.other_layers():
         yield other.scale, f" (layer {other.id}'s)"
     yield 1.0, ""
     yield layer.scale**2, " (the scale applied twice)"
@@ -122,7 +120,7 @@ def _named_cache_scales(row: FailedRow, half: int) -> dict[float, str]:
     own = getattr(layer, field)
     sources = [(getattr(layer, other_field), f" (its {other_field})")]
     sources += [(own**2, " (applied twice)"), (1 / own, " (the inverse)")]
-    owners = (other for other in row.call.inputs.layers if other.shares_cache is None)
+    owners = (other for other in row.other_layers() if other.shares_cache is None)
     sources += [(getattr(other, field), f" (layer {other.id}'s)") for other in owners]
     names = {own: "", 1.0: ""}
     for scale, name in sources if layer.cache_dtype else ():

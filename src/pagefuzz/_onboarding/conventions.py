@@ -130,7 +130,8 @@ def _swapped_axes(run: Run, supports: Supports, miss: Miss) -> Miss | None:
     size = next((size for size in sizes if 1 < size <= MAX_HEADS // plain["group"]), None)
     if size is None or miss.failures[0].check not in ("output", "error"):
         return None
-    scenario = scenario_of(**plain | {"page_size": size, "kv_heads": size, "lengths": ((1, size),)})
+    plain.update(page_size=size, kv_heads=size, lengths=((1, size),))
+    scenario = scenario_of(**plain)
     verdict = run(scenario)
     diagnosis = verdict.failures[0].diagnosis if verdict and verdict.failures else None
     if verdict and diagnosis and diagnosis.kind == "wrong_layout" and "HND" in diagnosis.text:

@@ -67,12 +67,14 @@ def _batches(supports: Supports, base: Case, change: Case) -> Iterator[Scenario]
     """A short decode, then a decode and a prefill of two rows over several pages and tiles."""
     room = min(supports.max_kv_len or _MOST_TOKENS, (supports.max_pool_tokens or _MOST_TOKENS) // 3)
     long = min(max(301, 2 * (base | change)["page_size"] + 3), room)
-    batches: list[object] = [((1, min(5, long)),)]
+    batches: list[Case] = [{"lengths": ((1, min(5, long)),)}]
     for q_len in sorted({1, min(20, supports.max_q_len or 20, long)}):
-        batches.append(((q_len, long), (q_len, max(q_len, long // 4)))[: supports.max_rows])
-    for lengths in [change["lengths"]] if "lengths" in change else batches:
+        rows = ((q_len, long), (q_len, max(q_len, long // 4)))
+        batches.append({"lengths": rows[: supports.max_rows]})
+    for batch in [{}] if "lengths" in change else batches:
+        scenario = scenario_of(**base | change | batch)
         with suppress(InvalidScenario):
-            validate(scenario := scenario_of(**base | change | {"lengths": lengths}))
+            validate(scenario)
             yield scenario
 
 

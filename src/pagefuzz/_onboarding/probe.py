@@ -162,8 +162,8 @@ class Probe:
         for field, limit in LIMITS.items():
             most = getattr(self.supports, field) or limit.ladder[-1]
             ladder = sorted({min(size, most) for size in limit.ladder})
-            if taken := _last_taken(ladder, partial(self._refuses_size, base, limit)):
-                yield field, taken
+            if largest := _last_taken(ladder, partial(self._refuses_size, base, limit)):
+                yield field, largest
         for field, (value, changes) in _SWITCHES.items():
             if all(self._is_refused(base | change) for change in changes):
                 yield field, value
@@ -210,7 +210,7 @@ def _is_fatal(verdict: Verdict | None) -> bool:
 
 
 def _last_taken(ladder: Sequence[int], is_refused: Callable[[int], bool | None]) -> int | None:
-    """The size just below the first that is refused, if all higher rungs are refused too."""
+    """The size just below the first that is refused, if all larger sizes are refused too."""
     taken = 0
     for index, size in enumerate(ladder):
         refused = is_refused(size)
