@@ -23,7 +23,7 @@ _HEDGES = ("at least", "at least one", "another query", "parts of its context", 
 
 
 def consensus(diagnoses: Sequence[Diagnosis | None]) -> int | None:
-    """The index of the first and most exact of those that the rest agree with."""
+    """The index of the least hedged diagnosis of the kind that they agree on."""
     kind = _agreed_kind(diagnoses)
     hedges = {
         index: sum(map(each.text.count, _HEDGES))

@@ -1,6 +1,7 @@
 """Tries every guess on the worst row, and reports what those that fit have in common."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 import numpy as np
 from torch import Tensor
@@ -39,7 +40,7 @@ _OF_OPERANDS: tuple[Guesser, ...] = (
     operands.wrong_layouts,
     operands.wrong_queries,
 )
-# Some guess or other matches an LSE that is only a little off, or a very short vector.
+# Some guess would fit by chance if an LSE is only a little off, or the head size is tiny.
 _LEAST_LSE_ERROR, _FEWEST_CHANNELS = 25.0, 8
 _MOST_KEYS_FOR_A_SECOND_TRY = 4096
 
@@ -49,7 +50,7 @@ def diagnose(
 ) -> Diagnosis | None:
     """`by_head_ratio` is `[tokens, q_heads]`, and above 1 where `check` failed."""
     call, ratios = RecordedCall(run, step, layer), by_head_ratio.cpu().numpy()
-    token, head = _clearest(call, ratios)
+    token, head = _worst_head(call, ratios)
     if call.kv_lens[call.row_of(token)] * call.slot_elements > LARGEST_ROW:
         return None
     # Wrong guesses overflow and divide by zero, and then fail to fit.
@@ -62,8 +63,8 @@ def diagnose(
         return _of_output(row, ratios > 1)
 
 
-def _clearest(call: RecordedCall, ratios: np.ndarray) -> tuple[int, int]:
-    """The worst head; or, if it is NaN or zeros, the worst of its row that holds a value."""
+def _worst_head(call: RecordedCall, ratios: np.ndarray) -> tuple[int, int]:
+    """(token, head). NaN and zeros tell little, so its row's other wrong heads come first."""
     token, head = divmod(int(ratios.argmax()), ratios.shape[1])
     start, end = int(call.starts[call.row_of(token)]), int(call.ends[call.row_of(token)])
     out = call.out[start:end]
@@ -98,29 +99,26 @@ def _of_output(row: FailedRow, failed: Flags) -> Diagnosis | None:
 
 def _by_guessing(row: FailedRow) -> tuple[Diagnosis | None, bool]:
     """The diagnosis, and whether any guess fits."""
-    stale, off_by_one = list(tables.stale_metadata(row)), row.fitting(masks.off_by_one(row))
-    of_keys = off_by_one + row.fitting(stale)
-    of_keys += row.fitting(guess for guesser in _OF_KEYS for guess in guesser(row))
+    # Fetching other slots spends the row's budget, so the likelier guesses are made first.
+    stale, off_by_one = list(tables.stale_metadata(row)), list(masks.off_by_one(row))
+    of_keys = row.best_fitting(chain(off_by_one, stale, *(guesser(row) for guesser in _OF_KEYS)))
     lookups = list(tables.wrong_tables(row))
-    of_keys += row.fitting(lookups)
+    of_keys = row.best_fitting(of_keys + lookups)
     row.renew_budget()
-    of_operands = row.fitting(guess for guesser in _OF_OPERANDS for guess in guesser(row))
-    if not of_keys and not of_operands:
-        halves = (half for guess in stale + lookups for half in tables.k_or_v_alone(row, guess))
-        of_operands = row.fitting(halves)
-    if not of_keys and not of_operands:
+    others = row.best_fitting(guess for guesser in _OF_OPERANDS for guess in guesser(row))
+    if not of_keys and not others:
+        others = row.best_fitting(tables.k_or_v_alone(row, stale + lookups))
+    if not of_keys and not others:
         found = misplaced_output(row)
         return found, found is not None
 
-    best = max(fit for fit, _ in of_keys + of_operands)
-    keys, edges, others = (
-        [guess for fit, guess in fits if fit == best] for fits in (of_keys, off_by_one, of_operands)
-    )
-    if others:
-        return _operand_diagnosis(row, others, also_keys=bool(keys)), True
-    if all(fits_any_weight(row, guess.variant) for guess in keys):
+    keys_fit, others_fit = (row.fit(each[0].variant) if each else 0 for each in (of_keys, others))
+    if others_fit >= keys_fit:
+        return _operand_diagnosis(row, others, also_keys=others_fit == keys_fit), True
+    if all(fits_any_weight(row, guess.variant) for guess in of_keys):
         return None, False
-    return key_diagnosis(row, keys, edges), True
+    edges = [guess for guess in off_by_one if row.fit(guess.variant) == keys_fit]
+    return key_diagnosis(row, of_keys, edges), True
 
 
 def _operand_diagnosis(row: FailedRow, guesses: list[Guess], also_keys: bool) -> Diagnosis | None:
@@ -134,4 +132,4 @@ def _operand_diagnosis(row: FailedRow, guesses: list[Guess], also_keys: bool) ->
         return None
     if (min_bits and row.bits(variant) < min_bits) or not row.fits_all_channels(variant):
         return None
-    return Diagnosis(kind=kind, text=f"{row.subject} {text}")
+    return row.diagnosis(kind, text)

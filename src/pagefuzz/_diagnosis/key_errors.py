@@ -14,7 +14,7 @@ from pagefuzz._verdict import Diagnosis
 from pagefuzz.scenario._types import EVICTED
 
 _FEW = 3
-# Limits the bisection that trims a claim, in keys computed again.
+# How many keys the bisection in `_needed` may compute again, in all.
 _TRIM_KEYS = 2**19
 
 
@@ -75,7 +75,7 @@ def _most_repeats(variant: Variant) -> int:
 
 
 def _errors(row: FailedRow, variant: Variant) -> dict[str, Ints]:
-    """Sample 0's, by kind: slots for foreign reads, and positions for the others."""
+    """What sample 0 read wrongly, by kind: slots for foreign reads, and positions otherwise."""
     held = row.call.held_pages(row.index)
     owned = np.flatnonzero(held[row.keys[: row.kv_len] // row.call.pool.page_size] != EVICTED)
     own_slots, slots = row.kv.slots[owned], _slots_read(variant)

@@ -82,7 +82,7 @@ def _other_head_values(row: FailedRow, option: Feature) -> Iterator[tuple[Any, s
 
 
 def _fitted_slopes(row: FailedRow) -> Iterator[Guess]:
-    """With whatever slope suits each wrong head."""
+    """Fits a slope to each wrong head by least squares."""
     if not np.isfinite(row.out[row.wrong]).all():
         return
 

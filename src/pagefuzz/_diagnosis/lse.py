@@ -22,8 +22,7 @@ def misplaced_lse(row: FailedRow) -> Diagnosis | None:
     if (np.abs(actual * math.log(2) - exact) <= bound).all():
         return Diagnosis(kind="lse_base_2", text="the LSE is in base 2")
     if np.isinf(actual).all() and not (call.q_lens * call.kv_lens).all():
-        text = f"{row.subject} has the LSE of an empty row, {actual[0]}"
-        return Diagnosis(kind="misplaced_lse", text=text)
+        return row.diagnosis("misplaced_lse", f"has the LSE of an empty row, {actual[0]}")
     if call.lse is None or (reference := call.reference()) is None:
         return None
     lse, bound = as_floats(reference.lse), as_floats(reference.lse_bound)
@@ -39,7 +38,7 @@ def misplaced_lse(row: FailedRow) -> Diagnosis | None:
     if not all(map(len, sources)) or chance ** len(np.unique(actual)) > 0.05:
         return None
     whose = call.name(*sources[0][0].tolist()) if len(sources[0]) == 1 else "another query"
-    return Diagnosis(kind="misplaced_lse", text=f"{row.subject} has the LSE of {whose}")
+    return row.diagnosis("misplaced_lse", f"has the LSE of {whose}")
 
 
 def miscomputed_lse(row: FailedRow) -> Diagnosis | None:
@@ -57,7 +56,7 @@ def miscomputed_lse(row: FailedRow) -> Diagnosis | None:
         "has the wrong sign": -exact,
     }
     fitting = [text for text, lse in guesses.items() if (np.abs(lse - actual) <= bound).all()]
-    # Zeros may never have been written.
+    # An LSE of zeros may simply never have been written.
     if len(fitting) != 1 or not actual.any():
         return None
     return Diagnosis(kind="wrong_lse", text=f"the LSE of {row.subject} {fitting[0]}")

@@ -18,15 +18,11 @@ _MOST_SPLITS = 16
 
 def wrong_merge(row: FailedRow) -> Diagnosis | None:
     """The output is a weighted sum of the right answers for a few parts of the context."""
-    text = _wrong_weights(row)
-    if not text or row.fit(fitted_scale(row)):
-        return None
-    return Diagnosis(kind="wrong_merge", text=f"{row.subject} {text}")
+    text = np.isfinite(row.out[row.wrong]).all() and _wrong_weights(row)
+    return row.diagnosis("wrong_merge", text) if text and not row.fit(fitted_scale(row)) else None
 
 
 def _wrong_weights(row: FailedRow) -> str | None:
-    if not np.isfinite(row.out[row.wrong]).all():
-        return None
     samples = [_Splits(row, sample) for sample in row.wrong[:4]]
     first, end = int(row.first[0]), int(row.last[0]) + 1
 
@@ -60,8 +56,8 @@ def _wrong_weights(row: FailedRow) -> str | None:
 
 
 def _even_cuts(row: FailedRow) -> Iterator[Ints]:
+    """Where a split-KV kernel may start each split but the first."""
     kv_len, most = row.kv_len, min(_MOST_SPLITS, len(row.channels) // 3)
-    tried = set()
     for start in sorted({0, row.first_key}):
         length = kv_len - start
         sizes = set(row.tiles)
@@ -72,8 +68,7 @@ def _even_cuts(row: FailedRow) -> Iterator[Ints]:
         for size in sorted(sizes, reverse=True):
             cuts = np.arange(start + size, kv_len, size)
             cuts = cuts[cuts > row.first_key]
-            if 0 < len(cuts) < most and cuts.tobytes() not in tried:
-                tried.add(cuts.tobytes())
+            if 0 < len(cuts) < most:
                 yield cuts
 
 
@@ -120,6 +115,7 @@ class _Splits:
         return bool((np.abs(light) > 2**SOME_BITS * bound).any())
 
     def likely_cuts(self) -> list[int]:
+        """The positions at which two parts, with the best weights, come nearest to the output."""
         if len(self.terms) < 2:
             return []
         sides = (prefix_sums(self.terms)[1:-1], suffix_sums(self.terms)[1:-1])

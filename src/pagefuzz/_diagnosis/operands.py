@@ -98,7 +98,7 @@ def wrong_layouts(row: FailedRow) -> Iterator[Guess]:
         return
 
     def guess(k: Tensor, v: Tensor, text: str) -> Guess:
-        return Guess(row.holding(k, v), "wrong_layout", text)
+        return Guess(row.correct.holding(k, v), "wrong_layout", text)
 
     if layer.head_dim == layer.value_dim:
         yield guess(own.v, own.k, "swapped K and V")
@@ -147,7 +147,9 @@ def _lost_channels(row: FailedRow) -> Iterator[Guess]:
         if row.affords(own.k.numel()):
             k = own.k.clone()
             k[keys, :, kept:] = 0
-            yield Guess(row.holding(k, own.v), "wrong_layout", f"{text} for its {side} keys")
+            yield Guess(
+                row.correct.holding(k, own.v), "wrong_layout", f"{text} for its {side} keys"
+            )
 
 
 def _with_other_strides(row: FailedRow) -> Iterator[tuple[Tensor, Tensor, str]]:

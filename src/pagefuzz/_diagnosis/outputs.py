@@ -20,36 +20,32 @@ _MOST_ROWS, _NEAREST_ENTRIES = 32, 8
 
 
 def zeros_or_nans(row: FailedRow, failed: Flags) -> Diagnosis | None:
-    out, wrong, found = row.out[0], row.channel_errors > 1, None
-    if wrong.any() and not out[wrong].any():
-        found = _zeros(row, wrong)
-    elif wrong.any() and np.isnan(out[wrong]).all():
-        found = _nans(row, wrong, failed)
-    return found and Diagnosis(kind=found[0], text=f"{row.subject} {found[1]}")
-
-
-def _zeros(row: FailedRow, wrong: Flags) -> tuple[str, str] | None:
-    zeros = np.flatnonzero(row.out[0] == 0)
-    if len(zeros) == len(wrong):
-        has_an_lse = row.lse is not None and np.isfinite(row.lse[0])
+    out, wrong = row.out[0], row.channel_errors > 1
+    if not wrong.any():
+        return None
+    if np.isnan(out[wrong]).all():
+        return _nans(row, wrong, failed)
+    zeros = np.flatnonzero(out == 0)
+    if len(zeros) == len(out) and (row.lse is None or not np.isfinite(row.lse[0])):
         text = "returned only zeros, as if it saw no key or was skipped"
-        return None if has_an_lse else ("missed_keys", text)
-    if wrong.sum() > 1 and zeros[0] + len(zeros) == len(wrong):
-        return "unwritten", f"left {listed('channel', zeros)} at zero"
+        return row.diagnosis("missed_keys", text)
+    if wrong.sum() > 1 and not out[wrong].any() and 0 < zeros[0] == len(out) - len(zeros):
+        return row.diagnosis("unwritten", f"left {listed('channel', zeros)} at zero")
     return None
 
 
-def _nans(row: FailedRow, wrong: Flags, failed: Flags) -> tuple[str, str] | None:
+def _nans(row: FailedRow, wrong: Flags, failed: Flags) -> Diagnosis | None:
     """A NaN's bits say where it came from."""
     call = row.call
     vector = call.out[int(row.tokens[0]), int(row.heads[0])]
     bits = vector.view(torch.int16).numpy().view(np.uint16)[wrong]
     what = "its output" if wrong.all() else listed("channel", np.flatnonzero(wrong))
     if (bits == UNWRITTEN_BITS).all():
-        return "unwritten", f"left {what} unwritten"
-    # A GPU gives every NaN that it computes other bits.
+        return row.diagnosis("unwritten", f"left {what} unwritten")
+    # A NaN that a GPU computes has other bits than this one. On a CPU they may be the same.
     if call.device.type == "cuda" and (bits == _EMPTY_BITS[vector.dtype]).all():
-        return "unwritten", f"has in {what} the NaN that torch.empty fills new memory with"
+        text = f"has in {what} the NaN that torch.empty fills new memory with"
+        return row.diagnosis("unwritten", text)
     if not wrong.all() or (bits == _INVALID_OPERATION_BITS).any():
         return None
     # NaN cannot be traced, so every row that failed must have some in the same place.
@@ -58,7 +54,7 @@ def _nans(row: FailedRow, wrong: Flags, failed: Flags) -> tuple[str, str] | None
     for other in evenly_spaced(rows, _MOST_ROWS):
         sources = [place for place in _nan_sources(call, other) if place in sources]
     text = f"returned NaN, which is not in its own keys but is in {' and in '.join(sources)}"
-    return ("nan_leak", text) if sources else None
+    return row.diagnosis("nan_leak", text) if sources else None
 
 
 def _nan_sources(call: RecordedCall, row: int) -> list[str]:
@@ -94,4 +90,4 @@ def misplaced_output(row: FailedRow) -> Diagnosis | None:
             return None
         sources.append(matches)
     whose = row.call.name(*sources[0][0]) if len(sources[0]) == 1 else "another query"
-    return Diagnosis(kind="wrong_query", text=f"{row.subject} returned the answer for {whose}")
+    return row.diagnosis("wrong_query", f"returned the answer for {whose}")

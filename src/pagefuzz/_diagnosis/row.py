@@ -1,18 +1,17 @@
 """The failed row, a few samples of its (token, head) pairs, and whether a variant fits them."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from enum import IntEnum
 
 import msgspec
 import numpy as np
 import torch
-from torch import Tensor
 
 from pagefuzz._data.masks import row_mask
 from pagefuzz._data.tokens import Ints
 from pagefuzz._diagnosis.recorded import RecordedCall
 from pagefuzz._diagnosis.variant import KV, Flags, Floats, Guess, Read, Variant, as_floats
+from pagefuzz._verdict import Diagnosis
 from pagefuzz.oracle._bound import bounded
 from pagefuzz.oracle._logits import logit_bound
 from pagefuzz.oracle._visibility import key_range
@@ -29,7 +28,7 @@ _MOST_OTHER_LAYERS = 8
 _TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 # The share of the error that a variant may leave unexplained, so that noise fits nothing.
 _RESIDUAL = 0.25
-# Bits that rule out chance: for a single guess, and for the best of many.
+# The `FailedRow.bits` that rule out chance: for a single guess, and for the best of many.
 SOME_BITS, MANY_BITS = 3.0, 10.0
 
 
@@ -59,6 +58,7 @@ class FailedRow:
         # Sizes that a kernel may cut the context into.
         tiles = {size, size * call.pool.pages_per_block, *_TILES}
         self.tiles = sorted(tile for tile in tiles if 1 < tile < 2 * width)
+        self._fits: dict[object, Fit] = {}
         self.renew_budget()
 
         start = int(call.starts[self.index])
@@ -95,7 +95,7 @@ class FailedRow:
         self._output_error = self._distance(self.correct)
 
     def between(self, first: Ints | int, last: Ints | int) -> Ints:
-        """Counts, `[samples, keys]`: 1 from each sample's first key to its last."""
+        """`[samples, keys]`: 1 from each sample's first key to its last, and 0 elsewhere."""
         lows, highs, _ = np.broadcast_arrays(first, last, self.positions)
         counts = np.zeros((len(lows), len(self.keys)), dtype=np.int16)
         for sample, (low, high) in enumerate(zip(lows, highs, strict=True)):
@@ -108,35 +108,32 @@ class FailedRow:
         return msgspec.structs.replace(self.layer, **off | {"causal": self.layer.causal})
 
     def seen_by(self, layer: Layer) -> Ints:
-        """The counts that a layer with these options would give."""
+        """`[samples, keys]`: 1 for each key that a layer with these options would see."""
         if self.has_mask:
             return self.as_counts(row_mask(self.call.rows[self.index], layer)[self.offsets])
         return self.between(*key_range(layer, self.positions, self.kv_len))
 
     def seen_at_length(self, kv_len: int) -> Ints:
+        """Likewise, if the kernel took the row to have this length."""
         if self.has_mask:
             return self.visible * (self.keys < kv_len)
         return self.between(*key_range(self.layer, self.positions + kv_len - self.kv_len, kv_len))
 
     def as_counts(self, lines: Flags) -> Ints:
-        """Lines of a mask, one a sample, as far as the row's end."""
+        """A mask with a line for each sample, cut or padded to `[samples, keys]`."""
         counts, width = self.between(0, -1), min(self.kv_len, lines.shape[1])
         counts[:, :width] = lines[:, :width]
         return counts
 
     def counting(self, counts: Ints, kind: str = "", text: str = "") -> Guess:
+        """The guess that each sample attended to each key so many times."""
         return Guess(self.correct.counting(counts), kind, text)
 
     def seeing(self, first: Ints | int, last: Ints | int, text: str = "") -> Guess:
         return self.counting(self.between(first, last) * ~self.holes, text=text)
 
-    def holding(self, k: Tensor, v: Tensor) -> Variant:
-        """As if the row's own slots held these vectors."""
-        kv = KV(self.kv.slots, k, v, self.keys)
-        return replace(self.correct, reads=(Read(kv, self.visible),))
-
     def other_rows(self) -> list[int]:
-        """Those that a wrong index is likeliest to reach."""
+        """The rows that a wrong row index is likeliest to reach."""
         row, kv_lens = self.index, self.call.kv_lens
         likely = [0, row - 1, row + 1, int(kv_lens.argmax()), int(kv_lens.argmin())]
         wrapped = [row % 2**bits for bits in range(1, 12)]
@@ -144,7 +141,7 @@ class FailedRow:
         return [int(each) for each in rows if each != row and 0 <= each < len(kv_lens)]
 
     def other_layers(self) -> list[Layer]:
-        """Those whose state is likeliest to be used: the first, the last and its neighbours."""
+        """The layers that a kernel is likeliest to mix up with it: at both ends, and nearby."""
         layers = self.call.inputs.layers
         likely = (0, layers.index(self.layer), len(layers) - 1)
         ranked = sorted(range(len(layers)), key=lambda i: min(abs(i - each) for each in likely))
@@ -219,7 +216,12 @@ class FailedRow:
         return float(np.linalg.norm(weights @ values - self.out[0, self.channels]))
 
     def fit(self, variant: Variant) -> Fit:
-        # This is quick, and stops a variant of huge values, whose bound would admit anything.
+        if (key := variant.fingerprint()) not in self._fits:
+            self._fits[key] = self._fit(variant)
+        return self._fits[key]
+
+    def _fit(self, variant: Variant) -> Fit:
+        # A quick first test. It also stops huge values, whose bound would admit anything.
         is_far = self._distance(variant) > 2 * _RESIDUAL * self._output_error
         if is_far and self.channel_errors.max() > 1:
             return Fit.NONE
@@ -231,20 +233,13 @@ class FailedRow:
             return Fit.WHOLE_ROW
         return Fit.WRONG_HEADS if self._unaffected[against].all() else Fit.NONE
 
-    def fitting(self, guesses: Iterable[Guess]) -> list[tuple[Fit, Guess]]:
-        known: dict[object, Fit] = {}
-        found = []
-        for guess in guesses:
-            if (key := guess.variant.fingerprint()) not in known:
-                known[key] = self.fit(guess.variant)
-            if known[key]:
-                found.append((known[key], guess))
-        return found
-
     def best_fitting(self, guesses: Iterable[Guess]) -> list[Guess]:
-        found = self.fitting(guesses)
-        best = max((fit for fit, _ in found), default=Fit.NONE)
-        return [guess for fit, guess in found if fit == best]
+        fitting = [guess for guess in guesses if self.fit(guess.variant)]
+        best = max((self.fit(guess.variant) for guess in fitting), default=None)
+        return [guess for guess in fitting if self.fit(guess.variant) == best]
+
+    def diagnosis(self, kind: str, text: str) -> Diagnosis:
+        return Diagnosis(kind=kind, text=f"{self.subject} {text}")
 
     def fits_all_channels(self, variant: Variant) -> bool:
         return bool(self.error_ratios(variant, 0, np.arange(self.layer.value_dim)).max() <= 1)

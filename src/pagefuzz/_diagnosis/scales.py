@@ -12,7 +12,7 @@ from pagefuzz._diagnosis.row import MANY_BITS, FailedRow
 from pagefuzz._diagnosis.variant import Guess, Variant
 from pagefuzz.scenario._geometry import cache_scales
 
-# A number counts as measured if one that is this much off does not fit.
+# A fitted number is reported only if one that is off by this factor does not fit too.
 MARGIN = 1.1
 _OCTAVES, _SAME_SCALE = 9, 0.004
 _CACHE_SCALES = ("k_scale", "v_scale")
@@ -93,7 +93,8 @@ def _wrong_cache_scales(row: FailedRow) -> Guess | None:
 
     names = [_named_cache_scales(row, half) for half in range(2)]
     fits = {pair: row.fit(using(*pair)) for pair in product(*names) if pair != due}
-    pairs = [pair for pair, fit in fits.items() if fit and fit == max(fits.values())]
+    best = max(fits.values(), default=None)
+    pairs = [pair for pair, fit in fits.items() if fit and fit == best]
     if not pairs:
         return None
     used = pairs[0]

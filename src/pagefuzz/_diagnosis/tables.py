@@ -77,6 +77,7 @@ def _wrong_slots(row: FailedRow) -> Iterator[tuple[str, Ints]]:
 
 
 def _wrong_pages(row: FailedRow) -> Iterator[tuple[str, Ints]]:
+    """Page tables that it may have used, each with its cause if that is worth naming."""
     call, pages = row.call, row.pages
     entries, per_block = np.arange(len(pages)), call.pool.pages_per_block
     yield "pages that follow on from its first", pages[0] + entries
@@ -113,22 +114,20 @@ def _wrong_pages(row: FailedRow) -> Iterator[tuple[str, Ints]]:
         yield "", pages[entries.clip(max=2**bits - 1)]
 
 
-def k_or_v_alone(row: FailedRow, guess: Guess) -> Iterator[Guess]:
-    """The guess's wrong table, but for the keys alone or the values alone."""
-    own, *others = guess.variant.reads
-    moved = (own.counts != row.visible).any(0)
-    if len(others) != 1 or moved.sum() != len(others[0].kv.slots):
-        return
-    kv, counts, _ = others[0]
-
-    def taking(name: str, mixed: KV, min_bits: float) -> Guess:
-        variant = row.correct.counting(own.counts, Read(mixed, counts))
-        return Guess(variant, "read_foreign_slots", f"took {name} from the wrong slots", min_bits)
-
-    # One key's logit is one number, which some slot or other would match.
-    if counts[0].sum() > 1 or row.lse is not None:
-        yield taking("keys", KV(kv.slots, kv.k, row.kv.v[moved], kv.positions), MANY_BITS)
-    # One or two of its own values are also what wrong weights would leave.
-    taken = np.union1d(kv.slots[counts[0] > 0], own.kv.slots[own.counts[0] > 0])
-    if len(taken) > 2 or not np.isin(taken, own.kv.slots[row.visible[0] > 0]).all():
-        yield taking("values", KV(kv.slots, row.kv.k[moved], kv.v, kv.positions), 0)
+def k_or_v_alone(row: FailedRow, lookups: list[Guess]) -> Iterator[Guess]:
+    """Each guess's wrong slots, but for the keys alone or the values alone."""
+    for own, *others in (guess.variant.reads for guess in lookups):
+        moved = (own.counts != row.visible).any(0)
+        if len(others) != 1 or moved.sum() != len(others[0].kv.slots):
+            continue
+        (kv, counts, _), halves = others[0], []
+        # One key's logit is one number, which some slot would match by chance.
+        if counts[0].sum() > 1 or row.lse is not None:
+            halves.append(("keys", kv.k, row.kv.v[moved], MANY_BITS))
+        # One or two of its own values are also what wrong weights would leave.
+        taken = np.union1d(kv.slots[counts[0] > 0], own.kv.slots[own.counts[0] > 0])
+        if len(taken) > 2 or not np.isin(taken, own.kv.slots[row.visible[0] > 0]).all():
+            halves.append(("values", row.kv.k[moved], kv.v, 0))
+        for name, k, v, bits in halves:
+            mixed = row.correct.counting(own.counts, Read(KV(kv.slots, k, v, kv.positions), counts))
+            yield Guess(mixed, "read_foreign_slots", f"took {name} from the wrong slots", bits)

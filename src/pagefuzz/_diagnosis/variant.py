@@ -29,7 +29,7 @@ class KV:
 
     def __init__(self, slots: Ints, k: Tensor, v: Tensor, positions: Ints | None = None) -> None:
         self.slots, self.k, self.v, self.positions = slots, k, v, positions
-        # Most variants share these.
+        # Cached, since most variants use the same queries and heads.
         self._dots: dict[tuple[bytes, int], Floats] = {}
         self._values: dict[tuple[bytes, int], Floats] = {}
 
@@ -85,6 +85,11 @@ class Variant:
     def counting(self, counts: Ints, *others: Read) -> "Variant":
         return replace(self, reads=(Read(self.reads[0].kv, counts), *others))
 
+    def holding(self, k: Tensor, v: Tensor) -> "Variant":
+        """As if the row's own slots held these vectors."""
+        own, counts, _ = self.reads[0]
+        return replace(self, reads=(Read(KV(own.slots, k, v, own.positions), counts),))
+
     def with_layer(self, **fields: Any) -> "Variant":
         return replace(self, layer=msgspec.structs.replace(self.layer, **fields))
 
@@ -122,7 +127,7 @@ class Variant:
 
 
 class Guess(NamedTuple):
-    """A variant, and the words for it. One with no text is never reported, but vetoes others."""
+    """A variant, and its sentence. With none it is never reported, but can rule others out."""
 
     variant: Variant
     kind: str = ""

@@ -192,7 +192,7 @@ def details(report: BackendReport, tallies: bool = True) -> Iterator[str]:
     if report.graphs == "recorder":
         yield "graphs ran on the CPU recorder, which only approximates CUDA graphs"
     if duplicates := sum(finding.duplicates for finding in report.findings):
-        yield f"folded into the findings as the same defect: {plural(duplicates, 'more failure')}"
+        yield f"counted as duplicates of the findings: {plural(duplicates, 'more failure')}"
     if report.out_of_memory:
-        yield f"not judged, for want of memory: {plural(report.out_of_memory, 'scenario')}"
+        yield f"not judged, since memory ran out: {plural(report.out_of_memory, 'scenario')}"
     yield from report.notes
