@@ -1,8 +1,9 @@
 """Brings masks as near to the causal one as the failure allows."""
 
-from pagefuzz._shrink.numbers import lower
-from pagefuzz._shrink.structure import drop_chunks
-from pagefuzz._shrink.trial import MANY_ROWS, Trial
+from msgspec.structs import replace
+
+from pagefuzz._shrink.chunks import drop_chunks, simplify_most, some
+from pagefuzz._shrink.trial import Trial
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario import _edits as edits
 
@@ -10,11 +11,11 @@ Mask = tuple[str, ...]
 
 
 def simplify_masks(trial: Trial) -> None:
+    simplify_most(trial, edits.map_rows, lambda row: replace(row, mask=None))
     steps = enumerate(trial.best.steps)
     places = [(s, r) for s, step in steps for r, row in enumerate(step.rows) if row.mask]
-    for step, index in places[:MANY_ROWS]:
-        if not trial.attempt(edits.with_row(trial.best, step, index, mask=None)):
-            _simplify(trial, step, index)
+    for step, index in some(places):
+        _simplify(trial, step, index)
 
 
 def _simplify(trial: Trial, step: int, index: int) -> None:
@@ -41,7 +42,7 @@ def _simplify(trial: Trial, step: int, index: int) -> None:
         return trial.attempt(with_mask(tuple(lines)))
 
     start = current()
-    lower(trial, len(start[0]), len(start), lambda n: with_mask(tuple(e[-n:] for e in start)))
+    trial.lower(lambda _, n: with_mask(tuple(e[-n:] for e in start)), len(start[0]), len(start))
     drop_chunks(odd_lines, with_odd_lines)
     # A hidden key can come nearer to the queries, and the context then be shorter.
     drop_chunks(context_columns, with_context_columns)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,47 +24,40 @@ class Need:
 
 def possible_needs(supports: Supports) -> Iterator[Need]:
     """In the order to remove them: first what makes later tries cheaper."""
-    yield Need("a graph replay", _eager, "graph = true")
+    yield Need("a graph replay", partial(edits.map_steps, edit=eager), "graph = true")
     yield _option("a host that runs ahead of the device", overlap=False)
     yield Need("several layers", _first_layer, "layers > 1")
     yield _without(BY_FIELD["shares_cache"], supports)
     yield Need("a layer with no cache", _cached_only, "cacheless_layers > 0")
-    yield Need("several pools", lambda s: edits.set_layers(s, pool=0), "pools > 1")
+    yield Need("several pools", partial(edits.set_layers, pool=0), "pools > 1")
     yield Need("padding rows", _without_padding, "padding_rows > 0")
     yield Need("padding tokens", _without_padding_tokens, "padding_tokens > 0")
-    yield Need("a row with no queries", _all_have_queries, "rows_without_queries > 0")
-    yield Need("a row with no context", _all_have_context, "rows_without_context > 0")
+    yield Need("a row with no queries", _at_least_one("q_len"), "rows_without_queries > 0")
+    yield Need("a row with no context", _at_least_one("kv_len"), "rows_without_context > 0")
     yield Need("several queries in a row", _decode_only, "max_q_len > 1")
 
     yield _option("NaN in free pages", nan_free_pages=False)
     yield _option("NaN in page tails", nan_tails=False)
-    yield Need("unused entries that are -1", _filler("negative"), "filler = negative")
-    yield Need("unused entries that name the scratch page", _filler("scratch"), "filler = scratch")
+    yield _filler("unused entries that are -1", "negative")
+    yield _filler("unused entries that name the scratch page", "scratch")
     yield _option("Q sliced from a fused QKV", fused_qkv=False)
     yield _option("buffers that steps share", shared_buffers=False)
     yield _option("a capture at the longest context", long_capture=False)
     yield _option("spare columns in the page table", spare_context=0)
-    yield Need("shifted logits", _data(logit_shift=0.0), "logit_shift != 0")
-    yield Need("scaled queries", _data(gain=1.0), "gain != 1")
-    yield Need("scaled values", _data(value_scale=1.0), "value_scale != 1")
-    for name, values in supports.knobs.items():
-        yield _knob(name, values[0])
+    yield _data("shifted logits", "logit_shift", 0)
+    yield _data("scaled queries", "gain", 1)
+    yield _data("scaled values", "value_scale", 1)
+    yield from (_knob(name, values[0]) for name, values in supports.knobs.items())
 
     yield Need("evicted pages", _without_holes, "evicted_pages > 0")
     yield from (_without(each, supports) for each in FEATURES if each.field != "shares_cache")
-    yield Need("cache scales", _layers(k_scale=NO_SCALE, v_scale=NO_SCALE), "cache_scales = true")
+    unscaled = partial(edits.set_layers, k_scale=NO_SCALE, v_scale=NO_SCALE)
+    yield Need("cache scales", unscaled, "cache_scales = true")
     yield Need("a scale other than 1/√d", _default_scale, "default_scale = false")
 
-    layout, storage = next(iter(supports.layouts)), next(iter(supports.storages))
-    yield Need("the HND layout", lambda s: edits.set_pools(s, layout=layout), f"layout != {layout}")
-    yield Need(
-        "a strided cache", lambda s: edits.set_pools(s, storage=storage), f"storage != {storage}"
-    )
-    yield Need(
-        "blocks of several pages",
-        lambda s: edits.set_pools(s, pages_per_block=1),
-        "pages_per_block > 1",
-    )
+    yield _pools("the HND layout", "layout", "!=", next(iter(supports.layouts)))
+    yield _pools("a strided cache", "storage", "!=", next(iter(supports.storages)))
+    yield _pools("blocks of several pages", "pages_per_block", ">", 1)
     yield Need("shared pages", _without_sharing, "shared_pages > 0")
     yield Need("pages out of order", _pages_in_order)
     yield Need("sparse layer ids", _dense_layer_ids)
@@ -73,26 +67,25 @@ def shape_needs(supports: Supports) -> Iterator[Need]:
     """Removed after lengths are short, since fewer heads aim at fewer keys."""
     (kv_heads, group), head_dim = usual_heads(supports), usual_head_sizes(supports).head_dim
     dtype = next(iter(supports.dtypes))
-    yield Need("several KV heads", _heads(kv_heads=kv_heads), f"kv_heads > {kv_heads}")
-    yield Need("grouped heads", _heads(group=group), f"group > {group}")
-    yield Need(
-        f"a head size other than {head_dim}",
-        lambda s: edits.map_layers(s, lambda layer: edits.with_head_dim(layer, head_dim)),
-        f"head_dim != {head_dim}",
-    )
+    fewest_heads = _cached(lambda layer: edits.with_heads(layer, kv_heads, layer.group))
+    yield Need("several KV heads", fewest_heads, f"kv_heads > {kv_heads}")
+    least_group = _cached(lambda layer: edits.with_heads(layer, layer.kv_heads, group))
+    yield Need("grouped heads", least_group, f"group > {group}")
+    usual_size = partial(edits.map_layers, edit=partial(edits.with_head_dim, head_dim=head_dim))
+    yield Need(f"a head size other than {head_dim}", usual_size, f"head_dim != {head_dim}")
     yield Need("bfloat16", lambda s: replace(s, dtype=dtype), f"dtype != {dtype}")
 
 
 def _without(feature: Feature, supports: Supports) -> Need:
-    off = {feature.field: feature.off}
+    def turned_off(item: Any) -> Any:
+        if feature.field == "latent" and item.latent:
+            # V becomes as wide as K, unless the backend takes the same sizes in two caches.
+            is_taken = (item.head_dim, item.value_dim) in supports.head_dim_pairs
+            item = item if is_taken else replace(item, v_head_dim=None)
+        return replace(item, **{feature.field: feature.off})
 
-    def remove(scenario: Scenario) -> Scenario:
-        if feature.per_row:
-            return edits.map_rows(scenario, lambda row: replace(row, **off))
-        return edits.set_layers(scenario, **off)
-
-    removal = _without_latent(supports) if feature.field == "latent" else remove
-    return Need(feature.label, removal, feature.condition)
+    map_items = edits.map_rows if feature.per_row else edits.map_layers
+    return Need(feature.label, lambda s: map_items(s, turned_off), feature.condition)
 
 
 def _option(name: str, **default: Any) -> Need:
@@ -100,55 +93,42 @@ def _option(name: str, **default: Any) -> Need:
     return Need(name, lambda s: replace(s, **default), f"{field} != {str(value).lower()}")
 
 
-def _layers(**fields: Any) -> Callable[[Scenario], Scenario]:
-    return lambda s: edits.set_layers(s, **fields)
+def _data(name: str, field: str, default: int) -> Need:
+    plain = {field: float(default)}
+    return Need(name, lambda s: replace(s, data=replace(s.data, **plain)), f"{field} != {default}")
 
 
-def _without_latent(supports: Supports) -> Callable[[Scenario], Scenario]:
-    """V becomes as wide as K, unless the backend takes the same sizes in two caches."""
-
-    def remove(layer: Layer) -> Layer:
-        if not layer.latent or (layer.head_dim, layer.value_dim) in supports.head_dim_pairs:
-            return replace(layer, latent=False)
-        return replace(layer, latent=False, v_head_dim=None)
-
-    return lambda s: edits.map_layers(s, remove)
+def _pools(name: str, field: str, differs: str, default: object) -> Need:
+    return Need(name, partial(edits.set_pools, **{field: default}), f"{field} {differs} {default}")
 
 
-def _data(**default: float) -> Callable[[Scenario], Scenario]:
-    return lambda s: replace(s, data=replace(s.data, **default))
+def _filler(name: str, kind: str) -> Need:
+    def remove(scenario: Scenario) -> Scenario:
+        return replace(scenario, filler="free") if scenario.filler == kind else scenario
 
-
-def _filler(unwanted: str) -> Callable[[Scenario], Scenario]:
-    return lambda s: replace(s, filler="free") if s.filler == unwanted else s
+    return Need(name, remove, f"filler = {kind}")
 
 
 def _knob(name: str, default: int) -> Need:
     def remove(scenario: Scenario) -> Scenario:
-        return replace(
-            scenario,
-            knobs=scenario.knobs | {name: default} if name in scenario.knobs else scenario.knobs,
-        )
+        knobs = scenario.knobs
+        return replace(scenario, knobs=knobs | {name: default} if name in knobs else knobs)
 
     return Need(f"{name} other than {default}", remove, f"knobs.{name} != {default}")
 
 
-def _heads(kv_heads: int = 0, group: int = 0) -> Callable[[Scenario], Scenario]:
-    def remove(scenario: Scenario) -> Scenario:
-        return edits.map_layers(
-            scenario,
-            lambda layer: (
-                edits.with_heads(layer, kv_heads or layer.kv_heads, group or layer.group)
-                if layer.kv_heads
-                else layer
-            ),
-        )
-
-    return remove
+def _cached(edit: Callable[[Layer], Layer]) -> Callable[[Scenario], Scenario]:
+    return lambda s: edits.map_layers(s, lambda layer: edit(layer) if layer.kv_heads else layer)
 
 
-def _eager(scenario: Scenario) -> Scenario:
-    return edits.map_steps(scenario, lambda step: replace(step, bucket=None))
+def _at_least_one(field: str) -> Callable[[Scenario], Scenario]:
+    return lambda s: edits.map_rows(
+        s, lambda r: r if getattr(r, field) else replace(r, **{field: 1})
+    )
+
+
+def eager(step: Step) -> Step:
+    return replace(step, bucket=None)
 
 
 def _first_layer(scenario: Scenario) -> Scenario:
@@ -189,14 +169,6 @@ def _without_padding_tokens(scenario: Scenario) -> Scenario:
         return _exact_bucket(step, step.rows) if padded else step
 
     return edits.map_steps(scenario, remove)
-
-
-def _all_have_queries(scenario: Scenario) -> Scenario:
-    return edits.map_rows(scenario, lambda row: replace(row, q_len=max(1, row.q_len)))
-
-
-def _all_have_context(scenario: Scenario) -> Scenario:
-    return edits.map_rows(scenario, lambda row: replace(row, kv_len=max(1, row.kv_len)))
 
 
 def _decode_only(scenario: Scenario) -> Scenario:

@@ -1,126 +1,141 @@
 """Passes that lower lengths, windows, page sizes and head counts."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink.trial import MANY_ROWS, Trial
-from pagefuzz.scenario import Layer, Row, Scenario
+from pagefuzz._shrink.chunks import simplify_most, some
+from pagefuzz._shrink.trial import Trial
+from pagefuzz.scenario import Layer, Row, Scenario, Step
 from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._features import LENGTHS, OPTIONS
-from pagefuzz.scenario._geometry import ceil_div
+from pagefuzz.scenario._geometry import cached_layers, ceil_div, live_rows, query_tokens
 from pagefuzz.scenario._simple import preferred, usual_head_sizes
 from pagefuzz.scenario._supports import admits
 
 USUAL_PAGE_SIZE = 16
-_SHORTENED_OF_MANY = 4
 _SMALL_SIZES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
-_PLAIN_OPTIONS: tuple[dict[str, Any], ...] = (
-    *({option.field: option.off} for option in OPTIONS),
-    *({"cache_dtype": None}, {"k_scale": 1.0}, {"v_scale": 1.0}),
-)
 _HEAD_DIMS = (8, 16, 24, 32, 40, 48, 72, 80, 96, 128, 160, 192, 256)
+_PLAIN_OPTIONS: dict[str, Any] = {option.field: option.off for option in OPTIONS}
+_PLAIN_OPTIONS |= {"cache_dtype": None, "k_scale": 1.0, "v_scale": 1.0}
+_LARGEST_MERGED_ROW = 2**25  # queries times keys
 
 
-def lower(
-    trial: Trial, value: int, least: int, build: Callable[[int], Scenario], unit: int = 1
-) -> None:
-    """Finds a small value, no less than `least`, for which `build` still fails."""
-    powers = [1 << bit for bit in range(value.bit_length())]
-    # Thresholds are nearly always at an edge, and a hit here saves many failing runs.
-    edges = {edge + past for edge in (*powers, unit, 2 * unit) for past in (0, 1)}
-    for guess in sorted(edges | {least, least + 1, least + 2}):
-        if least <= guess < value and trial.attempt(build(guess)):
-            value = guess
-            break
-    # Subtracting whole tiles or pages keeps a remainder that the failure may need.
-    for stride in sorted({*powers, *(unit * power for power in powers)}, reverse=True):
-        while value - stride >= least and trial.attempt(build(value - stride)):
-            value -= stride
-
-
-def _capped(scenario: Scenario, field: str, cap: int) -> Scenario:
-    return edits.map_rows(
-        scenario, lambda row: replace(row, **{field: min(getattr(row, field), cap)})
-    )
+def capped(row: Row, **caps: int) -> Row:
+    return replace(row, **{field: min(getattr(row, field), cap) for field, cap in caps.items()})
 
 
 def shorten_all_rows(trial: Trial) -> None:
+    def with_cap(field: str, scenario: Scenario, cap: int) -> Scenario:
+        return edits.map_rows(scenario, partial(capped, **{field: cap}))
+
+    page_size = trial.best.pools[0].page_size
     for field in ("kv_len", "q_len"):
-        _cap(trial, field)
-    _shorten_with_windows(trial)
+        longest = max(getattr(row, field) for row in edits.all_rows(trial.best))
+        trial.lower(partial(with_cap, field), longest, unit=page_size)
+    if len(trial.best.steps) > 1:
+        # A context that grows from step to step goes on doing so.
+        shortest = min(row.kv_len for step in trial.best.steps for row in live_rows(step))
+        trial.lower(lambda s, kv_len: _cut_contexts(s, shortest - kv_len), shortest)
 
-
-def _cap(trial: Trial, field: str) -> None:
-    start = trial.best
-    longest = max(getattr(row, field) for row in edits.all_rows(start))
-    lower(trial, longest, 1, lambda cap: _capped(start, field, cap), start.pools[0].page_size)
-
-
-def _shorten_with_windows(trial: Trial) -> None:
-    """Keeps how far each context reaches past the window."""
     start = trial.best
     lengths = (getattr(layer, name) for layer in start.layers for name in LENGTHS)
     narrowest = min(filter(None, lengths), default=0)
 
-    def narrowed(window: int, with_rows: bool) -> Scenario:
-        cut = narrowest - window
-        edited = edits.map_lengths(start, lambda length: length - cut)
-        return edits.map_rows(
-            edited,
-            lambda row: replace(row, kv_len=max(min(row.kv_len, 1), row.kv_len - cut * with_rows)),
-        )
+    def narrowed(scenario: Scenario, window: int) -> Scenario:
+        return edits.map_lengths(scenario, lambda length: length - narrowest + window)
 
-    lower(trial, narrowest, 1, lambda window: narrowed(window, True), start.pools[0].page_size)
+    # This keeps how far each context reaches past the window.
+    trial.lower(lambda s, n: _cut_contexts(narrowed(s, n), narrowest - n), narrowest, 1, page_size)
     if trial.best is start:
-        lower(trial, narrowest, 1, lambda window: narrowed(window, False))
+        trial.lower(narrowed, narrowest)
+
+
+def _cut_contexts(scenario: Scenario, keys: int) -> Scenario:
+    return edits.map_rows(scenario, lambda row: capped(row, kv_len=max(1, row.kv_len - keys)))
 
 
 def shorten_each_row(trial: Trial) -> None:
-    places = [(s, r) for s, step in enumerate(trial.best.steps) for r in range(len(step.rows))]
-    places.sort(key=lambda place: -trial.best.steps[place[0]].rows[place[1]].kv_len)
-    for step, index in places if len(places) <= MANY_ROWS else places[:_SHORTENED_OF_MANY]:
-        for shorten in (_shorten_context, _drop_first_pages, _shorten_queries, _shorten_both):
-            shorten(trial, trial.best, step, index, trial.best.steps[step].rows[index])
+    rows = ((s, *each) for s, step in enumerate(trial.best.steps) for each in enumerate(step.rows))
+    long_rows = [
+        (row.kv_len, step, index) for step, index, row in rows if row.kv_len + row.q_len > 2
+    ]
+    for _, step, index in some(sorted(long_rows, reverse=True)):
+        _shorten_row(trial, step, index)
 
 
-def _shorten_context(trial: Trial, start: Scenario, step: int, index: int, row: Row) -> None:
-    def build(kv_len: int) -> Scenario:
-        return edits.with_row(start, step, index, kv_len=kv_len)
+def _shorten_row(trial: Trial, step: int, index: int) -> None:
+    def row() -> Row:
+        return trial.best.steps[step].rows[index]
 
-    lower(trial, row.kv_len, 1, build, start.pools[0].page_size)
+    def with_row(scenario: Scenario, **fields: Any) -> Scenario:
+        return edits.with_row(scenario, step, index, **fields)
 
-
-def _drop_first_pages(trial: Trial, start: Scenario, step: int, index: int, row: Row) -> None:
-    """For a failure that needs the page at the row's end."""
-    pool, pages = start.pools[0], row.pages[0]
-    span = pool.pages_per_block
-
-    def build(blocks: int) -> Scenario:
-        cut = (ceil_div(len(pages), span) - blocks) * span
-        kv_len = row.kv_len - cut * pool.page_size
-        return edits.with_row(start, step, index, kv_len=kv_len, pages=(pages[cut:],))
-
-    if len(start.pools) == 1 and not row.is_padding:
-        trial.first_of(build(blocks) for blocks in (1, 2, 3) if blocks * span < len(pages))
-
-
-def lower_spare_context(trial: Trial) -> None:
-    start = trial.best
-    lower(trial, start.spare_context, 0, lambda spare: replace(start, spare_context=spare))
+    pool = trial.best.pools[0]
+    trial.lower(lambda s, n: with_row(s, kv_len=n), row().kv_len, unit=pool.page_size)
+    if len(trial.best.pools) == 1 and not row().is_padding:
+        # For a failure that needs the page at the row's end, the first pages go.
+        (pages,), span = row().pages, pool.pages_per_block
+        cuts = ((ceil_div(len(pages), span) - blocks) * span for blocks in (1, 2, 3))
+        trial.first_of(
+            with_row(trial.best, kv_len=row().kv_len - cut * pool.page_size, pages=(pages[cut:],))
+            for cut in cuts
+            if cut > 0
+        )
+    trial.lower(lambda s, n: with_row(s, q_len=n), row().q_len)
+    context = row().kv_len - row().q_len
+    trial.lower(lambda s, n: with_row(s, q_len=n, kv_len=max(0, context + n)), row().q_len)
 
 
-def _shorten_queries(trial: Trial, start: Scenario, step: int, index: int, row: Row) -> None:
-    lower(trial, row.q_len, 1, lambda q_len: edits.with_row(start, step, index, q_len=q_len))
+def merge_rows(trial: Trial) -> None:
+    """For a failure that needs so many tokens or keys in a batch, whichever rows hold them."""
+
+    def queries_joined(rows: list[Row]) -> tuple[int, int]:
+        tokens = query_tokens(rows)
+        return tokens, tokens + max(row.kv_len - row.q_len for row in rows)
+
+    def contexts_joined(rows: list[Row]) -> tuple[int, int]:
+        return max(row.q_len for row in rows), sum(row.kv_len for row in rows)
+
+    def merged(lengths: Callable[[list[Row]], tuple[int, int]], step: Step) -> Step:
+        rows = live_rows(step)
+        q_len, kv_len = lengths(rows)
+        if len(rows) == 1 or q_len * kv_len > _LARGEST_MERGED_ROW:
+            return step
+        return replace(step, rows=(replace(rows[0], q_len=q_len, kv_len=kv_len),))
+
+    joins = (queries_joined, contexts_joined)
+    trial.first_of(edits.map_steps(trial.best, partial(merged, each)) for each in joins)
 
 
-def _shorten_both(trial: Trial, start: Scenario, step: int, index: int, row: Row) -> None:
-    def build(q_len: int) -> Scenario:
-        kv_len = max(0, row.kv_len - row.q_len + q_len)
-        return edits.with_row(start, step, index, q_len=q_len, kv_len=kv_len)
+def even_out_queries(trial: Trial) -> None:
+    """For a ragged batch whose tokens add up as a uniform one's do, which any one edit undoes."""
 
-    lower(trial, row.q_len, 1, build)
+    def mean(step: Step) -> int:
+        whole, rest = divmod(query_tokens(step.rows), len(step.rows))
+        is_ragged = any(row.q_len != whole for row in step.rows)
+        return whole if is_ragged and not rest and whole > 1 else 0
+
+    def evened(scenario: Scenario, count: int, q_len: int) -> Scenario:
+        q_lens = [q_len] * count
+        q_lens[count > 2 : 2 + (count > 2)] = q_len - 1, q_len + 1
+
+        def edit(step: Step) -> Step:
+            pairs = zip(step.rows, q_lens, strict=False)
+            rows = (replace(e, q_len=n, kv_len=e.kv_len and max(e.kv_len, n)) for e, n in pairs)
+            return replace(step, rows=tuple(rows)) if mean(step) else step
+
+        return edits.map_steps(scenario, edit)
+
+    def shape() -> tuple[int, int]:
+        return max((len(step.rows) if mean(step) else 0, mean(step)) for step in trial.best.steps)
+
+    count, q_len = shape()
+    trial.lower(lambda s, n: evened(s, n, q_len), count and count + 1, least=2)
+    count, q_len = shape()
+    trial.lower(lambda s, n: evened(s, count, n), q_len, least=2)
 
 
 def _total_length(scenario: Scenario) -> int:
@@ -151,30 +166,30 @@ def enlarge_pages(trial: Trial) -> None:
 
 
 def shrink_layers(trial: Trial) -> None:
-    supports = trial.supports
-    for index in range(len(trial.best.layers)):
+    for field, plain in _PLAIN_OPTIONS.items():
+        simplify_most(trial, edits.map_layers, partial(replace, **{field: plain}))
+    ids = [layer.id for layer in cached_layers(trial.best)]
+    for group in (ids, *([each] for each in some(ids))):
+        _shrink_together(trial, group)
 
-        def attempt(variants: Iterable[Layer], index: int = index) -> None:
-            start = trial.best
-            layers = (
-                (*start.layers[:index], each, *start.layers[index + 1 :]) for each in variants
-            )
-            trial.first_of(replace(start, layers=each) for each in layers)
 
-        if not trial.best.layers[index].kv_heads:
-            continue
-        for plain in _PLAIN_OPTIONS:
-            attempt([replace(trial.best.layers[index], **plain)])
-        for name in LENGTHS:
-            layer = trial.best.layers[index]
-            shorter = _smaller(_SMALL_SIZES, None, getattr(layer, name) or 0)
-            attempt(replace(layer, **{name: length}) for length in shorter)
-        layer = trial.best.layers[index]
-        attempt(edits.with_heads(layer, count, layer.group) for count in range(1, layer.kv_heads))
-        layer = trial.best.layers[index]
-        groups = _smaller(range(1, layer.group), supports.groups, layer.group)
-        attempt(edits.with_heads(layer, layer.kv_heads, group) for group in groups)
-        layer, usual = trial.best.layers[index], usual_head_sizes(supports).head_dim
-        if layer.head_dim != usual:
-            sizes = _smaller(_HEAD_DIMS, supports.head_dims, layer.head_dim)
-            attempt(edits.with_head_dim(layer, size) for size in (usual, *sizes))
+def _shrink_together(trial: Trial, ids: list[int]) -> None:
+    def most(field: str) -> int:
+        return max(getattr(each, field) or 0 for each in trial.best.layers if each.id in ids)
+
+    def edited(edit: Callable[[Layer, int], Layer], scenario: Scenario, size: int) -> Scenario:
+        return edits.map_layers(scenario, lambda e: edit(e, size) if e.id in ids else e)
+
+    def shortened(field: str, layer: Layer, size: int) -> Layer:
+        return replace(layer, **{field: min(size, getattr(layer, field) or 0) or None})
+
+    for field in LENGTHS:
+        sizes = _smaller(_SMALL_SIZES, None, most(field))
+        trial.first_of(edited(partial(shortened, field), trial.best, size) for size in sizes)
+    fewer = partial(edited, lambda e, n: edits.with_heads(e, min(n, e.kv_heads), e.group))
+    trial.lower(fewer, most("kv_heads"))
+    fewer = partial(edited, lambda e, n: edits.with_heads(e, e.kv_heads, min(n, e.group)))
+    trial.lower(fewer, most("group"))
+    if most("head_dim") != (usual := usual_head_sizes(trial.supports).head_dim):
+        sizes = _smaller(_HEAD_DIMS, trial.supports.head_dims, most("head_dim"))
+        trial.first_of(edited(edits.with_head_dim, trial.best, size) for size in (usual, *sizes))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pagefuzz._shrink import large_batches, masks, numbers, structure
+from pagefuzz._shrink import large, masks, numbers, structure
 from pagefuzz._shrink.needs import Need, possible_needs, shape_needs
-from pagefuzz._shrink.trial import OutOfTime, Trial
+from pagefuzz._shrink.trial import OutOfTime, Trial, is_large
 from pagefuzz._store.conditions import all_hold
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._facts import all_call_facts
@@ -23,7 +23,7 @@ def shrink(trial: Trial) -> Shrunk:
     """Leaves the result in `trial.best`. It needs a feature if it was seen to pass without."""
     try:
         structure.isolate_failure(trial)
-        large_batches.thin_out(trial)
+        large.thin_out(trial)
         for trial.varies_data in (False, True):
             before: Scenario | None = None
             while trial.best is not before:
@@ -33,17 +33,17 @@ def shrink(trial: Trial) -> Shrunk:
     except OutOfTime:
         complete = False
     known = (*possible_needs(trial.supports), *shape_needs(trial.supports))
-    return Shrunk(complete, tuple(each.name for each in known if _is_needed(trial, each)))
+    needed = (each for each in known if each.name in trial.needs)
+    return Shrunk(complete, tuple(each.name for each in needed if _is_in(trial.best, each)))
 
 
 def remove_features(trial: Trial) -> None:
     _remove(trial, *possible_needs(trial.supports))
 
 
-def _is_needed(trial: Trial, feature: Need) -> bool:
-    calls = (facts for _, _, facts in all_call_facts(trial.best))
-    present = not feature.condition or any(all_hold([feature.condition], each) for each in calls)
-    return present and trial.is_known_to_pass(feature.remove(trial.best))
+def _is_in(scenario: Scenario, need: Need) -> bool:
+    calls = (facts for _, _, facts in all_call_facts(scenario))
+    return not need.condition or any(all_hold([need.condition], each) for each in calls)
 
 
 def _one_round(trial: Trial) -> None:
@@ -51,15 +51,16 @@ def _one_round(trial: Trial) -> None:
     remove_features(trial)
     structure.make_padding_live(trial)
     structure.compact_pools(trial)
+    numbers.even_out_queries(trial)
     numbers.shorten_all_rows(trial)
-    large_batches.shorten_bystanders(trial)
+    large.shorten_bystanders(trial)
     numbers.choose_page_size(trial)
     structure.tighten_buckets(trial)
     numbers.shorten_each_row(trial)
     masks.simplify_masks(trial)
-    large_batches.merge_rows(trial)
+    numbers.merge_rows(trial)
     structure.drop_widening_rows(trial)
-    numbers.lower_spare_context(trial)
+    trial.lower(lambda s, spare: replace(s, spare_context=spare), trial.best.spare_context, 0)
     _remove(trial, *shape_needs(trial.supports))
     numbers.shrink_layers(trial)
     structure.renumber_requests(trial)
@@ -75,9 +76,9 @@ def _remove(trial: Trial, *candidates: Need) -> None:
         return reduce(lambda s, each: repair(each.remove(s), trial.supports), removed, trial.best)
 
     if len(present) > 2:
-        trial.first_of(map(with_only, (None, *present)))
-    for feature in candidates:
-        trial.attempt(feature.remove(trial.best))
+        trial.first_of(map(with_only, (None,) if is_large(trial.best) else (None, *present)))
+    for need in candidates:
+        trial.attempt(need.remove(trial.best), without=need.name)
 
 
 def _plain_data(trial: Trial) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from msgspec.structs import replace as with_fields
 
 from pagefuzz._diagnosis.consensus import consensus
+from pagefuzz._shrink.chunks import drop_chunks
 from pagefuzz._shrink.history import TWINS, Twin, likely_histories
 from pagefuzz._shrink.shrink import Shrunk, shrink
-from pagefuzz._shrink.structure import drop_chunks
 from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable, outgrows
 from pagefuzz._store.fixture import FORMAT, Fixture, Recurrence
 from pagefuzz._triage.duplicates import is_variant
