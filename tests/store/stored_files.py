@@ -1,4 +1,4 @@
-"""Format 1 as users have it on disk. Never edit these to make a test pass."""
+"""The formats as users have it on disk. Never edit these to make a test pass."""
 
 FIXTURE = """{
   "format": 1, "backend": "kernel.py:attention", "version": "2.8.3", "device": "cpu",
@@ -65,6 +65,38 @@ OPERANDS = """{
     "pools": [{"page_size": 4, "pages": 2}],
     "steps": [{"rows": [{"request": 0, "q_len": 1, "kv_len": 3, "pages": [[1]]}]}]
   }]
+}
+"""
+
+COMPACT = """{
+  "format": 2,
+  "scenario": {
+    "dtype": "float16",
+    "layers": [
+      {"id": 1, "q_heads": 2, "kv_heads": 1, "head_dim": 16, "scale": 0.25,
+       "repeat": 2, "add_id": 2}
+    ],
+    "pools": [{"page_size": 4, "pages": 12}],
+    "steps": [
+      {
+        "rows": [{
+          "request": 0, "q_len": 1, "kv_len": 8, "pages": [["1..3"]],
+          "repeat": 2, "add_request": 1, "add_pages": [3]
+        }],
+        "repeat": 2, "add_kv_len": 1
+      },
+      {
+        "rows": [
+          {"request": 1, "q_len": 1, "kv_len": 20, "pages": [["...", "9..8"]]},
+          {"request": null, "q_len": 1, "kv_len": 8, "pages": [["0*2"]]}
+        ]
+      },
+      {
+        "rows": [{"request": 7, "q_len": 1, "kv_len": 1, "pages": [[1]]}],
+        "repeat": 2, "add_request": 2
+      }
+    ]
+  }
 }
 """
 

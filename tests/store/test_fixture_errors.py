@@ -22,7 +22,7 @@ EDITS = [
     ('"scenario"', '"senario"', "senario: there is no such key; did you mean scenario?"),
     ('"slot": 1', '"zzz": 1', "failure.diagnosis.zzz: there is no such key; the keys are kind, "),
     ('"scale": 0.5, ', "", "scenario.layers[0].scale: this key is missing"),
-    ('"format": 1', '"format": 2, "new": 1', "format 2 is newer than this pagefuzz reads (1)"),
+    ('"format": 1', '"format": 3, "new": 1', "format 3 is newer than this pagefuzz reads (2)"),
     ('"HND"', '"hnd"', "scenario.pools[0].layout: 'hnd' is not one of HND, NHD"),
     ('"kv_len": 11', '"kv_len": 11.5', "scenario.steps[0].rows[0].kv_len: expected `int`, got"),
     ('"kv_len": 11', '"kv_len": 2000000', "scenario.steps[0].rows[0].kv_len: 2000000 is outside"),

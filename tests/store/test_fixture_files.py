@@ -32,7 +32,8 @@ def test_format_1_keeps_its_values_and_its_defaults(tmp_path):
     assert saved == stored
 
     (plain,) = fixture.preceded_by
-    assert msgspec.structs.astuple(plain.layers[0])[5:11] == (0, None, None, True, None, None)
+    defaults = msgspec.structs.astuple(plain.layers[0])[5:12]
+    assert defaults == (0, None, None, None, True, None, None)
     assert msgspec.structs.astuple(plain.pools[0])[2:6] == (0, "NHD", "separate", 1)
     assert msgspec.structs.astuple(plain.data)[:7] == (1, 0, "aimed", "dense", 1, 0, 1)
     assert msgspec.structs.astuple(plain)[5:14] == ({}, 0, "free", *[False] * 6)

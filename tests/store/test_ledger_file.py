@@ -32,11 +32,11 @@ def backend(version="2.8.3", architecture="sm90", name="kernel.py:attention"):
 
 
 def test_format_1_opens_however_it_was_saved(opened, fixture):
-    window, stall = opened().defects
+    window, stall, *shipped = opened().defects
     assert (window.intermittent, window.never_run, stall.never_run) == (True, False, True)
     assert window.steps_hit(fixture.scenario) == {0}
     assert window.steps_hit(fixture.preceded_by[0]) == stall.steps_hit(fixture.scenario) == set()
-    assert opened(LEDGER.replace("\n", "\r\n"), "utf-8-sig").defects == (window, stall)
+    assert opened(LEDGER.replace("\n", "\r\n"), "utf-8-sig").defects == (window, stall, *shipped)
 
 
 def test_format_1_facts_keep_their_names_and_meanings(fixture):
@@ -113,6 +113,7 @@ def test_a_mistake_is_named(opened, tmp_path, old, new, message):
 
 def test_a_fixture_belongs_to_the_nearest_ledger_above_it(opened, tmp_path):
     deep = tmp_path / "a" / "b" / "case.json"
-    assert (load_ledger(tmp_path).defects, ledger_folder_of(deep)) == ((), deep.parent)
+    assert load_ledger(tmp_path) == load_ledger()
+    assert ledger_folder_of(deep) == deep.parent
     opened()
     assert ledger_folder_of(deep) == tmp_path

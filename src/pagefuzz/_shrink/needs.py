@@ -98,7 +98,7 @@ def _data(name: str, field: str, default: int) -> Need:
     return Need(name, lambda s: replace(s, data=replace(s.data, **plain)), f"{field} != {default}")
 
 
-def _pools(name: str, field: str, differs: str, default: object) -> Need:
+def _pools(name: str, field: str, differs: str, default: Any) -> Need:
     return Need(name, partial(edits.set_pools, **{field: default}), f"{field} {differs} {default}")
 
 

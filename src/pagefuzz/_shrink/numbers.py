@@ -29,7 +29,7 @@ def capped(row: Row, **caps: int) -> Row:
 
 def shorten_all_rows(trial: Trial) -> None:
     def with_cap(field: str, scenario: Scenario, cap: int) -> Scenario:
-        return edits.map_rows(scenario, partial(capped, **{field: cap}))
+        return edits.map_rows(scenario, lambda row: capped(row, **{field: cap}))
 
     page_size = trial.best.pools[0].page_size
     for field in ("kv_len", "q_len"):

@@ -5,13 +5,12 @@ import operator
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, get_args
 
 from pagefuzz._spelling import did_you_mean
 from pagefuzz.scenario import Supports
-from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, Facts, call_facts
+from pagefuzz.scenario._facts import KNOB_PREFIX, Facts, call_facts
 from pagefuzz.scenario._simple import one_step
 from pagefuzz.scenario._types import CacheDType, DType, Filler, Flaw, Layout, OptInCheck, Storage
 
@@ -36,25 +35,13 @@ _WORDS = {
 }
 
 
-@dataclass(frozen=True)
-class Comparison:
-    fact: str
-    compare: Callable[[Any, Any], bool]
-    value: Fact | None = None
-    other_fact: str | None = None
-
-    def holds(self, facts: Facts) -> bool:
-        right = facts[self.other_fact] if self.other_fact else self.value
-        return self.fact in facts and self.compare(facts[self.fact], right)
-
-
 @cache
 def example_facts() -> Facts:
     return call_facts(one_step(Supports()), 0, 0)
 
 
 @cache
-def parse(text: str) -> Comparison:
+def parse(text: str) -> Callable[[Facts], bool]:
     """Raises ValueError with the cause."""
     if not (match := _FORM.fullmatch(text)):
         raise ValueError(f"{text!r} is not of the form `fact > value`")
@@ -68,14 +55,15 @@ def parse(text: str) -> Comparison:
         choices = _WORDS[fact] if isinstance(example, str) else ("true", "false")
         if right not in choices or compare not in (operator.eq, operator.ne):
             raise ValueError(f"{text!r}: {fact} can only be = or != one of {', '.join(choices)}")
-        return Comparison(fact, compare, right if isinstance(example, str) else right == "true")
+        word = right if isinstance(example, str) else right == "true"
+        return lambda facts: fact in facts and compare(facts[fact], word)
     if right in known and not isinstance(known[right], str | bool):
-        return Comparison(fact, compare, other_fact=right)
+        return lambda facts: fact in facts and compare(facts[fact], facts[right])
     with suppress(ValueError):
         if math.isfinite(number := float(right)):
-            return Comparison(fact, compare, number)
+            return lambda facts: fact in facts and compare(facts[fact], number)
     raise ValueError(f"{text!r}: {right!r} is neither a number nor a numeric fact")
 
 
 def all_hold(conditions: Iterable[str], facts: Facts) -> bool:
-    return all(parse(text).holds(facts) for text in conditions)
+    return all(parse(text)(facts) for text in conditions)

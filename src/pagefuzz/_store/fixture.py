@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from pagefuzz._errors import UsageError
 from pagefuzz._logs import encodable
 from pagefuzz._spelling import closest
+from pagefuzz._store.compact import CompactScenario, compacted, expanded, recast
 from pagefuzz._store.decoding import convert
 from pagefuzz._store.files import blaming, read_table, require_format, write_atomically
 from pagefuzz._store.incident import Incident, parse_incident
@@ -26,6 +27,8 @@ from pagefuzz.scenario._types import Record
 from pagefuzz.scenario._validate import InvalidScenario, validate
 
 FORMAT: Literal[1] = 1
+# A scenario of no more bytes than this reads best in full.
+_SHORT_BYTES = 2000
 
 
 class Recurrence(Record, frozen=True, kw_only=True):
@@ -52,9 +55,17 @@ class Fixture(Record, frozen=True, kw_only=True):
         return (*self.preceded_by, self.scenario)
 
 
-def parse_fixture(path: Path, table: dict[str, Any]) -> Fixture:
+class _CompactFixture(Fixture, frozen=True, kw_only=True):
+    format: Literal[2]  # type: ignore[assignment]
+    preceded_by: tuple[CompactScenario, ...] = ()
+    scenario: CompactScenario
+
+
+def load_fixture(path: Path) -> Fixture:
     """From a saved fixture, or from an incident."""
-    require_format(path, table, FORMAT)
+    table = read_table(path)
+    is_incident = _is_incident(table)
+    require_format(path, table, newest=1 if is_incident else 2)
     if path.name == LEDGER_NAME:
         raise UsageError(f"{path}: it is the ledger, not a fixture or an incident")
     if "model_type" in table:
@@ -63,18 +74,26 @@ def parse_fixture(path: Path, table: dict[str, Any]) -> Fixture:
             "in a folder of fixtures, name it config.json or NAME.config.json"
         )
     with blaming(path):
-        if _is_incident(table):
+        if is_incident:
             incident = parse_incident(table)
             scenario = scenario_of(incident, path.parent)
             return Fixture(format=FORMAT, backend=incident.backend, scenario=scenario)
-        fixture = convert(table, Fixture)
-        named = {f"preceded_by[{i}]": earlier for i, earlier in enumerate(fixture.preceded_by)}
-        for field, scenario in (named | {"scenario": fixture.scenario}).items():
-            try:
-                validate(scenario)
-            except InvalidScenario as error:
-                raise InvalidScenario(f"{field}.{error}") from None
-    return _without_stale_place(fixture)
+        stored = convert(table, _CompactFixture if table.get("format") == 2 else Fixture)
+        earlier = (_opened(each, f"preceded_by[{i}]") for i, each in enumerate(stored.preceded_by))
+        scenarios = {
+            "preceded_by": tuple(earlier),
+            "scenario": _opened(stored.scenario, "scenario"),
+        }
+    return _without_stale_place(recast(stored, Fixture, format=FORMAT, **scenarios))
+
+
+def _opened(stored: Scenario, field: str) -> Scenario:
+    scenario = expanded(stored, field) if isinstance(stored, CompactScenario) else stored
+    try:
+        validate(scenario)
+    except InvalidScenario as error:
+        raise InvalidScenario(f"{field}.{error}") from None
+    return scenario
 
 
 def _is_incident(table: dict[str, Any]) -> bool:
@@ -100,10 +119,6 @@ def _without_stale_place(fixture: Fixture) -> Fixture:
         return fixture
     unplaced = dict.fromkeys(("step", "layer", "row", "head", "diagnosis", "errors"))
     return replace(fixture, failure=replace(failure, **unplaced))
-
-
-def load_fixture(path: Path) -> Fixture:
-    return parse_fixture(path, read_table(path))
 
 
 def model_notes(path: Path) -> tuple[str, ...]:
@@ -162,8 +177,18 @@ def file_name(fixture: Fixture) -> str:
 
 def save_fixture(fixture: Fixture, folder: Path) -> Path:
     path = folder / file_name(fixture)
-    write_atomically(path, _laid_out(msgspec.to_builtins(_canonical(fixture))) + "\n")
+    write_atomically(path, _laid_out(msgspec.to_builtins(_shortest(_canonical(fixture)))) + "\n")
     return path
+
+
+def _shortest(fixture: Fixture) -> Fixture:
+    """Format 2 only if it halves a long scenario, since older releases cannot open it."""
+    if (size := len(msgspec.json.encode(fixture.scenarios))) <= _SHORT_BYTES:
+        return fixture
+    *earlier, last = scenarios = [compacted(each) for each in fixture.scenarios]
+    if 2 * len(msgspec.json.encode(scenarios)) > size:
+        return fixture
+    return recast(fixture, _CompactFixture, format=2, preceded_by=tuple(earlier), scenario=last)
 
 
 def _canonical(fixture: Fixture) -> Fixture:

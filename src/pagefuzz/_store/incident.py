@@ -1,13 +1,14 @@
 """An incident: a batch as a person writes it down. Keys and defaults never change meaning."""
 
-from typing import TYPE_CHECKING, Any, Literal, get_type_hints
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_type_hints
 
 import msgspec
 
 from pagefuzz._settings import DTYPE_NAMES
 from pagefuzz._store.decoding import convert, require
 from pagefuzz.scenario._features import FEATURES, MAX_CONTEXT, OPTIONS
-from pagefuzz.scenario._types import DType, Filler, Layer, Layout, PaddingKind, Record
+from pagefuzz.scenario._types import DType, Filler, Layer, Layout, PaddingKind, Record, Row
 from pagefuzz.scenario._validate import MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS, in_range
 
 PADDING_REQUEST = -1
@@ -46,15 +47,13 @@ _CACHE_DTYPE_NAMES = {
     "auto": None,
 }
 
-Masks = tuple[tuple[str, ...], ...]
-
 
 class Batch(Record, frozen=True, kw_only=True):
     kv_lens: tuple[int, ...] | None = None
     q_lens: tuple[int, ...] | int | None = None
     page_table: tuple[tuple[int, ...], ...] | None = None
     requests: tuple[int, ...] | None = None
-    masks: Masks | None = None
+    masks: tuple[tuple[str, ...], ...] | None = None
     graph_rows: int | None = None
     graph_tokens: int | None = None
 
@@ -101,15 +100,13 @@ class Incident(_FeatureKeys, frozen=True, kw_only=True):
     steps: tuple[Batch, ...] | None = None
 
 
-class Lengths(Record, frozen=True, kw_only=True):
-    """One batch, checked and with its defaults filled in. `prefix` leads its fields' names."""
+class CheckedBatch(NamedTuple):
+    """With its defaults filled in. `prefix` leads its fields' names."""
 
     prefix: str
-    kv_lens: tuple[int, ...]
-    q_lens: tuple[int, ...]
-    requests: tuple[int | None, ...]
-    page_table: tuple[tuple[int, ...], ...] | None
-    masks: Masks
+    # A row's one list of pages is its whole row of the page table, or empty if none is given.
+    rows: tuple[Row, ...]
+    has_table: bool
     graph_rows: int
     graph_tokens: int | None
 
@@ -122,67 +119,54 @@ def parse_incident(table: dict[str, Any]) -> Incident:
     return convert(table, Incident, _SYNONYMS)
 
 
-def batches_of(incident: Incident) -> list[Lengths]:
+def batches_of(incident: Incident) -> list[CheckedBatch]:
     if incident.steps is None:
-        return [_lengths(incident, incident, "")]
+        return [_checked(incident, incident, "")]
     for key in ("kv_lens", "page_table", "requests", "masks"):
         require(getattr(incident, key) is None, key, "with steps, it belongs in each step")
     in_range("steps", len(incident.steps), 1, MAX_STEPS, "steps")
-    batches = [_lengths(step, incident, f"steps[{i}].") for i, step in enumerate(incident.steps)]
+    batches = [_checked(step, incident, f"steps[{i}].") for i, step in enumerate(incident.steps)]
     for batch in batches:
-        alike = (batch.page_table is None) == (batches[0].page_table is None)
+        alike = batch.has_table == batches[0].has_table
         require(alike, f"{batch.prefix}page_table", "give one in every step, or in none")
     return batches
 
 
-def _lengths(batch: Batch, incident: Incident, prefix: str) -> Lengths:
+def _checked(batch: Batch, incident: Incident, prefix: str) -> CheckedBatch:
     def inherited(key: str, default: Any) -> Any:
         given = (getattr(each, key) for each in (batch, incident))
         return next((value for value in given if value is not None), default)
 
     require(batch.kv_lens is not None, f"{prefix}kv_lens", "this key is missing")
     kv_lens, q_lens = batch.kv_lens or (), inherited("q_lens", 1)
-    rows = len(kv_lens)
-    in_range(f"{prefix}kv_lens", rows, 1, MAX_ROWS, "rows")
-    q_lens = (q_lens,) * rows if isinstance(q_lens, int) else q_lens
-    requests = tuple(range(rows)) if batch.requests is None else batch.requests
-    masks = ((),) * rows if batch.masks is None else batch.masks
-    columns = {
-        "q_lens": q_lens,
-        "requests": requests,
-        "page_table": batch.page_table,
-        "masks": masks,
+    count = len(kv_lens)
+    in_range(f"{prefix}kv_lens", count, 1, MAX_ROWS, "rows")
+    columns: dict[str, Sequence[Any]] = {
+        "q_lens": (q_lens,) * count if isinstance(q_lens, int) else q_lens,
+        "requests": range(count) if batch.requests is None else batch.requests,
+        "page_table": ((),) * count if batch.page_table is None else batch.page_table,
+        "masks": ((),) * count if batch.masks is None else batch.masks,
     }
     for key, column in columns.items():
-        if column is not None:
-            cause = f"it has {len(column)} rows, but kv_lens has {rows}"
-            require(len(column) == rows, prefix + key, cause)
-    for row in range(rows):
-        in_range(f"{prefix}kv_lens[{row}]", kv_lens[row], 0, MAX_CONTEXT)
-        in_range(f"{prefix}q_lens[{row}]", q_lens[row], 0, MAX_STEP_TOKENS)
-    live = [
-        request if request != PADDING_REQUEST and q_len and kv_len else None
-        for request, q_len, kv_len in zip(requests, q_lens, kv_lens, strict=True)
-    ]
-    require(set(live) != {None}, f"{prefix}kv_lens", "every row is padding")
-    for row, request in enumerate(live):
-        is_allowed = request is not None or not masks[row]
-        require(is_allowed, f"{prefix}masks[{row}]", "a padding row has no mask; give it []")
+        cause = f"it has {len(column)} rows, but kv_lens has {count}"
+        require(len(column) == count, prefix + key, cause)
+    rows: list[Row] = []
+    for kv_len, q_len, request, pages, mask in zip(kv_lens, *columns.values(), strict=True):
+        in_range(f"{prefix}kv_lens[{len(rows)}]", kv_len, 0, MAX_CONTEXT)
+        in_range(f"{prefix}q_lens[{len(rows)}]", q_len, 0, MAX_STEP_TOKENS)
+        live = request if request != PADDING_REQUEST and q_len and kv_len else None
+        cause = "a padding row has no mask; give it []"
+        require(live is not None or not mask, f"{prefix}masks[{len(rows)}]", cause)
+        rows.append(
+            Row(request=live, q_len=q_len, kv_len=kv_len, pages=(pages,), mask=mask or None)
+        )
+    require(not all(row.is_padding for row in rows), f"{prefix}kv_lens", "every row is padding")
 
     graph_rows, graph_tokens = inherited("graph_rows", None), inherited("graph_tokens", None)
     if graph_rows is None:
-        graph_rows = 0 if graph_tokens is None else rows
+        graph_rows = 0 if graph_tokens is None else count
     if graph_rows:
-        cause = f"{graph_rows} is fewer than the {rows} rows of kv_lens"
-        require(graph_rows >= rows, f"{prefix}graph_rows", cause)
-        in_range(f"{prefix}graph_rows", graph_rows, rows, MAX_ROWS)
-    return Lengths(
-        prefix=prefix,
-        kv_lens=kv_lens,
-        q_lens=q_lens,
-        requests=tuple(live),
-        page_table=batch.page_table,
-        masks=masks,
-        graph_rows=graph_rows,
-        graph_tokens=graph_tokens,
-    )
+        cause = f"{graph_rows} is fewer than the {count} rows of kv_lens"
+        require(graph_rows >= count, f"{prefix}graph_rows", cause)
+        in_range(f"{prefix}graph_rows", graph_rows, count, MAX_ROWS)
+    return CheckedBatch(prefix, tuple(rows), batch.page_table is not None, graph_rows, graph_tokens)

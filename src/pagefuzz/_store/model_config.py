@@ -5,20 +5,16 @@ import os
 import sys
 from dataclasses import dataclass
 from functools import cache
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from pagefuzz._errors import ToolError, UsageError
+from pagefuzz._errors import UsageError
 from pagefuzz._store.decoding import BadField
 from pagefuzz._store.files import blaming, read_table
-from pagefuzz._worker.context import die_with_parent, start
+from pagefuzz._worker.process import call
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._types import DType
-
-# Most of a read is the import of transformers, which takes some seconds.
-_TIMEOUT_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -42,40 +38,29 @@ def read_model(path: Path, for_incident: bool = False) -> ModelLayout:
     """`path` is a config.json or the folder that holds one."""
     with blaming(path):
         path = path / "config.json" if path.is_dir() else path
-    table = read_table(path)
-    with blaming(path):
-        return _read_in_child(json.dumps(table, default=str), for_incident)
+    config = json.dumps(read_table(path), default=str)
+    try:
+        return _read_in_child(config, for_incident)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
 
 
 @cache
 def _read_in_child(config: str, for_incident: bool) -> ModelLayout:
     """transformers imports torch, which this process does not load."""
-    process, connection = start(_serve, config, for_incident)
-    try:
-        if not connection.poll(_TIMEOUT_SECONDS):
-            raise ToolError(f"transformers did not build the model in {_TIMEOUT_SECONDS} s")
-        answer: ModelLayout | Exception = connection.recv()
-    except EOFError:
-        raise ToolError("the process that builds the model with transformers died") from None
-    finally:
-        process.kill()
-        process.join()
-        connection.close()
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
+    layout: ModelLayout = call("build the model", f"{__name__}:_read", config, for_incident)
+    return layout
 
 
-def _serve(connection: Connection, config: str, for_incident: bool) -> None:
-    die_with_parent()
+def _read(config: str, for_incident: bool) -> ModelLayout:
     os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0", CUDA_VISIBLE_DEVICES="")
     # Where these are installed, recurrent layers call their GPU kernels even on a CPU.
     sys.modules.update(dict.fromkeys(("causal_conv1d", "fla", "mamba_ssm")))  # type: ignore[arg-type]
     try:
         from pagefuzz._store.model_layers import layout_of
 
-        connection.send(layout_of(json.loads(config), for_incident))
+        return layout_of(json.loads(config), for_incident)
     except BadField as error:
-        connection.send(error)
+        raise UsageError(str(error)) from None
     except ImportError as error:
-        connection.send(UsageError(f"models are read by transformers, which fails: {error}"))
+        raise UsageError(f"models are read by transformers, which fails: {error}") from None
