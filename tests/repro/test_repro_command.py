@@ -24,7 +24,7 @@ def fixture_file(tmp_path, monkeypatch):
 
 def offer(monkeypatch, *texts):
     scripts = [Script(text=text, data="", copied_files=[], python_path=[]) for text in texts]
-    monkeypatch.setattr(repro, "_candidates", lambda order: scripts)
+    monkeypatch.setattr(repro, "call", lambda *arguments: scripts)
 
 
 def test_it_writes_a_proven_script(tmp_path, capsys):

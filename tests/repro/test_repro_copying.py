@@ -164,31 +164,20 @@ def test_text_from_a_fixture_stays_text(script_of):
     assert "\x1b" not in script.text
 
 
-BRANCHING = """
-    from msgspec.structs import replace
-    def windowed(): return "window"
-    class Mine:
-        def __init__(self, model, cache, limits): ...
-        def plan(self, batch): ...
-        def attend(self, layer, q, out):
-            {first}
-            if layer.window:
-                raise LookupError(windowed())
-            raise LookupError("none")
-"""
-
-
-def test_an_adapter_loses_the_branches_that_the_case_cannot_take(script_of):
-    script = script_of("Mine", mine=BRANCHING.format(first="pass"))
-    assert raised_by(script) == "LookupError: none"
-    assert "window" not in script.text.partition("# The code under test")[2]
-
-
-@pytest.mark.parametrize(
-    "first",
-    ["layer = type('Theirs', (), {'window': 2})", "if q is not None: return self.again(layer)"],
-)
-def test_a_layer_that_the_adapter_made_keeps_its_branches(first, script_of):
-    again = "        def again(self, x): self.attend(replace(x, window=2), None, None)\n"
-    text = BRANCHING.format(first=first) + again * ("again" in first)
-    assert raised_by(script_of("Mine", mine=text)) == "LookupError: window"
+@pytest.mark.parametrize("imported", ["from msgspec.structs import replace", "import msgspec"])
+def test_an_adapter_may_copy_a_layer_and_name_our_types(imported, script_of):
+    replace = "replace" if "replace" in imported else "msgspec.structs.replace"
+    script = script_of(
+        "Mine",
+        mine=f"""
+            {imported}
+            from pagefuzz import Batch, Layer
+            class Mine:
+                def __init__(self, model, cache, limits): self.cache = cache
+                def plan(self, batch: Batch | None): ...
+                def attend(self, layer: Layer, q, out):
+                    k, v = self.cache[layer.id].read()
+                    raise LookupError({replace}(layer, window=2).window, layer.window, k.dim())
+        """,
+    )
+    assert raised_by(script) == "LookupError: (2, None, 4)"

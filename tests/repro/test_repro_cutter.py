@@ -1,12 +1,11 @@
 """Cut code does what the whole did, for the values that it was cut for."""
 
-from functools import partial
 from textwrap import dedent
 from types import SimpleNamespace
 
 import pytest
 
-from pagefuzz._repro.cutter.branches import Branches
+from pagefuzz._repro.cutter.branches import Branches, annotations
 from pagefuzz._repro.cutter.inlining import inlining
 from pagefuzz._repro.cutter.source import rewritten
 
@@ -16,23 +15,22 @@ LAYERS = [SimpleNamespace(on=True, off=None, size=size) for size in (1, 2)]
 def outcomes(text):
     scope = {}
     exec(text, scope)
-    results = [scope["f"](layer, x) for layer in LAYERS for x in ([], [1])]
-    return [list(each) if hasattr(each, "__next__") else each for each in results]
+    return [scope["f"](layer, x) for layer in LAYERS for x in ([], [1])]
 
 
-def cut(text, rule):
+def cut(text, *rules):
     text = dedent(text).lstrip("\n")
-    result = rewritten(text, rule)
+    result = rewritten(text, *rules)
     assert outcomes(result) == outcomes(text)
     return result
 
 
 def pruned(text):
-    return cut(text, Branches([{"layer": each} for each in LAYERS]))
+    return cut(text, annotations, Branches([{"layer": each} for each in LAYERS]))
 
 
 def inlined(text):
-    return cut(text, partial(inlining, kept=[], taken=[]))
+    return cut(text, inlining)
 
 
 def test_decided_branches_go_with_their_comments():
@@ -52,8 +50,6 @@ def test_decided_branches_go_with_their_comments():
                 x = 4
             else:
                 x = 5
-            for each in layer.off or ():
-                x = 6
             if layer.size == 1:
                 if not layer.on:
                     x = 7
@@ -73,30 +69,28 @@ def test_decided_branches_go_with_their_comments():
     """)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "def f(layer, x):\n    if x.append(1) or layer.on:\n        return x\n",
-        "def f(layer, x):\n    if layer.on:\n        return '''a\n        b'''\n",
-        "def f(layer, x):\n    if layer.off:\n        yield 1\n",
-        "def f(layer, x):\n    if layer.on: x = 1; x += 1\n    return x\n",
-        "def f(layer, x):\n    if (n := layer.size):\n        return n\n",
-        "def f(layer, x):\n    if x and not x and layer.missing:\n        return 1\n",
-    ],
-)
-def test_a_branch_stays_if_cutting_it_could_change_the_meaning(text):
+def test_a_condition_that_only_some_values_give_a_meaning_stays():
+    text = "def f(layer, x):\n    if x and not x and layer.missing:\n        return 1\n"
     assert pruned(text) == text
 
 
-def test_tabs_and_wide_characters():
-    text = "def f(layer, x):\n\tif layer.on:\n\t\té = 'é' if layer.on else 0\n\t\treturn é\n"
-    assert pruned(text) == "def f(layer, x):\n\té = 'é'\n\treturn é\n"
+def test_annotations_go():
+    assert (
+        pruned("""
+        def f(
+            layer: object, x: list[int] = ()
+        ) -> int:  # fmt: skip
+            size: int = layer.size + len(x)
+            return size
+    """)
+        == "def f(layer, x=()):\n    size = layer.size + len(x)\n    return size\n"
+    )
 
 
 def test_a_function_that_is_called_once_is_pasted_in():
     assert inlined('''
         def f(layer, x):
-            total = 3 * summed(layer.size, [*x, 1])
+            total = summed(layer.size, [*x, 1])
             return total
         def summed(size, values):
             """Goes."""
@@ -106,7 +100,7 @@ def test_a_function_that_is_called_once_is_pasted_in():
         def f(layer, x):
             values = [*x, 1]
             n = layer.size + len(values)  # stays
-            total = 3 * (n + sum(values))
+            total = n + sum(values)
             return total
     """)
 

@@ -53,7 +53,7 @@ def test_a_correct_backend_passes_drawn_cases():
 def test_the_driver_works_before_it_is_cut(check, spec, case, monkeypatch):
     monkeypatch.setattr(torch, "set_deterministic_debug_mode", lambda mode: None)
     # Only a faithful attempt gives a class every field, and its guard zones rule out one call.
-    (built,) = writer_for(spec, case, Failure(check=check, message="wrong")).cases(ATTEMPTS[2])
+    _, (built,) = writer_for(spec, case, Failure(check=check, message="wrong")).parts(ATTEMPTS[2])
     built.is_one_call = case is ONE_CALL and check not in ("inputs", "guards")
     driver.run(built, load(spec).source)
     monkeypatch.setenv("DEFECT", check)
@@ -69,7 +69,7 @@ def test_the_answer_and_the_bound_are_the_oracles(check, dtype, option):
     errors = {"logit_error": 0.001, "tanh_error": 0.002}
     case = scenario(eager(row(0, 4, 9, [1, 2, 3])), layers=[layer(**{option.field: value})])
     writer = writer_for("tiled", replace(case, dtype=dtype), Failure(check=check, message=""))
-    (built,) = writer.cases(ATTEMPTS[0])
+    _, (built,) = writer.parts(ATTEMPTS[0])
     vars(built).update(errors)
     generator = torch.Generator().manual_seed(0)
     q, k, v = (
@@ -82,7 +82,7 @@ def test_the_answer_and_the_bound_are_the_oracles(check, dtype, option):
     caches = k[None, :, None], v[None, :, None]
     exact = evaluate(checked_call(q, *caches, *ints, 0.25, **{option.field: value}), **errors)
     theirs = (exact.out, exact.out_bound) if check == "output" else (exact.lse, exact.lse_bound)
-    for actual, expected in zip(ours, theirs, strict=True):
+    for actual, expected in zip(ours[check == "lse" :: 2], theirs, strict=True):
         torch.testing.assert_close(actual.flatten(), expected[:, 1].flatten(), rtol=1e-9, atol=0)
 
 

@@ -80,5 +80,5 @@ def test_masks_are_the_harnesses(options):
     rows = case_with([layer()], False, (TREE, HOLES)).steps[0].rows
     step = replay(*rows, row(2, 3, 4, [1]), row(None, 1, 0, []), tokens=11)
     case = scenario(step, layers=[layer(**options)], spare_context=2)
-    (ours,) = writer_for(CLASS, case, Failure(check="output", message="")).cases(ATTEMPTS[0])
+    _, (ours,) = writer_for(CLASS, case, Failure(check="output", message="")).parts(ATTEMPTS[0])
     assert ours.steps[-1].masks[0] == step_mask(step, layer(**options), 9).tolist()

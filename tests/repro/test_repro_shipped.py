@@ -1,7 +1,7 @@
 """Scripts for the shipped adapters, with stand-ins for libraries that need a GPU."""
 
-import ast
 import builtins
+import symtable
 
 import pytest
 from absent_libraries import ADAPTER_MODULES, stand_ins  # noqa: F401
@@ -9,7 +9,6 @@ from building import layer
 from msgspec.structs import replace
 from scripting import GRAPHS, ONE_CALL, writer_for
 
-from pagefuzz._repro.cutter.scopes import bound_names, references
 from pagefuzz._repro.order import ATTEMPTS
 from pagefuzz._verdict import Failure
 from pagefuzz.backends._registry import registered
@@ -22,6 +21,16 @@ ENTRIES = {
 FP8_CALL = replace(ONE_CALL, layers=(layer(cache_dtype="float8_e4m3fn", alibi=(0.5, 0.25)),))
 
 
+def undefined_names(text):
+    top = symtable.symtable(text, "repro.py", "exec")
+    tables, used = [top], set()
+    for table in tables:
+        tables += table.get_children()
+        used |= {each.get_name() for each in table.get_symbols() if each.is_global()}
+    defined = {each.get_name() for each in top.get_symbols() if each.is_local()}
+    return used - defined - set(dir(builtins))
+
+
 @pytest.mark.usefixtures("stand_ins")
 @pytest.mark.parametrize("spec", ENTRIES)
 def test_a_script_defines_every_name_that_it_uses(spec):
@@ -30,8 +39,6 @@ def test_a_script_defines_every_name_that_it_uses(spec):
     for case in (FP8_CALL, GRAPHS):
         writer = writer_for(spec, case, Failure(check="output", message="wrong"), device="cuda")
         text = writer.script(ATTEMPTS[0]).text
-        tree = ast.parse(text)
-        used = {chain[0].id for chain in references(tree, ())}
-        assert used - bound_names(tree.body) - set(dir(builtins)) == set()
+        assert undefined_names(text) == set()
         assert "Supports(" not in text
         assert ("torch.cuda.CUDAGraph()" in text) == (case is GRAPHS)

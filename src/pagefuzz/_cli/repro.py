@@ -1,10 +1,8 @@
 """`pagefuzz repro`"""
 
 import os
-import pickle
 import re
 import shlex
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 from textwrap import indent
@@ -16,18 +14,17 @@ from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._report.text import plural, printable, title, with_advice
 from pagefuzz._repro.order import Order, Script
-from pagefuzz._repro.proof import run_python, run_script, shown_by
+from pagefuzz._repro.proof import run_script, shown_by
 from pagefuzz._store.files import blaming, require_writable_file, write_atomically
 from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
 from pagefuzz._triage.replay import replay
 from pagefuzz._verdict import OPT_IN_CHECKS, PROTOCOL
 from pagefuzz._worker.messages import Target, Unavailable
+from pagefuzz._worker.process import OWN_WORK_SECONDS, call
 from pagefuzz._worker.specs import checked_spec
 from pagefuzz._worker.worker import Worker
 
-# For imports and the reference, on top of the time that the backend is allowed.
-_OWN_WORK_SECONDS = 900
 # An intermittent failure is then missed with a chance of about e^-14.
 _RUNS_PER_EXPECTED_FAILURE = 14
 _MOST_RUNS = 2000
@@ -50,8 +47,8 @@ def run(arguments: Namespace) -> Exit:
     )
     failure = order.failure
     print(printable(title(spec, failure)), flush=True)
-    seconds = _OWN_WORK_SECONDS + order.timeout * (1 + len(fixture.preceded_by))
-    for script in _candidates(order):
+    seconds = OWN_WORK_SECONDS + order.timeout * (1 + len(fixture.preceded_by))
+    for script in call("write a script", "pagefuzz._repro.script:scripts", order):
         ending = run_script(script, seconds)
         if shown := shown_by(ending, failure):
             _save(output, script.text)
@@ -98,20 +95,6 @@ def _confirm(path: Path, fixture: Fixture, target: Target, timeout: float) -> Or
     runs = _RUNS_PER_EXPECTED_FAILURE * rate.runs // max(1, rate.failed) if rate else 1
     runs = max(1, min(runs, _MOST_RUNS))
     return Order(spec=target.spec, fixture=seen, device=info.device, timeout=timeout, runs=runs)
-
-
-def _candidates(order: Order) -> list[Script]:
-    with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder, "exchange.pickle")
-        # Not JSON, which cannot hold a path that is not UTF-8.
-        exchange.write_bytes(pickle.dumps(order))
-        ending = run_python(["-m", "pagefuzz._repro.script", str(exchange)], _OWN_WORK_SECONDS)
-        if ending.status != 0:
-            raise ToolError(f"pagefuzz failed to write a script:\n{indent(ending.tail(), '  ')}")
-        answer: list[Script] | str = pickle.loads(exchange.read_bytes())
-    if isinstance(answer, str):
-        raise UsageError(answer)
-    return answer
 
 
 def _save(output: Path, text: str) -> None:

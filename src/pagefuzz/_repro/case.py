@@ -127,9 +127,10 @@ class Step:
 
         # The fields of `Batch` that are neither tensors nor rows.
         before = [row.request for row in stage.steps[number - 1].batch.rows] if number else []
+        old, new = {None, *before}, {None, *self.requests}
         host: dict[str, Any] = vars(batch) | {
-            "arrived": tuple(x for x in self.requests if x not in [None, *before]),
-            "left": tuple(x for x in before if x not in [None, *self.requests]),
+            "arrived": tuple(x for x in self.requests if x not in old),
+            "left": tuple(x for x in before if x not in new),
         }
         names = [x.name for x in dataclasses.fields(batch) if "Tensor" not in str(x.type)]
         self.host = {name: host[name] for name in names if name in adapter.reads - {"rows"}}

@@ -7,12 +7,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pagefuzz._repro.order import Script
 from pagefuzz._verdict import Failure
+from pagefuzz._worker.process import describe_exit
 
 # A None in sys.modules makes every import of that name fail.
 _LAUNCHER = """
@@ -31,22 +31,19 @@ class Ending:
     status: int | None
     output: str
 
-    def describe(self) -> str:
-        if self.status is None:
-            return "the process did not end"
-        if self.status < 0:
-            return f"the process died of {signal.Signals(-self.status).name}"
-        return f"the process exited with status {self.status}"
-
     def tail(self) -> str:
-        return "\n".join([*self.output.splitlines()[-_QUOTED_LINES:], f"({self.describe()})"])
+        return "\n".join(
+            [*self.output.splitlines()[-_QUOTED_LINES:], f"({describe_exit(self.status)})"]
+        )
 
 
-def run_python(arguments: Sequence[str], seconds: float, python_path: Sequence[str] = ()) -> Ending:
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *python_path]))
-    with tempfile.TemporaryFile() as log:
+def run_script(script: Script, seconds: float) -> Ending:
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), *script.python_path]))
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+        file = Path(folder, "repro.py")
+        file.write_text(script.text, encoding="utf-8")
         process = subprocess.Popen(
-            [sys.executable, "-P", *arguments],
+            [sys.executable, "-P", "-c", _LAUNCHER, file],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -65,21 +62,14 @@ def run_python(arguments: Sequence[str], seconds: float, python_path: Sequence[s
         return Ending(status, log.read().decode(errors="replace"))
 
 
-def run_script(script: Script, seconds: float) -> Ending:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "repro.py")
-        path.write_text(script.text, encoding="utf-8")
-        return run_python(["-c", _LAUNCHER, str(path)], seconds, script.python_path)
-
-
 def shown_by(ending: Ending, failure: Failure) -> str | None:
     """The line of the script's output that shows this failure, if there is one."""
     if not ending.status:
         return None
     if failure.check == "crash" and failure.message.startswith("the process"):
         raised = ending.status == 1 and "Traceback (most recent call last)" in ending.output
-        is_same = ending.describe() == failure.message.partition(",")[0]
-        return ending.describe() if is_same and not raised else None
+        death = describe_exit(ending.status)
+        return death if death == failure.message.partition(",")[0] and not raised else None
     pattern = f"^FAILED {failure.check}: "
     if failure.check == "hang":
         pattern = r"^Timeout \("

@@ -1,32 +1,26 @@
 """Puts a script together: what was found, the case, the adapter's code and the driver."""
 
 import os
-import pickle
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
 from itertools import product
-from pathlib import Path
 
 import torch
 
 from pagefuzz._data.inputs import Inputs
-from pagefuzz._errors import UsageError
 from pagefuzz._harness.staging import Stage
 from pagefuzz._report.text import evidence, title
 from pagefuzz._repro.adapter import Adapter
 from pagefuzz._repro.case import Case, exact_elements
-from pagefuzz._repro.cutter.branches import Branches
-from pagefuzz._repro.cutter.extract import Extract
-from pagefuzz._repro.cutter.inlining import inlining, without_annotations
+from pagefuzz._repro.cutter.branches import Branches, annotations
+from pagefuzz._repro.cutter.inlining import inlining
 from pagefuzz._repro.cutter.layout import import_block, laid_out
-from pagefuzz._repro.cutter.modules import Import
+from pagefuzz._repro.cutter.modules import STAND_INS, Import, Modules
 from pagefuzz._repro.cutter.source import rewritten
 from pagefuzz._repro.literals import literal
 from pagefuzz._repro.order import ATTEMPTS, Attempt, Order, Script
-from pagefuzz._repro.standalone import driver, stand_ins
-from pagefuzz.backends._protocol import KVCache
+from pagefuzz._repro.standalone import driver
 
 _HEADER = (
     '"""A case from pagefuzz: it fails while the defect is there, and passes once it is fixed."""'
@@ -36,53 +30,46 @@ _MOST_EXACT_ELEMENTS = 2**22
 _CPU = torch.device("cpu")
 
 
+def scripts(order: Order) -> list[Script]:
+    """From the shortest to the one that is most like the fixture. This imports the backend."""
+    writer = Writer(order)
+    is_small = sum(map(exact_elements, writer.stages)) <= _MOST_EXACT_ELEMENTS
+    return [writer.script(attempt) for attempt in ATTEMPTS if is_small or not attempt.exact]
+
+
 class Writer:
     def __init__(self, order: Order) -> None:
         self.order, self.fixture, self.failure = order, order.fixture, order.failure
         self.stages = [Stage(Inputs(each, _CPU), _CPU) for each in self.fixture.scenarios]
-        layers = [layer for scenario in self.fixture.scenarios for layer in scenario.layers]
-        self._adapter = cache(lambda is_whole: Adapter(order.spec, () if is_whole else layers))
 
-    def scripts(self) -> list[Script]:
-        is_small = sum(map(exact_elements, self.stages)) <= _MOST_EXACT_ELEMENTS
-        return [self.script(attempt) for attempt in ATTEMPTS if is_small or not attempt.exact]
-
-    def cases(self, attempt: Attempt) -> list[Case]:
-        adapter = self._adapter(attempt.faithful)
-        return [Case(self.order, stage, adapter, attempt) for stage in self.stages]
+    def parts(self, attempt: Attempt) -> tuple[Adapter, list[Case]]:
+        adapter = Adapter(self.order.spec, attempt.faithful)
+        return adapter, [Case(self.order, stage, adapter, attempt) for stage in self.stages]
 
     def script(self, attempt: Attempt) -> Script:
-        adapter, cases = self._adapter(attempt.faithful), self.cases(attempt)
+        adapter, cases = self.parts(attempt)
         *earlier, case = cases
-        ours, driver_code = _cut_driver(cases, adapter)
-        needed = ours.stand_ins | adapter.extract.stand_ins | {"struct"}
-        imports, copied = laid_out(adapter.extract)
-        # An adapter may hash the records that it is given, or copy them with `replace`.
-        if not adapter.is_class or not (
-            any(each.has_graphs for each in cases)
-            or adapter.extract.stand_ins - {"KVCache"}
-            or any(source.module == "dataclasses" for source, _ in imports)
-            or attempt != ATTEMPTS[0]
-        ):
-            needed.remove("struct")
+        branches = Branches(list(_bindings(cases)))
+        ours = Modules(driver, annotations, branches)
+        main = adapter.extract.take(ours[driver.__name__], "main")
+        imports, code = laid_out(adapter.extract)
+        if not adapter.is_class:
             imports.append((Import("types", "SimpleNamespace"), "struct"))
-        taken = {name: owner for name, owner in ours.owners.items() if name not in needed}
-        records = Extract(stand_ins, taken, _plain)
-        for name in sorted(needed):
-            has_methods = name == "KVCache" and attempt != ATTEMPTS[0]
-            records.take(KVCache.__module__ if has_methods else stand_ins.__name__, name)
-        imports += laid_out(ours)[0] + laid_out(records)[0]
+        stand_ins = code.pop(STAND_INS) + "\n\n\n" if STAND_INS in code else ""
+        pieces = [text for module, text in code.items() if module.neighbours is ours]
+        driver_code = rewritten("\n" + "\n\n\n".join(pieces) + "\n", inlining, branches)
+        copied = {m: text for m, text in code.items() if m.neighbours is not ours}
 
         fields = {*re.findall(r"\.(\w+)", driver_code), *adapter.reads}
         fields |= {name for each in cases for name in each.per_head}
         values = {"FOUND": self._found(), **({"EARLIER": earlier} if earlier else {}), "CASE": case}
-        literals = (f"{k} = {literal(v, fields, used=len(k) + 3)}" for k, v in values.items())
-        preface = "".join(f"{text}\n\n\n" for text in laid_out(records)[1].values())
+        arguments = f"CASE, {adapter.expression}" + ", EARLIER" * bool(earlier)
         sections = [
-            f"{_HEADER}\n\n{import_block(imports, _environment())}\n\n{preface}"
-            + "\n".join(literals),
+            f"{_HEADER}\n\n{import_block(imports, _environment())}\n\n{stand_ins}"
+            + "\n".join(f"{k} = {literal(v, fields, used=len(k) + 3)}" for k, v in values.items()),
             "# The code under test\n" + "\n\n\n".join(copied.values()) if copied else "",
-            f"# The driver\n{driver_code.strip()}",
+            "# The driver\n" + re.sub("\n{4,}", "\n\n\n", driver_code.strip()),
+            f'if __name__ == "__main__":\n    {main}({arguments})',
         ]
         generated = "tensors generated from a seed" + ", with aimed queries" * case.is_aimed
         return Script(
@@ -101,28 +88,11 @@ class Writer:
         return [f"{title(name, failure)} on {fixture.device}, torch {fixture.torch}", *lines]
 
 
-def _cut_driver(cases: Sequence[Case], adapter: Adapter) -> tuple[Extract, str]:
-    branches, taken = Branches(list(_bindings(cases))), adapter.extract.owners
-    extract = Extract(driver, taken, lambda text: rewritten(_plain(text), branches))
-    main = extract.take(driver.__name__, "main")
-    arguments = f"CASE, {'EARLIER' if len(cases) > 1 else '[]'}, {adapter.expression}"
-    parts = [*laid_out(extract)[1].values(), f'if __name__ == "__main__":\n    {main}({arguments})']
-    inline = partial(inlining, kept=["reference"], taken=taken)
-    code = rewritten("\n" + "\n\n\n".join(parts) + "\n", inline, branches)
-    return extract, re.sub("\n{4,}", "\n\n\n", code)
-
-
-@cache
-def _plain(text: str) -> str:
-    return rewritten(text, without_annotations)
-
-
 def _bindings(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
     """What the driver's variables may be at any one time."""
     for case in cases:
         for step, layer in product(case.steps, case.layers):
-            pool = case.pools[layer.pool]
-            yield {"case": case, "step": step, "layer": layer, "pool": pool, "device": case.device}
+            yield {"case": case, "step": step, "layer": layer, "device": case.device}
 
 
 def _environment() -> str:
@@ -130,15 +100,3 @@ def _environment() -> str:
     if os.environ.get("TRITON_INTERPRET") != "1" or "triton" not in sys.modules:
         return ""
     return 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"'
-
-
-def main(exchange: Path) -> None:
-    """`pagefuzz repro` runs this in a process of its own, since it imports the backend."""
-    try:
-        exchange.write_bytes(pickle.dumps(Writer(pickle.loads(exchange.read_bytes())).scripts()))
-    except UsageError as error:
-        exchange.write_bytes(pickle.dumps(str(error)))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

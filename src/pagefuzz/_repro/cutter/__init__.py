@@ -1,1 +1,1 @@
-"""Cuts source code down to the definitions and the branches that one case uses."""
+"""Cuts source code down to the definitions that a script uses."""

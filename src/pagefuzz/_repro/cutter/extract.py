@@ -3,50 +3,34 @@
 import ast
 import builtins
 import re
-from collections.abc import Callable, Iterator, Mapping
-from types import ModuleType
+from collections.abc import Iterable, Iterator
 
 from pagefuzz._errors import UsageError
-from pagefuzz._repro.cutter.modules import Import, Module
-from pagefuzz._repro.cutter.names import Global, Names
-from pagefuzz._repro.cutter.removals import removals
-from pagefuzz._repro.cutter.scopes import (
-    Definition,
-    bound_names,
-    references,
-)
-from pagefuzz._repro.cutter.source import Edit
+from pagefuzz._repro.cutter.modules import Global, Import, Module
+from pagefuzz._repro.cutter.scopes import Definition, bound_names, references
+from pagefuzz._repro.cutter.source import Edit, Source
 
-# The driver's records are dataclasses, so msgspec's helpers have plain equivalents.
-_REPLACE = Import("dataclasses", "replace")
-_EQUIVALENTS: dict[tuple[str, str | None], Import] = {("msgspec.structs", "replace"): _REPLACE}
-_RECORDS = ("Batch", "Bucket", "Layer", "Limits", "Model", "Pool", "Row", "struct")
-STAND_INS = dict.fromkeys(_RECORDS, "struct") | {"KVCache": "KVCache", "supports": "declared"}
+# A script's records are dataclasses, and it has no msgspec.
+_MSGSPEC_REPLACE, _REPLACE = Import("msgspec.structs", "replace"), Import("dataclasses", "replace")
 _HINTS = ("annotation", "returns")
 _FOR_TESTS = ("pagefuzz", "pytest", "hypothesis")
 
 
 class Extract:
-    def __init__(
-        self,
-        root: ModuleType,
-        taken: Mapping[str, object],
-        simplified: Callable[[str], str] = str,
-        keeps_supports: bool = True,
-    ) -> None:
-        """`taken` has the script's other names. Each module is `simplified` before it is read."""
-        self.root, self.owners = root, dict(taken)
-        self.names = Names(root, simplified)
-        self.kept: dict[Module, dict[ast.stmt, str]] = {}
-        self.imports: dict[tuple[Import, str], tuple[Module, ast.stmt]] = {}
-        self.stand_ins: set[str] = set()
+    def __init__(self, reserved: Iterable[str], keeps_supports: bool) -> None:
         self.keeps_supports = keeps_supports
+        # What each of the script's globals stands for.
+        self.owners: dict[str, object] = dict.fromkeys(reserved)
+        self.kept: dict[Module, dict[ast.stmt, str]] = {}
+        # Each with the script's name for it, and where it stood.
+        self.imports: set[tuple[Import, str, Module, ast.stmt]] = set()
 
-    def take(self, module: str, name: str) -> str:
+    def take(self, module: Module, name: str) -> str:
         """Copies a global and all that it uses. Returns what the script calls it."""
-        found = self.names.resolve(self.names.module(module), name)
+        found = module.resolve(name)
         if not isinstance(found, Global):
-            raise UsageError(f"no statement of {module} defines {name!r}, so it cannot be copied")
+            cause = f"no statement of {module.name} defines {name!r}"
+            raise UsageError(f"{cause}, so it cannot be copied")
         final = self._take(found)
         while effects := list(self._due_effects()):
             for owner, statement in effects:
@@ -55,20 +39,14 @@ class Extract:
 
     def _take(self, found: Global) -> str:
         module, name = found
-        if (
-            found.is_protocol
-            and name in STAND_INS
-            and not self.root.__name__.endswith(".stand_ins")
-        ):
-            self.stand_ins.add(STAND_INS[name])
-            return STAND_INS[name]
-        imports = [(_EQUIVALENTS.get(s.identity, s), at) for s, at in module.imports.get(name, ())]
-        final = self._claim(name, found if name in module.definitions else imports[0][0].identity)
-        for source, statement in imports:
-            self.imports.setdefault((source, final), (module, statement))
+        final = self._claim(name, found) if name in module.definitions else None
+        for source, statement in module.imports.get(name, ()):
+            source = _REPLACE if source == _MSGSPEC_REPLACE else source
+            final = final or self._claim(name, source.identity)
+            self.imports.add((source, final, module, statement))
         for statement in module.definitions.get(name, ()):
             self._keep(module, statement)
-        return final
+        return final or name
 
     def _claim(self, name: str, owner: object) -> str:
         while hasattr(builtins, name) or self.owners.setdefault(name, owner) != owner:
@@ -76,56 +54,62 @@ class Extract:
         return name
 
     def _keep(self, module: Module, statement: ast.stmt) -> None:
-        self.kept.setdefault(module, {})
-        hints = (getattr(n, field, None) for n in ast.walk(statement) for field in _HINTS)
-        for name in ("*", *["annotations"] * any(hints)):
-            for source, at in module.imports.get(name, ()):
-                self.imports.setdefault((source, name), (module, at))
-        if statement in self.kept[module]:
+        if statement in self.kept.setdefault(module, {}):
             return
-        self.kept[module][statement] = ""
-        removed = dict(removals(self.names, module, statement, self.keeps_supports))
-        edits = [*removed.values(), *self._renamings(module, statement, set(removed))]
+        self.kept[module][statement] = ""  # so that a cycle ends here
+        hints = (getattr(node, field, None) for node in ast.walk(statement) for field in _HINTS)
+        for name in ("*", *["annotations"] * any(hints)):
+            self.imports |= {(x, name, module, at) for x, at in module.imports.get(name, ())}
         span = module.start(statement), module.with_comments(statement)[1]
-        self.kept[module][statement] = module.text(*span, edits)
+        copy = Source(module.text(*span, self._removals(module, statement)))
+        self.kept[module][statement] = copy.edited(self._renamings(module, statement, copy))
 
-    def _renamings(self, module: Module, statement: ast.stmt, gone: set[ast.AST]) -> Iterator[Edit]:
-        for chain in references(statement, gone):
-            found, node = self.names.follow(module, chain)
+    def _removals(self, module: Module, statement: ast.stmt) -> Iterator[Edit]:
+        """Imports of what is copied, and declarations that only pagefuzz reads."""
+        for node in ast.walk(statement):
+            if isinstance(node, ast.stmt) and node in module.link_statements:
+                yield *module.span(node), "pass"
+            for decorator in node.decorator_list if isinstance(node, Definition) else ():
+                if any(each.is_protocol for each in module.used_by(decorator)[:1]):
+                    end = re.compile(rb".*\n\s*").match(module.data, module.end(decorator))
+                    assert end
+                    yield module.data.rindex(b"@", 0, module.start(decorator)), end.end(), ""
+            if isinstance(node, ast.ClassDef) and not self.keeps_supports:
+                for member in node.body:
+                    if re.match(r"supports\s*[:=]", module.text(*module.span(member))):
+                        is_alone = len(node.body) == 1
+                        yield (*module.span(member), "pass") if is_alone else module.without(member)
+
+    def _renamings(self, module: Module, original: ast.stmt, copy: Source) -> Iterator[Edit]:
+        """Takes each global that the statement names, and gives it the script's name for it."""
+        (statement,) = copy.tree.body
+        for chain in references(statement):
+            found, node = module.follow(chain)
             if ast.unparse(chain[-1]) == "msgspec.structs.replace":
                 name = self._claim("replace", _REPLACE.identity)
-                self.imports.setdefault((_REPLACE, name), (module, statement))
-                yield module.start(node), module.end(chain[-1]), name
+                self.imports.add((_REPLACE, name, module, original))
+                yield *copy.span(chain[-1]), name
             elif found:
-                yield *module.span(node), self._take(found)
+                yield *copy.span(node), self._take(found)
             elif ast.unparse(node) == "__file__":
-                yield *module.span(node), repr(str(module.path.resolve()))
-        for name in bound_names([statement], gone):
-            self._take(Global(module, name))
+                yield *copy.span(node), repr(str(module.path.resolve()))
+        finals = {name: self._take(Global(module, name)) for name in sorted(bound_names(statement))}
         if isinstance(statement, Definition):
-            heading = re.compile(
-                rb"^(?:async )?(?:def|class)\s+(%b)" % statement.name.encode(), re.M
-            )
-            match = heading.search(module.data, module.start(statement))
-            assert match
-            yield *match.span(1), self._take(Global(module, statement.name))
+            heading = re.search(rb"^(?:async )?(?:def|class)\s+([^\s(:\[]+)", copy.data, re.M)
+            assert heading
+            yield *heading.span(1), finals[statement.name]
         for each in ast.walk(statement):
             if isinstance(each, ast.Global):
-                names = (
-                    self._take(Global(module, name))
-                    for name in each.names
-                    if name in module.definitions
-                )
-                if renamed := ", ".join(names):
-                    yield *module.span(each), f"global {renamed}"
+                names = (self._take(Global(module, name)) for name in each.names)
+                yield *copy.span(each), f"global {', '.join(names)}"
 
     def _due_effects(self) -> Iterator[tuple[Module, ast.stmt]]:
         """Statements that nothing names, but that set up a library or something that was copied."""
         for module, kept in self.kept.items():
-            for statement in module.effects:
+            for statement in (each for each in module.effects if each not in kept):
                 decorators = getattr(statement, "decorator_list", None)
-                used = self.names.used_by(module, decorators or [statement])
-                if statement in kept or not used or any(map(_is_for_tests, used)):
+                used = module.used_by(*decorators or [statement])
+                if not used or any(map(_is_for_tests, used)):
                     continue
                 if decorators:
                     is_due = self._registers(decorators[0], used[0])
@@ -147,8 +131,7 @@ class Extract:
         if subject in self.owners.values() or name in module.imports:
             return True
         # A function, or an object of a library such as `torch.library.Library(...)`.
-        definitions = module.definitions[name]
-        used = self.names.used_by(module, definitions)
+        used = module.used_by(*module.definitions[name])
         is_library = any(each.name in each.module.imports for each in used)
         return is_library and not any(map(_is_for_tests, used))
 

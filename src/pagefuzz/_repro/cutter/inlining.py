@@ -1,123 +1,86 @@
-"""Makes our own code shorter: no annotations, and no function that is called only once."""
+"""Pastes each of our functions that is called only once into its caller. That halves a script."""
 
 import ast
-import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 
-from pagefuzz._repro.cutter.scopes import Function, arguments_of, bound_names, dotted, references
-from pagefuzz._repro.cutter.source import Edit, Source, moved
+from pagefuzz._repro.cutter.scopes import bound_names, references
+from pagefuzz._repro.cutter.source import Edit, Source
 
 _LONGEST_CALLER = 60
-# These may evaluate a call never, or more than once.
-_LAZY = ast.comprehension | ast.IfExp | ast.BoolOp | ast.Lambda
+# A reader of a bug report will want to check this one by itself.
+_KEPT_APART = "reference"
 
 
-def without_annotations(source: Source) -> Iterator[Edit]:
-    """A rule for `rewritten`. A function that returns a NamedTuple returns a plain one."""
-    for match in re.finditer(rb"  # (type: ignore\[.*?\]|fmt: skip)", source.data):
-        yield *match.span(), ""
-    tuples = re.findall(r"^class (\w+)\(NamedTuple\)", source.data.decode(), re.M)
-    for node in ast.walk(source.tree):
-        match node:
-            case ast.FunctionDef(returns=ast.expr() as returns):
-                for argument in arguments_of(node):
-                    argument.annotation = None
-                start = source.data.index(b"(", source.data.index(b"def ", source.start(node)))
-                yield start, source.end(returns), f"({ast.unparse(node.args)})"
-            case ast.AnnAssign(value=ast.expr()):
-                yield source.end(node.target), source.end(node.annotation), ""
-            case ast.Return(ast.Call(ast.Name() as record, keywords=[])) if record.id in tuples:
-                yield *source.span(record), ""
-
-
-def inlining(source: Source, kept: Collection[str], taken: Collection[str]) -> list[Edit]:
-    """A rule for `rewritten`, shortest function first. `taken` are the script's other globals."""
-    parents = {node: each for each in ast.walk(source.tree) for node in ast.iter_child_nodes(each)}
-    names = {node.id: node for node in parents if isinstance(node, ast.Name)}
-    uses = Counter(node.id for node in parents if isinstance(node, ast.Name))
-    functions = [each for each in source.tree.body if isinstance(each, ast.FunctionDef)]
-    for function in sorted(functions, key=_lines):
-        if uses[function.name] == 1 and function.name not in kept and not function.decorator_list:
-            path: list[ast.AST] = [names[function.name]]
-            while parents[path[-1]] is not source.tree:
-                path.append(parents[path[-1]])
-            if edit := _pasted(source, function, path, taken):
-                return [source.without(function), edit]
-    return []
+def inlining(source: Source) -> Iterator[Edit]:
+    """Pastes the shortest. Its call must be a statement, or all that one assigns or returns."""
+    uses = Counter(name.id for name in _names(source.tree))
+    functions = {each.name: each for each in source.tree.body if isinstance(each, ast.FunctionDef)}
+    calls = []
+    for caller in functions.values():
+        for statement in ast.walk(caller):
+            if isinstance(statement, ast.Assign | ast.Expr | ast.Return):
+                match statement.value:
+                    case ast.Call(ast.Name(name), keywords=[]) as call if name in functions:
+                        if uses[name] == 1 and name != _KEPT_APART:
+                            calls.append((functions[name], caller, statement, call))
+    for function, caller, statement, call in sorted(calls, key=lambda each: _lines(each[0])):
+        is_short = _lines(caller) + _lines(function) <= _LONGEST_CALLER
+        if is_short and (text := _pasted(source, function, caller, statement, call)):
+            yield from (source.without(function), (*source.span(statement), text))
+            return
 
 
 def _pasted(
-    source: Source, function: ast.FunctionDef, path: list[ast.AST], taken: Collection[str]
-) -> Edit | None:
-    """`path` leads from the function's name up to the top-level statement that calls it."""
-    name, call, *_, caller = path
-    statement = next(node for node in path if isinstance(node, ast.stmt))
+    source: Source, function: ast.FunctionDef, caller: ast.AST, statement: ast.stmt, call: ast.Call
+) -> str | None:
+    """What takes the place of `statement`, or None if pasting could change the meaning."""
     body = function.body[ast.get_docstring(function) is not None :]
-    result = body[-1].value if body and isinstance(body[-1], ast.Return) else None
-    body, outer = body[: len(body) - bool(result)], path[2 : path.index(statement) + 1]
-    if not (
-        isinstance(call, ast.Call)
-        and call.func is name
-        and len(call.args) == len(function.args.args)
-        and isinstance(statement, ast.Assign | ast.Expr | ast.Return)
-        and isinstance(caller, ast.stmt)
-        and _lines(caller) + _lines(function) <= _LONGEST_CALLER
-        and not any(
-            isinstance(node, _LAZY) for each in outer for node in ast.iter_child_nodes(each)
-        )
-        and not any(isinstance(node, ast.Return) for each in body for node in ast.walk(each))
-    ):
+    result = body[-1].value if isinstance(body[-1], ast.Return) else None
+    body = body[:-1] if result else body
+    jumps = any(isinstance(x, ast.Return | ast.Yield) for each in body for x in ast.walk(each))
+    if jumps or function.decorator_list or len(call.args) != len(function.args.args):
         return None
 
     # A parameter is replaced by its argument if that costs nothing, and is otherwise assigned it.
-    assigned, used = bound_names(body), _names([*body, *filter(None, [result])])
+    assigned = {name for each in body for name in bound_names(each)}
+    used = [name for each in [*body, *filter(None, [result])] for name, *_ in references(each)]
     lines, edits, read = [], list[Edit](), set[str]()
     for parameter, argument in zip(function.args.args, call.args, strict=True):
-        text, uses = source.text(*source.span(argument)), [n for n in used if n.id == parameter.arg]
+        text, uses = ast.unparse(argument), [x for x in used if ast.unparse(x) == parameter.arg]
         if text == parameter.arg or not uses:
             continue
-        read |= {each.id for each in _names([argument])} - {parameter.arg}
-        is_brief = len(uses) == 1 and isinstance(argument, ast.Subscript | ast.Dict | ast.Tuple)
-        is_free = dotted(argument) or isinstance(argument, ast.Constant) or is_brief
+        read |= {name.id for name in _names(argument)} - {parameter.arg}
+        is_free = isinstance(argument, ast.Name | ast.Attribute | ast.Constant)
         if is_free and parameter.arg not in assigned:
             edits += [(*source.span(use), text) for use in uses]
         else:
             lines.append(f"{parameter.arg} = {text}")
             assigned.add(parameter.arg)
-    targets = statement.targets if isinstance(statement, ast.Assign) else []
-    live = _live_names(caller, statement, path) if isinstance(caller, Function) else set(taken)
-    if assigned & (read | (live - bound_names(targets))):
+    if assigned & (read | _live_names(caller, statement, call)):
         return None
 
-    column = statement.col_offset
-    lines += [source.block(body, column, edits)] if body else []
-    if result and [ast.unparse(result)] != [ast.unparse(each) for each in targets]:
-        value = moved(
-            source.text(*source.span(result), edits), column - function.body[0].col_offset
-        )
-        is_argument = call in getattr(path[2], "args", ()) and not isinstance(result, ast.Tuple)
-        is_atom = isinstance(result, ast.Name | ast.Call | ast.Tuple) and value == ast.unparse(
-            result
-        )
-        is_bare = call is statement.value or is_argument or is_atom
-        edit = *source.span(call), value if is_bare else f"({value})"
-        lines.append(source.text(*source.span(statement), [edit]))
-    return *source.span(statement), f"\n{' ' * column}".join(lines) or "pass"
+    if body:
+        lines.append(source.block(body, edits))
+    target = source.text(source.start(statement), source.start(call))
+    value = source.text(*source.span(result), edits) if result else "None"
+    if (target or result) and target != f"{value} = ":
+        lines.append(target + value)
+    return "\n    ".join(lines).replace("\n    ", "\n" + " " * statement.col_offset) or "pass"
 
 
-def _live_names(caller: Function, statement: ast.stmt, path: list[ast.AST]) -> set[str]:
-    """The caller's variables that are set before the call, and may be read after it."""
-    loops = [node.lineno for node in path if isinstance(node, ast.For | ast.While)]
-    names = _names(caller.body, ignored=[] if loops else [path[1]])
-    before = {name.id for name in names if name.lineno < statement.lineno}
-    after = {name.id for name in names if name.lineno >= min(loops, default=statement.lineno)}
-    return after & (before | {argument.arg for argument in arguments_of(caller)})
+def _live_names(caller: ast.AST, statement: ast.stmt, call: ast.Call) -> set[str]:
+    """The caller's variables that are set before the statement, and may be read after it."""
+    loops = [x for x in ast.walk(caller) if isinstance(x, ast.For) and statement in ast.walk(x)]
+    names, start = _names(caller) - _names(statement), min(x.lineno for x in [*loops, statement])
+    before = {x.id for x in names if x.lineno < statement.lineno}
+    before |= {x.arg for x in ast.walk(caller) if isinstance(x, ast.arg)}
+    after = {x.id for x in (_names(caller) if loops else names) if x.lineno >= start}
+    return (before & after) - {x.id for x in _names(statement) - _names(call)}
 
 
-def _names(nodes: Iterable[ast.AST], ignored: Collection[ast.AST] = ()) -> list[ast.Name]:
-    chains = (chain for node in nodes for chain in references(node, ignored))
-    return [name for name, *_ in chains if isinstance(name, ast.Name)]
+def _names(node: ast.AST) -> set[ast.Name]:
+    return {each for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
 def _lines(node: ast.stmt) -> int:

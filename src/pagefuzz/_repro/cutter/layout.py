@@ -12,29 +12,27 @@ from pagefuzz._repro.cutter.scopes import Definition
 Named = tuple[Import, str]
 
 
-def copied_modules(extract: Extract) -> list[Module]:
-    """In the order in which their imports ended, so that each follows those that it needs."""
-    order = {name: index for index, name in enumerate(sys.modules)}
-    return sorted(extract.kept, key=lambda m: (m.loaded is extract.root, order[m.name]))
-
-
 def laid_out(extract: Extract) -> tuple[list[Named], dict[Module, str]]:
     """The imports for the top of the script, and each module's code."""
     top: list[Named] = []
     late: dict[ast.stmt, list[Named]] = defaultdict(list)
-    for named, (module, statement) in extract.imports.items():
+    for source, name, module, statement in extract.imports:
         # An import may depend on what ran before it, such as a change to the environment.
-        effects = [each for each in module.effects if each in extract.kept.get(module, ())]
+        effects = (each for each in module.effects if each in extract.kept.get(module, ()))
         is_late = any(
-            e.lineno < statement.lineno and not isinstance(e, Definition) for e in effects
+            x.lineno < statement.lineno and not isinstance(x, Definition) for x in effects
         )
-        (late[statement] if is_late else top).append(named)
+        (late[statement] if is_late else top).append((source, name))
 
-    code = {}
-    for module in copied_modules(extract):
+    # In the order in which their imports ended, so that each follows those that it needs.
+    order, code = {name: index for index, name in enumerate(sys.modules)}, {}
+    for module in sorted(
+        extract.kept, key=lambda m: (m.loaded is m.neighbours.root, order[m.name])
+    ):
         text, spacious = "", False
         for statement in module.tree.body:
-            if piece := extract.kept[module].get(statement) or import_block(late[statement]):
+            pieces = import_block(late[statement]), extract.kept[module].get(statement)
+            if piece := "\n".join(filter(None, pieces)):
                 stands_apart = isinstance(statement, Definition)
                 text += "\n\n\n" if spacious or stands_apart else "\n"
                 text, spacious = text + piece.rstrip(), stands_apart

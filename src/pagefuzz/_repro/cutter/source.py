@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 
-Located = ast.stmt | ast.expr | ast.arg
+Located = ast.stmt | ast.expr
 # Replaces the bytes from one offset to another.
 Edit = tuple[int, int, str]
+Rule = Callable[["Source"], Iterable[Edit]]
 
 
 class Source:
@@ -54,23 +55,18 @@ class Source:
                 start = last
         return "".join(parts) + self.data[start:end].decode()
 
-    def block(self, body: list[ast.stmt], column: int, edits: Iterable[Edit] = ()) -> str:
-        """Some statements and their comments, to be put at `column`."""
-        text = self.text(self.with_comments(body[0])[0], self.with_comments(body[-1])[1], edits)
-        return moved(text, column - body[0].col_offset)
+    def edited(self, edits: Iterable[Edit]) -> str:
+        return self.text(0, len(self.data), edits)
+
+    def block(self, body: list[ast.stmt], edits: Iterable[Edit] = ()) -> str:
+        """Some statements and their comments."""
+        return self.text(self.with_comments(body[0])[0], self.with_comments(body[-1])[1], edits)
 
 
-def moved(text: str, columns: int) -> str:
-    """With every line but the first indented or dedented."""
-    if columns < 0:
-        return re.sub(rf"\n[ \t]{{{-columns}}}", "\n", text)
-    return re.sub(r"\n(?=.)", "\n" + " " * columns, text)
-
-
-def rewritten(text: str, *rules: Callable[[Source], Iterable[Edit]]) -> str:
+def rewritten(text: str, *rules: Rule) -> str:
     """Applies the first rule that has edits to make, until none has."""
     while True:
         source = Source(text)
         if not (edits := next(filter(None, (list(rule(source)) for rule in rules)), None)):
             return text
-        text = source.text(0, len(source.data), edits)
+        text = source.edited(edits)

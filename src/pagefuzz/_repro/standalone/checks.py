@@ -9,8 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from pagefuzz._repro.case import Case, Step
-from pagefuzz._repro.standalone.stand_ins import struct
-from pagefuzz.oracle._bound import LSE_SLACK, bounded
+from pagefuzz.oracle._bound import bounded
 from pagefuzz.oracle._logits import log_sum_exp, logit_bound, modify_logits
 from pagefuzz.oracle._visibility import visible
 from pagefuzz.scenario import Layer, Pool
@@ -19,7 +18,7 @@ from pagefuzz.scenario import Layer, Pool
 def reference(
     case: Case, step: Step, layer: Layer, head: int, tokens: slice, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, ...]:
-    """One head of one row in float64, and the error that rounding allows."""
+    """The output and LSE of one head of one row in float64, and the error allowed in each."""
     q, k, v, kv_len = q[tokens, head].cpu().double(), k.cpu().double(), v.cpu().double(), len(k)
     if layer.cache_dtype:
         k, v = k * layer.k_scale, v * layer.v_scale
@@ -27,13 +26,13 @@ def reference(
         k, v = k.nan_to_num(), v.nan_to_num()  # no query sees those slots
     if case.per_head:
         own = {x: getattr(layer, x)[head : head + 1] for x in case.per_head if getattr(layer, x)}
-        layer = struct(**vars(layer) | own)
+        layer = type(layer)(**vars(layer) | own)
     queries, keys = torch.arange(kv_len - len(q), kv_len)[:, None], torch.arange(kv_len)
     if step.masks:
-        hidden = torch.tensor(step.masks[layer.id][tokens])[:, :kv_len] == 0
+        seen = torch.tensor(step.masks[layer.id][tokens])[:, :kv_len] == 1
     else:
-        hidden = ~visible(layer, queries, keys, kv_len)
-    logits, magnitudes = layer.scale * q @ k.T, layer.scale * q.abs() @ k.abs().T
+        seen = visible(layer, queries, keys, kv_len)
+    logits, magnitudes, hidden = layer.scale * q @ k.T, layer.scale * q.abs() @ k.abs().T, ~seen
     if case.per_head:
         logits, magnitudes = logits[None], magnitudes[None]
     delta = logit_bound(
@@ -42,12 +41,10 @@ def reference(
     logits = modify_logits(layer, logits, queries, keys)
     logits.masked_fill_(hidden, -torch.inf)
     lse = log_sum_exp(layer, logits)
-    if case.check == "lse":
-        return lse, LSE_SLACK + 2 * delta
-    weights, counts = (logits - lse).exp(), (~hidden).sum(-1, keepdim=True).double()
+    weights, counts = (logits - lse).exp(), seen.sum(-1, keepdim=True).double()
     return bounded(
         weights, v, lse, counts, delta, case.dtype, layer.v_scale if layer.cache_dtype else 1.0
-    )[::2]
+    )
 
 
 def check_layer(
@@ -69,10 +66,13 @@ def check_answer(
     for row, head in product(range(len(step.q_lens)), range(layer.q_heads)):
         if None in step.requests and step.requests[row] is None:
             continue  # padding may return anything
-        pages, size = step.page_tables[layer.pool][row], pool.page_size
-        slots = [page * size + n for page in pages for n in range(size)][: step.kv_lens[row]]
-        tokens, kv = slice(sum(step.q_lens[:row]), sum(step.q_lens[: row + 1])), head // layer.group
-        right, bound = reference(case, step, layer, head, tokens, q, k[slots, kv], v[slots, kv])
+        pages, size, kv = step.page_tables[layer.pool][row], pool.page_size, head // layer.group
+        keys = [page * size + n for page in pages for n in range(size)][: step.kv_lens[row]], kv
+        tokens = slice(sum(step.q_lens[:row]), sum(step.q_lens[: row + 1]))
+        if case.check == "lse":
+            _, right, _, bound = reference(case, step, layer, head, tokens, q, k[keys], v[keys])
+        else:
+            right, _, bound, _ = reference(case, step, layer, head, tokens, q, k[keys], v[keys])
         found = got[tokens, head].cpu().reshape(right.shape)
         excess = ((found - right).abs() / bound).nan_to_num(nan=torch.inf)
         if excess[at := torch.unravel_index(excess.argmax(), excess.shape)] > 1:

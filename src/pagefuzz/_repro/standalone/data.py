@@ -94,6 +94,7 @@ def layer_inputs(
         ints = partial(torch.tensor, dtype=torch.int32, device=case.device)
         inputs |= {"kv_lens": ints(step.kv_lens), "q_indptr": ints([0, *accumulate(step.q_lens)])}
         inputs["page_table"] = ints(step.page_tables[layer.pool])
+    if case.per_head and not case.is_class:
         for name in case.per_head:
             if getattr(layer, name):
                 inputs[name] = torch.tensor(getattr(layer, name), device=case.device)

@@ -1,7 +1,7 @@
 """Serves a case to an adapter as an engine would."""
 
 import faulthandler
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
@@ -33,7 +33,8 @@ from pagefuzz.backends._protocol import KVCache
 from pagefuzz.scenario import Layer, Pool
 
 
-def main(case: Case, earlier: Sequence[Case], adapter: Any) -> None:
+@torch.no_grad()
+def main(case: Case, adapter: Any, earlier: Sequence[Case] = ()) -> None:
     if case.has_history:
         for other in earlier:  # the failure needs what these leave behind in the process
             with suppress(Exception, SystemExit):
@@ -46,7 +47,6 @@ def main(case: Case, earlier: Sequence[Case], adapter: Any) -> None:
     print("passed")
 
 
-@torch.no_grad()
 def run(case: Case, adapter: Any) -> None:
     torch.set_deterministic_debug_mode("warn")  # torch.empty() then returns NaN
     generator = torch.Generator(case.device).manual_seed(case.seed)
@@ -77,7 +77,8 @@ def run_one_call(case: Case, adapter: Any, generator: torch.Generator) -> None:
         model = model_of(case)
         adapter = adapter(model, {layer.id: KVCache(*cache)}, case.limits)
         shared = batch_inputs(case, step)
-        adapter.plan(batch_of(case, step, shared, {layer.id: inputs["mask"]} if step.masks else {}))
+        batch = batch_of(case, step, shared, {layer.id: inputs["mask"]} if step.masks else {})
+        adapter.plan(batch)
     result = attend(case, step, layer, adapter, cache, inputs)
     if case.device.type == "cuda":
         torch.cuda.synchronize()
@@ -86,6 +87,8 @@ def run_one_call(case: Case, adapter: Any, generator: torch.Generator) -> None:
 
 def run_steps(case: Case, adapter: Any, generator: torch.Generator) -> None:
     prepared = prepare(case, generator)
+    if case.overlap:
+        prepared = iter(list(prepared))  # uploads wait for the device, so all are made first
     if case.is_class:
         model = model_of(case)
     caches: dict[int, Any] = dict(adapter.allocate_caches(model)) if case.owns_caches else {}
@@ -112,7 +115,8 @@ def run_steps(case: Case, adapter: Any, generator: torch.Generator) -> None:
         given = staged(case, step, inputs, buffers) if case.has_buffers else deepcopy(inputs)
         if case.is_class:
             masks = {x.id: given[x.id]["mask"] for x in case.layers} if step.masks else {}
-            adapter.plan(batch_of(case, step, given["batch"], masks))
+            batch = batch_of(case, step, given["batch"], masks)
+            adapter.plan(batch)
         if step.number is None:
             work = partial(forward, case, step, adapter, caches, given)
             graphs[step.graph] = capture(case.device, work)
@@ -138,9 +142,7 @@ def run_steps(case: Case, adapter: Any, generator: torch.Generator) -> None:
             check_step(case, step, drawn, inputs, given, caches, results)
 
 
-def prepare(case: Case, generator: torch.Generator) -> list[tuple[Step, Any, Any, Any]]:
-    # Uploads wait for the device, so every step's tensors are made first.
-    prepared = []
+def prepare(case: Case, generator: torch.Generator) -> Iterator[tuple[Step, Any, Any, Any]]:
     drawn: dict[int, QKV] = {}
     for step in case.steps:
         for layer in case.layers:
@@ -152,8 +154,7 @@ def prepare(case: Case, generator: torch.Generator) -> list[tuple[Step, Any, Any
             q, k, v = drawn[layer.id]
             given[layer.id] = layer_inputs(case, step, layer, q, k, v)
             contents[layer.id] = unwritten(step, layer, k, v) if case.writes else (k, v)
-        prepared.append((step, dict(drawn), given, contents))
-    return prepared
+        yield step, dict(drawn), given, contents
 
 
 def new_cache(case: Case, layer: Layer, pool: Pool) -> tuple[Tensor, Tensor]:

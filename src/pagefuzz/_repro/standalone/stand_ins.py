@@ -1,4 +1,4 @@
-"""What a script has in place of pagefuzz's own records and decorator."""
+"""What a script has in place of pagefuzz's own records and decorator, under the same names."""
 
 from collections import namedtuple
 from collections.abc import Callable
@@ -6,13 +6,24 @@ from dataclasses import make_dataclass
 from functools import cache, partial
 from typing import Any
 
-KVCache = namedtuple("KVCache", "k v")
 struct_type = cache(partial(make_dataclass, "struct", frozen=True))
 
 
-def struct(**fields: Any) -> Any:
-    return struct_type(tuple(sorted(fields)))(**fields)
+class struct:
+    def __new__(cls, **fields: Any) -> Any:
+        return struct_type(tuple(sorted(fields)))(**fields)
 
 
-def declared(**supports: Any) -> Callable[[Any], Any]:
+Batch = Bucket = Layer = Limits = Model = Pool = Row = struct
+
+
+class KVCache(namedtuple("KVCache", "k v")):
+    def load(self, pages: Any, slots: Any, k: Any, v: Any) -> None:
+        self.k[pages, slots], self.v[pages, slots] = k, v
+
+    def read(self) -> Any:
+        return self
+
+
+def supports(**declared: Any) -> Callable[[Any], Any]:
     return lambda adapter: adapter
