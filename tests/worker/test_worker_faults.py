@@ -3,6 +3,7 @@
 import pytest
 import unruly
 from building import eager, layer, row, scenario
+from processes import eventually
 from unruly_runs import STEP, acting, assert_passes, worker_for
 
 from pagefuzz._worker.worker import decoded
@@ -85,6 +86,19 @@ def test_each_kernel_is_compiled_once_on_a_scenario_of_its_own(tmp_path, monkeyp
         ("32", False),
         ("32", True),
     ]
+
+
+def test_a_compile_that_has_no_room_waits_its_turn_and_blocks_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv(unruly.FOLDER, str(tmp_path))
+    built, new = (scenario(STEP, layers=[layer(head_dim=dim)]) for dim in (16, 32))
+    with worker_for("compiled") as worker:
+        worker.run(built)
+        with monkeypatch.context() as full:
+            for limit in ("_ALWAYS_IN_BACKGROUND", "_MOST_IN_BACKGROUND"):
+                full.setattr(f"pagefuzz._worker.worker.{limit}", 0)
+            assert (worker.is_ready_for(built), worker.is_ready_for(new)) == (True, False)
+            assert "32" not in (tmp_path / "calls").read_text()
+        assert eventually(lambda: worker.is_ready_for(new))
 
 
 def test_a_process_is_replaced_once_its_history_is_large(worker, monkeypatch):

@@ -23,10 +23,11 @@ from pagefuzz.scenario._types import Flaw
 _COMPILE_SECONDS = 1800.0
 # A warm-up that takes longer than starting another child is left to go on in the background.
 _PATIENCE_SECONDS = 10.0
-_MOST_IN_BACKGROUND = 2
+# Past the first of these, another needs an idle core. Each holds a context on the GPU.
+_ALWAYS_IN_BACKGROUND, _MOST_IN_BACKGROUND = 2, 6
 # A failure may need any earlier scenario of the same process, so all are kept. Past either of
 # these, the process is replaced.
-_MAX_HISTORY, _MAX_HISTORY_BYTES = 20_000, 2**28
+_MAX_HISTORY, _MAX_HISTORY_BYTES = 20_000, 2**27
 MANY_SPARES = min(4, max(1, (os.cpu_count() or 1) // 4))
 
 
@@ -143,6 +144,9 @@ class Worker:
             if what in self._compiled:
                 continue
             if what not in self._compiling:
+                if in_background and not self._has_room_to_compile():
+                    is_ready = False
+                    continue
                 warm_up = make()
                 self._start_compile(
                     what, scenario if self._is_off_limits(warm_up) else warm_up, in_background
@@ -162,13 +166,15 @@ class Worker:
         self.on_compile(what)
         self._send(warm_up, explain=False)
         assert self._child is not None
-        has_room = (
-            sum(not each.has_answered(0) for each in self._compiling.values()) < _MOST_IN_BACKGROUND
-        )
-        if in_background and has_room and not self._child.has_answered(_PATIENCE_SECONDS):
+        if in_background and not self._child.has_answered(_PATIENCE_SECONDS):
             self._compiling[what], self._child, self._history = self._child, None, []
         else:
             self._collect_once(max(self.timeout, _COMPILE_SECONDS))
+
+    def _has_room_to_compile(self) -> bool:
+        running = sum(not child.has_answered(0) for child in self._compiling.values())
+        has_idle_core = os.getloadavg()[0] + 1 < (os.cpu_count() or 1)
+        return running < (_MOST_IN_BACKGROUND if has_idle_core else _ALWAYS_IN_BACKGROUND)
 
     def _discard(self) -> None:
         child, self._child, self._history = self._child, None, []
