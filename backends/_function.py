@@ -130,16 +130,12 @@ def read_signature(function: Callable[..., Result]) -> tuple[Supports, list[str]
 
 def unpassed_arguments(adapter: Any) -> tuple[str, ...]:
     """The arguments of a function, or of a class's methods, that always keep their defaults."""
+    rest: list[inspect.Parameter] = []
     if inspect.isclass(adapter):
-        methods = [(inspect.getattr_static(adapter, name, None), name) for name in METHODS]
-        rest = [
-            parameter
-            for method, name in methods
-            if inspect.isfunction(method)
-            for parameter in [*inspect.signature(method).parameters.values()][
-                1 + len(METHODS[name]) :
-            ]
-        ]
+        for name, passed in METHODS.items():
+            if inspect.isfunction(method := inspect.getattr_static(adapter, name, None)):
+                _self, *own = inspect.signature(method).parameters.values()
+                rest += own[len(passed) :]
     else:
         names, parameters = read_signature(adapter)[1], inspect.signature(adapter).parameters
         rest = [parameter for name, parameter in parameters.items() if name not in names]
@@ -241,10 +237,8 @@ class FunctionAdapter:
         for layer in model.layers:
             values = options_of(layer)
             for name in PER_HEAD:
-                if layer.kv_heads and values[name]:
-                    values[name] = torch.tensor(
-                        values[name], dtype=torch.float32, device=model.device
-                    )
+                if layer.kv_heads and (per_head := values[name]):
+                    values[name] = torch.tensor(per_head, dtype=torch.float32, device=model.device)
             values["k_scale"], values["v_scale"] = cache_scales(layer)
             self.layer_arguments[layer.id] = {**model.knobs, **values, "scale": layer.scale}
 

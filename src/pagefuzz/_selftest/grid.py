@@ -75,7 +75,7 @@ def _caches_and_masks() -> Iterator[Scenario]:
 
 
 def _binary_tree(size: int) -> tuple[str, ...]:
-    lines = ["1".ljust(size, "0")]
+    mask = ["1".ljust(size, "0")]
     for node in range(1, size):
-        lines.append(lines[(node - 1) // 2][:node] + "1".ljust(size - node, "0"))
-    return tuple(lines)
+        mask.append(mask[(node - 1) // 2][:node] + "1".ljust(size - node, "0"))
+    return tuple(mask)

@@ -31,7 +31,7 @@ _SCALES_OF_THE_PROCESS: dict[object, float] = {}
 
 @fault("scale-cached-by-process", ["wrong_scale"], steps=2)
 class ScaleCachedByProcess(ScaleCachedByShape):
-    """A layer gets the scale of its namesake in an earlier model of the same process."""
+    """A layer gets the scale of the one with its id in an earlier model of the same process."""
 
     def start(self) -> None:
         self.scales = _SCALES_OF_THE_PROCESS

@@ -1,4 +1,4 @@
-"""The mistakes of five public reports, as glue on real kernels. `_sources` has them on a CPU."""
+"""The mistakes of five public reports, as glue on real kernels. `_sources` puts it on `Base`."""
 
 import math
 from collections.abc import Mapping
