@@ -5,13 +5,14 @@ from random import Random
 
 from msgspec.structs import replace
 
+from pagefuzz._errors import BadField
 from pagefuzz.scenario import Bucket, Data, Row, Scenario, Step, Supports
 from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import live_rows, mask_kind, padding_kinds, padding_row
 from pagefuzz.scenario._logits import within_logits
 from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._supports import refusal
-from pagefuzz.scenario._validate import InvalidScenario, validate
+from pagefuzz.scenario._validate import validate
 from pagefuzz.strategies._choices import Choices
 from pagefuzz.strategies._masks import likely_mask_seed, with_masks
 from pagefuzz.strategies._scenarios import draw_surroundings
@@ -82,7 +83,7 @@ def _cost(scenario: Scenario) -> int:
 def _is_valid(scenario: Scenario) -> bool:
     try:
         validate(scenario)
-    except InvalidScenario:
+    except BadField:
         return False
     return True
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec.structs import fields, replace
 
-from pagefuzz._errors import UsageError
+from pagefuzz._errors import BadField, UsageError, require
 from pagefuzz._settings import BackendSettings, Settings, declared
-from pagefuzz._store.decoding import BadField, convert, require
+from pagefuzz._store.decoding import convert
 from pagefuzz._store.files import blaming, read_table
 from pagefuzz._worker.specs import checked_spec
 

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from offenders import HISTORY, TWO_LAYERS, hooked, only_failure, run, run_function
 
 from pagefuzz import Unsupported
+from pagefuzz._errors import BadField
 from pagefuzz._verdict import FLAWS
 from pagefuzz.oracle import paged_attention
 from pagefuzz.scenario._types import Flaw
-from pagefuzz.scenario._validate import InvalidScenario
 
 PADDING = row(None, 1, 0, [])
 IN_A_GRAPH = scenario(replay(row(1, 2, 6, [5, 2]), PADDING, tokens=4), layers=TWO_LAYERS)
@@ -132,7 +132,7 @@ def test_a_flaw_that_a_history_is_too_small_for_is_not_counted():
 
 
 def test_a_flaw_needs_its_check_and_eager_steps():
-    with pytest.raises(InvalidScenario, match="go together"):
+    with pytest.raises(BadField, match="go together"):
         scenario(eager(row(0, 1, 3, [1])), flaw="int64_table")
-    with pytest.raises(InvalidScenario, match="needs eager steps"):
+    with pytest.raises(BadField, match="needs eager steps"):
         scenario(replay(row(0, 1, 3, [1])), opt_in="invalid", flaw="int64_table")

@@ -7,8 +7,7 @@ import sys
 import pytest
 import transformers
 
-from pagefuzz._errors import UsageError
-from pagefuzz._store.decoding import BadField
+from pagefuzz._errors import BadField, UsageError
 from pagefuzz._store.model_config import read_model
 from pagefuzz._store.model_layers import layout_of as read
 

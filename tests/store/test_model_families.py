@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from transformers.models.auto import modeling_auto
 from transformers.models.falcon import modeling_falcon
 
-from pagefuzz._store.decoding import BadField
+from pagefuzz._errors import BadField
 from pagefuzz._store.model_layers import layout_of, text_config
 
 FAMILIES = {

@@ -9,9 +9,10 @@ from input_classes import any_call, any_layer, any_row, any_step, layers_differ_
 from msgspec import structs
 from sampling import EVERYTHING, WITH_OPERANDS, sample
 
+from pagefuzz._errors import BadField
 from pagefuzz.scenario._geometry import mask_kind
 from pagefuzz.scenario._supports import refusal
-from pagefuzz.scenario._validate import InvalidScenario, validate
+from pagefuzz.scenario._validate import validate
 
 
 def any_mask(holds):
@@ -125,10 +126,10 @@ BAD_ROWS = {
 
 @pytest.mark.parametrize("message", BAD_LAYERS | BAD_ROWS)
 def test_the_validator_names_the_field_and_the_cause(message):
-    with pytest.raises(InvalidScenario, match=re.escape(message)):
+    with pytest.raises(BadField, match=re.escape(message)):
         scenario(eager(*BAD_ROWS.get(message, [ROW])), layers=BAD_LAYERS.get(message))
 
 
 def test_a_mask_and_alibi_do_not_go_together():
-    with pytest.raises(InvalidScenario, match=r"rows\[0].mask: ALiBi with a mask"):
+    with pytest.raises(BadField, match=r"rows\[0].mask: ALiBi with a mask"):
         scenario(eager(masked("10", "11")), layers=[layer(alibi=SLOPES)])

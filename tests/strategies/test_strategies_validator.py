@@ -5,7 +5,7 @@ import re
 import pytest
 from building import eager, layer, pool, replay, row, scenario
 
-from pagefuzz.scenario._validate import InvalidScenario
+from pagefuzz._errors import BadField
 
 # name: (rows, other fields, the field at fault)
 INVALID = {
@@ -45,11 +45,11 @@ INVALID = {
 @pytest.mark.parametrize("name", INVALID)
 def test_an_impossible_step_is_rejected(name):
     rows, fields, at_fault = INVALID[name]
-    with pytest.raises(InvalidScenario, match=re.escape(f"steps[0].{at_fault}: ")):
+    with pytest.raises(BadField, match=re.escape(f"steps[0].{at_fault}: ")):
         scenario(eager(*rows), **fields)
 
 
 @pytest.mark.parametrize("bucket", [{"tokens": 2}, {"tokens": 5}, {"max_q_len": 1}], ids=str)
 def test_a_bucket_must_fit_its_rows(bucket):
-    with pytest.raises(InvalidScenario, match=re.escape(f"bucket.{next(iter(bucket))}: ")):
+    with pytest.raises(BadField, match=re.escape(f"bucket.{next(iter(bucket))}: ")):
         scenario(replay(row(0, 2, 3, [1]), row(1, 1, 3, [2]), **bucket))

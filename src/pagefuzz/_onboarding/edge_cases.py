@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, get_args
 
+from pagefuzz._errors import BadField
 from pagefuzz._onboarding.plain import (
     EXAMPLES,
     LIMITS,
@@ -17,7 +18,7 @@ from pagefuzz.scenario import Data, Scenario, Supports
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits, refusal
 from pagefuzz.scenario._types import CacheDType, DType, Layout, Storage
-from pagefuzz.scenario._validate import InvalidScenario, validate
+from pagefuzz.scenario._validate import validate
 
 # Sizes that models have, and some that break the usual rules of alignment.
 _SIZES = {
@@ -73,7 +74,7 @@ def _batches(supports: Supports, base: Case, change: Case) -> Iterator[Scenario]
         batches.append({"lengths": rows[: supports.max_rows]})
     for batch in [{}] if "lengths" in change else batches:
         scenario = scenario_of(**base | change | batch)
-        with suppress(InvalidScenario):
+        with suppress(BadField):
             validate(scenario)
             yield scenario
 

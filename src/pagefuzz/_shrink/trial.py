@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 from msgspec.structs import replace
 
+from pagefuzz._errors import BadField
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._edits import all_rows
 from pagefuzz.scenario._geometry import pool_elements, query_tokens
 from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._supports import refusal
-from pagefuzz.scenario._validate import InvalidScenario, validate
+from pagefuzz.scenario._validate import validate
 
 # More steps, rows or layers than this are edited in bulk, and not one by one.
 MANY = 16
@@ -128,7 +129,7 @@ def is_large(scenario: Scenario) -> bool:
 def is_runnable(candidate: Scenario, supports: Supports) -> bool:
     try:
         validate(candidate)
-    except InvalidScenario:
+    except BadField:
         return False
     return not refusal(supports, candidate)
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from pagefuzz._store.decoding import require
+from pagefuzz._errors import require
 from pagefuzz.scenario import Layer, Pool, Row, Scenario, Step
 from pagefuzz.scenario._features import MAX_CONTEXT
 from pagefuzz.scenario._geometry import ceil_div

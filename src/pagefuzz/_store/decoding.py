@@ -7,21 +7,13 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
+from pagefuzz._errors import BadField
 from pagefuzz._spelling import closest
 
 T = TypeVar("T")
 
 _PLACE = re.compile(r"(.*?)(?: - at `\$\.?([^`]*)`)?", re.DOTALL)
 _FIELD = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
-
-
-class BadField(ValueError):
-    """The message starts with the field, as the file spells it."""
-
-
-def require(holds: object, field: str, cause: str) -> None:
-    if not holds:
-        raise BadField(f"{field}: {cause}")
 
 
 def convert(table: Any, record: type[T], synonyms: Mapping[str, str] | None = None) -> T:

@@ -11,11 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from pagefuzz._errors import UsageError
-from pagefuzz._store.decoding import BadField
-from pagefuzz.scenario._validate import InvalidScenario
+from pagefuzz._errors import BadField, UsageError
 
 MAX_FILE_BYTES = 2**28
 
@@ -28,7 +24,7 @@ def blaming(path: Path | str) -> Iterator[None]:
         raise UsageError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
-    except (msgspec.ValidationError, BadField, InvalidScenario) as error:
+    except BadField as error:
         raise UsageError(f"{path}: {error}") from None
 
 

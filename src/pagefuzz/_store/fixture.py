@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from pagefuzz._errors import UsageError
+from pagefuzz._errors import UsageError, within
 from pagefuzz._logs import encodable
 from pagefuzz._spelling import closest
 from pagefuzz._store.compact import CompactScenario, compacted, expanded, recast
@@ -24,7 +24,7 @@ from pagefuzz._store.model_config import read_model
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._types import Record
-from pagefuzz.scenario._validate import InvalidScenario, validate
+from pagefuzz.scenario._validate import validate
 
 FORMAT: Literal[1] = 1
 # A scenario of no more bytes than this reads best in full.
@@ -89,10 +89,8 @@ def load_fixture(path: Path) -> Fixture:
 
 def _opened(stored: Scenario, field: str) -> Scenario:
     scenario = expanded(stored, field) if isinstance(stored, CompactScenario) else stored
-    try:
+    with within(f"{field}."):
         validate(scenario)
-    except InvalidScenario as error:
-        raise InvalidScenario(f"{field}.{error}") from None
     return scenario
 
 

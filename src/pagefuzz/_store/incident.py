@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_type_hints
 
 import msgspec
 
+from pagefuzz._errors import in_range, require
 from pagefuzz._settings import DTYPE_NAMES
-from pagefuzz._store.decoding import convert, require
+from pagefuzz._store.decoding import convert
 from pagefuzz.scenario._features import FEATURES, MAX_CONTEXT, OPTIONS
 from pagefuzz.scenario._types import DType, Filler, Layer, Layout, PaddingKind, Record, Row
-from pagefuzz.scenario._validate import MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS, in_range
+from pagefuzz.scenario._validate import MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS
 
 PADDING_REQUEST = -1
 # Each is a key, and sets that field in every layer. The other features also choose the layers.

@@ -5,15 +5,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pagefuzz._errors import UsageError
-from pagefuzz._store.decoding import BadField, require
+from pagefuzz._errors import BadField, in_range, require, within
 from pagefuzz._store.incident import LAYER_FEATURES, Incident
 from pagefuzz._store.model_config import ModelLayout, read_model
 from pagefuzz._store.model_families import usual_values
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import Feature
 from pagefuzz.scenario._types import DType
-from pagefuzz.scenario._validate import MAX_HEAD_DIM, MAX_HEADS, in_range, validate_layer
+from pagefuzz.scenario._validate import MAX_HEAD_DIM, MAX_HEADS, validate_layer
 
 
 def layers_of(incident: Incident, folder: Path) -> tuple[tuple[Layer, ...], DType]:
@@ -33,7 +32,7 @@ def layers_of(incident: Incident, folder: Path) -> tuple[tuple[Layer, ...], DTyp
         for layer in chosen
     )
     for layer in layers:
-        validate_layer(layer, len(pools), "layers[0]")
+        validate_layer(layer)
     return layers, incident.dtype or dtype or "bfloat16"
 
 
@@ -54,10 +53,8 @@ def _own_layers(incident: Incident) -> list[Layer]:
 def _model(path: Path) -> ModelLayout:
     exists = path.is_file() or path.is_dir()
     require(exists, "model", f"there is no file {path}; give the path of a config.json")
-    try:
+    with within("model: "):
         return read_model(path, for_incident=True)
-    except UsageError as error:
-        raise BadField(f"model: {error}") from None
 
 
 def _chosen(model: ModelLayout, incident: Incident) -> list[Layer]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import chain, count
 
-from pagefuzz._store.decoding import require
+from pagefuzz._errors import require
 from pagefuzz.scenario import Pool, Row
 from pagefuzz.scenario._geometry import ceil_div, evictable_pages
 from pagefuzz.scenario._types import EVICTED, Filler

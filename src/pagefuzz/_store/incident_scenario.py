@@ -7,8 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from pagefuzz._errors import BadField, in_range, require
 from pagefuzz._store import incident_pages as paging
-from pagefuzz._store.decoding import BadField, require
 from pagefuzz._store.incident import CheckedBatch, Incident, batches_of
 from pagefuzz._store.incident_layers import layers_of
 from pagefuzz.scenario import Bucket, Data, Layer, Pool, Row, Scenario, Step
@@ -24,8 +24,6 @@ from pagefuzz.scenario._validate import (
     MAX_CACHE_ELEMENTS,
     MAX_CONTEXT_TOKENS,
     MAX_STEP_TOKENS,
-    InvalidScenario,
-    in_range,
     validate,
 )
 
@@ -56,7 +54,7 @@ def scenario_of(incident: Incident, folder: Path) -> Scenario:
     try:
         scenario = _built(incident, batches, folder)
         validate(scenario)
-    except InvalidScenario as error:
+    except BadField as error:
         raise BadField(_in_own_words(str(error), incident)) from None
     return scenario
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from pagefuzz._errors import UsageError
+from pagefuzz._errors import BadField, UsageError, require
 from pagefuzz._store import conditions
-from pagefuzz._store.decoding import BadField, convert, require
+from pagefuzz._store.decoding import convert
 from pagefuzz._store.files import blaming, read_table, require_format
 from pagefuzz._verdict import Check, Failure
 from pagefuzz._worker.messages import BackendInfo

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pagefuzz._errors import UsageError
-from pagefuzz._store.decoding import BadField
+from pagefuzz._errors import BadField
 from pagefuzz._store.files import blaming, read_table
 from pagefuzz._worker.process import call
 from pagefuzz.scenario import Layer
@@ -38,11 +37,8 @@ def read_model(path: Path, for_incident: bool = False) -> ModelLayout:
     """`path` is a config.json or the folder that holds one."""
     with blaming(path):
         path = path / "config.json" if path.is_dir() else path
-    config = json.dumps(read_table(path), default=str)
-    try:
-        return _read_in_child(config, for_incident)
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
+    with blaming(path):
+        return _read_in_child(json.dumps(read_table(path), default=str), for_incident)
 
 
 @cache
@@ -60,7 +56,5 @@ def _read(config: str, for_incident: bool) -> ModelLayout:
         from pagefuzz._store.model_layers import layout_of
 
         return layout_of(json.loads(config), for_incident)
-    except BadField as error:
-        raise UsageError(str(error)) from None
     except ImportError as error:
-        raise UsageError(f"models are read by transformers, which fails: {error}") from None
+        raise BadField(f"models are read by transformers, which fails: {error}") from None

@@ -5,10 +5,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pagefuzz._store.decoding import convert, require
+from pagefuzz._errors import in_range, require
+from pagefuzz._store.decoding import convert
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import BY_FIELD
-from pagefuzz.scenario._validate import MAX_HEADS, in_range
+from pagefuzz.scenario._validate import MAX_HEADS
 
 INLINE_FAMILIES = ("bloom", "codegen", "falcon", "gpt_neox_japanese", "gptj", "mpt", "xglm")
 

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import replace
 
-from pagefuzz._store.decoding import convert, require
+from pagefuzz._errors import require
+from pagefuzz._store.decoding import convert
 from pagefuzz._store.model_families import alibi_slopes
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._validate import MAX_HEADS, MAX_LAYERS

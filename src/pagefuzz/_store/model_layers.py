@@ -11,8 +11,8 @@ from typing import Any, get_args
 import transformers
 from msgspec.structs import replace
 
+from pagefuzz._errors import BadField, in_range, require, within
 from pagefuzz._spelling import did_you_mean
-from pagefuzz._store.decoding import BadField, require
 from pagefuzz._store.model_config import ModelLayout
 from pagefuzz._store.model_families import FEATURE_KEYS, INLINE_FAMILIES, inline_layers
 from pagefuzz._store.model_keys import attending_layers, attention_keys, usual_keys
@@ -20,13 +20,7 @@ from pagefuzz._store.model_trace import Trace
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import BY_FIELD
 from pagefuzz.scenario._types import DType
-from pagefuzz.scenario._validate import (
-    MAX_HEAD_DIM,
-    MAX_LAYERS,
-    InvalidScenario,
-    in_range,
-    validate_layer,
-)
+from pagefuzz.scenario._validate import MAX_HEAD_DIM, MAX_LAYERS, validate_layer
 
 _LIBRARY = f"transformers {transformers.__version__}"
 # The rank and the rotary size of each layer with MLA.
@@ -41,10 +35,8 @@ def layout_of(table: dict[str, Any], for_incident: bool = False) -> ModelLayout:
         if not for_incident:
             raise
         # An incident is stored, and must open whatever this release of transformers makes of it.
-        try:
+        with within(f"{refusal}; by its usual keys, "):
             layout = _from_usual_keys(table)
-        except BadField as error:
-            raise BadField(f"{refusal}; by its usual keys, {error}") from None
         note = f"its layers come from the usual keys alone ({refusal})"
         return dataclasses.replace(layout, notes=(note, *layout.notes))
 
@@ -71,8 +63,8 @@ def _as_built(table: dict[str, Any]) -> tuple[list[Layer], Latents, int]:
     try:
         with warnings.catch_warnings(action="ignore"):
             return _traced(table)
-    except (BadField, InvalidScenario) as error:
-        raise BadField(str(error)) from None
+    except BadField:
+        raise
     except Exception as error:
         reason = error.__cause__ or error  # a config's validators wrap theirs
         cause = " ".join(f"{type(reason).__name__}: {reason}".split())[:400]
@@ -103,10 +95,7 @@ def _layout(
     table: dict[str, Any], attending: list[Layer], latents: Latents, count: int
 ) -> ModelLayout:
     require(attending, "num_hidden_layers", "no layer has a KV cache")
-    try:
-        layers = _all_layers(attending, count)
-    except InvalidScenario as error:
-        raise BadField(str(error)) from None
+    layers = _all_layers(attending, count)
     fits = latents and all(0 < rope <= MAX_HEAD_DIM - rank for rank, rope in latents.values())
     absorbed = tuple(_absorbed(layer, latents.get(layer.id)) for layer in layers) if fits else ()
     names = (each.get(key) for each in (_text(table), table) for key in ("dtype", "torch_dtype"))
@@ -152,7 +141,8 @@ def _all_layers(attending: list[Layer], count: int) -> tuple[Layer, ...]:
     pools: dict[object, int] = {}
     by_id: dict[int, Layer] = {}
     for layer in attending:
-        validate_layer(layer, 1, f"layers[{layer.id}]")
+        with within(f"layers[{layer.id}]."):
+            validate_layer(layer)
         kind = (replace(layer, id=0, sinks=None, shares_cache=None), bool(layer.sinks))
         owner = by_id.get(-1 if layer.shares_cache is None else layer.shares_cache)
         pool = owner.pool if owner else pools.setdefault(kind, len(pools))

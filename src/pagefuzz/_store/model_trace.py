@@ -14,7 +14,7 @@ import torch
 import transformers
 from transformers.masking_utils import eager_mask
 
-from pagefuzz._store.decoding import BadField
+from pagefuzz._errors import BadField
 from pagefuzz._store.model_families import usual_values
 from pagefuzz._store.model_weightless import SkipLargeOps, weightless_model
 from pagefuzz.scenario import Layer
