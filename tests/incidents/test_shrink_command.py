@@ -7,7 +7,9 @@ from incident_files import ADAPTER, written
 from pagefuzz._cli import shrink
 from pagefuzz._cli.arguments import build_parser
 from pagefuzz._cli.exits import Exit
+from pagefuzz._config import load_settings
 from pagefuzz._errors import UsageError
+from pagefuzz._settings import given_flags
 from pagefuzz._store.fixture import load_fixture
 
 FAULTY = "faulty.py:attention"
@@ -20,7 +22,9 @@ def folder(tmp_path, monkeypatch):
 
 
 def run(path, *flags):
-    return shrink.run(build_parser().parse_args(["shrink", str(path), "--device", "cpu", *flags]))
+    arguments = build_parser().parse_args(["shrink", str(path), "--device", "cpu", *flags])
+    arguments.settings = load_settings(Path(), given_flags(arguments), Path())
+    return shrink.run(arguments)
 
 
 def saved():

@@ -1,13 +1,45 @@
 """What the commands that take a fixture or an incident have in common."""
 
-from collections.abc import Iterable
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from pagefuzz._errors import UsageError
-from pagefuzz._report.text import command, printable
-from pagefuzz._store.fixture import Fixture, model_notes
+from pagefuzz._report.text import command, printable, with_advice
+from pagefuzz._store.fixture import Fixture, load_fixture, model_notes
+from pagefuzz._store.ledger import Ledger
+from pagefuzz._triage.replay import Outcome, replay
+from pagefuzz._verdict import PROTOCOL, Failure
+from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec
+from pagefuzz._worker.worker import Worker
 from pagefuzz.backends._registry import is_registered
+
+
+@contextmanager
+def opened_case(arguments: Namespace) -> Iterator[tuple[Fixture, Worker]]:
+    """The file that `shrink` or `repro` was given, and the backend to run it on."""
+    path, settings = arguments.path, arguments.settings
+    fixture = load_fixture(path)
+    named = arguments.backend and checked_spec(arguments.backend)
+    spec = named or own_backend(path, fixture, arguments.command, settings.backends)
+    print_model_notes(path)
+    try:
+        with Worker(Target(spec, settings.device), settings.timeout) as worker:
+            yield fixture, worker
+    except Unavailable as reason:
+        raise UsageError(f"{spec} cannot run here: {reason}") from None
+
+
+def failure_now(worker: Worker, fixture: Fixture, path: Path, ledger: Ledger) -> Failure | None:
+    """How the backend fails here, whatever the file recorded. None only if it ran and passed."""
+    result, name = replay(worker, fixture, path, ledger), worker.info.name
+    if result.outcome in (Outcome.SKIPPED, Outcome.UNJUDGED):
+        raise UsageError(f"{path} was not run on {name}: {with_advice(result).detail}")
+    if result.failure and result.failure.origin == PROTOCOL:
+        raise UsageError(f"{name} does not follow the adapter protocol: {result.failure.message}")
+    return result.failure
 
 
 def own_backend(path: Path, fixture: Fixture, verb: str, trusted: Iterable[str]) -> str:

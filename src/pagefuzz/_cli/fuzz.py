@@ -109,7 +109,7 @@ class _Printer:
 
 
 def _loads(target: Target, printer: _Printer) -> bool:
-    """So that the time goes to those that do. A broken one must not keep the rest unchecked."""
+    """Only backends that load get a share of the time. A broken one must not stop the rest."""
     printer.progress.show(f"looking for {target.spec}")
     try:
         if (reason := why_absent(target)) is None:

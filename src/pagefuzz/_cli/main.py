@@ -17,7 +17,7 @@ from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._settings import given_flags
 
-_SECONDS_TO_STOP_UNDISTURBED = 2
+_SECONDS_BETWEEN_INTERRUPTS = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -74,7 +74,7 @@ def _interruptible() -> Iterator[None]:
     def interrupt(*_: object) -> None:
         nonlocal last
         # `timeout` and others signal both the process and its group.
-        if time.monotonic() - last > _SECONDS_TO_STOP_UNDISTURBED:
+        if time.monotonic() - last > _SECONDS_BETWEEN_INTERRUPTS:
             last = time.monotonic()
             raise KeyboardInterrupt
 

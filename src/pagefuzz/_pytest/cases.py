@@ -10,7 +10,7 @@ import pytest
 from pagefuzz._config import spec_from_root, with_checked_tables
 from pagefuzz._errors import UsageError
 from pagefuzz._pytest.link import LINK, Link
-from pagefuzz._pytest.runs import Broken, Fuzz, Replay, Runnable
+from pagefuzz._pytest.runs import Broken, Fuzz, Replay, failed
 from pagefuzz._pytest.settings import flags_of, from_root, settings_of
 from pagefuzz._settings import Settings
 from pagefuzz._store.fixture import load_fixture
@@ -30,7 +30,7 @@ def parametrize(metafunc: pytest.Metafunc, kind: str, given: Sequence[str]) -> N
         named = list(dict.fromkeys(spec_from_root(spec, folder, config.rootpath) for spec in specs))
         settings = with_checked_tables(settings, config.rootpath)
     except UsageError as error:
-        raise pytest.fail.Exception(str(error), pytrace=False) from None
+        raise failed(str(error)) from None
     link = config.stash[LINK]
     stored = link.stored()  # now, before any search has added to them
 
@@ -38,19 +38,20 @@ def parametrize(metafunc: pytest.Metafunc, kind: str, given: Sequence[str]) -> N
         spec: Target(spec, settings.device, folder=str(config.rootpath))
         for spec in named or registered()
     }
+    cases: Iterator[tuple[str, object]]
     if kind == "fuzz":
-        cases = dict(_searches(targets, settings, bool(named), link))
+        cases = _searches(targets, settings, bool(named), link)
     else:
-        cases = dict(_replays(targets, settings, bool(named), stored))
+        cases = _replays(targets, settings, bool(named), stored)
     empty = f"no fixtures yet in {from_root(Path(settings.regressions), config)}"
     nothing = pytest.param(None, id="none", marks=pytest.mark.skip(reason=empty))
-    params = [pytest.param(case, id=name) for name, case in cases.items()]
+    params = [pytest.param(case, id=name) for name, case in cases]
     metafunc.parametrize("pagefuzz_case", params or [nothing])
 
 
 def _searches(
     targets: dict[str, Target], settings: Settings, required: bool, link: Link
-) -> Iterator[tuple[str, Runnable]]:
+) -> Iterator[tuple[str, Fuzz]]:
     """Enough streams of scenarios to keep every worker busy."""
     likely = [spec for spec in targets if required or _looks_present(spec, settings.device)]
     likely = likely if required else link.agreed("present", likely)
@@ -72,7 +73,7 @@ def _looks_present(spec: str, device: str | None) -> bool:
 
 def _replays(
     targets: dict[str, Target], settings: Settings, required: bool, stored: Sequence[str]
-) -> Iterator[tuple[str, Runnable]]:
+) -> Iterator[tuple[str, Replay | Broken]]:
     for name in stored:
         path = Path(settings.regressions, name)
         if not path.exists():

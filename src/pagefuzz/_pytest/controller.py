@@ -1,4 +1,4 @@
-"""The plug-in in the process that prints the results. It imports no more until it is asked."""
+"""The plug-in in the process that prints the results. It imports the rest on first use."""
 
 import random
 import threading
@@ -46,7 +46,7 @@ class Controller:
 
     def record(self, test: str, event: bytes, worker: object = None) -> None:
         with self._lock:
-            self._begun().record((worker, test), event)
+            self._started_outcomes().record((worker, test), event)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -87,7 +87,7 @@ class Controller:
         with self._lock:
             if not self._outcomes and self._skips == self._replays > 0:
                 problem = "nothing was checked, since every fixture was skipped"
-                self._begun().problems.append(problem)
+                self._started_outcomes().problems.append(problem)
             if self._outcomes:
                 self._outcomes.finish(session)
 
@@ -97,7 +97,7 @@ class Controller:
                 terminalreporter.section("pagefuzz")
                 terminalreporter.write_line(self._outcomes.summary())
 
-    def _begun(self) -> "Outcomes":
+    def _started_outcomes(self) -> "Outcomes":
         from pagefuzz._pytest.outcome import Outcomes
 
         self._outcomes = self._outcomes or Outcomes(self._config, self.stored())

@@ -12,7 +12,7 @@ REPLAYED = "pagefuzz_fixture"
 
 class Link(Protocol):
     seed: int
-    # How many workers the searches of one test file are dealt out to.
+    # How many workers the searches of one test file are spread over.
     searchers: int
     # Tells this worker's scenarios from those of the others that run the same test.
     stream_suffix: str

@@ -1,4 +1,4 @@
-"""The controller's view of all searches: duplicates folded, fixtures saved, and a summary."""
+"""The controller's view of all searches: duplicates merged, fixtures saved, and a summary."""
 
 from collections.abc import Collection, Hashable
 from pathlib import Path
@@ -87,11 +87,11 @@ class Outcomes:
         ]
 
     def _floor(self, total: BackendReport) -> int:
-        """Each test must reach its own, so one's surplus does not make up for another's lack."""
+        """Each test must reach its own, so extra scenarios in one do not count for another."""
         ran = (each for each in self.searches.values() if not each.skipped)
         parts = [each for each in ran if each.backend == total.backend]
-        lack = sum(max(0, each.min_scenarios - each.scenarios) for each in parts)
-        return total.scenarios + lack if lack else sum(each.min_scenarios for each in parts)
+        missing = sum(max(0, each.min_scenarios - each.scenarios) for each in parts)
+        return total.scenarios + missing if missing else sum(each.min_scenarios for each in parts)
 
     def _shown(self, finding: Finding) -> Finding:
         return replace(finding, path=str(from_root(Path(finding.path), self._config)))

@@ -74,10 +74,10 @@ def _names_backends(config: pytest.Config) -> bool:
 
 
 def _spread_searches(items: list[pytest.Item], workers: int) -> None:
-    """xdist deals out runs of neighbours, which would queue every search on one worker."""
+    """xdist gives a worker consecutive tests, which would queue every search on one worker."""
     searches = [item for item in items if _kind(item) == "fuzz"]
     if searches and len(items) >= 2 * workers:
-        first_deal = max(2, len(items) // workers // 4)
+        first_chunk = max(2, len(items) // workers // 4)
         items[:] = [item for item in items if _kind(item) != "fuzz"]
         for number, item in enumerate(searches):
-            items.insert(number * first_deal, item)
+            items.insert(number * first_chunk, item)

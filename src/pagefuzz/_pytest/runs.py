@@ -1,11 +1,8 @@
 """What each of the plug-in's tests does."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 import msgspec
 import pytest
@@ -35,16 +32,9 @@ from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.worker import Worker
 
 
-class Runnable(Protocol):
-    def run(self, item: pytest.Item) -> None: ...
-
-
-@contextmanager
-def _without_traceback() -> Iterator[None]:
-    try:
-        yield
-    except (UsageError, ToolError) as error:
-        raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
+def failed(message: str) -> BaseException:
+    """Fails a test with this message and no traceback."""
+    return pytest.fail.Exception(printable(message), pytrace=False)
 
 
 @dataclass(frozen=True)
@@ -52,7 +42,7 @@ class Broken:
     message: str
 
     def run(self, item: pytest.Item) -> None:
-        pytest.fail(printable(self.message), pytrace=False)
+        raise failed(self.message)
 
 
 @dataclass(frozen=True)
@@ -94,7 +84,7 @@ class Fuzz:
             pytest.skip(printable(f"{spec}: {report.skipped}"))
         if report.status != "clean":
             texts = [*map(finding_text, report.findings), summary_text([report])]
-            pytest.fail("\n\n".join(texts), pytrace=False)
+            raise failed("\n\n".join(texts))
         for warning in report.warnings():
             warnings.warn(printable(f"pagefuzz: {spec}: {warning}"), stacklevel=1)
 
@@ -111,20 +101,19 @@ class Replay:
         spec, folder = self.target.spec, ledger_folder_of(self.path)
         path = from_root(self.path, item.config)
         item.user_properties.append((REPLAYED, str(path)))
-        with _without_traceback():
-            try:
-                with Worker(self.target, self.settings.timeout) as worker:
-                    result = replay(worker, self.fixture, self.path, load_ledger(folder))
-                    item.user_properties.append(
-                        ("not_tested", printable(not_replayed(worker.info)))
-                    )
-            except Unavailable as reason:
-                if self.required:
-                    raise UsageError(f"{spec} cannot run here: {reason}") from None
-                pytest.skip(printable(f"{spec}: {reason}"))
+        try:
+            with Worker(self.target, self.settings.timeout) as worker:
+                result = replay(worker, self.fixture, self.path, load_ledger(folder))
+        except Unavailable as reason:
+            if self.required:
+                raise failed(f"{spec} cannot run here: {reason}") from None
+            pytest.skip(printable(f"{spec}: {reason}"))
+        except (UsageError, ToolError) as error:
+            raise failed(str(error)) from None
+        item.user_properties.append(("not_tested", printable(not_replayed(worker.info))))
         if result.outcome is Outcome.SKIPPED:
             pytest.skip(printable(with_advice(result).detail))
         if result.outcome is Outcome.KNOWN:
             pytest.xfail(printable(result.detail))
         if result.outcome is not Outcome.PASSED:
-            pytest.fail(replay_text(spec, path, self.fixture, result), pytrace=False)
+            raise failed(replay_text(spec, path, self.fixture, result))

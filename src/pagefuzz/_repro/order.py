@@ -6,7 +6,7 @@ from pagefuzz._store.fixture import Fixture
 from pagefuzz._verdict import Failure
 
 
-class Order(msgspec.Struct, kw_only=True):
+class Order(msgspec.Struct):
     """`fixture` holds the failure as it was just seen, and where."""
 
     spec: str
@@ -24,7 +24,7 @@ class Order(msgspec.Struct, kw_only=True):
 class Attempt(msgspec.Struct, frozen=True, kw_only=True):
     seed: int
     aimed_queries: int
-    # Guard zones, every field and every branch of the adapter, whether or not they seem to matter.
+    # Guard zones and every field of each record, whether or not they seem to matter.
     faithful: bool = False
     exact: bool = False
 

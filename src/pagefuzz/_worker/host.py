@@ -84,7 +84,7 @@ class Host:
         on_backend: Callable[[bool], None] = lambda running: None,
     ) -> Verdict:
         with warnings.catch_warnings():
-            # The mode that dirties `torch.empty` also warns about every atomic add.
+            # The mode that fills `torch.empty` with NaN also warns about every atomic add.
             warnings.filterwarnings("ignore", message=".*[Dd]eterministic")
             verdict = run_scenario(
                 self.backend.factory,

@@ -68,7 +68,7 @@ def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
 
 
 def weighed(verdict: Verdict, scenario: Scenario, memory: Memory) -> Verdict:
-    """Keeps the verdict's suspect only if plenty was free. A request that none could meet fails."""
+    """Suspects the backend only if plenty was free. Asking for more than exists is a failure."""
     suspect, asked = verdict.suspect, _bytes_asked(verdict.shortage or "")
     assert suspect is not None
     free = (

@@ -98,7 +98,7 @@ class Worker:
         self._send(scenario, explain)
 
     def is_ready_for(self, scenario: Scenario) -> bool:
-        """Loads the kernels that are built, and leaves others compiling. Nothing may be running."""
+        """Loads built kernels, and compiles the rest in the background. Call it between runs."""
         return self._compile_for(scenario, in_background=True)
 
     def collect(self, timeout: float | None = None) -> Verdict:

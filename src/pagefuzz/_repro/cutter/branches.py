@@ -18,7 +18,7 @@ def annotations(source: Source) -> Iterator[Edit]:
         yield *match.span(), ""
     tuples = re.findall(r"^class (\w+)\(NamedTuple\)", source.data.decode(), re.M)
     fields = {x for each in source.tree.body if isinstance(each, ast.ClassDef) for x in each.body}
-    for node in ast.walk(source.tree):
+    for node in source.nodes:
         match node:
             case ast.FunctionDef(returns=ast.expr() as returns):
                 for argument in ast.walk(node.args):
@@ -43,7 +43,7 @@ class Branches:
         return iter(list(self._decided(source)) or _dead_code(source))
 
     def _decided(self, source: Source) -> Iterator[Edit]:
-        for node in ast.walk(source.tree):
+        for node in source.nodes:
             if isinstance(node, ast.If | ast.IfExp):
                 test = self._reduced(node.test)
                 if isinstance(test, ast.expr):
@@ -97,7 +97,7 @@ def _is_elif(source: Source, node: ast.stmt) -> bool:
 
 def _dead_code(source: Source) -> Iterator[Edit]:
     """What a decided branch leaves behind."""
-    for node in ast.walk(source.tree):
+    for node in source.nodes:
         for _, block in ast.iter_fields(node):
             for first, second in pairwise(block if isinstance(block, list) else ()):
                 if isinstance(first, ast.Return) or isinstance(second, ast.Pass):

@@ -14,7 +14,7 @@ _KEPT_APART = "reference"
 
 def inlining(source: Source) -> Iterator[Edit]:
     """Pastes the shortest. Its call must be a statement, or all that one assigns or returns."""
-    uses = Counter(name.id for name in _names(source.tree))
+    uses = Counter(node.id for node in source.nodes if isinstance(node, ast.Name))
     functions = {each.name: each for each in source.tree.body if isinstance(each, ast.FunctionDef)}
     calls = []
     for caller in functions.values():
@@ -44,7 +44,8 @@ def _pasted(
 
     # A parameter is replaced by its argument if that costs nothing, and is otherwise assigned it.
     assigned = {name for each in body for name in bound_names(each)}
-    used = [name for each in [*body, *filter(None, [result])] for name, *_ in references(each)]
+    used = [name for each in body for name, *_ in references(each)]
+    used += [name for name, *_ in references(result)] if result else []
     lines, edits, read = [], list[Edit](), set[str]()
     for parameter, argument in zip(function.args.args, call.args, strict=True):
         text, uses = ast.unparse(argument), [x for x in used if ast.unparse(x) == parameter.arg]

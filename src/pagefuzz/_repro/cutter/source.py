@@ -14,6 +14,7 @@ Rule = Callable[["Source"], Iterable[Edit]]
 class Source:
     def __init__(self, text: str) -> None:
         self.data, self.tree = text.encode(), ast.parse(text)
+        self.nodes = list(ast.walk(self.tree))
         self._lines = self.data.split(b"\n")
         self._starts = [0, *accumulate(len(line) + 1 for line in self._lines)]
 
