@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from cli.conftest import pagefuzz  # noqa: F401
-from cli.users import hidden_gpus, run, saved, write  # noqa: F401
+from cli.users import run, saved, write
 from sampling import sample
 
 from pagefuzz import Supports

@@ -1,7 +1,6 @@
 import sys
 
 import pytest
-from cli.users import hidden_gpus  # noqa: F401
 
 from pagefuzz._cli.main import main
 

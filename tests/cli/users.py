@@ -9,10 +9,7 @@ import textwrap
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import pytest
 from processes import PATIENCE, eventually
-
-from pagefuzz._worker.gpu_slots import gpus
 
 CHECKOUT = Path(__file__).parents[2]
 DOC = (CHECKOUT / "docs" / "ci.md").read_text(encoding="utf-8")
@@ -22,16 +19,6 @@ PAGEFUZZ = [sys.executable, "-m", "pagefuzz"]
 # One decode row that the doc's adapter gets wrong, and one that it gets right.
 GROUPED = "q_heads = 4\nkv_heads = 2\nhead_dim = 64\npage_size = 4\nkv_lens = [6]\n"
 UNGROUPED = GROUPED.replace("q_heads = 4", "q_heads = 2")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def hidden_gpus():
-    """The examples run on a CPU. The list of GPUs is cached, and others need the real one."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        gpus.cache_clear()
-        yield
-    gpus.cache_clear()
 
 
 def example(name):

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from cli.users import PAGEFUZZ, hidden_gpus, run, write  # noqa: F401
+from cli.users import PAGEFUZZ, run, write
 from pinning import checksum
 
 from pagefuzz._store.fixture import load_fixture

@@ -1,1 +1,0 @@
-from cli.users import hidden_gpus  # noqa: F401
