@@ -42,7 +42,8 @@ class Worker:
         self._history: list[bytes] = []
         self._history_bytes = 0
         self._repeats = Repeats()
-        self._compiled: set[str] = set()
+        # The kernels whose warm-up has started, and the children that are still building one.
+        self._warmed: set[str] = set()
         self._compiling: dict[str, Child] = {}
         self._is_off_limits: Callable[[Scenario], bool] = lambda scenario: False
         self._spares: list[Child] = []
@@ -140,41 +141,30 @@ class Worker:
     def _compile_for(self, scenario: Scenario, in_background: bool) -> bool:
         """A warm-up's failure is ignored: the real scenario will fail again, and count then."""
         started, is_ready = time.monotonic(), True
+        for what in [what for what, child in self._compiling.items() if child.has_answered(0)]:
+            self._compiling.pop(what).close()
         for what, make in warm_ups(self.info.supports, scenario):
-            if what in self._compiled:
-                continue
-            if what not in self._compiling:
-                if in_background and not self._has_room_to_compile():
-                    is_ready = False
-                    continue
-                warm_up = make()
-                self._start_compile(
-                    what, scenario if self._is_off_limits(warm_up) else warm_up, in_background
-                )
-            if child := self._compiling.get(what):
-                if in_background and not child.has_answered(0):
-                    is_ready = False
-                    continue
+            if what not in self._warmed and (not in_background or self._has_room_to_compile()):
+                self._warmed.add(what)
                 self.on_compile(what)
-                child.collect(max(self.timeout, _COMPILE_SECONDS))
+                self._send(scenario if self._is_off_limits(tiny := make()) else tiny, explain=False)
+                assert self._child is not None
+                if in_background and not self._child.has_answered(_PATIENCE_SECONDS):
+                    self._compiling[what], self._child, self._history = self._child, None, []
+                else:
+                    self._collect_once(max(self.timeout, _COMPILE_SECONDS))
+            if what in self._compiling and not in_background:
+                self.on_compile(what)
+                self._compiling[what].collect(max(self.timeout, _COMPILE_SECONDS))
                 self._compiling.pop(what).close()
-            self._compiled.add(what)
+            is_ready &= what in self._warmed and what not in self._compiling
         self.setup_seconds += time.monotonic() - started
         return is_ready
 
-    def _start_compile(self, what: str, warm_up: Scenario, in_background: bool) -> None:
-        self.on_compile(what)
-        self._send(warm_up, explain=False)
-        assert self._child is not None
-        if in_background and not self._child.has_answered(_PATIENCE_SECONDS):
-            self._compiling[what], self._child, self._history = self._child, None, []
-        else:
-            self._collect_once(max(self.timeout, _COMPILE_SECONDS))
-
     def _has_room_to_compile(self) -> bool:
-        running = sum(not child.has_answered(0) for child in self._compiling.values())
         has_idle_core = os.getloadavg()[0] + 1 < (os.cpu_count() or 1)
-        return running < (_MOST_IN_BACKGROUND if has_idle_core else _ALWAYS_IN_BACKGROUND)
+        most = _MOST_IN_BACKGROUND if has_idle_core else _ALWAYS_IN_BACKGROUND
+        return len(self._compiling) < most
 
     def _discard(self) -> None:
         child, self._child, self._history = self._child, None, []
