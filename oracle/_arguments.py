@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pagefuzz.oracle._call import Call
+from pagefuzz.oracle._call import Call, Queries
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import BY_FIELD
 
@@ -31,15 +31,19 @@ def checked_call(
         id=0, q_heads=q_heads, kv_heads=kv_heads, head_dim=head_dim, scale=scale, **options
     )
     lengths, offsets = (np.array(each.tolist(), dtype=np.int64) for each in (kv_lens, q_indptr))
-    call = Call(layer, q, k_cache, v_cache, page_table, lengths, offsets, mask, k_scale, v_scale)
+    token = np.arange(offsets[-1])
+    rows = offsets[1:].searchsorted(token, side="right")
+    shift = (lengths - offsets[1:])[rows]
+    row_start = None if mask is None else shift + offsets[rows]
+    queries = Queries.of(layer, token, shift + token, lengths[rows], row_start)
     for row, (q_len, kv_len) in enumerate(zip(np.diff(offsets), lengths, strict=True)):
         if 0 < kv_len < q_len:
             raise ValueError(f"kv_lens[{row}] is {kv_len}, but includes the row's {q_len} queries")
         if q_len and kv_len:
-            first_page = call.queries.first[offsets[row]] // page_size
+            first_page = queries.first[offsets[row]] // page_size
             if bool((page_table[row, first_page : -(-kv_len // page_size)] < 0).any()):
                 raise ValueError(f"page_table[{row}] has a negative entry that a query sees")
-    return call
+    return Call(layer, q, k_cache, v_cache, page_table, offsets, queries, mask, k_scale, v_scale)
 
 
 def _checked_option(field: str, value: Any) -> Any:

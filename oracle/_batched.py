@@ -1,6 +1,7 @@
 """The definition again, for many rows at once and with the bound. Tests hold the two equal."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from pagefuzz.oracle._call import Call, Queries
 from pagefuzz.oracle._logits import log_sum_exp, logit_bound
 
 # Elements in one float64 temporary. Queries are cut to fit, so memory is linear in the context.
-_GROUP_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
+_GROUP_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}
 # Padding this small costs less than another round of operator calls.
 _FREE_ELEMENTS = {"cpu": 2**14, "cuda": 2**22}
 # A row's keys are gathered whole, so past this many elements its KV heads take turns.
@@ -27,8 +28,7 @@ class _Piece(NamedTuple):
     queries: int
     row: int
     first_key: int
-    first_token: int
-    kv_len: int
+    first_query: int
 
 
 def reference(
@@ -68,8 +68,10 @@ def evaluate(call: Call, logit_error: float = 0.0, tanh_error: float = 0.0) -> R
     """`reference` for a call that is known to be valid. It never waits for the device."""
     layer, q, value_dim = call.layer, call.q, call.v_cache.shape[-1]
     key_elements = layer.kv_heads * layer.head_dim
-    if layer.kv_heads > 1 and call.kv_lens.max(initial=0) * key_elements > _ROW_ELEMENTS:
-        heads = map(call.of_kv_head, range(layer.kv_heads))
+    if layer.kv_heads > 1 and _heads_take_turns(call):
+        heads = (
+            call.of_heads(slice(*e)) for e in pairwise(range(0, layer.q_heads + 1, layer.group))
+        )
         parts = zip(*(evaluate(each, logit_error, tanh_error) for each in heads), strict=True)
         return Reference(*(torch.cat(each, dim=1) for each in parts))
     # Each token's (out, lse, out_bound, lse_bound), side by side.
@@ -83,13 +85,22 @@ def evaluate(call: Call, logit_error: float = 0.0, tanh_error: float = 0.0) -> R
     return Reference(out, lse.squeeze(-1), out_bound, lse_bound.squeeze(-1))
 
 
+def _heads_take_turns(call: Call) -> bool:
+    """Each piece of a row gathers its keys anew, and with one KV head a piece has more queries."""
+    layer, asked = call.layer, call.queries
+    keys = int((asked.last - asked.first).max(initial=0))
+    logits = keys * int(np.diff(call.q_indptr).max(initial=0)) * layer.q_heads
+    is_cut_often = logits > layer.kv_heads * _GROUP_ELEMENTS[call.q.device.type]
+    return is_cut_often or keys * layer.kv_heads * layer.head_dim >= _ROW_ELEMENTS
+
+
 @torch.inference_mode()  # It makes each small operator cheaper to start.
 def _attend(
     call: Call, batch: list[_Piece], logit_error: float, tanh_error: float
 ) -> tuple[Tensor, Tensor]:
     """The pieces' tokens, and their answers as `[pieces, q_heads, queries, ...]`."""
     layer, height = call.layer, max(piece.queries for piece in batch)
-    (row, first_key, last_key, kv_len), queries = _indices(call, batch, height)
+    (row, first_key, last_key), queries = _indices(call, batch, height)
     keys = torch.arange(batch[0].keys, device=call.q.device)
     if any(piece.first_key for piece in batch):
         keys = keys + first_key
@@ -104,7 +115,7 @@ def _attend(
     seen = call.visible(queries, keys)
     hidden, counts = ~seen, seen.sum(-1, keepdim=True, dtype=torch.float64)
     logits, magnitudes = (q @ k.mT).view(by_head), (q.abs_() @ k.abs_().mT).view(by_head)
-    delta = logit_bound(layer, logits, magnitudes, hidden, kv_len, logit_error, tanh_error)
+    delta = logit_bound(layer, logits, magnitudes, hidden, queries.kv_len, logit_error, tanh_error)
     del magnitudes
     logits = call.logits(logits, queries, keys).masked_fill_(hidden, -torch.inf)
     if layer.sinks is None and call.mask is None:
@@ -125,30 +136,29 @@ def _attend(
 def _indices(
     call: Call, batch: list[_Piece], height: int
 ) -> tuple[Sequence[Tensor], Queries[Tensor]]:
-    """Each piece's row, first key, last key and length, and its queries, in one upload."""
-    keys, count, row, first_key, first_token, kv_len = np.array(batch).T[..., None]
-    tokens = first_token + np.minimum(np.arange(height), count - 1)
-    columns = (row, first_key, first_key + keys - 1, kv_len, *(c[tokens] for c in call.queries))
+    """Each piece's row, first key and last key, and its queries, in one upload."""
+    keys, count, row, first_key, first_query = np.array(batch).T[..., None]
+    chosen = first_query + np.minimum(np.arange(height), count - 1)
+    columns = (row, first_key, first_key + keys - 1, *(each[chosen] for each in call.queries))
     packed = torch.from_numpy(np.concatenate(columns, 1)[:, None, :, None])
-    parts = packed.to(call.q.device, non_blocking=True).split_with_sizes([1] * 4 + [height] * 4, 2)
-    return parts[:4], Queries(*parts[4:])
+    parts = packed.to(call.q.device, non_blocking=True).split_with_sizes([1] * 3 + [height] * 5, 2)
+    return parts[:3], Queries(*parts[3:])
 
 
 def _pieces(call: Call) -> Iterator[_Piece]:
-    layer, q_indptr = call.layer, call.q_indptr.tolist()
-    first, last = call.queries.first.tolist(), call.queries.last.tolist()
+    layer, asked = call.layer, call.queries
+    first, last, kv_lens = asked.first.tolist(), asked.last.tolist(), asked.kv_len.tolist()
     max_logits = _GROUP_ELEMENTS[call.q.device.type] // layer.q_heads
     # Each piece gathers its keys anew, so its logits may always take half as much room as they do.
     min_height = max(1, layer.head_dim // layer.group // 2)
-    for row, kv_len in enumerate(call.kv_lens.tolist()):
-        start, end = q_indptr[row : row + 2]
-        if not 0 < end - start <= kv_len:
+    for row, (start, end) in enumerate(pairwise(call.q_indptr.tolist())):
+        if start == end or not kv_lens[start]:
             continue
-        height = max(min_height, max_logits // kv_len)
-        for token in range(start, end, height):
-            queries = min(height, end - token)
-            keys = last[token + queries - 1] + 1 - first[token]
-            yield _Piece(keys, queries, row, first[token], token, kv_len)
+        height = max(min_height, max_logits // kv_lens[end - 1])
+        for query in range(start, end, height):
+            queries = min(height, end - query)
+            keys = last[query + queries - 1] + 1 - first[query]
+            yield _Piece(keys, queries, row, first[query], query)
 
 
 def _alike(

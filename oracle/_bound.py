@@ -48,6 +48,5 @@ def bounded(
 
 
 def error_ratio(actual: Tensor, exact: Tensor, bound: Tensor) -> Tensor:
-    """Error as a share of the bound: above 1 is wrong. Tokens with no exact answer get 0."""
-    ratio = (actual - exact).abs_().div_(bound).nan_to_num_(nan=torch.inf, posinf=torch.inf)
-    return ratio.masked_fill_(exact.isnan(), 0)
+    """Error as a share of the bound: above 1 is wrong. A NaN on either side gives infinity."""
+    return (actual - exact).abs_().div_(bound).nan_to_num_(nan=torch.inf, posinf=torch.inf)

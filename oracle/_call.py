@@ -1,7 +1,6 @@
 """One attention call: its tensors, and the rules that its layer's options turn on."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Generic, NamedTuple
 
 import msgspec
@@ -15,14 +14,26 @@ from pagefuzz.oracle._visibility import Positions, key_range
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import PER_HEAD
 
+Ints = NDArray[Any]
+
 
 class Queries(NamedTuple, Generic[Positions]):
-    """Each one's index in `q`, its position in its row, and the first and last key it may see."""
+    """Each one's index in `q`, its position, its row's length, and its first and last key."""
 
     token: Positions
     position: Positions
+    kv_len: Positions
     first: Positions
     last: Positions
+
+    @staticmethod
+    def of(
+        layer: Layer, token: Ints, position: Ints, kv_len: Ints, row_start: Ints | None = None
+    ) -> "Queries[Ints]":
+        """Give `row_start` with a mask: in a tree, a query may lie as early as its row's first."""
+        if row_start is None:
+            return Queries(token, position, kv_len, *key_range(layer, position, kv_len))
+        return Queries(token, position, kv_len, key_range(layer, row_start, kv_len)[0], kv_len - 1)
 
 
 @dataclass(frozen=True)
@@ -33,23 +44,12 @@ class Call:
     v_cache: Tensor
     page_table: Tensor
     # On the host, so that planning the work never waits for the device.
-    kv_lens: NDArray[np.int64]
-    q_indptr: NDArray[np.int64]
+    # Row `r` of the table has the queries from `q_indptr[r]` on.
+    q_indptr: Ints
+    queries: Queries[Ints]
     mask: Tensor | None = None
     k_scale: float = 1.0
     v_scale: float = 1.0
-
-    @cached_property
-    def queries(self) -> Queries[NDArray[Any]]:
-        token = np.arange(self.q_indptr[-1])
-        row = self.q_indptr[1:].searchsorted(token, side="right")
-        kv_len, end = self.kv_lens[row], self.q_indptr[row + 1]
-        position = kv_len - end + token
-        if self.mask is None:
-            return Queries(token, position, *key_range(self.layer, position, kv_len))
-        # In a tree, any query may lie as early as the row's first.
-        first, _ = key_range(self.layer, kv_len - end + self.q_indptr[row], kv_len)
-        return Queries(token, position, first, kv_len - 1)
 
     def visible(self, q: Queries[Tensor], k: Tensor) -> Tensor:
         """Whether each of some `queries` sees the key at each position `k`."""
@@ -73,9 +73,9 @@ class Call:
             dequantized(self.v_cache[pages, slots].transpose(1, 2), self.v_scale),
         )
 
-    def of_kv_head(self, head: int) -> "Call":
-        kv, group = slice(head, head + 1), self.layer.group
-        heads = slice(head * group, (head + 1) * group)
+    def of_heads(self, heads: slice) -> "Call":
+        """Some query heads that share a KV head."""
+        kv = slice(heads.start // self.layer.group, heads.start // self.layer.group + 1)
         return replace(
             self,
             layer=head_group(self.layer, heads),

@@ -1,5 +1,6 @@
 """What a worker says about one scenario."""
 
+from enum import Enum, auto
 from typing import Literal, get_args
 
 from pagefuzz.scenario._types import Flaw, OptInCheck, Record
@@ -9,7 +10,7 @@ OPT_IN_CHECKS = get_args(OptInCheck)
 FATAL_CHECKS = ("crash", "hang")
 # The `origin` of an error that is a breach of the adapter protocol.
 PROTOCOL = "protocol"
-# Whether to judge by the literal oracle on the CPU, and to diagnose what is wrong.
+# Whether to map the errors of a wrong answer, and to diagnose it.
 Explain = bool | Literal["without diagnosis"]
 FLAWS: dict[Flaw, str] = {
     "int64_table": "an int64 page table",
@@ -21,6 +22,16 @@ FLAWS: dict[Flaw, str] = {
     "short_max_q_len": "a max_q_len below the longest row's",
     "short_max_kv_len": "a max_kv_len below the longest row's",
 }
+
+
+class Phase(Enum):
+    """Only the backend's share of a scenario counts towards the timeout."""
+
+    BACKEND = auto()
+    COMPILER = auto()
+    ORACLE = auto()
+    # The run for an opt-in check is being set up.
+    SECOND_RUN = auto()
 
 
 class Diagnosis(Record, frozen=True, kw_only=True):

@@ -37,8 +37,8 @@ def case(of_layer, data):
 
 def measured_logit(history):
     inputs, (only,) = Inputs(history, torch.device("cpu")), history.layers
-    keys = inputs.vectors[0].keys(inputs.timelines[0].tokens[1:]).double()
-    q = inputs.calls[0][0].q.double().unflatten(1, (only.kv_heads, -1))
+    keys = inputs.vectors[0].pair(inputs.timelines[0].log_tokens)[0].double()
+    q = inputs.call(0, only).q.double().unflatten(1, (only.kv_heads, -1))
     return only.scale * torch.einsum("qhgd,khd->qhgk", q, keys).abs().max().item()
 
 

@@ -7,12 +7,14 @@ import torch
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._harness.run import run_scenario
 from pagefuzz.scenario import Supports
+from pagefuzz.scenario._geometry import layer_by_id
 
 CPU = torch.device("cpu")
 
 
 def calls_of(scenario, layer_id=0):
-    return [calls[layer_id] for calls in Inputs(scenario, CPU).calls]
+    inputs, layer = Inputs(scenario, CPU), layer_by_id(scenario, layer_id)
+    return [inputs.call(step, layer) for step in range(len(scenario.steps))]
 
 
 def seen_by_a_backend(scenario):

@@ -98,5 +98,5 @@ def test_every_free_slot_holds_its_own_decoy_in_a_pool_of_any_size(pages, storag
     history = scenario(eager(row(0, 1, 1, [1])), layers=[layer(kv_heads=2)], pools=pools)
     (call,), vectors = seen_by_a_backend(history), Inputs(history, CPU).vectors[0]
     decoys = decoy_ids(np.arange(6, 3 * pages))
-    assert torch.equal(call.k[2:].flatten(0, 1), vectors.keys(decoys))
-    assert torch.equal(call.v[2:].flatten(0, 1), vectors.values(decoys))
+    assert torch.equal(call.k[2:].flatten(0, 1), vectors.pair(decoys)[0])
+    assert torch.equal(call.v[2:].flatten(0, 1), vectors.pair(decoys)[1])

@@ -21,7 +21,7 @@ def vectors(of, dtype=torch.float16, **data):
 def test_an_fp8_cache_holds_the_new_tokens_exactly(dtype, cache_dtype):
     for scales in zip(CACHE_SCALES, reversed(CACHE_SCALES), strict=True):
         made = vectors(layer(cache_dtype=cache_dtype, k_scale=scales[0], v_scale=scales[1]), dtype)
-        given = made.keys(TOKENS), made.values(TOKENS)
+        given = made.pair(TOKENS)
         for new, stored, scale in zip(given, made.stored(*given), scales, strict=True):
             assert stored.dtype == getattr(torch, cache_dtype)
             assert torch.equal(stored.double() * scale, new.double())
@@ -34,12 +34,12 @@ def test_an_fp8_cache_holds_the_new_tokens_exactly(dtype, cache_dtype):
 )
 def test_latent_values_are_the_first_channels_of_the_keys(data):
     made = vectors(layer(v_head_dim=12, latent=True), **data)
-    assert torch.equal(made.values(TOKENS), made.keys(TOKENS)[..., :12])
+    assert torch.equal(made.pair(TOKENS)[1], made.pair(TOKENS)[0][..., :12])
 
 
 def test_a_reader_has_its_owners_keys_and_values_and_queries_of_its_own():
     owner, reader, other = map(vectors, [layer(), layer(id=1, shares_cache=0), layer(id=1)])
-    assert torch.equal(reader.keys(TOKENS), owner.keys(TOKENS))
-    assert torch.equal(reader.values(TOKENS), owner.values(TOKENS))
-    assert not torch.equal(other.keys(TOKENS), owner.keys(TOKENS))
+    assert torch.equal(reader.pair(TOKENS)[0], owner.pair(TOKENS)[0])
+    assert torch.equal(reader.pair(TOKENS)[1], owner.pair(TOKENS)[1])
+    assert not torch.equal(other.pair(TOKENS)[0], owner.pair(TOKENS)[0])
     assert not torch.equal(reader.plain_queries(TOKENS), owner.plain_queries(TOKENS))

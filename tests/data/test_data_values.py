@@ -97,8 +97,8 @@ def test_in_drawn_scenarios_each_position_holds_a_token_of_that_position():
     for drawn in sample(EVERYTHING, 60, keep=is_small):
         for index, timeline in enumerate(Inputs(drawn, torch.device("cpu")).timelines):
             size, places = timeline.pool.page_size, timeline.pages.tolist()
-            for step, state in zip(drawn.steps, timeline.steps, strict=True):
-                held = position_of(state.contents).reshape(-1, size)
+            for number, step in enumerate(drawn.steps):
+                held = position_of(timeline.tokens_at(number, timeline.slots)).reshape(-1, size)
                 for each in live_rows(step):
                     for place, page in enumerate(each.pages[index]):
                         due = list(range(place * size, min(each.kv_len, (place + 1) * size)))

@@ -7,12 +7,12 @@ import torch
 from building import eager, layer, row, scenario
 from msgspec.structs import replace
 from offenders import CPU, HISTORY, assert_clean, hooked, offence, only_failure, run
-from sampling import EVERYTHING, is_small, sample
+from sampling import EVERYTHING, WITH_OPERANDS, is_small, sample
 
-from pagefuzz._data.inputs import Inputs
 from pagefuzz._errors import ToolError
-from pagefuzz._harness import answers
+from pagefuzz._harness import answers, review, staging
 from pagefuzz._harness.run import run_scenario
+from pagefuzz._verdict import Phase
 from pagefuzz.backends.tiled import Tiled
 
 EXPLAIN = pytest.mark.parametrize("explain", [False, True], ids=["search", "confirmation"])
@@ -97,46 +97,54 @@ def test_an_oracle_that_gives_no_answer_is_a_tool_error_not_a_pass(monkeypatch):
 
     def silent(*arguments, **options):
         answer = honest(*arguments, **options)
-        answer.out[0, 0, 0] = torch.nan
+        answer.out[:, 0, 0] = torch.nan
         return answer
 
     monkeypatch.setattr(answers, "evaluate", silent)
-    with pytest.raises(ToolError, match="the oracle answered 1 of 2 tokens"):
+    monkeypatch.setattr(review, "evaluate", silent)
+    with pytest.raises(ToolError, match="the batched oracle and the literal one disagree"):
         run(Tiled)
 
 
 def test_the_hang_clock_is_told_when_the_backend_runs():
     events = []
     factory = hooked(lambda call: events.append("attend"))
-    run_scenario(factory, EVERYTHING, HISTORY, CPU, on_backend=events.append)
-    assert events == [True, *["attend"] * 4, False]
+    run_scenario(factory, EVERYTHING, HISTORY, CPU, on_phase=events.append)
+    assert events == [Phase.BACKEND, *["attend"] * 4, Phase.ORACLE]
 
 
-def test_damage_to_the_oracles_own_data_is_a_finding(monkeypatch):
-    made = []
+@pytest.mark.parametrize("junk", [torch.inf, 3.0])
+def test_damage_to_the_oracles_own_data_is_a_finding(junk, monkeypatch):
+    made, honest = [], staging.Stage.stretch
 
     def remembered(*arguments):
-        made.append(Inputs(*arguments))
+        made.append(honest(*arguments))
         return made[-1]
 
     def write_wildly(call):
-        made[0].calls[0][0].v.fill_(torch.inf)
+        made[0].queries[0].fill_(junk)
 
-    monkeypatch.setattr("pagefuzz._harness.run.Inputs", remembered)
-    verdict = run_scenario(hooked(write_wildly), EVERYTHING, HISTORY, CPU)
+    monkeypatch.setattr(staging.Stage, "stretch", remembered)
+    verdict = run_scenario(hooked(write_wildly, step=1), EVERYTHING, HISTORY, CPU)
     assert only_failure(verdict).check == "guards"
     assert verdict.poisoned
 
 
-def test_steps_that_are_judged_together_are_each_held_to_their_own_answer():
-    def has_a_stretch(drawn):
-        return is_small(drawn) and len(Inputs(drawn, CPU).stretches) < len(drawn.steps) - 1
+def test_steps_that_are_judged_together_are_each_held_to_their_own_answer(monkeypatch):
+    def is_a_history(drawn):
+        return is_small(drawn) and len(drawn.steps) > 2
 
-    for number, drawn in enumerate(sample(EVERYTHING, 12, keep=has_a_stretch)):
-        drawn = replace(drawn, steps=tuple(replace(step, bucket=None) for step in drawn.steps))
-        together, singly = (run(Tiled, drawn, Tiled.supports, explain) for explain in (False, True))
+    for number, drawn in enumerate(sample(WITH_OPERANDS, 20, keep=is_a_history)):
+        steps = tuple(replace(step, bucket=None) for step in drawn.steps)
+        drawn = replace(drawn, steps=steps, overlap=False)
+        together = run(Tiled, drawn, Tiled.supports)
+        with monkeypatch.context() as patch:
+            patch.setitem(staging._STRETCH_ELEMENTS, "cpu", -(2**40))
+            singly = run(Tiled, drawn, Tiled.supports)
+        assert_clean(singly)
         assert (together.calls, together.lse_calls) == (singly.calls, singly.lse_calls)
-        assert together.worst_ratio == pytest.approx(singly.worst_ratio, rel=1e-3)
+        assert together.worst_ratio == pytest.approx(singly.worst_ratio, rel=1e-6)
         step = number % len(drawn.steps)
-        wrong = run(hooked(lambda call: call.out.add_(1e4), step), drawn, Tiled.supports)
-        assert {failure.step for failure in wrong.failures} == {step}
+        spoiling = hooked(lambda call: call.out.fill_(torch.nan), step)
+        spoiling.write = Tiled.write
+        assert {failure.step for failure in run(spoiling, drawn, Tiled.supports).failures} == {step}

@@ -49,7 +49,8 @@ def checksum(fixture):
 
     for scenario in fixture.scenarios:
         if is_huge(scenario):
-            calls = (call for step in Inputs(scenario, CPU).calls for call in step.values())
+            inputs, steps = Inputs(scenario, CPU), range(len(scenario.steps))
+            calls = (inputs.call(step, layer) for step in steps for layer in inputs.layers)
             add(*(tensor for call in calls for tensor in (call.q, call.k, call.v)))
         else:
             run_scenario(Hashing, Supports(), scenario, CPU)

@@ -1,49 +1,28 @@
-"""Every tensor of a scenario, made before the backend runs so that nothing syncs between steps.
+"""The tensors of a scenario, for any of its steps. None is kept, so memory stays flat."""
 
-Most calls are so small that starting an operator costs more than running it, so the tensors of
-many steps are made together.
-"""
-
-from collections.abc import Iterator
-from dataclasses import dataclass
+from copy import copy
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pagefuzz._data.masks import step_mask
+from pagefuzz._data.masks import row_mask
 from pagefuzz._data.queries import queries
-from pagefuzz._data.timeline import Timeline
-from pagefuzz._data.tokens import DECOY_PERIOD, decoy_ids
+from pagefuzz._data.rows import Rows
+from pagefuzz._data.timeline import Contexts, Timeline
 from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
+from pagefuzz.oracle._call import Call, Queries
 from pagefuzz.scenario import Layer, Scenario
-from pagefuzz.scenario._geometry import (
-    buffer_tokens,
-    cache_owner,
-    cached_layers,
-    is_masked,
-    longest_context,
-)
-
-# A stretch is consecutive steps that are made together. This limits its tensors' elements.
-_STRETCH_ELEMENTS = {"cpu": 2**20, "cuda": 2**26}
+from pagefuzz.scenario._geometry import cache_owner, cache_scales, cached_layers
 
 
-@dataclass(frozen=True)
-class CallInputs:
-    """One layer in one step."""
+class CallInputs(NamedTuple):
+    """What one layer is given in one step."""
 
     q: Tensor
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None
-
-
-class Stored(NamedTuple):
-    """Keys and values as a cache holds them."""
-
     k: Tensor
     v: Tensor
 
@@ -52,70 +31,51 @@ class Inputs:
     def __init__(self, scenario: Scenario, device: torch.device) -> None:
         self.scenario, self.device = scenario, device
         self.dtype: torch.dtype = getattr(torch, scenario.dtype)
-        self.layers = cached_layers(scenario)
-        self.timelines = [Timeline(scenario, pool) for pool in range(len(scenario.pools))]
-        by_id = {layer.id: layer for layer in self.layers}
-        self.vectors = {
-            layer.id: Vectors(scenario.data, layer, self.dtype, device, by_id[cache_owner(layer)])
+        self.layers, self.rows = cached_layers(scenario), Rows(scenario)
+        self.timelines = [Timeline(scenario, n, self.rows) for n in range(len(scenario.pools))]
+        self.vectors = self._vectors()
+
+    def _vectors(self) -> dict[int, Vectors]:
+        data, by_id = self.scenario.data, {layer.id: layer for layer in self.layers}
+        return {
+            layer.id: Vectors(data, layer, self.dtype, self.device, by_id[cache_owner(layer)])
             for layer in self.layers
         }
-        self._is_masked = [is_masked(scenario, step) for step in scenario.steps]
-        self.stretches = list(self._stretches())
-        # By layer: an entry for each of its timeline's `tokens`, and each stretch's queries.
-        self.stored: dict[int, Stored] = {}
-        self.queries: dict[int, list[Tensor]] = {}
-        # By layer with a cache of its own: what its first slots hold, unless that is NaN.
-        self.decoys: dict[int, Stored] = {}
-        self.calls: list[dict[int, CallInputs]] = [{} for _ in scenario.steps]
-        self._given: dict[int, tuple[Tensor, Tensor]] = {}
-        for layer in self.layers:
-            self._add_tokens(layer)
-            self._add_calls(layer)
 
-    def _stretches(self) -> Iterator[range]:
-        """A masked step stands alone, since each mask has its own width."""
-        steps, start, size, widest = self.scenario.steps, 0, 0, 0
-        heads = max(each.q_heads * each.head_dim for each in self.layers)
-        cells = max(
-            len(self.timelines[e.pool].slots) * e.kv_heads * e.head_dim for e in self.layers
+    @cached_property
+    def on_cpu(self) -> "Inputs":
+        """The same values, where no wild write on the GPU can reach them."""
+        twin = copy(self)
+        twin.device = torch.device("cpu")
+        twin.vectors = twin._vectors()
+        return twin
+
+    def queries(self, layer: Layer, tokens: slice) -> Tensor:
+        return queries(self.vectors[layer.id], self.timelines[layer.pool], tokens)
+
+    def call(self, step: int, layer: Layer) -> CallInputs:
+        tokens = self.rows.tokens(range(step, step + 1))
+        k, v = self.vectors[layer.id].pair(self.timelines[layer.pool].new_tokens[tokens])
+        return CallInputs(self.queries(layer, tokens), k, v)
+
+    def oracle_call(
+        self, layer: Layer, tokens: slice, q: Tensor, contexts: Contexts | None = None
+    ) -> Call:
+        """These query tokens as one batch, on a cache that the backend never saw."""
+        rows, vectors = self.rows, self.vectors[layer.id]
+        live, q_indptr, table, held = contexts or self.timelines[layer.pool].contexts(tokens)
+        stored = vectors.stored(*vectors.pair(held.ravel()))
+        k_cache, v_cache = (half.unflatten(0, held.shape) for half in stored)
+        of_queries, mask = rows.of_token[live], None
+        if rows.mask_widths[of_queries].any():
+            whole = np.zeros((len(q), rows.kv_lens[of_queries].max()), dtype=np.bool_)
+            for row in np.unique(of_queries).tolist():
+                lines = row_mask(rows.all[row], layer)
+                whole[rows.starts[row] - tokens.start :][: len(lines), : lines.shape[1]] = lines
+            mask = upload(whole, self.device)
+        asked = Queries.of(
+            *(layer, live - tokens.start, rows.positions[live], rows.kv_lens[of_queries]),
+            row_start=None if mask is None else rows.context_lens[of_queries],
         )
-        rows = 0
-        for index, step in enumerate(steps):
-            own = 4 * buffer_tokens(step) * heads + cells
-            width = max(timeline.steps[index].table.shape[1] for timeline in self.timelines)
-            size, rows, widest = size + own, rows + len(step.rows) + 1, max(widest, width)
-            is_full = size + 64 * rows * widest > _STRETCH_ELEMENTS[self.device.type]
-            if index and (is_full or self._is_masked[index] or self._is_masked[index - 1]):
-                yield range(start, index)
-                start, size, rows, widest = index, own, len(step.rows) + 1, width
-        yield range(start, len(steps))
-
-    def _add_tokens(self, layer: Layer) -> None:
-        if layer.shares_cache is not None:
-            self._given[layer.id] = self._given[layer.shares_cache]
-            self.stored[layer.id] = self.stored[layer.shares_cache]
-            return
-        vectors, timeline = self.vectors[layer.id], self.timelines[layer.pool]
-        slots = 0 if self.scenario.nan_free_pages else timeline.pool.pages * timeline.pool.page_size
-        tokens = np.concatenate([timeline.tokens, decoy_ids(np.arange(min(DECOY_PERIOD, slots)))])
-        self._given[layer.id] = halves = vectors.keys(tokens), vectors.values(tokens)
-        for half in halves:
-            half[0] = torch.nan
-        self.stored[layer.id] = stored = Stored(*vectors.stored(*halves))
-        if slots:
-            self.decoys[layer.id] = Stored(*(half[len(timeline.tokens) :] for half in stored))
-
-    def _add_calls(self, layer: Layer) -> None:
-        timeline, steps = self.timelines[layer.pool], self.scenario.steps
-        self.queries[layer.id] = [
-            queries(self.vectors[layer.id], timeline, stretch) for stretch in self.stretches
-        ]
-        k, v = self._given[layer.id]
-        for stretch, together in zip(self.stretches, self.queries[layer.id], strict=True):
-            by_step = together.split_with_sizes([buffer_tokens(steps[i]) for i in stretch])
-            for index, q in zip(stretch, by_step, strict=True):
-                new, mask = timeline.steps[index].written, None
-                if self._is_masked[index]:
-                    width = longest_context(self.scenario, steps[index])
-                    mask = upload(step_mask(steps[index], layer, width), self.device)
-                self.calls[index][layer.id] = CallInputs(q, k[new], v[new], mask)
+        pages = upload(table, self.device)
+        return Call(layer, q, k_cache, v_cache, pages, q_indptr, asked, mask, *cache_scales(layer))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pagefuzz._data import comb
+from pagefuzz._data.rows import ragged
 from pagefuzz._data.timeline import Timeline
 from pagefuzz._data.tokens import NAN, Ints, token_ids
 from pagefuzz._data.upload import upload
@@ -21,19 +22,18 @@ _LARGEST_ELEMENT = 32768.0
 _FLAT_HEAD, _PLAIN_HEAD, _SINGLE_TARGET = 0, 1, 2
 
 
-def queries(vectors: Vectors, timeline: Timeline, steps: range) -> Tensor:
-    """`[tokens, q_heads, head_dim]`, for the steps end to end. Padding gets plain vectors."""
-    data, layer, states = vectors.data, vectors.layer, [timeline.steps[i] for i in steps]
-    tokens = np.concatenate([state.written_tokens for state in states])
-    q = vectors.plain_queries(np.where(tokens == NAN, -1, tokens)).float()
+def queries(vectors: Vectors, timeline: Timeline, tokens: slice) -> Tensor:
+    """`[tokens, q_heads, head_dim]`. Padding gets plain vectors."""
+    data, layer, identities = vectors.data, vectors.layer, timeline.new_tokens[tokens]
+    q = vectors.plain_queries(np.where(identities == NAN, -1, identities)).float()
     if data.queries in ("aimed", "comb"):
         shaped = _aimed if data.queries == "aimed" else _combed
-        is_live = np.concatenate([state.written_cells >= 0 for state in states])
-        if is_live.all():
-            q = shaped(vectors, q, timeline, steps)
+        rows, positions = timeline.rows.of_token[tokens], timeline.rows.positions[tokens]
+        if (is_live := rows >= 0).all():
+            q = shaped(vectors, q, timeline, rows, positions)
         else:
             live = upload(np.flatnonzero(is_live), q.device)
-            q[live] = shaped(vectors, q[live], timeline, steps)
+            q[live] = shaped(vectors, q[live], timeline, rows[is_live], positions[is_live])
     if data.queries == "flat" or data.gain != 1:
         q *= 0.0 if data.queries == "flat" else data.gain
     if vectors.anchor:
@@ -41,50 +41,47 @@ def queries(vectors: Vectors, timeline: Timeline, steps: range) -> Tensor:
     return q.clamp_(-_LARGEST_ELEMENT, _LARGEST_ELEMENT).to(vectors.dtype)
 
 
-def _live_queries(q_lens: Ints, requests: Ints) -> tuple[Ints, Ints]:
-    """Each one's row, and how far it is from that row's end."""
-    rows = np.arange(len(q_lens)).repeat(q_lens)
-    from_end = q_lens.cumsum()[rows] - 1 - np.arange(len(rows))
-    return rows[requests[rows] >= 0], from_end[requests[rows] >= 0]
-
-
-def _combed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) -> Tensor:
-    layer, (q_lens, kv_lens, requests) = vectors.layer, timeline.columns(steps)
-    rows, from_end = _live_queries(q_lens, requests)
-    position = kv_lens[rows] - 1 - from_end
+def _combed(
+    vectors: Vectors, plain: Tensor, timeline: Timeline, rows: Ints, positions: Ints
+) -> Tensor:
+    layer, q_lens, kv_lens = vectors.layer, timeline.rows.q_lens, timeline.rows.kv_lens
     # The most keys that any query of a row looks back over.
-    keys = np.zeros_like(kv_lens)
-    np.maximum.at(keys, rows, position + 1 - key_range(layer, position, kv_lens[rows])[0])
-    dtype, seed = timeline.scenario.dtype, vectors.data.seed
-    signs = comb.signs(layer, dtype, seed, keys[rows], q_lens[rows], from_end)
+    distinct, inverse = np.unique(rows, return_inverse=True)
+    part, index = ragged(q_lens[distinct])
+    kv_len = kv_lens[distinct][part]
+    position, keys = kv_len - 1 - index, np.zeros_like(distinct)
+    np.maximum.at(keys, part, position + 1 - key_range(layer, position, kv_len)[0])
+    dtype, seed, from_end = (
+        timeline.scenario.dtype,
+        vectors.data.seed,
+        kv_lens[rows] - 1 - positions,
+    )
+    signs = comb.signs(layer, dtype, seed, keys[inverse], q_lens[rows], from_end)
     pattern = upload((signs * (comb.TOOTH / layer.scale)).astype(np.float32), plain.device)
     return pad(pattern, (layer.head_dim - signs.shape[-1], 0))
 
 
-def _aimed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) -> Tensor:
-    layer, pool = vectors.layer, timeline.pool
-    q_lens, kv_lens, requests = timeline.columns(steps)
-    rows, from_end = _live_queries(q_lens, requests)
+def _aimed(
+    vectors: Vectors, plain: Tensor, timeline: Timeline, rows: Ints, positions: Ints
+) -> Tensor:
+    layer, columns = vectors.layer, timeline.rows
     # Counting from the row's end keeps each head's kind of aim while a shrinker cuts lengths.
-    bits = vectors.aim_hashes(token_ids(requests[rows], from_end))
+    from_end = columns.kv_lens[rows] - 1 - positions
+    bits = vectors.aim_hashes(token_ids(columns.requests[rows], from_end))
 
-    rows, from_end = rows[:, None, None], from_end[:, None, None]
-    position = kv_lens[rows] - 1 - from_end
-    first, last = key_range(layer, position, kv_lens[rows])
-    targets = _targets(bits, first, last, kv_lens[rows], q_lens[rows], pool)
-    masks = [
-        each for i in steps for each in (*(r.mask for r in timeline.scenario.steps[i].rows), None)
-    ]
-    if any(masks):
+    rows = rows[:, None, None]
+    kv_len, covered = columns.kv_lens[rows], columns.mask_widths[rows]
+    first, last = key_range(layer, positions[:, None, None], kv_len)
+    targets = _targets(bits, first, last, kv_len, columns.q_lens[rows], timeline.pool)
+    if covered.any():
         # A mask has its edges anywhere, so half the targets are spread over all that it covers.
-        covered = np.array([len(mask[0]) if mask else 0 for mask in masks])[rows]
-        spread = kv_lens[rows] - 1 - (bits >> 24) % np.maximum(covered, 1)
+        spread = kv_len - 1 - (bits >> 24) % np.maximum(covered, 1)
         targets = np.where((covered > 0) & (bits >> 15 & 1 > 0), spread, targets)
     style = bits[..., :1] >> 56 & 7
     targets = np.where(style == _SINGLE_TARGET, targets[..., :1], targets)
 
     kv_heads = np.arange(layer.q_heads)[:, None] // layer.group
-    keys = vectors.keys_of_heads(_tokens_at(timeline, steps, rows, targets), kv_heads).float()
+    keys = vectors.keys_of_heads(_tokens_at(timeline, rows, targets), kv_heads).float()
 
     weights = np.stack(
         [(style > _PLAIN_HEAD) * _strength(layer, last - first + 1), style == _PLAIN_HEAD]
@@ -93,17 +90,12 @@ def _aimed(vectors: Vectors, plain: Tensor, timeline: Timeline, steps: range) ->
     return (keys[:, :, 0] + keys[:, :, 1]).mul_(of_keys).add_(plain * of_plain)
 
 
-def _tokens_at(timeline: Timeline, steps: range, rows: Ints, positions: Ints) -> Ints:
-    """`rows` rise, and count as in `Timeline.columns`."""
-    tokens, first_row, page_size = [], 0, timeline.pool.page_size
-    for state in (timeline.steps[index] for index in steps):
-        count, width = state.table.shape
-        own = slice(*np.searchsorted(rows[:, 0, 0], [first_row, first_row + count]))
-        places, slots = np.divmod(positions[own], page_size)
-        pages = state.cell_pages[rows[own] - first_row, places.clip(0, width - 1)]
-        tokens.append(state.contents[pages * page_size + slots])
-        first_row += count + 1
-    return np.concatenate(tokens)
+def _tokens_at(timeline: Timeline, rows: Ints, positions: Ints) -> Ints:
+    steps, size = timeline.rows.steps[rows], timeline.pool.page_size
+    places, slots = np.divmod(positions, size)
+    pages = timeline.pages_at(rows, np.minimum(places, timeline.widths[steps] - 1))
+    # An entry of -1 stands for the first page that any table names.
+    return timeline.tokens_at(steps, np.maximum(pages, timeline.pages[0]) * size + slots)
 
 
 def _strength(layer: Layer, visible: Ints) -> np.ndarray:

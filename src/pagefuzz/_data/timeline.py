@@ -2,84 +2,153 @@
 
 Rows alone determine it. Context that a row names and the pool does not yet hold is loaded before
 the step, which stands for prefill that is not shown, copied pages and swaps. So a scenario stays
-valid when any step or row is dropped.
+valid when any step or row is dropped. Only changes are kept, so a step costs its table and the
+pages that it changes.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain, filterfalse, islice
+from typing import NamedTuple
 
 import numpy as np
 
+from pagefuzz._data.rows import Rows, offsets, ragged
 from pagefuzz._data.tokens import (
     NAN,
     NEXT_DRAFT,
     Ints,
     decoy_ids,
+    first_draft,
     position_of,
-    request_of,
     token_ids,
 )
 from pagefuzz.scenario import Scenario, Step
-from pagefuzz.scenario._geometry import buffer_tokens, ceil_div, context_limit
+from pagefuzz.scenario._geometry import ceil_div, context_limit
 from pagefuzz.scenario._types import EVICTED
 
 
-@dataclass(frozen=True)
-class PoolStep:
-    """A cell is a slot, counted over `Timeline.pages` only, so a huge pool costs no more."""
+class Contexts(NamedTuple):
+    """Some queries' keys as one paged cache, which has a page once for each of its states."""
 
-    table: Ints  # as the backend sees it
-    cell_pages: Ints  # the same table, as indices into `Timeline.pages`
-    loaded_cells: Ints
-    written_cells: Ints  # one a token of the query tensor; -1 for padding
-    written_tokens: Ints
-    contents: Ints  # the token in each cell, after the step's writes
-    # Places in `Timeline.tokens`: of what is loaded, of what is written, and of each cell's token.
-    loaded: slice
-    written: slice
-    origins: Ints
+    # The queries, grouped by their row of `table`.
+    queries: Ints
+    q_indptr: Ints
+    table: Ints
+    # `[pages, page_size]`
+    tokens: Ints
 
 
 class Timeline:
-    def __init__(self, scenario: Scenario, pool_index: int) -> None:
-        self.scenario, self.pool_index = scenario, pool_index
-        self.pool = scenario.pools[pool_index]
-        rows = chain.from_iterable(step.rows for step in scenario.steps)
-        named = set(chain.from_iterable(row.pages[pool_index] for row in rows)) - {EVICTED}
-        named.add(self.pool.scratch_page)
-        fillers = self._filler_pages(named)
-        self._fillers = np.array(fillers)
-        self.pages: Ints = np.sort(np.fromiter(named.union(fillers) - {EVICTED}, np.int64))
-        size = self.pool.page_size
-        self.slots: Ints = (self.pages[:, None] * size + np.arange(size)).ravel()
-        self._decoys = decoy_ids(self.slots)
-        self._limit = context_limit(scenario)
+    def __init__(self, scenario: Scenario, pool_index: int, rows: Rows) -> None:
+        self.scenario, self.pool_index, self.rows = scenario, pool_index, rows
+        self.pool, self._limit = scenario.pools[pool_index], context_limit(scenario)
+        self.widths = np.array([self.table_width(step) for step in scenario.steps])
+        lists = [row.pages[pool_index] for row in rows.all]
+        self._counts = np.array([len(pages) for pages in lists])
+        self._first_entry = offsets(self._counts)
+        self._entries = np.fromiter(chain(*lists, [EVICTED]), np.int32)
+        # One more at the end, for `EVICTED` to index.
+        is_named = np.zeros(self.pool.pages + 1, dtype=np.bool_)
+        is_named[self._entries] = is_named[self.pool.scratch_page] = True
+        self._fillers = np.array(self._filler_pages(np.flatnonzero(is_named[:-1])))
+        is_named[self._fillers] = True
+        self.pages = np.flatnonzero(is_named[:-1])
 
-        self.initial = np.full_like(self.slots, NAN) if scenario.nan_free_pages else self._decoys
-        self.steps: list[PoolStep] = []
-        self._columns = [row_columns(step) for step in scenario.steps]
-        # The first stands for whatever a cell holds until it is loaded or written.
-        self._arrivals = [np.zeros(1, dtype=np.int64)]
-        for step in scenario.steps:
-            before = self.steps[-1].contents if self.steps else self.initial
-            self.steps.append(self._advance(step, before))
-        self.tokens: Ints = np.concatenate(self._arrivals)
+        # By query token: the slot that it is written to, or -1, and its identity.
+        in_step = ragged(np.diff(rows.first_token))[1]
+        self.new_slots = np.full_like(in_step, -1)
+        self.new_tokens = self._junk(~in_step)
+        pages, slots, tokens = zip(*self._changes(), strict=True)
+        # The log has two parts a step: what is loaded, and then what is appended.
+        self.part_sizes = np.array([len(part) for part in slots])
+        self.part_starts = offsets(self.part_sizes)
+        self.log_slots, self.log_tokens = np.concatenate(slots), np.concatenate(tokens)
+        keys = self._keys(self.log_slots, np.arange(len(slots)).repeat(self.part_sizes))
+        order = keys.argsort()
+        self._sorted_keys, self._sorted_tokens = keys[order], self.log_tokens[order]
+        # A page may have a new state in each part that lists it.
+        parts = np.arange(len(pages)).repeat([len(each) for each in pages])
+        self._page_states = np.sort(self._keys(np.concatenate(pages), parts))
 
-    def columns(self, steps: range) -> tuple[Ints, Ints, Ints]:
-        """`row_columns` end to end. After each step, a row of padding takes its spare tokens."""
-        parts = []
-        for index in steps:
-            spare = len(self.steps[index].written_cells) - self._columns[index][0].sum()
-            parts += [self._columns[index], ([spare], [0], [-1])]
-        q_lens, kv_lens, requests = map(np.concatenate, zip(*parts, strict=True))
-        return q_lens, kv_lens, requests
+    @cached_property
+    def slots(self) -> Ints:
+        """Of the pages that any table names."""
+        return self._slots_of(self.pages).ravel()
 
-    def _filler_pages(self, named: set[int]) -> list[int]:
+    def table_width(self, step: Step) -> int:
+        fixed = step.bucket or self.scenario.spare_context
+        longest = self._limit if fixed else max(row.kv_len for row in step.rows)
+        span = self.pool.pages_per_block
+        return ceil_div(longest, self.pool.page_size * span) * span
+
+    def table(self, step: int) -> Ints:
+        """As the backend sees it."""
+        return self.pages_at(np.r_[self.rows.of_step(step)][:, None], np.arange(self.widths[step]))
+
+    def pages_at(self, rows: Ints, places: Ints) -> Ints:
+        named = self._named(rows, places)
+        filler = self._fillers.take(self.rows.index_in_step[rows] + places, mode="wrap")
+        return np.where(named == EVICTED, filler, named)
+
+    def tokens_at(self, steps: Ints | int, slots: Ints) -> Ints:
+        """After the step's writes. Step -1 is the time before the first."""
+        at = self._sorted_keys.searchsorted(self._keys(slots, 2 * steps + 1), side="right") - 1
+        was_written = (at >= 0) & (self._sorted_keys[at] >= self._keys(slots, 0))
+        return np.where(was_written, self._sorted_tokens[at], self._junk(slots))
+
+    @cached_property
+    def runs(self) -> Ints:
+        """For each row, the first of the rows that it only extends, one step after another."""
+        runs, before = list(range(len(self.rows.all))), dict[int | None, int]()
+        rows, pool = self.rows.all, self.pool_index
+        for step in range(len(self.scenario.steps)):
+            own = self.rows.of_step(step)
+            now = {rows[number].request: number for number in range(own.start, own.stop)}
+            for request in (now.keys() & before.keys()) - {None}:
+                old, new = rows[before[request]], rows[now[request]]
+                same_pages = new.pages[pool][: len(old.pages[pool])] == old.pages[pool]
+                if same_pages and new.kv_len - new.q_len == old.kv_len:
+                    runs[now[request]] = runs[before[request]]
+            before = now
+        return np.array(runs)
+
+    def contexts(self, tokens: slice) -> Contexts:
+        """The queries of a run share a row, so its keys are gathered once for all its steps."""
+        live = tokens.start + np.flatnonzero(self.rows.of_token[tokens] >= 0)
+        runs = self.runs[self.rows.of_token[live]]
+        order = runs.argsort(kind="stable")
+        live, ends = live[order], np.flatnonzero(np.diff(runs[order], append=-1))
+        last = self.rows.of_token[live[ends]]
+        named = self._named(last[:, None], np.arange(self._counts[last].max()))
+        is_held, table = named != EVICTED, np.zeros_like(named)
+        wanted = self._keys(named, 2 * self.rows.steps[last, None] + 1)[is_held]
+        states = self._page_states.searchsorted(wanted, side="right") - 1
+        states, table[is_held] = np.unique(states, return_inverse=True)
+        pages, parts = np.divmod(self._page_states[states], len(self.part_sizes))
+        held = self.tokens_at(parts[:, None] // 2, self._slots_of(pages))
+        return Contexts(live, np.concatenate([[0], ends + 1]), table, held)
+
+    def _keys(self, places: Ints, parts: Ints | int) -> Ints:
+        """They sort by slot or page, and then by time."""
+        return places * len(self.part_sizes) + parts
+
+    def _named(self, rows: Ints, places: Ints) -> Ints:
+        entries = np.where(places < self._counts[rows], self._first_entry[rows] + places, -1)
+        return self._entries[entries].astype(np.int64)
+
+    def _slots_of(self, pages: Ints) -> Ints:
+        return pages[:, None] * self.pool.page_size + np.arange(self.pool.page_size)
+
+    def _junk(self, slots: Ints) -> Ints:
+        return np.full_like(slots, NAN) if self.scenario.nan_free_pages else decoy_ids(slots)
+
+    def _filler_pages(self, named: Ints) -> list[int]:
         """What table entries past a row's length, and evicted ones, point at."""
         if self.scenario.filler == "negative":
             return [EVICTED]
         span = self.pool.pages_per_block
-        used = {page // span for page in named} if span > 1 else named
+        used = set((named // span).tolist())
         blocks = range(self.pool.pages // span if self.scenario.filler == "free" else 0)
         free = [
             block * span
@@ -88,72 +157,62 @@ class Timeline:
         ]
         return free or [self.pool.scratch_page]
 
-    def table_width(self, step: Step) -> int:
-        fixed = step.bucket or self.scenario.spare_context
-        longest = self._limit if fixed else max(row.kv_len for row in step.rows)
-        span = self.pool.pages_per_block
-        return ceil_div(longest, self.pool.page_size * span) * span
+    def _changes(self) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """Each part of the log: the pages that have a new state, the slots, and their tokens."""
+        scenario, rows, size = self.scenario, self.rows, self.pool.page_size
+        # The arrays below cover `self.pages` only, so that a huge pool costs no more.
+        index_of = np.zeros(self.pool.pages, dtype=np.int32)
+        index_of[self.pages] = np.arange(len(self.pages))
+        all_slots = self._slots_of(self.pages)
+        contents = self._junk(all_slots)
+        # The place in a table for which a page is full, and the last step that held it.
+        full_at, last_held = np.full((2, len(self.pages)), -1)
+        held = nothing = self.pages[:0]
+        for step in range(len(scenario.steps)):
+            own, held_before = rows.of_step(step), held
+            row, place = ragged(self._counts[own] * (rows.requests[own] >= 0))
+            row += own.start
+            named = self._entries[self._first_entry[row] + place]
+            if (is_held := named != EVICTED).sum() < len(named):
+                row, place, named = row[is_held], place[is_held], named[is_held]
+            held = index_of[named]
+            may_change = (full_at[held] != place) | ((place + 1) * size > rows.context_lens[row])
+            # Of the rows that share a page, the first decides.
+            pages, first = np.unique(held[may_change], return_index=True)
+            row, place = row[may_change][first], place[may_change][first]
+            full_at[pages] = np.where((place + 1) * size <= rows.kv_lens[row], place, -1)
+            old, slots = contents[pages], all_slots[pages]
+            ready, is_new, new = self._advance(row[:, None], place[:, None], old, slots)
+            is_loaded = ready != old
+            loaded, tokens = slots[is_loaded], ready[is_loaded]
+            ready[is_new] = new
+            contents[pages] = ready
 
-    def _advance(self, step: Step, before: Ints) -> PoolStep:
-        size = self.pool.page_size
-        named = np.full((len(step.rows), self.table_width(step)), EVICTED)
-        for index, row in enumerate(step.rows):
-            named[index, : len(row.pages[self.pool_index])] = row.pages[self.pool_index]
-        rotation = np.add.outer(np.arange(named.shape[0]), np.arange(named.shape[1]))
-        table = np.where(named == EVICTED, self._fillers[rotation % len(self._fillers)], named)
-        cell_pages = np.searchsorted(self.pages, table)
+            if scenario.nan_free_pages or scenario.nan_tails:
+                last_held[held] = step
+                left = np.unique(held_before[last_held[held_before] != step])
+                old, junk = contents[left], self._junk(all_slots[left])
+                is_reset = (old != NAN) if scenario.nan_free_pages else (old == NAN)
+                contents[left], full_at[left] = np.where(is_reset, junk, old), -1
+                loaded = np.concatenate([loaded, all_slots[left][is_reset]])
+                tokens = np.concatenate([tokens, junk[is_reset]])
+            yield nothing, loaded, tokens
+            yield self.pages[pages], slots[is_new], new
 
-        q_lens, kv_lens, requests = self._columns[len(self.steps)]
-        # Every slot of every page that a request holds, tails included.
-        rows, places = np.nonzero((named != EVICTED) & (requests >= 0)[:, None])
-        positions = (places[:, None] * size + np.arange(size)).ravel()
-        cells = (cell_pages[rows, places][:, None] * size + np.arange(size)).ravel()
-        rows = rows.repeat(size)
-        tokens = token_ids(requests[rows], positions)
-        in_tail = positions >= kv_lens[rows]
-        in_context = positions < (kv_lens - q_lens)[rows]
-        is_new = ~in_tail & ~in_context
-
-        finite = np.where(before == NAN, self._decoys, before)
-        ready = np.full_like(finite, NAN) if self.scenario.nan_free_pages else finite.copy()
-        ready[cells] = finite[cells]
+    def _advance(self, row: Ints, place: Ints, old: Ints, slots: Ints) -> tuple[Ints, Ints, Ints]:
+        """For pages that rows hold: their tokens once loaded, where new ones go, and those."""
+        rows, size = self.rows, self.pool.page_size
+        positions = place * size + np.arange(size)
+        tokens = token_ids(rows.requests[row], positions)
+        past_context = positions - rows.context_lens[row]
+        in_tail = past_context >= rows.q_lens[row]
+        ready = np.where(old == NAN, decoy_ids(slots), old)
+        ready = np.where((past_context < 0) & (position_of(ready) != positions), tokens, ready)
         if self.scenario.nan_tails:
-            ready[cells[in_tail]] = NAN
-        missing = in_context & (position_of(finite[cells]) != positions)
-        # Of the rows that share a cell, the first decides.
-        users = np.flatnonzero(missing)
-        first_user = np.full_like(ready, len(cells))
-        np.minimum.at(first_user, cells[users], users)
-        filled = np.flatnonzero(first_user < len(cells))
-        ready[filled] = tokens[first_user[filled]]
-        loaded = np.flatnonzero(ready != before)
-
+            ready[in_tail] = NAN
+        is_new = (past_context >= 0) & ~in_tail
         # A rejected draft may still lie in the slot, and its replacement must differ from it.
-        old, new = ready[cells[is_new]], tokens[is_new]
-        redone = (request_of(old) == request_of(new)) & (position_of(old) == position_of(new))
-        new = np.where(redone, old + NEXT_DRAFT, new)
-        contents = ready.copy()
-        contents[cells[is_new]] = new
-
-        count = buffer_tokens(step)
-        live = np.flatnonzero(requests.repeat(q_lens) >= 0)
-        written_cells = np.full(count, -1)
-        written_cells[live] = cells[is_new]
-        junk = np.full(count, NAN) if self.scenario.nan_free_pages else decoy_ids(~np.arange(count))
-        junk[live] = new
-
-        start = self.steps[-1].written.stop if self.steps else 1
-        middle = start + len(loaded)
-        self._arrivals += [ready[loaded], junk]
-        origins = self.steps[-1].origins.copy() if self.steps else np.zeros_like(contents)
-        origins[loaded] = np.arange(start, middle)
-        origins[written_cells[live]] = middle + live
-        spans = slice(start, middle), slice(middle, middle + count)
-        return PoolStep(table, cell_pages, loaded, written_cells, junk, contents, *spans, origins)
-
-
-def row_columns(step: Step) -> tuple[Ints, Ints, Ints]:
-    """(q_lens, kv_lens, requests), with request -1 for padding."""
-    rows = [(r.q_len, r.kv_len, -1 if r.request is None else r.request) for r in step.rows]
-    q_lens, kv_lens, requests = np.array(rows).T
-    return q_lens, kv_lens, requests
+        new = np.where(first_draft(ready) == tokens, ready + NEXT_DRAFT, tokens)[is_new]
+        queries = (rows.starts[row] + past_context)[is_new]
+        self.new_slots[queries], self.new_tokens[queries] = slots[is_new], new
+        return ready, is_new, new

@@ -28,6 +28,5 @@ def position_of(tokens: Ints) -> Ints:
     return np.where(tokens < 0, -1, tokens & (NEXT_DRAFT - 1))
 
 
-def request_of(tokens: Ints) -> Ints:
-    """Junk has request -1."""
-    return np.where(tokens < 0, -1, tokens >> (_POSITION_BITS + _DRAFT_BITS))
+def first_draft(tokens: Ints) -> Ints:
+    return tokens & ~(((1 << _DRAFT_BITS) - 1) << _POSITION_BITS)

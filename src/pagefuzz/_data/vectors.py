@@ -60,9 +60,10 @@ def _widest_tables_on(channels: int, dtype: torch.dtype, device: torch.device) -
 
 
 @lru_cache(maxsize=32)
-def _tables(channels: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
+def _table(channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The rows of magnitudes, and then those of signs."""
     widest = ceil_div(channels, _TABLE_CHANNELS) * _TABLE_CHANNELS
-    return _widest_tables_on(widest, dtype, device)[..., :channels].contiguous().unbind()
+    return _widest_tables_on(widest, dtype, device)[..., :channels].flatten(0, 1).contiguous()
 
 
 def warm_up() -> None:
@@ -94,15 +95,22 @@ class Vectors:
             exponent = math.frexp(abs(data.logit_shift) / (owner or layer).scale)[1] // 2
             self.anchor = 2.0 ** min(14, max(0, exponent))
 
-    def keys(self, tokens: Ints) -> Tensor:
-        """`[tokens, kv_heads, head_dim]`"""
-        heads = np.arange(self.layer.kv_heads)
-        keys = self.keys_of_heads(tokens[:, None], heads)
-        if self.layer.latent and self.data.queries in EVEN_QUERIES:
-            # No query aims at these keys, so they can be the values that the data asks for.
+    def pair(self, tokens: Ints) -> tuple[Tensor, Tensor]:
+        """Keys `[tokens, kv_heads, head_dim]` and values `[tokens, kv_heads, value_dim]`."""
+        layer = self.layer
+        keys = self.keys_of_heads(tokens[:, None], np.arange(layer.kv_heads))
+        if not layer.latent or self.data.queries in EVEN_QUERIES:
             values = self._as_cached(self._own_values(tokens), self.v_scale)
-            keys[..., 1 : self.layer.value_dim] = values[..., 1:]
-        return self._with_nans(keys, tokens)
+            if layer.latent:
+                # No query aims at these keys, so they can be the values that the data asks for.
+                keys[..., 1 : layer.value_dim] = values[..., 1:]
+        if layer.latent:
+            values = keys[..., : layer.value_dim]
+        if (is_nan := tokens == NAN).any():
+            where = upload(np.flatnonzero(is_nan), self.device)
+            for half in (keys, values):
+                half.index_fill_(0, where, torch.nan)
+        return keys, values
 
     def keys_of_heads(self, tokens: Ints, kv_heads: Ints) -> Tensor:
         keys = self._lookup(self._hash(_KEYS, tokens, kv_heads), self.layer.head_dim)
@@ -111,12 +119,6 @@ class Vectors:
         if self.anchor:
             keys[..., 0] = self.anchor
         return self._as_cached(keys, self.k_scale)
-
-    def values(self, tokens: Ints) -> Tensor:
-        """`[tokens, kv_heads, value_dim]`"""
-        if self.layer.latent:
-            return self.keys(tokens)[..., : self.layer.value_dim]
-        return self._with_nans(self._as_cached(self._own_values(tokens), self.v_scale), tokens)
 
     def stored(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values as the cache holds them."""
@@ -159,13 +161,10 @@ class Vectors:
         return hashes.view(np.int64)
 
     def _lookup(self, hashes: Ints, channels: int) -> Tensor:
-        magnitudes, signs = _tables(channels, self.dtype, self.device)
         low = hashes.astype(np.int32).ravel()
-        first, second = upload(np.array([low, low >> 12]) & _TABLE_ROWS - 1, self.device).unbind()
-        vectors = magnitudes.index_select(0, first).mul_(signs.index_select(0, second))
-        return vectors.view(*hashes.shape, channels)
-
-    def _with_nans(self, vectors: Tensor, tokens: Ints) -> Tensor:
-        if (is_nan := tokens == NAN).any():
-            vectors.masked_fill_(upload(is_nan[:, None, None], self.device), torch.nan)
-        return vectors
+        rows = np.array([low, low >> 12]) & _TABLE_ROWS - 1
+        rows[1] += _TABLE_ROWS
+        factors = _table(channels, self.dtype, self.device).index_select(
+            0, upload(rows.ravel(), self.device)
+        )
+        return torch.mul(*factors.view(2, *hashes.shape, channels))

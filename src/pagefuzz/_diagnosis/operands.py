@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pagefuzz._diagnosis.row import MANY_BITS, FailedRow, evenly_spaced
 from pagefuzz._diagnosis.variant import Floats, Guess, Variant, as_floats
-from pagefuzz._harness.frames import FLOAT_CANARY
+from pagefuzz._harness.buffers import FLOAT_CANARY
 from pagefuzz.oracle._quantization import dequantized
 from pagefuzz.scenario._geometry import cache_owner, cache_scales
 from pagefuzz.scenario._types import CacheDType

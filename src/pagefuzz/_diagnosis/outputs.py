@@ -8,7 +8,7 @@ from pagefuzz._diagnosis.recorded import RecordedCall
 from pagefuzz._diagnosis.row import FailedRow, evenly_spaced
 from pagefuzz._diagnosis.variant import Flags, as_floats
 from pagefuzz._diagnosis.wording import listed
-from pagefuzz._harness.frames import UNWRITTEN_BITS
+from pagefuzz._harness.buffers import UNWRITTEN_BITS
 from pagefuzz._verdict import Diagnosis
 from pagefuzz.scenario._types import EVICTED
 

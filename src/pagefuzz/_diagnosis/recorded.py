@@ -4,14 +4,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from pagefuzz._data.timeline import row_columns
-from pagefuzz._data.tokens import NAN, Ints, decoy_ids
+from pagefuzz._data.tokens import Ints
 from pagefuzz._diagnosis.variant import Flags, as_floats
-from pagefuzz._harness.answers import call_at
 from pagefuzz._harness.recording import Recording
 from pagefuzz.oracle import Reference
+from pagefuzz.oracle._batched import evaluate
 from pagefuzz.oracle._visibility import key_range
 from pagefuzz.scenario import Layer, Row
 from pagefuzz.scenario._features import features_of
@@ -19,7 +19,7 @@ from pagefuzz.scenario._geometry import cache_owner
 
 _RECENT_STEPS = 3
 # Tensor elements past which the whole call is not computed again.
-_LARGEST_CALL, _LARGEST_HISTORY = 2**25, 2**23
+_LARGEST_CALL = 2**25
 
 
 class EarlierBatch(NamedTuple):
@@ -34,16 +34,16 @@ class RecordedCall:
     def __init__(self, run: Recording, step: int, layer: Layer) -> None:
         self._stage, self.step, self.layer = run.stage, step, layer
         self.scenario, self.supports, self.device = run.scenario, run.supports, run.device
-        self.inputs, self.cache = run.stage.inputs, run.caches[cache_owner(layer)]
+        self.inputs, self.cache = run.stage.inputs.on_cpu, run.caches[cache_owner(layer)]
         self.timeline = self.inputs.timelines[layer.pool]
-        self.pool, self.table = self.timeline.pool, self.timeline.steps[step].table
+        self.pool, self.table = self.timeline.pool, self.timeline.table(step)
         self.rows = self.scenario.steps[step].rows
-        self.q_lens, self.kv_lens, _ = row_columns(self.scenario.steps[step])
+        self.q_lens, self.kv_lens = np.array([(row.q_len, row.kv_len) for row in self.rows]).T
         self.ends: Ints = self.q_lens.cumsum()
         self.starts: Ints = self.ends - self.q_lens
-        given = self.inputs.calls[step][layer.id]
-        self.q, self.strided_q = given.q, run.stage.steps[step].image.layers[layer.id].q
-        self.mask: Flags | None = None if given.mask is None else given.mask.cpu().numpy()
+        staged = run.stretch.staged[step - run.stretch.steps.start]
+        self.q, self.strided_q = self._queries(step), staged.image.layers[layer.id].q
+        self.mask: Flags | None = run.stage.mask(step, layer)
         self.out = run.observed[step].out(layer.id).cpu()
         lse = run.observed[step].lses.get(layer.id)
         is_judged = all(feature.judges_lse for feature in features_of(layer))
@@ -57,31 +57,33 @@ class RecordedCall:
         bucket = self.scenario.steps[self.step].bucket
         alike = [step for step in before if len(self.scenario.steps[step].rows) == len(self.rows)]
         steps = [*before[::-1][:_RECENT_STEPS], *alike[:1], *alike[-1:], *before[:1]]
-        staged = {"at capture": stage.captures[bucket]} if bucket else {}
-        staged |= {f"of step {step}": stage.steps[step] for step in steps}
-        return [
-            EarlierBatch(
-                when,
-                each.batch.rows,
-                each.image.layers[layer.id].q,
-                each.image.metadata[f"page_tables[{layer.pool}]"].cpu().long().numpy(),
-                each.image.metadata.get(f"masks[{layer.id}]"),
-            )
-            for when, each in staged.items()
-        ]
+        batches = []
+        if bucket:
+            image, rows = stage.captures[bucket].image, stage.captures[bucket].batch.rows
+            table = image.metadata[f"page_tables[{layer.pool}]"].cpu().long().numpy()
+            q, mask = image.layers[layer.id].q, image.metadata.get(f"masks[{layer.id}]")
+            batches.append(EarlierBatch("at capture", rows, q, table, mask))
+        for step in dict.fromkeys(steps):
+            rows, flags = self.scenario.steps[step].rows, stage.mask(step, layer)
+            mask = None if flags is None else torch.from_numpy(flags)
+            q, table = self._queries(step), self.timeline.table(step)
+            batches.append(EarlierBatch(f"of step {step}", rows, q, table, mask))
+        return batches
+
+    def _queries(self, step: int) -> Tensor:
+        return self.inputs.queries(self.layer, self.inputs.rows.tokens(range(step, step + 1)))
 
     def reference(self) -> Reference | None:
         """For the whole call, if that is cheap enough."""
         layer, inputs = self.layer, self.inputs
         keys = self.kv_lens - key_range(layer, self.kv_lens - self.q_lens, self.kv_lens)[0]
         cost = (keys * (self.q_lens * layer.q_heads * 16 + self.slot_elements)).sum()
-        held = sum(
-            len(inputs.timelines[each.pool].slots) * each.kv_heads * each.head_dim
-            for each in inputs.layers
-        )
-        if cost > _LARGEST_CALL or held > _LARGEST_HISTORY:
+        if max(cost, self.kv_lens.sum() * self.slot_elements) > _LARGEST_CALL:
             return None
-        return call_at(inputs, self.step, layer).answer(self.supports, literal=False)
+        call = inputs.oracle_call(
+            layer, inputs.rows.tokens(range(self.step, self.step + 1)), self.q
+        )
+        return evaluate(call, self.supports.logit_error, self.supports.tanh_error)
 
     def row_of(self, token: int) -> int:
         return int(np.searchsorted(self.ends, token, side="right"))
@@ -105,13 +107,8 @@ class RecordedCall:
         return slots
 
     def tokens_in(self, slots: Ints) -> Ints:
-        named = self.timeline.slots
-        cells = np.searchsorted(named, slots).clip(max=len(named) - 1)
-        contents = self.timeline.steps[self.step].contents
-        junk = NAN if self.scenario.nan_free_pages else decoy_ids(slots)
-        return np.where(named[cells] == slots, contents[cells], junk)
+        return self.timeline.tokens_at(self.step, slots)
 
     def vectors_in(self, slots: Ints, layer: Layer | None = None) -> tuple[Tensor, Tensor]:
         """(keys, values), each `[slots, kv_heads, dim]`."""
-        vectors, tokens = self.inputs.vectors[(layer or self.layer).id], self.tokens_in(slots)
-        return vectors.keys(tokens), vectors.values(tokens)
+        return self.inputs.vectors[(layer or self.layer).id].pair(self.tokens_in(slots))

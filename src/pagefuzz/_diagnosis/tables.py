@@ -84,7 +84,7 @@ def _wrong_pages(row: FailedRow) -> Iterator[tuple[str, Ints]]:
     for other in row.other_rows():
         yield f"row {other}'s page table", call.table[other]
     for pool, timeline in enumerate(call.inputs.timelines):
-        yield f"pool {pool}'s page table", timeline.steps[call.step].table[row.index]
+        yield f"pool {pool}'s page table", timeline.table(call.step)[row.index]
     for bits in _ID_BITS:
         yield f"page ids cut to {bits} bits", pages % 2**bits
         signed = (pages + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)

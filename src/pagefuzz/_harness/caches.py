@@ -1,17 +1,16 @@
 """A layer's cache in guarded memory, beside the expected cache, which only correct writes reach."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pagefuzz._data.inputs import Stored
-from pagefuzz._data.vectors import Vectors
+from pagefuzz._data.inputs import Inputs
 from pagefuzz._harness.backend_code import backend_code
-from pagefuzz._harness.frames import FLOAT_CANARY, aligned
+from pagefuzz._harness.buffers import FLOAT_CANARY, aligned, carve, differs
 from pagefuzz._harness.results import checked
 from pagefuzz.backends._protocol import CacheStorage, KVCache
-from pagefuzz.oracle._cache import differs, store
 from pagefuzz.scenario import Layer, Pool
 from pagefuzz.scenario._geometry import page_strides
 
@@ -28,17 +27,68 @@ class Write(NamedTuple):
     v: Tensor
 
 
+class Caches(dict[int, "GuardedCache"]):
+    """By the id of the layer that writes it. One buffer has them all, and then all the expected."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        owners = [layer for layer in inputs.layers if layer.shares_cache is None]
+        pools = [inputs.scenario.pools[layer.pool] for layer in owners]
+        dtypes = [inputs.vectors[layer.id].cache_dtype for layer in owners]
+        words = [
+            aligned(placements(layer, pool)[1] * dtype.itemsize // 8)
+            for layer, pool, dtype in zip(owners, pools, dtypes, strict=True)
+        ]
+        memory = torch.zeros(2, sum(words), dtype=torch.int64, device=inputs.device)
+        self._actual, self._expected = memory.unbind()
+        for layer, pool, dtype, own in zip(
+            owners, pools, dtypes, memory.split_with_sizes(words, 1), strict=True
+        ):
+            self[layer.id] = GuardedCache(layer, pool, dtype, own)
+
+    def fill(self, decoys: dict[int, KVCache]) -> None:
+        """Puts junk in every slot, or else NaN, which also erases what graph captures wrote."""
+        for layer, cache in self.items():
+            cache.expect_junk(decoys.get(layer))
+        self._actual.copy_(self._expected)
+        for cache in self.values():
+            cache.restore_all()
+
+    def forgive_scratch_pages(self) -> None:
+        torch._foreach_copy_(*self._scratch_pages)
+
+    @cached_property
+    def _scratch_pages(self) -> tuple[list[Tensor], list[Tensor]]:
+        expected, actual = list[Tensor](), list[Tensor]()
+        for cache in self.values():
+            for pages, halves in ((expected, cache.expected), (actual, cache.actual)):
+                pages += (half[cache.pool.scratch_page].view(torch.uint8) for half in halves)
+        return expected, actual
+
+    def is_wrong(self) -> Tensor:
+        return differs(self._actual, self._expected)
+
+
 class GuardedCache:
     """`actual` is the backend's cache, or a copy of it if the adapter owns the `storage`."""
 
-    def __init__(self, vectors: Vectors, pool: Pool, device: torch.device) -> None:
-        self.vectors, self.layer, self.pool = vectors, vectors.layer, pool
-        self._placements, size = _placements(self.layer, pool)
-        self.memory = torch.zeros(size, dtype=vectors.cache_dtype, device=device)
-        canary = min(FLOAT_CANARY, torch.finfo(vectors.cache_dtype).max)
-        self.expected_memory = torch.full_like(self.memory, canary)
-        self.actual, self.expected = self.views(self.memory), self.views(self.expected_memory)
+    def __init__(self, layer: Layer, pool: Pool, dtype: torch.dtype, words: Tensor) -> None:
+        """`words` has a row for the actual cache, and one for the expected."""
+        self.layer, self.pool, self._words = layer, pool, words
+        self._placements, size = placements(layer, pool)
+        start, apart = 8 * int(words.storage_offset()), 8 * words.stride(0)
+        self.memory = carve(words, start, size, dtype)
+        self._expected_memory = carve(words, start + apart, size, dtype)
+        self.actual, self.expected = self.views(self.memory), self.views(self._expected_memory)
         self.storage: CacheStorage = self.actual
+        # `[pages, page_size, 2, kv_heads, dim]`, so that one operator writes both.
+        apart //= dtype.itemsize
+        both = carve(words, start, apart + size, dtype)
+        self._both = [
+            both.as_strided(
+                (*shape[:2], 2, *shape[2:]), (*strides[:2], apart, *strides[2:]), offset
+            )
+            for shape, strides, offset in self._placements
+        ]
 
     def views(self, memory: Tensor) -> KVCache:
         return KVCache(*(memory.as_strided(*placement) for placement in self._placements))
@@ -46,27 +96,26 @@ class GuardedCache:
     def adopt(self, storage: CacheStorage) -> None:
         self.storage = _AdapterStorage(storage, self.expected)
 
-    def fill(self, decoys: Stored | None) -> None:
-        """Puts junk in every slot, or else NaN, which also erases what graph captures wrote."""
+    def expect_junk(self, decoys: KVCache | None) -> None:
+        self._expected_memory.fill_(min(FLOAT_CANARY, torch.finfo(self.memory.dtype).max))
         for half, cache in enumerate(self.expected):
             if decoys is None:
                 cache.fill_(torch.nan)
             else:
-                _repeat_into(cache, decoys[half].to(cache.device))
-        self.memory.copy_(self.expected_memory)
+                _repeat_into(cache, decoys[half])
+
+    def restore_all(self) -> None:
         if self.storage is not self.actual:
             size = self.pool.page_size
             slots = torch.arange(self.pool.pages * size, device=self.memory.device)
             for part in slots.split(_FILL_ELEMENTS // self.expected.k[0, 0].numel()):
                 self.restore(part // size, part % size)
 
-    def expect(self, write: Write) -> None:
-        store(self.expected.k, write.pages, write.slots, write.k)
-        store(self.expected.v, write.pages, write.slots, write.v)
-
     def write(self, write: Write) -> None:
-        self.storage.load(*write)
-        self.expect(write)
+        for both, new in zip(self._both, (write.k, write.v), strict=True):
+            both.index_put_((write.pages, write.slots), new.unsqueeze(1))
+        if self.storage is not self.actual:
+            self.storage.load(*write)
 
     def restore(self, pages: Tensor, slots: Tensor) -> None:
         """Undoes writes to these slots. Later steps may hold tokens there, or count on NaN."""
@@ -80,12 +129,8 @@ class GuardedCache:
             self.actual.v.copy_(v)
             self.actual.k.copy_(k)
 
-    def forgive_scratch_page(self) -> None:
-        for expected, actual in zip(self.expected, self.actual, strict=True):
-            expected[self.pool.scratch_page] = actual[self.pool.scratch_page]
-
     def is_wrong(self) -> Tensor:
-        return differs(self.memory, self.expected_memory)
+        return differs(*self._words)
 
 
 class _AdapterStorage(NamedTuple):
@@ -129,7 +174,7 @@ def _repeat_into(cache: Tensor, period: Tensor) -> None:
 Placement = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
-def _placements(layer: Layer, pool: Pool) -> tuple[list[Placement], int]:
+def placements(layer: Layer, pool: Pool) -> tuple[list[Placement], int]:
     """(shape, strides, offset) of K and of V, and the size of the buffer that holds them."""
     dims = (layer.head_dim, 0 if layer.latent else layer.value_dim)
     vectors, by_page = pool.page_size * layer.kv_heads, page_strides(layer, pool)
@@ -141,14 +186,14 @@ def _placements(layer: Layer, pool: Pool) -> tuple[list[Placement], int]:
     else:
         offsets = [guard, aligned(2 * guard + pool.pages * by_page[0])]
         end = offsets[1] + pool.pages * by_page[1]
-    placements: list[Placement] = []
+    halves: list[Placement] = []
     for dim, page_stride, offset in zip(dims, by_page, offsets, strict=True):
         pitch = sum(dims) if pool.storage == "fused" else dim
         nhd = pool.layout == "NHD"
         inner = (layer.kv_heads * pitch, pitch) if nhd else (pitch, pool.page_size * pitch)
         shape = (pool.pages, pool.page_size, layer.kv_heads, dim)
-        placements.append((shape, (page_stride, *inner, 1), offset))
+        halves.append((shape, (page_stride, *inner, 1), offset))
     if layer.latent:
-        of_keys, strides, offset = placements[0]
-        placements[1] = ((*of_keys[:3], layer.value_dim), strides, offset)
-    return placements, aligned(end) + guard
+        of_keys, strides, offset = halves[0]
+        halves[1] = ((*of_keys[:3], layer.value_dim), strides, offset)
+    return halves, aligned(end) + guard

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
+import torch
 from msgspec.structs import replace
 
-from pagefuzz._data.timeline import row_columns
 from pagefuzz._harness import determinism, memory_checks
-from pagefuzz._harness.review import Comparison, Review
+from pagefuzz._harness.review import Review, WrongCall
 from pagefuzz._verdict import FLAWS, OPT_IN_CHECKS, Check, Diagnosis, Failure
 
 _LARGEST_REPORTED_RATIO = 1e9
+_MOST_OVERRUN_STEPS = 16
 _UNRETURNED = Diagnosis(
     kind="out_not_filled",
     text="returned the right answer in another tensor, but a caller that passes `out` reads `out`",
@@ -44,15 +44,17 @@ def failures_of(run: Review, names: Iterable[Check]) -> tuple[Failure, ...]:
 
 @_check("guards", "The backend wrote next to its inputs, `out`, a cache or a tensor of its own.")
 def _guards(run: Review) -> Iterator[Failure]:
-    for overran in run.writes.overran:
-        yield from run.observed[overran].overruns.failures(overran)
-    step, cache = run.writes.damaged_step, run.writes.damaged_cache
-    if step is not None and not any(failures_of(run, ["inputs", "cache"])):
-        if cache:
-            message = "the backend wrote next to the cache, outside any page"
-            yield Failure(check="guards", message=message, step=step, layer=cache.layer.id)
-        else:
-            yield memory_checks.changed_canary(run.recording, step)
+    writes = run.writes
+    for step in writes.overran[:_MOST_OVERRUN_STEPS]:
+        if damage := run.observed[step].damage:
+            yield from damage.overruns.failures(step)
+    yield from _changed_frame(run, "guards")
+    if writes.damaged_cache and not any(_cache(run)):
+        message, layer = (
+            "the backend wrote next to the cache, outside any page",
+            writes.damaged_cache.layer,
+        )
+        yield Failure(check="guards", message=message, step=writes.damaged_step, layer=layer.id)
     if run.answers.oracle_was_hit:
         message = "the backend wrote to memory that it was not given, and hit the oracle's data"
         yield Failure(check="guards", message=message)
@@ -60,8 +62,7 @@ def _guards(run: Review) -> Iterator[Failure]:
 
 @_check("inputs", "The backend changed `q`, `k`, `v`, the lengths, a table, the slots or a mask.")
 def _inputs(run: Review) -> Iterable[Failure]:
-    step, cache = run.writes.damaged_step, run.writes.damaged_cache
-    return () if step is None or cache else memory_checks.changed_input(run.recording, step)
+    return _changed_frame(run, "inputs")
 
 
 @_check("cache", "After a step, a slot of any layer's cache differs in any bit from what is due.")
@@ -77,7 +78,8 @@ def _output(run: Review) -> Iterator[Failure]:
     wrong = [each for each in run.answers.wrong if each.subject == "output"]
     yield from (_wrong_answer(run, each) for each in wrong)
     for each in run.answers.wrong:
-        if each.subject == "unreturned" and not any(each.call is other.call for other in wrong):
+        is_alone = all((each.step, each.layer) != (other.step, other.layer) for other in wrong)
+        if each.subject == "unreturned" and is_alone:
             failure = _wrong_answer(run, each)
             message = f"in `out`, which was not returned, {failure.message}"
             yield replace(failure, message=message, origin="out", diagnosis=_UNRETURNED)
@@ -140,37 +142,39 @@ def _ended_by(run: Review, check: Check) -> list[Failure]:
     return [each for each in ending.failures if each.check == check] if ending else []
 
 
-def _wrong_answer(run: Review, comparison: Comparison) -> Failure:
-    (step,), layer, ratio = comparison.call.steps, comparison.call.layer, comparison.ratio()
-    check: Check = "lse" if comparison.subject == "lse" else "output"
-    token, head, channel = map(int, np.unravel_index(int(ratio.argmax()), ratio.shape))
-    q_lens, kv_lens, _ = row_columns(run.recording.scenario.steps[step])
-    ends = q_lens.cumsum()
-    row = int(np.searchsorted(ends, token, side="right"))
-    actual, exact, bound = (
-        tensor[token, head, channel].item()
-        for tensor in (comparison.actual, comparison.exact, comparison.bound)
-    )
-    position = int(kv_lens[row] - ends[row]) + token
-    element = f", channel {channel}" if check == "output" else ""
+def _changed_frame(run: Review, check: Check) -> Iterator[Failure]:
+    step, change = run.writes.damaged_step, run.writes.frame_change
+    if step is not None and change:
+        failure = memory_checks.changed_frame(run.recording, step, *change)
+        if failure.check == check:
+            yield failure
+
+
+def _wrong_answer(run: Review, wrong: WrongCall) -> Failure:
+    rows, step, head, element = run.inputs.rows, wrong.step, wrong.head, wrong.element
+    check: Check = "lse" if wrong.subject == "lse" else "output"
+    row = int(rows.index_in_step[rows.of_token[wrong.token]])
+    position = int(rows.positions[wrong.token])
+    channel = f", channel {element.channel}" if check == "output" else ""
     message = (
-        f"row {row}, position {position}, head {head}{element} "
-        f"is {actual:.6g}, not {exact:.6g} ± {bound:.2g}"
+        f"row {row}, position {position}, head {head}{channel} "
+        f"is {element.actual:.6g}, not {element.exact:.6g} ± {element.bound:.2g}"
     )
     diagnosis = errors = None
-    if run.literal:
-        by_head = ratio.amax(-1).clamp(max=_LARGEST_REPORTED_RATIO)
+    if run.explain:
+        by_head = torch.from_numpy(wrong.ratios).clamp(max=_LARGEST_REPORTED_RATIO)
+        q_lens = rows.q_lens[rows.of_step(step)].tolist()
         errors = tuple(
             tuple(round(value, 2) for value in tokens.amax(0).tolist()) if len(tokens) else ()
-            for tokens in by_head[: ends[-1]].split(q_lens.tolist())
+            for tokens in by_head[: sum(q_lens)].split(q_lens)
         )
-        if run.diagnose and comparison.subject == check:
-            diagnosis = run.diagnose(run.recording, check, step, layer, by_head)
+        if run.diagnose and wrong.subject == check:
+            diagnosis = run.diagnose(run.recording, check, step, wrong.layer, by_head)
     return Failure(
         check=check,
         message=message,
         step=step,
-        layer=layer.id,
+        layer=wrong.layer.id,
         row=row,
         position=position,
         head=head,

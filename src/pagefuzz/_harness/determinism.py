@@ -9,8 +9,9 @@ from torch import Tensor
 
 from pagefuzz._harness import device as devices
 from pagefuzz._harness.backend_code import backend_code
+from pagefuzz._harness.buffers import UNWRITTEN_BITS, changed
 from pagefuzz._harness.drive import Driver
-from pagefuzz._harness.frames import UNWRITTEN_BITS, LayerTensors, changed
+from pagefuzz._harness.frames import LayerTensors
 from pagefuzz._harness.recording import Recording, Rerun, Results
 from pagefuzz._harness.staging import Staged
 from pagefuzz._verdict import Failure
@@ -59,17 +60,20 @@ class _SecondCall(NamedTuple):
 
 
 class _Repeating(Driver):
-    def _serve(self, staged: Staged, forward: Callable[[], Results]) -> None:
-        super()._serve(staged, forward)
-        step = len(self.recording.observed) - 1
+    def _serve(
+        self, step: int, staged: Staged, forward: Callable[[], Results], outs: list[Tensor]
+    ) -> None:
+        super()._serve(step, staged, forward, outs)
         for call in self._second_calls(staged, forward):
             # The host runs ahead only where the scenario says so, which the ledger goes by.
             devices.synchronize(self.device)
             with backend_code():
                 self._plan(call.batch)
                 returned, lses = call.forward()
-            outs = {layer: tensors.out for layer, tensors in call.tensors.items()} | returned
-            self.recording.reruns.append(Rerun(step, call.first_token, *Results(outs, lses).copy()))
+            again = {layer: tensors.out for layer, tensors in call.tensors.items()} | returned
+            self.recording.reruns.append(
+                Rerun(step, call.first_token, *Results(again, lses).copy())
+            )
         self._restore_tails(step)
         self.allocations.take()
 

@@ -2,25 +2,27 @@
 
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from pagefuzz._harness import device as devices
 from pagefuzz._harness.backend_code import BackendRaised, backend_code
-from pagefuzz._harness.caches import GuardedCache
+from pagefuzz._harness.buffers import differs, first_change
+from pagefuzz._harness.caches import Caches
 from pagefuzz._harness.empties import MarkedEmpties
 from pagefuzz._harness.frames import LayerTensors
 from pagefuzz._harness.overruns import GuardedAllocations
-from pagefuzz._harness.recording import Observed, Recording, Results
+from pagefuzz._harness.recording import Damage, Observed, Recording, Results
 from pagefuzz._harness.results import accept_result
-from pagefuzz._harness.staging import Stage, Staged
+from pagefuzz._harness.staging import Stage, Staged, Stretch
 from pagefuzz._logs import is_plumbing, portable
-from pagefuzz._verdict import PROTOCOL, Failure, Verdict
+from pagefuzz._verdict import PROTOCOL, Failure, Phase, Verdict
 from pagefuzz.backends._function import FunctionAdapter
 from pagefuzz.backends._protocol import AdapterFactory, AdapterMistake, Batch, Unsupported
 from pagefuzz.scenario import Bucket, Supports
@@ -28,6 +30,8 @@ from pagefuzz.scenario._geometry import cache_owner
 
 # On a CPU most backends are plain PyTorch, which cannot overrun and which the watch would slow.
 _WATCHED_DEVICES = ("cuda",)
+# The timeout starts anew after this many steps, so that a long history is no hang.
+_STEPS_A_TIMEOUT = 16
 
 
 class Driver:
@@ -36,15 +40,9 @@ class Driver:
     ) -> None:
         self.stage, self.factory, self.supports, self.explain = stage, factory, supports, explain
         self.scenario, self.device, self.layers = stage.scenario, stage.device, stage.inputs.layers
-        pools, vectors = self.scenario.pools, stage.inputs.vectors
-        self.caches = {
-            layer.id: GuardedCache(vectors[layer.id], pools[layer.pool], self.device)
-            for layer in self.layers
-            if layer.shares_cache is None
-        }
-        self.recording = Recording(stage, supports, self.caches)
-        self.allocations = GuardedAllocations(self.device)
-        self._tails = [stage.tails(step) for step in self.scenario.steps if supports.clears_tail]
+        self.caches, self.allocations = Caches(stage.inputs), GuardedAllocations(self.device)
+        self.seconds = 0.0
+        self._is_damaged = False
         self._requests: tuple[int, ...] = ()
         self._held_until = 0.0
         # Where the backend is, for reporting an exception.
@@ -52,12 +50,29 @@ class Driver:
         self.layer: int | None = None
         self.activity = "while starting"
 
-    def record(self, on_backend: Callable[[bool], None]) -> Recording:
-        """`on_backend` is told when the backend's code starts and stops running."""
-        recording, started = self.recording, time.perf_counter()
-        on_backend(True)
+    def record(self, on_phase: Callable[[Phase], None]) -> Iterator[Recording]:
+        """A stretch at a time, until the backend fails or changes memory that it must not."""
+        for steps in self.stage.stretches():
+            yield self._record(self._stretch(steps), on_phase)
+            if self.recording.ending or self._is_damaged:
+                return
+            del self.recording
+
+    def _stretch(self, steps: range) -> Stretch:
+        return self.stage.stretch(steps)
+
+    def _record(self, stretch: Stretch, on_phase: Callable[[Phase], None]) -> Recording:
+        outs = {
+            layer.id: (q := stretch.queries[layer.id]).new_empty(*q.shape[:2], layer.value_dim)
+            for layer in self.layers
+        }
+        self.recording = recording = Recording(
+            self.stage, stretch, self.supports, self.caches, outs
+        )
+        started = time.perf_counter()
+        on_phase(Phase.BACKEND)
         try:
-            self._run()
+            self._run(stretch, on_phase)
         except BackendRaised as raised:
             devices.forget_failed_launch(self.device)
             recording.ending = self._crash() or self._raised(raised.__cause__ or raised)
@@ -67,23 +82,33 @@ class Driver:
             if not recording.ending:
                 raise
         finally:
-            on_backend(False)
-        recording.seconds = time.perf_counter() - started
+            on_phase(Phase.ORACLE)
+        self.seconds += time.perf_counter() - started
         return recording
 
-    def _run(self) -> None:
-        self._start_adapter()
-        graphs = {bucket: self._capture(bucket) for bucket in self.stage.captures}
-        for layer, cache in self.caches.items():
-            cache.fill(self.stage.inputs.decoys.get(layer))
-
-        self.activity = ""
-        for step, staged in enumerate(self.stage.steps):
+    def _run(self, stretch: Stretch, on_phase: Callable[[Phase], None]) -> None:
+        steps = self.scenario.steps
+        self._tails = {
+            n: self.stage.tails(steps[n]) for n in stretch.steps if self.supports.clears_tail
+        }
+        if not stretch.steps.start:
+            self._start_adapter()
+            self._graphs = {bucket: self._capture(bucket) for bucket in self.stage.captures}
+            self.caches.fill(stretch.decoys)
+        self.recording.must_fill_out = (
+            isinstance(self.adapter, FunctionAdapter) and "out" in self.adapter.names
+        )
+        self.activity, counts = "", [staged.frame.shape.tokens for staged in stretch.staged]
+        outs = zip(
+            *(out.split_with_sizes(counts) for out in self.recording.outs.values()), strict=True
+        )
+        for step, staged, own in zip(stretch.steps, stretch.staged, outs, strict=True):
+            if step and not step % _STEPS_A_TIMEOUT:
+                on_phase(Phase.BACKEND)
             self.step, bucket = step, staged.batch.bucket
             eager = partial(self._forward, staged.batch, staged.frame.layers)
-            self._serve(staged, graphs[bucket] if bucket else eager)
-            # Reading the flags waits for the device, which a host that runs ahead does not do.
-            if not self.scenario.overlap and self.recording.observed[step].wrong_caches.any():
+            self._serve(step, staged, self._graphs[bucket] if bucket else eager, list(own))
+            if self._is_damaged:
                 break
         devices.synchronize(self.device)
 
@@ -98,10 +123,7 @@ class Driver:
                         raise AdapterMistake(f"allocate_caches gave no cache for layer {layer}")
                     cache.adopt(given[layer])
             by_layer = {layer.id: given[cache_owner(layer)] for layer in self.layers}
-            self.adapter = adapter = self.factory(model, by_layer, limits)
-        self.recording.must_fill_out = (
-            isinstance(adapter, FunctionAdapter) and "out" in adapter.names
-        )
+            self.adapter = self.factory(model, by_layer, limits)
 
     def _plan(self, batch: Batch) -> None:
         before = self._requests
@@ -122,27 +144,48 @@ class Driver:
         devices.synchronize(self.device)
         return replay
 
-    def _serve(self, staged: Staged, forward: Callable[[], Results]) -> None:
-        adapter_writes, observed = hasattr(self.adapter, "write"), self.recording.observed
+    def _serve(
+        self, step: int, staged: Staged, forward: Callable[[], Results], outs: list[Tensor]
+    ) -> None:
+        adapter_writes, frame = hasattr(self.adapter, "write"), staged.frame
         for layer, cache in self.caches.items():
-            if len(staged.loads[layer].slots):
+            if staged.loads[layer].slots.numel():
                 cache.write(staged.loads[layer])
-            (cache.expect if adapter_writes else cache.write)(staged.appends[layer])
+            if adapter_writes:
+                cache.expected.load(*staged.appends[layer])
+            else:
+                cache.write(staged.appends[layer])
         if self.scenario.overlap:
             self._held_until = devices.lag(self.device, self._held_until)
         staged.refresh()
+        given = frame.memory.clone()
         with backend_code():
             self._plan(staged.batch)
             results = forward()
-        self._restore_tails(len(observed))
-        for cache in self.caches.values():
-            cache.read_back()
-            if self.supports.scratch_page:
-                cache.forgive_scratch_page()
-        wrong = torch.stack([cache.is_wrong() for cache in self.caches.values()])
         if staged.batch.bucket:  # The next replay fills the same tensors.
             results = results.copy()
-        observed.append(Observed(staged.frame.copy(), *results, wrong, self.allocations.take()))
+        frame.take_outs(outs)
+        self._restore_tails(step)
+        for cache in self.caches.values():
+            cache.read_back()
+        if self.supports.scratch_page:
+            self.caches.forgive_scratch_pages()
+        by_layer = dict(zip(frame.layers, outs, strict=True))
+        self.recording.observed[step] = Observed(
+            by_layer, *results, self._damage(frame.memory, given)
+        )
+
+    def _damage(self, frame: Tensor, given: Tensor) -> Damage | None:
+        overruns = self.allocations.take()
+        # Reading the flags waits for the device, which a host that runs ahead does not do.
+        if not self.scenario.overlap:
+            flags = [differs(frame, given), self.caches.is_wrong()]
+            found = torch.stack([*flags, overruns.found()] if overruns.owners else flags).tolist()
+            if not any(found):
+                return None
+            self._is_damaged = any(found[:2])
+        wrong_caches = torch.stack([cache.is_wrong() for cache in self.caches.values()])
+        return Damage(first_change(frame, given), wrong_caches, overruns)
 
     def _restore_tails(self, step: int) -> None:
         for cache in self.caches.values() if self._tails else ():

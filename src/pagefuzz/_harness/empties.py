@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pagefuzz._harness.frames import UNWRITTEN_BITS
+from pagefuzz._harness.buffers import UNWRITTEN_BITS
 
 _EMPTIES = (torch.empty, torch.empty_like, Tensor.new_empty)
 

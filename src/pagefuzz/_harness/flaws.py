@@ -6,19 +6,27 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pagefuzz._harness.frames import INT_CANARY
-from pagefuzz._harness.staging import Staged
+from pagefuzz._harness.buffers import INT_CANARY
+from pagefuzz._harness.drive import Driver
+from pagefuzz._harness.staging import Stretch
 from pagefuzz.backends._protocol import Batch
 from pagefuzz.scenario._types import Flaw
 
 
-def with_flaw(staged: Staged, flaw: Flaw) -> Staged | None:
-    """None if the step is too small to have it. The host's `rows` stay right."""
-    batch = _flawed(staged.batch, staged.image.metadata, flaw)
-    return replace(staged, batch=batch) if batch else None
+class FlawedDriver(Driver):
+    has_flawed = False
+
+    def _stretch(self, steps: range) -> Stretch:
+        stretch, flaw = super()._stretch(steps), self.scenario.flaw
+        for index, staged in enumerate(stretch.staged):
+            if flaw and (batch := _flawed(staged.batch, staged.image.metadata, flaw)):
+                stretch.staged[index], self.has_flawed = replace(staged, batch=batch), True
+        return stretch
 
 
 def _flawed(batch: Batch, given: dict[str, Tensor], flaw: Flaw) -> Batch | None:
+    """None if the step is too small to have the flaw. The host's `rows` stay right."""
+
     def with_tables(change: Callable[[Tensor], Tensor]) -> Batch:
         pages, blocks = (
             tuple(change(given[f"{name}[{pool}]"]) for pool in range(len(batch.slots)))

@@ -1,8 +1,9 @@
-"""Where a step's tensors live: two flat buffers, with canaries between the tensors.
+"""Where a step's tensors live: one flat buffer, with canaries between the tensors.
 
-One copy refreshes a whole step in place, and one comparison shows what the backend changed.
+A few copies refresh a whole step in place, and one comparison shows what the backend changed.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,26 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pagefuzz._harness.buffers import FLOAT_CANARY, INT_CANARY, aligned, carve, unwritten
 from pagefuzz.scenario import Layer, Scenario
 from pagefuzz.scenario._geometry import cached_layers, ceil_div
 
-# Finite, since memory that a row does not own is; and a valid page id, length and offset.
-FLOAT_CANARY = 777.0
-INT_CANARY = 1
-# A NaN in fp16 and bf16 that no arithmetic produces, so an unwritten output is told from a leak.
-UNWRITTEN_BITS = 0x7FD5
-_ALIGNMENT = 128
 _GUARD = 512
-
-
-def aligned(elements: int) -> int:
-    return -(-elements // _ALIGNMENT) * _ALIGNMENT
-
-
-def changed(actual: Tensor, expected: Tensor) -> Tensor:
-    """Which elements differ in any bit."""
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
-    return actual.view(bits) != expected.view(bits)
 
 
 class Shape(NamedTuple):
@@ -57,12 +43,25 @@ class LayerTensors(NamedTuple):
 
 @dataclass(frozen=True)
 class Frame:
-    """A step's tensors, as views of `ints` and `floats`."""
+    """A step's tensors, as views of `memory`, which holds `ints` and then `floats`."""
 
     layout: "FrameLayout"
     shape: Shape
-    ints: Tensor
-    floats: Tensor
+    memory: Tensor
+
+    @staticmethod
+    def empty(layout: "FrameLayout", shape: Shape, device: torch.device) -> "Frame":
+        words = layout.int_size // 2 + layout.float_size // 4
+        return Frame(layout, shape, torch.empty(words, dtype=torch.int64, device=device))
+
+    @cached_property
+    def ints(self) -> Tensor:
+        return carve(self.memory, 0, self.layout.int_size, torch.int32)
+
+    @cached_property
+    def floats(self) -> Tensor:
+        layout = self.layout
+        return carve(self.memory, 4 * layout.int_size, layout.float_size, layout.dtype)
 
     @cached_property
     def metadata(self) -> dict[str, Tensor]:
@@ -82,11 +81,26 @@ class Frame:
             for layer, places in self.layout.places.items()
         }
 
-    def out(self, layer: int) -> Tensor:
-        return self._view(*self.layout.places[layer][-1])
+    def fill(self, ints: Tensor, qkv: list[Tensor]) -> None:
+        inputs = [each for tensors in self.layers.values() for each in tensors[:3]]
+        self.ints.copy_(ints)
+        self.floats.fill_(FLOAT_CANARY)
+        torch._foreach_copy_(inputs + self._outs, qkv + self._blanks)
 
-    def copy(self) -> "Frame":
-        return Frame(self.layout, self.shape, self.ints.clone(), self.floats.clone())
+    def take_outs(self, copies: list[Tensor]) -> None:
+        """Leaves each `out` as it was given, so that any other change shows."""
+        torch._foreach_copy_(copies, self._outs)
+        torch._foreach_copy_(self._outs, self._blanks)
+
+    @cached_property
+    def _outs(self) -> list[Tensor]:
+        return [tensors.out for tensors in self.layers.values()]
+
+    @cached_property
+    def _blanks(self) -> list[Tensor]:
+        most = max(out.numel() for out in self._outs)
+        blank = unwritten(most, self.layout.dtype, self.memory.device)
+        return [blank.as_strided(out.shape, out.stride()) for out in self._outs]
 
     def _view(self, heads: int, dim: int, token_stride: int, offset: int) -> Tensor:
         shape = (self.shape.tokens, heads, dim)
@@ -98,15 +112,16 @@ class FrameLayout:
 
     def __init__(self, scenario: Scenario, capacity: Shape) -> None:
         self.scenario = scenario
+        self.dtype: torch.dtype = getattr(torch, scenario.dtype)
         self.int_offsets, self.int_size = _offsets(self.int_shapes(capacity))
         offsets, self.float_size = _offsets(self._float_shapes(capacity))
         self.places = {each.id: self._places(each, offsets) for each in cached_layers(scenario)}
 
-    def packed(self, shape: Shape, values: dict[str, np.ndarray]) -> np.ndarray:
+    def packed(self, values: dict[str, np.ndarray]) -> np.ndarray:
         """The buffer of a frame whose metadata has these values."""
         ints = np.full(self.int_size, INT_CANARY, dtype=np.int32)
-        for name in self.int_shapes(shape):
-            flat, rest = values[name].ravel(), ints[self.int_offsets[name] :]
+        for name, value in values.items():
+            flat, rest = value.ravel(), ints[self.int_offsets[name] :]
             (rest.view(np.bool_) if flat.dtype == np.bool_ else rest)[: len(flat)] = flat
         return ints
 
@@ -161,5 +176,5 @@ def _offsets(shapes: dict[str, tuple[int, ...]]) -> tuple[dict[str, int], int]:
     offsets, end = {}, _GUARD
     for name, shape in shapes.items():
         offsets[name] = end
-        end = aligned(end + torch.Size(shape).numel()) + _GUARD
+        end = aligned(end + math.prod(shape)) + _GUARD
     return offsets, end

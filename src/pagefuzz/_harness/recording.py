@@ -1,4 +1,4 @@
-"""What a backend was given and what it left behind. Checks and diagnosis read only this."""
+"""What a backend was given in a stretch of steps, and what it left behind."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pagefuzz._harness.caches import GuardedCache
-from pagefuzz._harness.frames import Frame
+from pagefuzz._harness.caches import Caches
 from pagefuzz._harness.overruns import Overruns
-from pagefuzz._harness.staging import Stage
+from pagefuzz._harness.staging import Stage, Stretch
 from pagefuzz._verdict import Verdict
 from pagefuzz.scenario import Scenario, Supports
 
@@ -24,18 +23,26 @@ class Results(NamedTuple):
         return Results(*({layer: each.clone() for layer, each in part.items()} for part in self))
 
 
-@dataclass(frozen=True)
-class Observed:
-    """One step, after it ran."""
+class Damage(NamedTuple):
+    """Enough to name what a step changed, even after later steps have overwritten it."""
 
-    frame: Frame
-    returned: dict[int, Tensor]
-    lses: dict[int, Tensor]
+    # The frame's `first_change`.
+    change: Tensor
     wrong_caches: Tensor
     overruns: Overruns
 
+
+class Observed(NamedTuple):
+    """One step, after it ran."""
+
+    outs: dict[int, Tensor]
+    returned: dict[int, Tensor]
+    lses: dict[int, Tensor]
+    # None if the host already knows that there is none.
+    damage: Damage | None
+
     def out(self, layer: int) -> Tensor:
-        return self.returned[layer] if layer in self.returned else self.frame.out(layer)
+        return self.returned.get(layer, self.outs[layer])
 
 
 class Rerun(NamedTuple):
@@ -50,16 +57,17 @@ class Rerun(NamedTuple):
 @dataclass
 class Recording:
     stage: Stage
+    stretch: Stretch
     supports: Supports
-    # By the id of the layer that writes it.
-    caches: dict[int, GuardedCache]
-    observed: list[Observed] = field(default_factory=list)
+    caches: Caches
+    # What `out` held after each step: by layer, for all the steps end to end.
+    outs: dict[int, Tensor]
+    observed: dict[int, Observed] = field(default_factory=dict)
     reruns: list[Rerun] = field(default_factory=list)
     # A function that names `out` must fill it. A class is given one whether it wants it or not.
     must_fill_out: bool = False
     # Why the backend did not get to the end: a refusal, an exception, a fault or lack of memory.
     ending: Verdict | None = None
-    seconds: float = 0.0
 
     @property
     def scenario(self) -> Scenario:

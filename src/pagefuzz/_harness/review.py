@@ -1,164 +1,192 @@
 """What the checks share: which memory changed, and how far each answer is from the oracle's.
 
-Each is computed for the whole scenario on the device, and read back with one sync.
+Each is computed for the whole stretch on the device, and read back with one sync.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pagefuzz._data.inputs import Inputs
-from pagefuzz._harness.answers import OracleCall, Unanswered, calls_by_step, calls_by_stretch
+from pagefuzz._harness.answers import WrongElement, wrong_element
+from pagefuzz._harness.buffers import UNWRITTEN_BITS
 from pagefuzz._harness.caches import GuardedCache
-from pagefuzz._harness.frames import changed
 from pagefuzz._harness.recording import Recording
 from pagefuzz._verdict import Diagnosis, Verdict
+from pagefuzz.oracle._batched import evaluate
 from pagefuzz.oracle._bound import error_ratio
-from pagefuzz.oracle._cache import differs
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import features_of
 
 # Takes the check, the step, the layer, and each token and head's error as a share of the bound.
 Diagnose = Callable[[Recording, str, int, Layer, Tensor], Diagnosis | None]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    # "unreturned" is `out`, where the backend returned another tensor.
-    subject: Literal["output", "unreturned", "lse"]
-    call: OracleCall
-    actual: Tensor
-    exact: Tensor
-    bound: Tensor
-
-    def ratio(self) -> Tensor:
-        return error_ratio(self.actual, self.exact, self.bound)
+# "unreturned" is `out`, where the backend returned another tensor.
+Subject = Literal["output", "unreturned", "lse"]
+# Of each subject, this many wrong calls are reported. Fewer are if their rows' keys are many.
+_MOST_WRONG_CALLS, _MOST_KEY_ELEMENTS = 32, 2**24
 
 
 class Writes(NamedTuple):
     # Steps that wrote past a tensor of the backend's own.
     overran: list[int]
     # The first step that changed other memory: its frame, or else this cache.
-    damaged_step: int | None
-    damaged_cache: GuardedCache | None
-    # Each (step, layer) that wrote to `out` and returned another tensor.
-    unreturned: set[tuple[int, int]]
+    damaged_step: int | None = None
+    frame_change: list[int] | None = None
+    damaged_cache: GuardedCache | None = None
+
+
+class _Comparison(NamedTuple):
+    subject: Subject
+    layer: Layer
+    actual: Tensor
+    # `[tokens, q_heads]`
+    ratios: Tensor
+    # Whether it counts, for each step.
+    is_due: list[bool]
+
+
+class WrongCall(NamedTuple):
+    subject: Subject
+    step: int
+    layer: Layer
+    # The worst query and head. `token` counts over all steps, and `ratios` covers this step's.
+    token: int
+    head: int
+    element: WrongElement
+    ratios: np.ndarray
 
 
 class Answers(NamedTuple):
     # The counts, and no failures.
     verdict: Verdict
-    wrong: list[Comparison]
+    wrong: list[WrongCall]
     oracle_was_hit: bool = False
 
 
 class Review:
-    def __init__(self, recording: Recording, literal: bool, diagnose: Diagnose | None) -> None:
-        self.recording, self.literal, self.diagnose = recording, literal, diagnose
+    def __init__(self, recording: Recording, explain: bool, diagnose: Diagnose | None) -> None:
+        self.recording, self.explain, self.diagnose = recording, explain, diagnose
         self.inputs, ending = recording.stage.inputs, recording.ending
         # After a fault, the device answers nothing.
-        self.observed = [] if ending and not ending.refusal else recording.observed
+        self.observed = {} if ending and not ending.refusal else recording.observed
 
     @cached_property
     def writes(self) -> Writes:
-        flags = [
-            torch.stack([seen.overruns.found(), self._frame_changed(step), *seen.wrong_caches])
-            for step, seen in enumerate(self.observed)
+        damages = {step: seen.damage for step, seen in self.observed.items() if seen.damage}
+        numbers = [
+            torch.cat([each.change, each.overruns.found()[None], each.wrong_caches])
+            for each in damages.values()
         ]
-        writes, caches = Writes([], None, None, set()), self.recording.caches.values()
-        for step, (overran, frame_changed, *wrong_caches) in enumerate(_to_host(flags)):
-            writes.overran.extend([step] * overran)
-            if frame_changed and self.observed[step].returned:
-                writes.unreturned.update((step, layer) for layer in self._wrote_to_out(step))
-                frame_changed = bool(self._frame_changed(step, all_outs=True))
-            if frame_changed:
-                return writes._replace(damaged_step=step)
-            for cache, is_wrong in zip(caches, wrong_caches, strict=True):
+        overran, by_step = list[int](), torch.stack(numbers).tolist() if numbers else []
+        for step, (index, actual, given, has_overrun, *wrong) in zip(damages, by_step, strict=True):
+            overran += [step] * has_overrun
+            if actual != given:
+                return Writes(overran, step, frame_change=[index, actual, given])
+            for cache, is_wrong in zip(self.recording.caches.values(), wrong, strict=True):
                 if is_wrong:
-                    return writes._replace(damaged_step=step, damaged_cache=cache)
-        return writes
+                    return Writes(overran, step, damaged_cache=cache)
+        return Writes(overran)
 
-    def _frame_changed(self, step: int, all_outs: bool = False) -> Tensor:
-        """An `out` that was not returned is mostly untouched, so at first it counts as an input."""
-        image, seen = self.recording.stage.steps[step].image, self.observed[step]
-        for layer, tensors in image.layers.items():
-            if all_outs or layer not in seen.returned:
-                tensors.out.copy_(seen.frame.out(layer))
-        return differs(seen.frame.ints, image.ints) | differs(seen.frame.floats, image.floats)
-
-    def _wrote_to_out(self, step: int) -> Iterator[int]:
-        image, seen = self.recording.stage.steps[step].image, self.observed[step]
-        is_live = image.metadata["slots[0]"] >= 0
-        for layer in seen.returned:
-            if changed(seen.frame.out(layer), image.out(layer))[is_live].any():
-                yield layer
+    @cached_property
+    def _steps(self) -> range:
+        """Later answers come from damaged memory, so they would only repeat that failure."""
+        start, damaged = self.recording.stretch.steps.start, self.writes.damaged_step
+        return range(start, start + len(self.observed) if damaged is None else damaged)
 
     @cached_property
     def answers(self) -> Answers:
-        # Later answers come from damaged memory, so they would only repeat that failure.
-        damaged, inputs = self.writes.damaged_step, self.inputs
-        steps = len(self.observed) if damaged is None else damaged
-        with_lse = {frozenset(seen.lses) for seen in self.observed}
-        is_regular = steps == len(inputs.calls) > len(inputs.stretches) and len(with_lse) == 1
-        try:
-            if is_regular and not self.literal:
-                # Many steps at once are quicker, but only one at a time says where one is wrong.
-                together = self._compare(calls_by_stretch(inputs))
-                if not together.wrong:
-                    return together
-            return self._compare(calls_by_step(inputs, steps))
-        except Unanswered:
-            # If the oracle fails on data that the backend never had in reach, the fault is ours.
-            for call in calls_by_step(Inputs(inputs.scenario, torch.device("cpu")), steps):
-                answer = call.answer(self.recording.supports, self.literal)
-                call.require_answered(int(_answered(answer.out)))
-            return Answers(Verdict(poisoned=True), [], oracle_was_hit=True)
-
-    def _compare(self, calls: Iterator[OracleCall]) -> Answers:
-        comparisons = [each for call in calls for each in self._comparisons(call)]
-        outputs = [each for each in comparisons if each.subject == "output"]
-        ratios = [each.ratio().max() for each in comparisons]
-        numbers = _to_host(ratios + [_answered(each.exact) for each in outputs])
-        for each, tokens in zip(outputs, numbers[len(ratios) :], strict=True):
-            each.call.require_answered(int(tokens))
-        worst = list(zip(comparisons, numbers, strict=False))
-        passed = [ratio for each, ratio in worst if each.subject == "output" and ratio <= 1]
+        if not self._steps:
+            return Answers(Verdict(), [])
+        comparisons = list(self._comparisons())
+        ratios = self._of_live_tokens([each.ratios for each in comparisons])
+        heads = np.cumsum([0, *(each.layer.q_heads for each in comparisons)])
+        worst = np.maximum.reduceat(self._by_step(ratios), heads[:-1], 1)
+        is_due = np.array([each.is_due for each in comparisons]).T
+        subjects = np.array([each.subject for each in comparisons])
+        of_outputs = worst[:, subjects == "output"]
         verdict = Verdict(
-            calls=sum(len(each.call.steps) for each in outputs),
-            lse_calls=sum(len(each.call.steps) for each in comparisons if each.subject == "lse"),
-            worst_ratio=max(passed, default=0.0),
+            calls=of_outputs.size,
+            lse_calls=int(is_due[:, subjects == "lse"].sum()),
+            worst_ratio=float(of_outputs.max(initial=0, where=of_outputs <= 1)),
         )
-        return Answers(verdict, [each for each, ratio in worst if ratio > 1])
+        wrong, spent = list[WrongCall](), dict.fromkeys(subjects.tolist(), 0)
+        for index, number in np.argwhere((worst > 1) & is_due).tolist():
+            each = comparisons[number]
+            if spent[each.subject] < _MOST_KEY_ELEMENTS:
+                own = ratios[:, heads[number] : heads[number + 1]]
+                if not (call := self._confirmed(each, self._steps[index], own)):
+                    return Answers(Verdict(poisoned=True), wrong, oracle_was_hit=True)
+                wrong.append(call)
+                keys = self.inputs.rows.kv_lens[self.inputs.rows.of_token[call.token]]
+                elements = keys * each.layer.kv_heads * each.layer.head_dim
+                spent[each.subject] += max(elements, _MOST_KEY_ELEMENTS // _MOST_WRONG_CALLS)
+        return Answers(verdict, wrong)
 
-    def _comparisons(self, call: OracleCall) -> Iterator[Comparison]:
-        def joined(parts: list[Tensor]) -> Tensor:
-            return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(self.inputs.device)
+    def _confirmed(self, each: _Comparison, step: int, ratios: np.ndarray) -> WrongCall | None:
+        """None if the answer is right after all, so that the device's data must have changed."""
+        start, own = self._tokens.start, self.inputs.rows.tokens(range(step, step + 1))
+        ratios = ratios[own.start - start : own.stop - start]
+        offset, head = divmod(int(ratios.argmax()), ratios.shape[1])
+        token, supports = own.start + offset, self.recording.supports
+        actual = each.actual[token - start, head]
+        element = wrong_element(self.inputs.on_cpu, supports, each.layer, token, head, actual)
+        return element and WrongCall(each.subject, step, each.layer, token, head, element, ratios)
 
-        seen, layer = {step: self.observed[step] for step in call.steps}, call.layer.id
-        answer = call.answer(self.recording.supports, self.literal)
-        out = joined([each.out(layer) for each in seen.values()])
-        yield Comparison("output", call, out, answer.out, answer.out_bound)
-        if unreturned := [step for step in seen if self._out_counts_too(step, layer)]:
-            outs = [(s.frame if step in unreturned else s).out(layer) for step, s in seen.items()]
-            yield Comparison("unreturned", call, joined(outs), answer.out, answer.out_bound)
-        has_lse = layer in seen[call.steps[0]].lses
-        if has_lse and all(feature.judges_lse for feature in features_of(call.layer)):
-            lse = joined([each.lses[layer] for each in seen.values()])
-            parts = (each[..., None] for each in (lse, answer.lse, answer.lse_bound))
-            yield Comparison("lse", call, *parts)
+    @cached_property
+    def _tokens(self) -> slice:
+        return self.inputs.rows.tokens(self._steps)
 
-    def _out_counts_too(self, step: int, layer: int) -> bool:
-        is_due = self.recording.must_fill_out and layer in self.observed[step].returned
-        return is_due or (step, layer) in self.writes.unreturned
+    def _of_live_tokens(self, columns: list[Tensor]) -> np.ndarray:
+        """Side by side on the host, with zeros for padding."""
+        joined: np.ndarray = torch.cat(columns, 1).cpu().numpy()
+        joined[self.inputs.rows.of_token[self._tokens] < 0] = 0
+        return joined
 
+    def _by_step(self, by_token: np.ndarray) -> np.ndarray:
+        """The largest."""
+        starts = self.inputs.rows.first_token[self._steps.start : self._steps.stop]
+        largest: np.ndarray = np.maximum.reduceat(by_token, starts - starts[0])
+        return largest
 
-def _answered(exact: Tensor) -> Tensor:
-    return (exact.sum((1, 2)).abs() < torch.inf).sum()
+    def _comparisons(self) -> Iterator[_Comparison]:
+        recording, inputs, tokens = self.recording, self.inputs, self._tokens
+        seen, count = [self.observed[step] for step in self._steps], tokens.stop - tokens.start
+        contexts = [timeline.contexts(tokens) for timeline in inputs.timelines]
+        unreturned = self._unreturned()
+        for layer in inputs.layers:
+            id, q = layer.id, recording.stretch.queries[layer.id][:count]
+            call = inputs.oracle_call(layer, tokens, q, contexts[layer.pool])
+            answer = evaluate(call, recording.supports.logit_error, recording.supports.tanh_error)
+            del call
+            out = recording.outs[id][:count]
+            has_returned = any(id in each.returned for each in seen)
+            given = torch.cat([each.out(id) for each in seen]) if has_returned else out
+            outputs: list[tuple[Subject, Tensor, list[bool]]] = [
+                ("output", given, [True] * len(seen)),
+                ("unreturned", out, unreturned.get(id, [])),
+            ]
+            for subject, actual, is_due in outputs:
+                if any(is_due):
+                    ratios = error_ratio(actual, answer.out, answer.out_bound).amax(-1)
+                    yield _Comparison(subject, layer, actual, ratios, is_due)
+            has_lse = [id in each.lses for each in seen]
+            if any(has_lse) and all(feature.judges_lse for feature in features_of(layer)):
+                # Where there is none, any tensor of its shape will do.
+                lse = torch.cat([s.lses[id] if id in s.lses else s.outs[id][..., 0] for s in seen])
+                ratios = error_ratio(lse, answer.lse, answer.lse_bound)
+                yield _Comparison("lse", layer, lse, ratios, has_lse)
 
-
-def _to_host(summaries: list[Tensor]) -> list[Any]:
-    return torch.stack(summaries).tolist() if summaries else []
+    def _unreturned(self) -> dict[int, list[bool]]:
+        """By layer, whether each step must answer for `out` though it returned another tensor."""
+        seen, count = [self.observed[step] for step in self._steps], self._tokens.stop
+        ids = sorted({id for each in seen for id in each.returned})
+        counts = np.array([[id in each.returned for id in ids] for each in seen])
+        if ids and not self.recording.must_fill_out:
+            outs = (self.recording.outs[id][: count - self._tokens.start] for id in ids)
+            bits = (out.flatten(1).view(torch.int16) for out in outs)
+            was_written = [(each != UNWRITTEN_BITS).any(1, keepdim=True) for each in bits]
+            counts &= self._by_step(self._of_live_tokens(was_written))
+        return dict(zip(ids, counts.T.tolist(), strict=True))

@@ -1,6 +1,6 @@
 """One scenario from start to verdict."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -11,13 +11,13 @@ from pagefuzz._harness import device as devices
 from pagefuzz._harness.checks import DEFAULT_CHECKS, failures_of
 from pagefuzz._harness.determinism import DRIVERS
 from pagefuzz._harness.drive import Driver, first_line
-from pagefuzz._harness.flaws import with_flaw
-from pagefuzz._harness.recording import Recording
+from pagefuzz._harness.flaws import FlawedDriver
 from pagefuzz._harness.review import Diagnose, Review
 from pagefuzz._harness.staging import Stage
-from pagefuzz._verdict import FLAWS, Verdict
+from pagefuzz._verdict import FLAWS, Phase, Verdict
 from pagefuzz.backends._protocol import AdapterFactory
 from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._types import OptInCheck
 
 
 def run_scenario(
@@ -28,30 +28,28 @@ def run_scenario(
     *,
     explain: bool = False,
     diagnose: Diagnose | None = None,
-    on_backend: Callable[[bool], None] = lambda running: None,
+    on_phase: Callable[[Phase], None] = lambda phase: None,
 ) -> Verdict:
-    """With `explain`, the oracle runs on the CPU, where no wild write on the GPU can reach it."""
-    review = partial(Review, literal=explain, diagnose=diagnose)
+    """With `explain`, a wrong answer comes with a map of its errors and a diagnosis."""
 
-    def record(stage: Stage, driver: type[Driver] = Driver) -> Recording:
-        return driver(stage, factory, supports, explain).record(on_backend)
+    def reviews(driver: Driver) -> Iterator[Review]:
+        return map(partial(Review, explain=explain, diagnose=diagnose), driver.record(on_phase))
 
     try:
         with torch.no_grad():
-            inputs = Inputs(scenario, torch.device("cpu") if explain else device)
-            verdict = _verdict(review(record(Stage(inputs, device))))
-            # An overrun of the backend's own tensor leaves its answers right.
-            is_right = verdict.checked and all(each.overrun for each in verdict.failures)
-            if not (scenario.opt_in and is_right):
+            inputs = Inputs(scenario, device)
+            driver = Driver(Stage(inputs), factory, supports, explain)
+            verdict = replace(_verdict(reviews(driver)), backend_seconds=driver.seconds)
+            del driver
+            if not (scenario.opt_in and _is_right(verdict)):
                 return verdict
-            stage = Stage(inputs, device)
-            if not scenario.flaw:
-                second = _of_reruns(review(record(stage, DRIVERS[scenario.opt_in])))
-            elif any(flawed := [with_flaw(staged, scenario.flaw) for staged in stage.steps]):
-                stage.steps = [new or old for new, old in zip(flawed, stage.steps, strict=True)]
-                second = _of_flaw(review(record(stage)))
+            on_phase(Phase.SECOND_RUN)
+            if scenario.opt_in == "invalid":
+                flawed = FlawedDriver(Stage(inputs), factory, supports, explain)
+                second = _of_flaw(reviews(flawed), flawed)
             else:
-                return verdict
+                repeating = DRIVERS[scenario.opt_in](Stage(inputs), factory, supports, explain)
+                second = _of_reruns(reviews(repeating), scenario.opt_in)
     except (RuntimeError, MemoryError) as error:
         if not devices.is_out_of_memory(error):
             raise
@@ -62,28 +60,55 @@ def run_scenario(
     return replace(verdict, failures=failures, opt_in=second.opt_in, poisoned=poisoned)
 
 
-def _verdict(run: Review) -> Verdict:
-    ending, failures = run.recording.ending, failures_of(run, DEFAULT_CHECKS)
-    # The steps before a refusal were answered, and may have been answered wrongly.
-    verdict = run.answers.verdict if not ending or (ending.refusal and failures) else ending
-    return replace(verdict, failures=failures, backend_seconds=run.recording.seconds)
+def _is_right(verdict: Verdict) -> bool:
+    """An overrun of the backend's own tensor leaves its answers right."""
+    return verdict.checked and all(each.overrun for each in verdict.failures)
 
 
-def _of_reruns(run: Review) -> Verdict:
-    check, recording = run.recording.scenario.opt_in, run.recording
-    assert check is not None
-    if recording.ending:
-        return recording.ending
-    failures = failures_of(run, [check])
-    has_passed = recording.reruns and not failures
-    return Verdict(failures=failures, opt_in=f"{check}, the same bits" if has_passed else None)
+def _verdict(reviews: Iterator[Review]) -> Verdict:
+    """Ends with the first stretch that goes wrong."""
+    verdict = Verdict()
+    for run in reviews:
+        overran = {each.origin for each in verdict.failures}
+        found = (each for each in failures_of(run, DEFAULT_CHECKS) if each.origin not in overran)
+        ending, failures = run.recording.ending, (*verdict.failures, *found)
+        # The steps before a refusal were answered, and may have been answered wrongly.
+        if ending and not (ending.refusal and failures):
+            return replace(ending, failures=failures)
+        own = run.answers.verdict
+        verdict = Verdict(
+            failures=failures,
+            calls=verdict.calls + own.calls,
+            lse_calls=verdict.lse_calls + own.lse_calls,
+            worst_ratio=max(verdict.worst_ratio, own.worst_ratio),
+            poisoned=own.poisoned,
+        )
+        if not _is_right(verdict):
+            break
+        del run  # The next stretch takes its memory.
+    return verdict
 
 
-def _of_flaw(run: Review) -> Verdict:
-    flaw, ending = run.recording.scenario.flaw, run.recording.ending
+def _of_reruns(reviews: Iterator[Review], check: OptInCheck) -> Verdict:
+    has_reruns = False
+    for run in reviews:
+        if run.recording.ending:
+            return run.recording.ending
+        if failures := failures_of(run, [check]):
+            return Verdict(failures=failures)
+        has_reruns |= bool(run.recording.reruns)
+    return Verdict(opt_in=f"{check}, the same bits" if has_reruns else None)
+
+
+def _of_flaw(reviews: Iterator[Review], driver: FlawedDriver) -> Verdict:
+    flaw, ending = driver.scenario.flaw, None
     assert flaw is not None
-    if failures := failures_of(run, ["invalid"]):
-        return replace(run.answers.verdict, failures=failures)
+    for run in reviews:
+        ending = run.recording.ending
+        if driver.has_flawed and (failures := failures_of(run, ["invalid"])):
+            return replace(run.answers.verdict, failures=failures)
+    if not driver.has_flawed:
+        return Verdict(poisoned=bool(ending and ending.poisoned))
     if ending is None:
         return Verdict(opt_in=f"{FLAWS[flaw]}, answered rightly")
     if ending.out_of_memory:

@@ -1,60 +1,98 @@
-"""Lays out every step and every graph capture on the device before the backend runs."""
+"""Lays out steps and graph captures on the device, before the backend runs them.
 
-from dataclasses import dataclass
+Most calls are so small that starting an operator costs more than running it. So a stretch of
+consecutive steps is made together and judged together, and then its tensors are dropped.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.masks import step_mask
-from pagefuzz._data.timeline import row_columns
-from pagefuzz._data.tokens import Ints
+from pagefuzz._data.rows import offsets
+from pagefuzz._data.tokens import DECOY_PERIOD, Ints, decoy_ids
 from pagefuzz._data.upload import upload
 from pagefuzz._harness.caches import Write
-from pagefuzz._harness.frames import FLOAT_CANARY, UNWRITTEN_BITS, Frame, FrameLayout, Shape
-from pagefuzz.backends._protocol import Batch, Limits, Model
-from pagefuzz.scenario import Bucket, Row, Scenario, Step, Supports
+from pagefuzz._harness.frames import Frame, FrameLayout, Shape
+from pagefuzz.backends._protocol import Batch, KVCache, Limits, Model
+from pagefuzz.scenario import Bucket, Layer, Row, Scenario, Step, Supports
 from pagefuzz.scenario._geometry import (
-    buckets,
     buffer_tokens,
+    cache_owner,
     context_limit,
-    is_masked,
     live_rows,
-    longest_context,
+    masked_steps,
     padding_row,
 )
 from pagefuzz.scenario._types import EVICTED
 
+# In a stretch's tensors. Large contexts allow more, since the oracle reads them once a stretch.
+_STRETCH_ELEMENTS = {"cpu": 2**23, "cuda": 2**27}
+# What the Python objects of one call weigh, in elements.
+_CALL_ELEMENTS = 2**11
+# Judging a stretch waits for the device, which a host that runs ahead should seldom do.
+_FEWEST_OVERLAPPED_STEPS = 16
+
 
 @dataclass(frozen=True)
 class Staged:
-    """`image` is copied into `frame`, which is what the backend sees."""
+    """`ints` and `qkv` are copied into `frame`, which is what the backend sees."""
 
-    shape: Shape
-    image: Frame
     frame: Frame
     batch: Batch
-    loads: dict[int, Write]
-    appends: dict[int, Write]
+    ints: Tensor
+    # Of each layer in turn.
+    qkv: list[Tensor]
+    # By the layer that writes the cache.
+    loads: dict[int, Write] = field(default_factory=dict)
+    appends: dict[int, Write] = field(default_factory=dict)
 
     def refresh(self) -> None:
-        self.frame.ints.copy_(self.image.ints)
-        self.frame.floats.copy_(self.image.floats)
+        self.frame.fill(self.ints, self.qkv)
+
+    @cached_property
+    def image(self) -> Frame:
+        """What `frame` holds when the step starts, in memory that no other step uses."""
+        image = Frame(self.frame.layout, self.frame.shape, torch.empty_like(self.frame.memory))
+        image.fill(self.ints, self.qkv)
+        return image
+
+
+@dataclass(frozen=True)
+class Stretch:
+    steps: range
+    staged: list[Staged]
+    # By layer, for all the steps end to end.
+    queries: dict[int, Tensor]
+    # In the first stretch: what each cache's first slots start with, unless that is NaN.
+    decoys: dict[int, KVCache]
 
 
 class Stage:
-    def __init__(self, inputs: Inputs, device: torch.device) -> None:
-        self.inputs, self.scenario, self.device = inputs, inputs.scenario, device
-        self.limit = context_limit(self.scenario)
-        self.capacity = Shape.covering([self._shape(step) for step in self.scenario.steps])
-        self._memory: dict[object, tuple[FrameLayout, Tensor, Tensor]] = {}
-        self.captures = {bucket: self._capture(bucket) for bucket in buckets(self.scenario)}
-        self.steps = [self._step(index) for index in range(len(self.scenario.steps))]
-        self._copy_tokens()
-        for pool in range(len(self.scenario.pools)):
-            self._add_writes(pool)
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, self.scenario, self.device = inputs, inputs.scenario, inputs.device
+        self.limit, steps = context_limit(self.scenario), self.scenario.steps
+        self._shapes = list(map(self._shape, steps, masked_steps(self.scenario)))
+        self.capacity = Shape.covering(self._shapes)
+        self._shared = self.scenario.shared_buffers and self._new_frame(self.capacity)
+        shapes = {step.bucket: shape for step, shape in zip(steps, self._shapes, strict=True)}
+        self.captures = {each: self._capture(each, shapes[each]) for each in shapes if each}
+
+    @cached_property
+    def steps(self) -> list[Staged]:
+        """All at once, for a short history."""
+        return self.stretch(range(len(self.scenario.steps))).staged
+
+    def mask(self, step: int, layer: Layer) -> NDArray[np.bool_] | None:
+        width = self._shapes[step].mask_width
+        return step_mask(self.scenario.steps[step], layer, width) if width else None
 
     def model(self, supports: Supports) -> Model:
         scenario, knobs = self.scenario, supports.knobs.items()
@@ -77,55 +115,111 @@ class Stage:
     def tails(self, step: Step) -> list[tuple[Tensor, ...]]:
         """For each pool, the pages and offsets of `tail_slots`."""
         return [
-            tuple(map(self._upload, np.divmod(tail_slots(self.scenario, step, n), pool.page_size)))
+            self._places(tail_slots(self.scenario, step, n), pool.page_size)
             for n, pool in enumerate(self.scenario.pools)
         ]
 
-    def _shape(self, step: Step) -> Shape:
+    def stretches(self) -> Iterator[range]:
+        """Masked steps stand apart from others, which would need a mask in the oracle too."""
+        inputs, rows, shapes = self.inputs, self.inputs.rows, self._shapes
+        tokens = np.diff(rows.first_token)
+        mask_widths = np.array([self.limit * bool(shape.mask_width) for shape in shapes])
+        table_width = sum(self.capacity.table_widths)
+        table_rows = self.capacity.rows if self._shared else np.diff(rows.first_row)
+        sizes, contexts = 4 * table_rows * table_width, 0
+        for layer in inputs.layers:
+            timeline, channels = inputs.timelines[layer.pool], layer.head_dim + layer.value_dim
+            # A row that starts a run brings the oracle a new state of its last page.
+            new_runs = np.add.reduceat(
+                timeline.runs == np.arange(len(rows.all)), rows.first_row[:-1]
+            )
+            slots = timeline.part_sizes[::2] + tokens + new_runs * timeline.pool.page_size
+            sizes += (tokens * layer.q_heads + slots * layer.kv_heads) * channels
+            sizes += tokens * mask_widths + _CALL_ELEMENTS
+            contexts += len(timeline.pages) * timeline.pool.page_size * layer.kv_heads * channels
+        most = _STRETCH_ELEMENTS[self.device.type] + contexts
+        fewest = _FEWEST_OVERLAPPED_STEPS if self.scenario.overlap else 1
+        start, before = 0, offsets(sizes)
+        for step in range(1, len(shapes)):
+            is_full = before[step + 1] - before[start] > most
+            if step - start >= fewest and (is_full or mask_widths[step] != mask_widths[start]):
+                yield range(start, step)
+                start = step
+        yield range(start, len(shapes))
+
+    def stretch(self, steps: range) -> Stretch:
+        inputs, tokens = self.inputs, self.inputs.rows.tokens(steps)
+        frames, batches, packed = zip(*map(self._metadata, steps), strict=True)
+        ints = upload(np.concatenate(packed), self.device).split_with_sizes([*map(len, packed)])
+        staged = [Staged(*each, []) for each in zip(frames, batches, ints, strict=True)]
+        queries = {layer.id: inputs.queries(layer, tokens) for layer in inputs.layers}
+        stretch, given = Stretch(steps, staged, queries, {}), dict[int, list[Tensor]]()
+        for pool in range(len(self.scenario.pools)):
+            given |= self._add_writes(stretch, pool)
+        counts = [frame.shape.tokens for frame in frames]
+        for layer in inputs.layers:
+            for whole in (queries[layer.id], *given[cache_owner(layer)]):
+                for each, part in zip(staged, whole.split_with_sizes(counts), strict=True):
+                    each.qkv.append(part)
+        return stretch
+
+    def _add_writes(self, stretch: Stretch, pool: int) -> dict[int, list[Tensor]]:
+        """Returns the K and V that each layer with a cache in this pool is given."""
+        inputs, steps, timeline = self.inputs, stretch.steps, self.inputs.timelines[pool]
+        logged = slice(*timeline.part_starts[[2 * steps.start, 2 * steps.stop]])
+        new, size = timeline.new_tokens[inputs.rows.tokens(steps)], timeline.pool.page_size
+        has_decoys = not steps.start and not self.scenario.nan_free_pages
+        decoys = decoy_ids(np.arange(min(DECOY_PERIOD, timeline.pool.pages * size) * has_decoys))
+        tokens = np.concatenate([new, decoys, timeline.log_tokens[logged]])
+        sizes = timeline.part_sizes[2 * steps.start : 2 * steps.stop].tolist()
+        pages, slots = (
+            each.split_with_sizes(sizes) for each in self._places(timeline.log_slots[logged], size)
+        )
+        given = {}
+        for layer in inputs.layers:
+            if layer.pool != pool or layer.shares_cache is not None:
+                continue
+            vectors = inputs.vectors[layer.id]
+            pair = vectors.pair(tokens)
+            given[layer.id] = [half[: len(new)] for half in pair]
+            k, v = (
+                half.split_with_sizes([len(new), len(decoys), *sizes])
+                for half in vectors.stored(*pair)
+            )
+            if has_decoys:
+                stretch.decoys[layer.id] = KVCache(k[1], v[1])
+            writes = map(Write, pages, slots, k[2:], v[2:])
+            for staged in stretch.staged:
+                staged.loads[layer.id], staged.appends[layer.id] = next(writes), next(writes)
+        return given
+
+    def _shape(self, step: Step, is_masked: bool) -> Shape:
         widths = tuple(timeline.table_width(step) for timeline in self.inputs.timelines)
-        mask_width = is_masked(self.scenario, step) and longest_context(self.scenario, step)
+        mask_width = self._longest(step) if is_masked else 0
         return Shape(len(step.rows), buffer_tokens(step), widths, mask_width)
 
-    def _step(self, index: int) -> Staged:
-        step, timelines = self.scenario.steps[index], self.inputs.timelines
-        states = [timeline.steps[index] for timeline in timelines]
-        slots = [
-            np.where(state.written_cells < 0, -1, timeline.slots[state.written_cells])
-            for timeline, state in zip(timelines, states, strict=True)
-        ]
-        return self._stage(step, step.bucket or index, [state.table for state in states], slots)
+    def _longest(self, step: Step) -> int:
+        return self.limit if step.bucket else max(row.kv_len for row in step.rows)
 
-    def _copy_tokens(self) -> None:
-        images, sources = list[Tensor](), list[Tensor]()
-        for staged, calls in zip(self.steps, self.inputs.calls, strict=True):
-            for layer, call in calls.items():
-                images += staged.image.layers[layer][:3]
-                sources += (call.q, call.k, call.v)
-        torch._foreach_copy_(images, sources)
+    def _new_frame(self, shape: Shape) -> Frame:
+        return Frame.empty(FrameLayout(self.scenario, shape), shape, self.device)
 
-    def _add_writes(self, pool: int) -> None:
-        timeline = self.inputs.timelines[pool]
-        lives = [np.flatnonzero(state.written_cells >= 0) for state in timeline.steps]
-        cells = [
-            part
-            for state, live in zip(timeline.steps, lives, strict=True)
-            for part in (state.loaded_cells, state.written_cells[live])
-        ]
-        places = np.divmod(timeline.slots[np.concatenate(cells)], timeline.pool.page_size)
-        pages, slots = (self._upload(each).split_with_sizes([*map(len, cells)]) for each in places)
-        owners = [e.id for e in self.inputs.layers if e.pool == pool and e.shares_cache is None]
-        stored = {id: [half.to(self.device) for half in self.inputs.stored[id]] for id in owners}
-        for index, (staged, state) in enumerate(zip(self.steps, timeline.steps, strict=True)):
-            live, start = lives[index], state.written.start
-            # Padding mostly comes last, and then a view will do.
-            is_prefix = live[-1] == len(live) - 1
-            new = slice(start, start + len(live)) if is_prefix else self._upload(start + live)
-            for layer, (k, v) in stored.items():
-                old, load, append = state.loaded, 2 * index, 2 * index + 1
-                staged.loads[layer] = Write(pages[load], slots[load], k[old], v[old])
-                staged.appends[layer] = Write(pages[append], slots[append], k[new], v[new])
+    def _frame(self, shape: Shape) -> Frame:
+        if self._shared:
+            return Frame(self._shared.layout, shape, self._shared.memory)
+        return self._new_frame(shape)
 
-    def _capture(self, bucket: Bucket) -> Staged:
+    def _metadata(self, number: int) -> tuple[Frame, Batch, np.ndarray]:
+        step, timelines = self.scenario.steps[number], self.inputs.timelines
+        frame = (
+            self.captures[step.bucket].frame if step.bucket else self._frame(self._shapes[number])
+        )
+        tables = [timeline.table(number) for timeline in timelines]
+        tokens = self.inputs.rows.tokens(range(number, number + 1))
+        slots = [timeline.new_slots[tokens] for timeline in timelines]
+        return frame, self._batch(step, frame, tables), self._packed(step, frame, tables, slots)
+
+    def _capture(self, bucket: Bucket, shape: Shape) -> Staged:
         """A batch of padding rows on the scratch page, so that it is unlike any replay."""
         fewest = int(bucket.tokens >= bucket.rows)
         rows, left = [], bucket.tokens - fewest * bucket.rows
@@ -135,64 +229,51 @@ class Stage:
             kv_len = self.limit if self.scenario.long_capture else max(1, q_len)
             rows.append(padding_row(q_len, kv_len, self.scenario.pools))
         step = Step(rows=tuple(rows), bucket=bucket)
+        frame = self._frame(shape)
         tables = [
-            np.full((bucket.rows, timeline.table_width(step)), timeline.pool.scratch_page)
-            for timeline in self.inputs.timelines
+            np.full((bucket.rows, width), pool.scratch_page)
+            for pool, width in zip(self.scenario.pools, frame.shape.table_widths, strict=True)
         ]
-        staged = self._stage(step, bucket, tables, [np.full(bucket.tokens, -1)] * len(tables))
-        for tensors in staged.image.layers.values():
-            for tensor in (tensors.q, tensors.k, tensors.v):
-                tensor.fill_(0.5)
-        return staged
+        packed = self._packed(step, frame, tables, [np.full(bucket.tokens, -1)] * len(tables))
+        half = frame.floats.new_full((), 0.5)
+        qkv = [half.expand_as(each) for tensors in frame.layers.values() for each in tensors[:3]]
+        return Staged(frame, self._batch(step, frame, tables), upload(packed, self.device), qkv)
 
-    def _stage(self, step: Step, owner: object, tables: list[Ints], slots: list[Ints]) -> Staged:
-        shape, dtype, shared = self._shape(step), self.inputs.dtype, self.scenario.shared_buffers
-        owner = None if shared else owner
-        if owner not in self._memory:
-            layout = FrameLayout(self.scenario, self.capacity if shared else shape)
-            ints = torch.empty(layout.int_size, dtype=torch.int32, device=self.device)
-            self._memory[owner] = (layout, ints, ints.new_empty(layout.float_size, dtype=dtype))
-        layout, ints, floats = self._memory[owner]
-
-        q_lens, kv_lens, _ = row_columns(step)
-        values = {"q_indptr": np.concatenate([[0], q_lens.cumsum()]), "kv_lens": kv_lens}
+    def _packed(
+        self, step: Step, frame: Frame, tables: list[Ints], slots: list[Ints]
+    ) -> np.ndarray:
+        q_lens, kv_lens = np.array([(row.q_len, row.kv_len) for row in step.rows]).T
+        values = {"q_indptr": offsets(q_lens), "kv_lens": kv_lens}
         for index, pool in enumerate(self.scenario.pools):
             span = pool.pages_per_block
             values[f"page_tables[{index}]"] = tables[index]
             values[f"block_tables[{index}]"] = tables[index][:, ::span] // span
             values[f"slots[{index}]"] = slots[index]
-        for layer in self.inputs.layers if shape.mask_width else ():
-            values[f"masks[{layer.id}]"] = step_mask(step, layer, shape.mask_width)
-        packed = self._upload(layout.packed(shape, values))
-        image = Frame(layout, shape, packed, torch.full_like(floats, FLOAT_CANARY))
-        for tensors in image.layers.values():
-            tensors.out.view(torch.int16).fill_(UNWRITTEN_BITS)
-
-        frame = Frame(layout, shape, ints, floats)
-        return Staged(shape, image, frame, self._batch(step, frame, tables), {}, {})
+        for layer in self.inputs.layers if frame.shape.mask_width else ():
+            values[f"masks[{layer.id}]"] = step_mask(step, layer, frame.shape.mask_width)
+        return frame.layout.packed(values)
 
     def _batch(self, step: Step, frame: Frame, tables: list[Ints]) -> Batch:
         def by_pool(name: str) -> tuple[Tensor, ...]:
             return tuple(frame.metadata[f"{name}[{pool}]"] for pool in range(len(tables)))
 
-        bucket = step.bucket
-        masks = {each.id: frame.metadata.get(f"masks[{each.id}]") for each in self.inputs.layers}
+        bucket, masked = step.bucket, self.inputs.layers if frame.shape.mask_width else ()
         return Batch(
             rows=tuple(_as_shown(row, index, tables) for index, row in enumerate(step.rows)),
             bucket=bucket,
             is_capture=not live_rows(step),
             max_q_len=bucket.max_q_len if bucket else max(row.q_len for row in step.rows),
-            max_kv_len=self.limit if bucket else max(row.kv_len for row in step.rows),
+            max_kv_len=self._longest(step),
             q_indptr=frame.metadata["q_indptr"],
             kv_lens=frame.metadata["kv_lens"],
             page_tables=by_pool("page_tables"),
             block_tables=by_pool("block_tables"),
             slots=by_pool("slots"),
-            masks={layer: mask for layer, mask in masks.items() if mask is not None},
+            masks={layer.id: frame.metadata[f"masks[{layer.id}]"] for layer in masked},
         )
 
-    def _upload(self, array: np.ndarray) -> Tensor:
-        return upload(array, self.device)
+    def _places(self, slots: Ints, page_size: int) -> tuple[Tensor, ...]:
+        return upload(np.array(np.divmod(slots, page_size)), self.device).unbind()
 
 
 def tail_slots(scenario: Scenario, step: Step, pool: int) -> Ints:

@@ -54,21 +54,21 @@ class _Keys:
     def __init__(self, inputs: Inputs, step: int, layer: Layer, row: int) -> None:
         self.inputs, self.step, self.layer = inputs, step, layer
         self.timeline = inputs.timelines[layer.pool]
-        self.state, self.size = self.timeline.steps[step], self.timeline.pool.page_size
-        self.row, self.pages = inputs.scenario.steps[step].rows[row], self.state.table[row]
-        held = np.unique(self.state.cell_pages[row])
-        self.cells = (held[:, None] * self.size + np.arange(self.size)).ravel()
+        self.size, self.pages = self.timeline.pool.page_size, self.timeline.table(step)[row]
+        self.row, self.q = inputs.scenario.steps[step].rows[row], inputs.call(step, layer).q
+        held = np.unique(self.pages.clip(min=self.timeline.pages[0]))
+        self.slots = (held[:, None] * self.size + np.arange(self.size)).ravel()
 
     def largest_logits(self, token: int, head: int) -> dict[int, float]:
         """The slots with the largest logits for a query of the fixture."""
         layer, vectors = self.layer, self.inputs.vectors[self.layer.id]
         channels = slice(bool(vectors.anchor), None)
-        keys = vectors.keys(self.state.contents[self.cells])[:, head // layer.group, channels]
-        query = self.inputs.calls[self.step][layer.id].q[token, head, channels]
+        keys, _ = vectors.pair(self.timeline.tokens_at(self.step, self.slots))
+        keys, query = keys[:, head // layer.group, channels], self.q[token, head, channels]
         products = (keys.double() @ query.double()).clamp(-_LARGEST_PRODUCT, _LARGEST_PRODUCT)
         logits = (layer.scale * products).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
         values, places = logits.topk(min(_KEYS_PER_QUERY, int(logits.isfinite().sum())))
-        slots = self.timeline.slots[self.cells[places.numpy()]]
+        slots = self.slots[places.numpy()]
         return {int(s): round(value, 1) for s, value in zip(slots, values.tolist(), strict=True)}
 
     def split_with(self, suspect: int, position: int, head: int) -> dict[int, float]:
@@ -104,7 +104,6 @@ class _Keys:
         """None if it holds NaN, which shows without any aim."""
         if diagnosis is None or diagnosis.page is None or diagnosis.slot is None:
             return None
-        slot, slots = diagnosis.page * self.size + diagnosis.slot, self.timeline.slots
-        is_finite = (self.state.contents[slots == slot] != NAN).all()
-        unknown_is_nan = self.inputs.scenario.nan_free_pages and slot not in slots
-        return slot if is_finite and not unknown_is_nan and slot >= 0 else None
+        slot = diagnosis.page * self.size + diagnosis.slot
+        is_finite = self.timeline.tokens_at(self.step, np.array([slot]))[0] != NAN
+        return slot if is_finite and slot >= 0 else None

@@ -16,7 +16,7 @@ from msgspec.structs import asdict
 
 from pagefuzz._data.timeline import Timeline
 from pagefuzz._data.tokens import NAN, Ints
-from pagefuzz._harness.caches import GuardedCache
+from pagefuzz._harness.caches import placements
 from pagefuzz._harness.staging import Stage, Staged, tail_slots
 from pagefuzz._repro.adapter import Adapter
 from pagefuzz._repro.aims import Aims, aims_for
@@ -54,8 +54,8 @@ class Case:
         self.spiky = is_drawn and data.values == "spiky"
         # Channel 0 of each layer's queries and keys.
         self.shifts = {
-            id: (float(call.q[0, 0, 0]), inputs.vectors[id].anchor)
-            for id, call in inputs.calls[0].items()
+            id: (float(stage.steps[0].image.layers[id].q[0, 0, 0]), vectors.anchor)
+            for id, vectors in inputs.vectors.items()
             if is_drawn and data.logit_shift
         }
         self.has_nans = scenario.nan_free_pages or scenario.nan_tails
@@ -104,7 +104,7 @@ class Step:
         # Steps with the same `buffers` have their tensors at the same addresses.
         own = f"graph {self.graph}" if batch.bucket else f"step {number}"
         self.buffers = "shared" if stage.scenario.shared_buffers else own
-        self.tokens = staged.shape.tokens
+        self.tokens = staged.frame.shape.tokens
         self.q_lens = [row.q_len for row in batch.rows]
         self.kv_lens = [row.kv_len for row in batch.rows]
         self.requests = [row.request for row in batch.rows]
@@ -139,13 +139,13 @@ class Step:
         self.tensors: dict[int, bytes] = {}
         for id, vectors in stage.inputs.vectors.items() if attempt.exact else ():
             tokens, file = changes[vectors.layer.pool][0], io.BytesIO()
-            tensors = staged.image.layers[id].q, vectors.keys(tokens), vectors.values(tokens)
+            tensors = staged.image.layers[id].q, *vectors.pair(tokens)
             torch.save([x.clone(memory_format=torch.contiguous_format) for x in tensors], file)
             self.tensors[id] = base64.b85encode(lzma.compress(file.getvalue(), preset=1))
 
 
 def exact_elements(stage: Stage) -> int:
-    tokens, timelines = sum(each.shape.tokens for each in stage.steps), stage.inputs.timelines
+    tokens, timelines = int(stage.inputs.rows.first_token[-1]), stage.inputs.timelines
     return sum(
         (len(timelines[layer.pool].slots) * layer.kv_heads + tokens * layer.q_heads)
         * (layer.head_dim + layer.value_dim)
@@ -165,15 +165,18 @@ def _plain(layer: Layer, adapter: Adapter) -> Layer:
 
 def _layout(stage: Stage, layer: Layer) -> tuple[Any, ...]:
     """The size of a cache's memory, then the strides and the offset of K and of V."""
-    pool = stage.scenario.pools[layer.pool]
-    cache = GuardedCache(stage.inputs.vectors[layer.id], pool, torch.device("meta"))
-    return cache.memory.numel(), *((x.stride(), x.storage_offset()) for x in cache.actual)
+    halves, size = placements(layer, stage.scenario.pools[layer.pool])
+    return size, *(half[1:] for half in halves)
+
+
+def _contents(timeline: Timeline, step: int) -> Ints:
+    return timeline.tokens_at(step, timeline.slots)
 
 
 def _changes(timeline: Timeline, number: int | None, exact: bool) -> tuple[Ints, Ints]:
     """The tokens that a step puts in the pool, and their slots."""
-    before = timeline.steps[number - 1].contents if number else timeline.initial
-    after = before if number is None else timeline.steps[number].contents
+    before = _contents(timeline, (number or 0) - 1)
+    after = before if number is None else _contents(timeline, number)
     if exact:
         changed = (after != before) | (number == 0)
     else:
@@ -186,9 +189,9 @@ def _changes(timeline: Timeline, number: int | None, exact: bool) -> tuple[Ints,
 def _new_nans(timeline: Timeline, number: int | None) -> Ints:
     if number is None:
         return timeline.slots[:0]
-    is_nan = timeline.steps[number].contents == NAN
+    is_nan = _contents(timeline, number) == NAN
     if number:
-        return cast(Ints, timeline.slots[is_nan & (timeline.steps[number - 1].contents != NAN)])
+        return cast(Ints, timeline.slots[is_nan & (_contents(timeline, number - 1) != NAN)])
     slots = np.full(timeline.pool.pages * timeline.pool.page_size, timeline.scenario.nan_free_pages)
     slots[timeline.slots] = is_nan
     return np.flatnonzero(slots)

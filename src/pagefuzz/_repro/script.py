@@ -40,7 +40,7 @@ def scripts(order: Order) -> list[Script]:
 class Writer:
     def __init__(self, order: Order) -> None:
         self.order, self.fixture, self.failure = order, order.fixture, order.failure
-        self.stages = [Stage(Inputs(each, _CPU), _CPU) for each in self.fixture.scenarios]
+        self.stages = [Stage(Inputs(each, _CPU)) for each in self.fixture.scenarios]
 
     def parts(self, attempt: Attempt) -> tuple[Adapter, list[Case]]:
         adapter = Adapter(self.order.spec, attempt.faithful)

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from pagefuzz._data import vectors
 from pagefuzz._harness import device as devices
+from pagefuzz._verdict import Phase
 from pagefuzz._worker.compiles import CompileWatch
 from pagefuzz._worker.host import Host
-from pagefuzz._worker.messages import NoRoom, Phase, Target
+from pagefuzz._worker.messages import NoRoom, Target
 from pagefuzz.scenario import Scenario
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -46,9 +47,6 @@ def serve(connection: Connection, target: Target) -> None:
     torch.set_num_threads(1)
     _keep_freed_memory()
 
-    def announce(backend_is_running: bool) -> None:
-        connection.send(Phase.BACKEND if backend_is_running else Phase.ORACLE)
-
     host = _host(target)
     connection.send(host.info)
     host.warm_up()
@@ -59,6 +57,7 @@ def serve(connection: Connection, target: Target) -> None:
         encoded, explain = connection.recv()
         os.ftruncate(log, 0)
         scenario = msgspec.msgpack.decode(encoded, type=Scenario)
-        verdict, compiling = host.run_once(scenario, explain, announce), compiles.take_seconds()
+        verdict = host.run_once(scenario, explain, connection.send)
+        compiling = compiles.take_seconds()
         running = max(0.0, verdict.backend_seconds - compiling)
         connection.send(replace(verdict, backend_seconds=running, compile_seconds=compiling))

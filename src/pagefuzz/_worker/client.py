@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import cached_property, partial
 
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._verdict import Explain, Failure, Verdict
-from pagefuzz._worker.messages import BackendInfo, NoRoom, Phase, Target
+from pagefuzz._verdict import Explain, Failure, Phase, Verdict
+from pagefuzz._worker.messages import BackendInfo, NoRoom, Target
 from pagefuzz._worker.process import OWN_WORK_SECONDS, Died, Process, describe_exit
 
 _SECONDS_BETWEEN_STARTS = (1, 2, 4, 8, 16)
@@ -63,7 +63,7 @@ class Child:
         return True
 
     def collect(self, timeout: float) -> Verdict:
-        process, phase, runs_ended = self._process, Phase.ORACLE, 0
+        process, phase, is_second_run = self._process, Phase.ORACLE, False
         try:
             while True:
                 seconds = timeout if phase is Phase.BACKEND else OWN_WORK_SECONDS
@@ -71,14 +71,14 @@ class Child:
                 if isinstance(message, Verdict):
                     return message
                 phase = message
-                runs_ended += phase is Phase.ORACLE
+                is_second_run |= phase is Phase.SECOND_RUN
         except Died:
             status = process.exit_status()
             death = describe_exit(status)
             failure = Failure(check="crash", message=death, origin=death, log=process.log_tail())
             if status == -signal.SIGKILL:
                 # The kernel's out-of-memory killer sends this one, and may pick any process.
-                suspect = None if phase is Phase.ORACLE or runs_ended else failure
+                suspect = None if phase is Phase.ORACLE or is_second_run else failure
                 return Verdict(out_of_memory=True, shortage=death, suspect=suspect, poisoned=True)
         except TimeoutError:
             if phase is not Phase.BACKEND:
@@ -86,7 +86,7 @@ class Child:
             process.dump_stack()
             silence = f"no answer within {timeout:.3g} s"
             failure = Failure(check="hang", message=silence, log=process.log_tail())
-        self.was_lost_in_second_run = runs_ended + (phase is not Phase.ORACLE) == 2
+        self.was_lost_in_second_run = is_second_run
         return Verdict(failures=(failure,), poisoned=True)
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from pagefuzz._diagnosis.diagnose import diagnose
 from pagefuzz._errors import UsageError
 from pagefuzz._harness import device as devices
 from pagefuzz._harness.run import run_scenario
-from pagefuzz._verdict import Explain, Verdict
+from pagefuzz._verdict import Explain, Phase, Verdict
 from pagefuzz._worker.memory import Memory, Repeats, host_memory, weighed
 from pagefuzz._worker.messages import BackendInfo, Target, Unavailable
 from pagefuzz.backends import _registry
@@ -81,7 +81,7 @@ class Host:
         self,
         scenario: Scenario,
         explain: Explain = False,
-        on_backend: Callable[[bool], None] = lambda running: None,
+        on_phase: Callable[[Phase], None] = lambda phase: None,
     ) -> Verdict:
         with warnings.catch_warnings():
             # The mode that fills `torch.empty` with NaN also warns about every atomic add.
@@ -93,7 +93,7 @@ class Host:
                 self.device,
                 explain=bool(explain),
                 diagnose=diagnose if explain is True else None,
-                on_backend=on_backend,
+                on_phase=on_phase,
             )
         if verdict.suspect:
             verdict = weighed(verdict, scenario, self._memory_that_ran_out(verdict.shortage or ""))

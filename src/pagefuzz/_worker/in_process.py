@@ -8,7 +8,7 @@ import torch
 
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._errors import UsageError
-from pagefuzz._harness.caches import GuardedCache
+from pagefuzz._harness.caches import Caches
 from pagefuzz._harness.staging import Stage
 from pagefuzz._spelling import did_you_mean
 from pagefuzz._worker.host import Host
@@ -41,11 +41,11 @@ def arguments_of(
     for name in also:
         if name not in ARGUMENTS:
             raise ValueError(f"there is no argument {name!r}{did_you_mean(name, ARGUMENTS)}")
-    inputs = Inputs(scenario, torch.device(device))
-    stage, owner = Stage(inputs, inputs.device), cache_owner(layer)
-    cache = GuardedCache(inputs.vectors[owner], scenario.pools[layer.pool], inputs.device)
-    cache.fill(inputs.decoys.get(owner))
-    for staged in stage.steps[: step + 1]:
+    stage, owner = Stage(Inputs(scenario, torch.device(device))), cache_owner(layer)
+    stretch, caches = stage.stretch(range(step + 1)), Caches(stage.inputs)
+    caches.fill(stretch.decoys)
+    cache = caches[owner]
+    for staged in stretch.staged:
         cache.write(staged.loads[owner])
         cache.write(staged.appends[owner])
     staged.refresh()

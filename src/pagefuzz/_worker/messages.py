@@ -1,7 +1,6 @@
 """What passes between a parent and its child."""
 
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import NamedTuple
 
 from pagefuzz.scenario import Supports
@@ -44,11 +43,3 @@ class Unavailable(Exception):
 
 class NoRoom(Exception):
     """The child ran out of memory as it started. Others on its GPU may soon give some back."""
-
-
-class Phase(Enum):
-    """Only the backend's share of a scenario counts towards the timeout."""
-
-    BACKEND = auto()
-    COMPILER = auto()
-    ORACLE = auto()
