@@ -9,7 +9,9 @@ def quantized(tokens: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
     if dtype.itemsize > 1:
         return tokens
     largest = torch.finfo(dtype).max
-    return (tokens.float() / scale).clamp_(-largest, largest).to(dtype)
+    # On a GPU, torch would multiply by a number's reciprocal, and so round some ties otherwise.
+    divisor = tokens.new_full((), scale, dtype=torch.float32)
+    return (tokens.float() / divisor).clamp_(-largest, largest).to(dtype)
 
 
 def dequantized(stored: Tensor, scale: float) -> Tensor:

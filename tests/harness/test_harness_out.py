@@ -120,3 +120,14 @@ def test_a_changed_input_is_still_found_beside_a_filled_out():
             return result
 
     assert [each.origin for each in run(Scribbling, EAGER, Tiled.supports).failures] == ["q"]
+
+
+@BOTH
+def test_the_mark_on_out_survives_copies_that_drop_a_nans_bits(history, monkeypatch):
+    def as_on_cuda(targets, sources):
+        for target, source in zip(targets, sources, strict=True):
+            is_float = source.is_floating_point()
+            target.copy_(source.masked_fill(source.isnan(), torch.nan) if is_float else source)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", as_on_cuda)
+    assert_clean(run(returning_its_own(leave), history, Tiled.supports))

@@ -23,10 +23,6 @@ def carve(memory: Tensor, start: int, elements: int, dtype: torch.dtype) -> Tens
     return memory.new_empty(0, dtype=dtype).set_(storage)
 
 
-def unwritten(elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((elements,), UNWRITTEN_BITS, dtype=torch.int16, device=device).view(dtype)
-
-
 def changed(actual: Tensor, expected: Tensor) -> Tensor:
     """Which elements differ in any bit."""
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagefuzz._harness.buffers import FLOAT_CANARY, INT_CANARY, aligned, carve, unwritten
+from pagefuzz._harness.buffers import FLOAT_CANARY, INT_CANARY, UNWRITTEN_BITS, aligned, carve
 from pagefuzz.scenario import Layer, Scenario
 from pagefuzz.scenario._geometry import cached_layers, ceil_div
 
@@ -85,21 +85,23 @@ class Frame:
         inputs = [each for tensors in self.layers.values() for each in tensors[:3]]
         self.ints.copy_(ints)
         self.floats.fill_(FLOAT_CANARY)
-        torch._foreach_copy_(inputs + self._outs, qkv + self._blanks)
+        torch._foreach_copy_(inputs, qkv)
+        torch._foreach_copy_(self._outs, self._blanks)
 
     def take_outs(self, copies: list[Tensor]) -> None:
         """Leaves each `out` as it was given, so that any other change shows."""
-        torch._foreach_copy_(copies, self._outs)
+        torch._foreach_copy_([each.view(torch.int16) for each in copies], self._outs)
         torch._foreach_copy_(self._outs, self._blanks)
 
     @cached_property
     def _outs(self) -> list[Tensor]:
-        return [tensors.out for tensors in self.layers.values()]
+        """As integers: on CUDA, `_foreach_copy_` goes through float32, which drops a NaN's bits."""
+        return [tensors.out.view(torch.int16) for tensors in self.layers.values()]
 
     @cached_property
     def _blanks(self) -> list[Tensor]:
         most = max(out.numel() for out in self._outs)
-        blank = unwritten(most, self.layout.dtype, self.memory.device)
+        blank = self._outs[0].new_full((most,), UNWRITTEN_BITS)
         return [blank.as_strided(out.shape, out.stride()) for out in self._outs]
 
     def _view(self, heads: int, dim: int, token_stride: int, offset: int) -> Tensor:
