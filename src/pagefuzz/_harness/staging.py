@@ -126,7 +126,7 @@ class Stage:
         mask_widths = np.array([self.limit * bool(shape.mask_width) for shape in shapes])
         table_width = sum(self.capacity.table_widths)
         table_rows = self.capacity.rows if self._shared else np.diff(rows.first_row)
-        sizes, contexts = 4 * table_rows * table_width, 0
+        sizes, contexts = np.zeros_like(tokens) + 4 * table_rows * table_width, 0
         for layer in inputs.layers:
             timeline, channels = inputs.timelines[layer.pool], layer.head_dim + layer.value_dim
             # A row that starts a run brings the oracle a new state of its last page.
