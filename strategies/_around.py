@@ -14,9 +14,9 @@ from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import validate
 from pagefuzz.strategies._choices import Choices
+from pagefuzz.strategies._costs import BUDGETS
 from pagefuzz.strategies._masks import likely_mask_seed, with_masks
 from pagefuzz.strategies._scenarios import draw_surroundings
-from pagefuzz.strategies._sizes import BUDGETS
 from pagefuzz.strategies._space import lengths_of
 
 Move = Callable[[Random, Scenario, Supports], Scenario]

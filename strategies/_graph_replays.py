@@ -1,21 +1,28 @@
 """Runs of steps: replays of bucketed graphs, and eager steps with padding rows anywhere."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from hypothesis.errors import InvalidArgument
 from hypothesis.strategies import SearchStrategy
 
 from pagefuzz.scenario import Bucket, Layer, Pool, Row, Step, Supports
-from pagefuzz.scenario._geometry import padding_kinds, padding_row, query_tokens
-from pagefuzz.strategies._batch_mixes import NOMINAL_LAYER, Scheduled, Scheduler
+from pagefuzz.scenario._geometry import ceil_div, padding_kinds, padding_row, query_tokens
+from pagefuzz.strategies._batch_mixes import NOMINAL_LAYER, Scheduler
 from pagefuzz.strategies._choices import Choices, drawn
 from pagefuzz.strategies._masks import likely_mask_seed
 from pagefuzz.strategies._page_tables import draw_pages, draw_pool, require_pages
-from pagefuzz.strategies._sizes import HISTORY, PROFILES
+from pagefuzz.strategies._sizes import MEDIUM, SMALL
 from pagefuzz.strategies._space import Habit, Space, checked, draw_space
+from pagefuzz.strategies._traffic import Scheduled
 
-_BUCKET_SIZES = ("largest", "powers_of_two") * 2 + ("spare_row",)
+_BUCKET_SIZES = ("largest", "powers_of_two") * 2 + ("spare_row", "multiples_of_8", "exact")
+_MANY_BUCKETS = ("multiples_of_8", "exact", "exact", "powers_of_two")
+_HISTORIES = (SMALL, SMALL, replace(MEDIUM, classes=(("steps",), ("rows",), ("context",))))
+# Every replay costs as much as its bucket, so in a longer history a large prefill is eager.
+_FEW_STEPS = 4
 
 
 class Replays(NamedTuple):
@@ -37,10 +44,9 @@ def graph_replays(
     if not supports.graphs:
         raise InvalidArgument("graph_replays needs supports with graphs=True")
     require_pages(supports)
-    profiles = [profile for profile in PROFILES if profile.steps > 2] + [HISTORY] * 8
 
     def draw(choose: Choices) -> Replays:
-        space = draw_space(choose, supports, budget, profiles)
+        space = draw_space(choose, supports, budget, _HISTORIES)
         space = space._replace(swarm=space.swarm | {Habit.GRAPHS})
         pools = [draw_pool(choose, space)]
         run = draw_steps(choose, space, [NOMINAL_LAYER], pools, max_steps, only_replays=True)
@@ -89,21 +95,23 @@ def draw_steps(
     only_replays: bool = False,
 ) -> Run:
     supports, swarm = space.supports, space.swarm
-    scheduler = Scheduler(choose, space, layers, pools, most or space.profile.steps)
-    runner = _Runner(choose, supports, scheduler.draft)
+    scheduler = Scheduler(choose, space, layers, pools, most)
+    size, runner = scheduler.size, _Runner(choose, space, scheduler.traffic.draft)
+    replay_share = choose.rng.choice((0.8, 0.8, 1)) * (Habit.GRAPHS in swarm)
 
     def draw(choose: Choices, earlier: list[_Planned]) -> _Planned:
-        batch, rng = scheduler.draw_batch(choose), choose.rng
-        is_replay = choose.flag(Habit.GRAPHS in swarm and rng.random() < 0.8, supports.graphs)
-        pads = Habit.PADDING_ROWS in swarm and not is_replay
-        padding = runner.draw_padding(choose, batch, rng.choice((0, 1, 1, 2, 3)) * pads)
+        batch = scheduler.draw_batch(choose, len(earlier))
+        rng, is_prefill = choose.rng, len(earlier) == scheduler.traffic.prefill
+        share = replay_share * (0.3 * (size.steps <= _FEW_STEPS) if is_prefill else 1)
+        is_replay = choose.flag(rng.random() < share, supports.graphs)
+        padding = runner.draw_padding(choose, batch, Habit.PADDING_ROWS in swarm and not is_replay)
         seed = likely_mask_seed(rng) if "mask" in swarm else 0
         seed = choose.integer(0, 2**32 - 1, seed) if supports.masks else 0
         return _Planned(batch, is_replay or only_replays, padding, seed)
 
-    # A profile does not count the steps in which an interrupted batch comes back.
-    plan = choose.several(draw, 1, most or 2 * space.profile.steps - 1, scheduler.likely_steps)
-    pools, batches = draw_pages(choose, space, layers, pools, [each.batch for each in plan])
+    most = most or max(_FEW_STEPS, min(space.sizing.wishes["steps"], 64), size.steps)
+    plan = choose.several(draw, 1, most, size.steps)
+    pools, batches = draw_pages(choose, space, layers, pools, [each.batch for each in plan], size)
     replayed = [rows for rows, each in zip(batches, plan, strict=True) if each.is_replay]
     replays, steps = iter(runner.replays(replayed, pools)), []
     for rows, each in zip(batches, plan, strict=True):
@@ -120,8 +128,9 @@ def _power_of_two(count: int) -> int:
 class _Runner:
     """Holds the choices that an engine makes once, such as how it pads and which buckets it has."""
 
-    def __init__(self, choose: Choices, supports: Supports, draft: int) -> None:
-        self._supports, self._draft, rng = supports, draft, choose.rng
+    def __init__(self, choose: Choices, space: Space, draft: int) -> None:
+        supports, rng = space.supports, choose.rng
+        self._supports, self._draft = supports, draft
         self._paddings = [
             kind
             for kind in _PADDINGS
@@ -130,14 +139,22 @@ class _Runner:
         ]
         if supports.graphs:
             self._graph_padding = choose.any_of(self._paddings) if self._paddings else None
-            self._bucket_sizes = choose.any_of(_BUCKET_SIZES)
+            likely = _MANY_BUCKETS if Habit.SWINGING_LOAD in space.swarm else _BUCKET_SIZES
+            self._bucket_sizes = choose.pick(_BUCKET_SIZES, rng.choice(likely))
             self._pads_tokens = choose.flag(rng.random() < 0.75, supports.padding_tokens)
             may_mix = self._pads_tokens and not supports.uniform_q_len
             self._one_graph_for_all = choose.flag(rng.random() < 0.35, may_mix)
 
     def draw_padding(
-        self, choose: Choices, batch: Sequence[Scheduled], likely: int
+        self, choose: Choices, batch: Sequence[Scheduled], pads: bool
     ) -> list[tuple[int, _Padding, int]]:
+        likely, kinds = choose.rng.choice((0, 1, 1, 2, 3)) * pads, self._paddings
+        surplus = sum(row.q_len - 1 for row in batch)
+        empty = [kind for kind in kinds if not kind.has_queries]
+        if pads and empty and 0 < surplus <= 3 and choose.rng.random() < 0.7:
+            # The batch then has as many tokens as rows, as a decode has.
+            likely, kinds = surplus, empty
+
         def draw(
             choose: Choices, earlier: list[tuple[int, _Padding, int]]
         ) -> tuple[int, _Padding, int]:
@@ -146,7 +163,7 @@ class _Runner:
             q_len = rng.choice(batch).q_len if rng.random() < 0.4 else 1
             return (
                 choose.integer(0, rows, rng.randint(0, rows)),
-                choose.any_of(self._paddings),
+                choose.pick(self._paddings, rng.choice(kinds)),
                 choose.integer(longest if uniform else 1, longest, q_len),
             )
 
@@ -157,20 +174,22 @@ class _Runner:
         kinds = [self._max_q_len(live) for live in batches]
         if batches and self._one_graph_for_all:
             kinds = [max(kinds) for _ in kinds]
-        steps = []
+        steps, most_rows, most_tokens = [], Counter[int](), Counter[int]()
+        for live, kind in zip(batches, kinds, strict=True):
+            most_rows[kind] = max(most_rows[kind], len(live))
+            most_tokens[kind] = max(most_tokens[kind], query_tokens(live))
         for live, max_q_len in zip(batches, kinds, strict=True):
-            peers = [rows for rows, kind in zip(batches, kinds, strict=True) if kind == max_q_len]
             rows = list(live)
             if self._graph_padding:
                 padding = self._graph_padding.row(
                     max_q_len if self._is_short(max_q_len) else 1, pools
                 )
-                rows += [padding] * (self._bucket_rows(live, peers) - len(live))
+                rows += [padding] * (self._bucket_rows(len(live), most_rows[max_q_len]) - len(live))
             tokens = query_tokens(rows)
             if not self._pads_tokens:
                 bucket = Bucket(rows=len(rows), tokens=tokens, max_q_len=min(max_q_len, tokens))
             else:
-                most = max(map(query_tokens, peers)) + len(rows)
+                most = most_tokens[max_q_len] + len(rows)
                 full = len(rows) * max_q_len
                 room = full if self._is_short(max_q_len) else max(max_q_len, min(full, most))
                 bucket = Bucket(rows=len(rows), tokens=room, max_q_len=max_q_len)
@@ -193,7 +212,12 @@ class _Runner:
         limits = (self._supports.max_q_len, self._supports.max_kv_len, _power_of_two(longest))
         return min(filter(None, limits))
 
-    def _bucket_rows(self, live: list[Row], peers: list[list[Row]]) -> int:
-        if self._bucket_sizes == "powers_of_two":
-            return self._within_max_rows(_power_of_two(len(live)))
-        return self._within_max_rows(max(map(len, peers)) + (self._bucket_sizes == "spare_row"))
+    def _bucket_rows(self, live: int, most: int) -> int:
+        sizes = {
+            "largest": most,
+            "spare_row": most + 1,
+            "powers_of_two": _power_of_two(live),
+            "multiples_of_8": min(_power_of_two(live), 8 * ceil_div(live, 8)),
+            "exact": live,
+        }
+        return self._within_max_rows(sizes[self._bucket_sizes])

@@ -1,35 +1,38 @@
 """The attention layers of a model: their heads, their options and the pools that they use."""
 
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import cycle, islice
 from random import Random
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from hypothesis.strategies import SearchStrategy
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Supports
-from pagefuzz.scenario._features import OPTIONS, PER_HEAD, Feature, conflicts_of, features_of
+from pagefuzz.scenario._features import (
+    LENGTHS,
+    OPTIONS,
+    PER_HEAD,
+    Feature,
+    conflicts_of,
+    features_of,
+)
 from pagefuzz.scenario._simple import HeadSizes, preferred, unequal_head_sizes
 from pagefuzz.scenario._supports import admits, head_counts
 from pagefuzz.scenario._types import CacheDType
 from pagefuzz.strategies._choices import Choices, drawn
-from pagefuzz.strategies._sizes import (
-    LONGEST_WINDOW,
-    MOST_LIKELY_HEADS,
-    SMALL,
-    likely_size,
-    near_edge,
-    spread,
-    valid_sizes,
-)
-from pagefuzz.strategies._space import LENGTH_OPTIONS, Habit, Space, checked, draw_space
+from pagefuzz.strategies._numbers import likely_size, near_edge, spread, usual, valid_sizes
+from pagefuzz.strategies._sizes import MEDIUM, SMALL
+from pagefuzz.strategies._space import Habit, Space, checked, draw_space
 
 _HEAD_DIMS = (64, 128, 64, 128, 128, 16, 32, 32, 8, 24, 40, 48, 72, 80, 96, 112, 160, 192, 256)
+_LARGE_HEAD_DIMS = (128, 128, 128, 128, 192, 256, 256)
 _LARGEST_HEAD_DIM = 300
 _GROUPS = (1, 2, 4, 8, 1, 2, 4, 1, 2, 3, 5, 6, 7, 12, 16, 32)
-_KV_HEADS = (1, 2, 1, 2, 1, 2, 3, 4, 4, 5, 8)
+_KV_HEADS = (1, 2, 1, 2, 1, 2, 3, 4, 4, 5, 8) * 4 + (6, 7, 12, 16, 32, 40)
+_MOST_HEADS = 128
 _LATENT_GROUPS = (16, 16, 32, 64, 128, 8, 1, 2, 4, 5, 10, 20, 24, 40, 96)
 # Kernels keep their fast paths for these, and drawn one by one they would seldom meet.
 _POPULAR_HEAD_DIMS = (128, 128, 128, 64, 256)
@@ -37,12 +40,20 @@ _POPULAR_GROUPS = (1, 4, 4, 8)
 _POPULAR_KV_HEADS = (1, 2, 4, 8, 8)
 # DeepSeek's 128 heads, over 1 to 8 GPUs.
 _POPULAR_LATENT_GROUPS = (128, 128, 64, 32, 16)
+# Query heads of served models, and the KV heads that they may be grouped over.
+_MANY_HEADS = (32, 32, 36, 40, 48, 56, 64, 64, 72, 96, 128, 128)
+_SERVED_KV_HEADS = (8, 8, 8, 8, 4, 4, 2, 1, 16, 32, 40, 64, 128)
+# The largest head size of each try at a layer that the scenario can afford.
+_NARROWINGS = (1024, 1024, 256, 128, 64, 32, 16, 8)
 _UNABSORBED_MLA_SCALE = 192**-0.5
 _SIBLING_SCALE_FACTOR = 1.5
 # With four significant bits, a scale times an FP8 number is exact in 16 bits. So a kernel may
 # take new tokens from its arguments or from the cache, and scale early or late.
 CACHE_SCALES = (1.0, 0.5, 2.0, 0.75, 1.5, 3.25, 0.4375, 0.09375, 0.01171875)
 _WIDEST_ID_GAP = 18
+_LONGEST_WINDOW = 9000
+_MOST_KINDS, _DEEPEST = 4, 128
+_LAYOUTS = (SMALL, SMALL, SMALL, dataclasses.replace(MEDIUM, classes=(("layers",), ("heads",))))
 
 
 def _slopes(rng: Random, heads: int) -> tuple[float, ...]:
@@ -70,7 +81,7 @@ def layer_layouts(
     page_size = preferred(supports.page_sizes, 16)
 
     def draw(choose: Choices) -> tuple[Layer, ...]:
-        space = draw_space(choose, supports, budget, [SMALL])
+        space = draw_space(choose, supports, budget, _LAYOUTS)
         page_sizes = [page_size] * (1 + (Habit.SEVERAL_POOLS in space.swarm))
         return with_dense_pools(draw_layers(choose, space, page_sizes, max_layers))[0]
 
@@ -103,11 +114,10 @@ def draw_layers(
                 off = {option.field: option.off for option in OPTIONS}
                 layer = replace(owners[owner], id=id, shares_cache=owner, **off)
         for option in _declared_options(space.supports):
-            layer = _draw_option(choose, space, option, layer, likely)
+            layer = _draw_option(choose, option, layer, likely)
         return layer
 
-    # A profile does not count two layers with no cache, nor one that reads another's.
-    layers = choose.several(draw, 1, most or space.profile.layers + 3, len(model))
+    layers = choose.several(draw, 1, most or max(_MOST_KINDS, len(model)), len(model))
     if len(cacheless) == len(layers):
         cacheless.remove(layers[0].id)
     return [_without_cache(layer) if layer.id in cacheless else layer for layer in layers]
@@ -128,8 +138,8 @@ def _draw_shape(choose: Choices, supports: Supports, likely: Layer) -> Layer:
     sizes, counts = unequal or HeadSizes(head_dim), _head_counts(supports)
     kv_heads = choose.pick([1] if sizes.latent else list(counts), likely.kv_heads)
     group = choose.pick(counts[kv_heads], likely.q_heads // max(1, likely.kv_heads))
-    usual = (sizes.head_dim**-0.5, *_odd_scales(sizes.head_dim), _UNABSORBED_MLA_SCALE)
-    scale = choose.pick([*usual, *(each * _SIBLING_SCALE_FACTOR for each in usual)], likely.scale)
+    scales = (sizes.head_dim**-0.5, *_odd_scales(sizes.head_dim), _UNABSORBED_MLA_SCALE)
+    scale = choose.pick([*scales, *(each * _SIBLING_SCALE_FACTOR for each in scales)], likely.scale)
     layer = Layer(id=0, q_heads=kv_heads * group, kv_heads=kv_heads, scale=scale, **sizes._asdict())
     if not supports.cache_dtypes:
         return layer
@@ -138,13 +148,13 @@ def _draw_shape(choose: Choices, supports: Supports, likely: Layer) -> Layer:
     return _with_fp8(layer, dtype, k_scale, v_scale)
 
 
-def _draw_option(choose: Choices, space: Space, option: Feature, to: Layer, likely: Layer) -> Layer:
+def _draw_option(choose: Choices, option: Feature, to: Layer, likely: Layer) -> Layer:
     is_on = choose.flag(option.is_on(likely), allowed=_may_add(option, to))
     value = getattr(likely, option.field)
     if option.per_head:
         value = tuple(islice(cycle(value or option.examples), to.q_heads))
-    elif option.field in LENGTH_OPTIONS:
-        value = choose.integer(1, _longest_window(space), value or 1)
+    elif option.field in LENGTHS:
+        value = choose.integer(1, _LONGEST_WINDOW, value or 1)
     else:
         value = choose.pick(_VALUES.get(option.field, option.examples), value)
     return replace(to, **{option.field: value}) if is_on else to
@@ -157,10 +167,6 @@ def _declared_options(supports: Supports) -> Iterator[Feature]:
 def _may_add(option: Feature, layer: Layer) -> bool:
     conflicts = conflicts_of(option.field)
     return not conflicts or conflicts.isdisjoint(each.field for each in features_of(layer))
-
-
-def _longest_window(space: Space) -> int:
-    return min(space.profile.kv_len[1], LONGEST_WINDOW)
 
 
 def _odd_scales(head_dim: int) -> tuple[float, ...]:
@@ -194,17 +200,18 @@ def _groups_by_kv_heads(q_heads: Any, kv_heads: Any, groups: Any) -> dict[int, l
 
 
 def _likely_model(rng: Random, space: Space, page_sizes: Sequence[int]) -> list[Layer]:
-    pools, most = len(page_sizes), space.profile.layers
-    count = rng.randint(1, most) if Habit.UNLIKE_LAYERS in space.swarm else 1
-    count = rng.randint(pools, most) if pools > 1 else count
-    layers = [likely_layer(rng, space, page_sizes[0])]
+    pools, depth = len(page_sizes), space.sizing.outline.layers
+    most = max(n for n in range(1, _MOST_KINDS + 1) if n == 1 or space.sizing.affords(n))
+    is_unlike = Habit.UNLIKE_LAYERS in space.swarm or (depth > 1 and rng.random() < 0.6)
+    count = rng.randint(min(pools, most), most) if is_unlike or pools > 1 else 1
+    layers = [likely_layer(rng, space, page_sizes[0], count)]
     for index in range(1, count):
         pool = index if index < pools else rng.randrange(pools)
-        other = likely_layer(rng, space, page_sizes[pool])
+        other = likely_layer(rng, space, page_sizes[pool], count)
         layers.append(replace(_sibling(rng, layers[0], other), pool=pool))
     if count > 1 and rng.random() < 0.4:
         # Most models with local layers have full layers too.
-        local = [field for field in LENGTH_OPTIONS if getattr(layers[0], field)]
+        local = [field for field in LENGTHS if getattr(layers[0], field)]
         layers[-1] = replace(layers[-1], **dict.fromkeys(local))
     shares = space.supports.shared_cache and "shares_cache" in space.swarm
     if count < most and rng.random() < (0.7 if shares else 0.15):
@@ -214,14 +221,33 @@ def _likely_model(rng: Random, space: Space, page_sizes: Sequence[int]) -> list[
     if Habit.CACHELESS_LAYERS in space.swarm:
         for place in rng.sample([0, 0, 1, count], rng.randint(1, 2)):
             layers.insert(place, _without_cache(layers[0]))
+    if depth > 1:
+        layers = _repeated(rng, layers, depth)
     sparse = Habit.UNLIKE_LAYERS in space.swarm and rng.random() < 0.5
     ids = sorted(rng.sample(range(3 * len(layers)), len(layers))) if sparse else range(len(layers))
     layers = [replace(layer, id=id) for layer, id in zip(layers, ids, strict=True)]
     if shares:
         owner = rng.choice([layer for layer in layers if layer.kv_heads])
         like = rng.choice((owner, likely_layer(rng, space, page_sizes[owner.pool])))
-        lengths = {field: getattr(like, field) for field in LENGTH_OPTIONS}
-        layers.append(replace(owner, id=layers[-1].id + 1, shares_cache=owner.id, **lengths))
+        lengths = {field: getattr(like, field) for field in LENGTHS}
+        for _ in range(1 + depth // 8):
+            layers.append(replace(owner, id=layers[-1].id + 1, shares_cache=owner.id, **lengths))
+    return layers[:_DEEPEST]
+
+
+def _repeated(rng: Random, kinds: list[Layer], depth: int) -> list[Layer]:
+    """A period of the kinds, over and over, as in five local layers to one full."""
+    period = kinds[:1] * rng.choice((1, 1, 2, 3, 5)) + kinds[1:]
+    layers = list(islice(cycle(period), max(depth, len(period))))
+    if rng.random() < 0.3:
+        layers[-1] = rng.choice(kinds)
+    for index, layer in enumerate(layers):
+        # What is learnt differs from layer to layer.
+        if layer.sinks:
+            layer = replace(layer, sinks=_PER_HEAD_VALUES["sinks"](rng, layer.q_heads))
+        if layer.cache_dtype:
+            layer = _with_fp8(layer, layer.cache_dtype, *rng.choices(CACHE_SCALES, k=2))
+        layers[index] = layer
     return layers
 
 
@@ -230,8 +256,8 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
     respects = [
         ("q_heads", "kv_heads", *PER_HEAD),
         ("head_dim", "v_head_dim", "scale", "latent"),
-        LENGTH_OPTIONS,
-        tuple(each.field for each in OPTIONS if each.field not in PER_HEAD + LENGTH_OPTIONS),
+        LENGTHS,
+        tuple(each.field for each in OPTIONS if each.field not in PER_HEAD + LENGTHS),
     ]
     changed = rng.sample(respects, rng.choice((0, 1, 1, 2, 4)))
     fp8 = ("cache_dtype", "k_scale", "v_scale")
@@ -246,50 +272,57 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
     )
 
 
-class _Heads(NamedTuple):
-    kv_heads: int
-    group: int
-    sizes: HeadSizes
+def _likely_heads(rng: Random, space: Space, top: int) -> tuple[int, int, HeadSizes]:
+    """KV heads, their group and their sizes. A low `top` cuts those that are not to be large."""
+    supports, large, outline = space.supports, space.sizing.large, space.sizing.outline
+    popular = Habit.POPULAR_SIZES in space.swarm
 
-    def cost(self) -> int:
-        return self.kv_heads * self.sizes.head_dim * (4 + self.group)
+    def up_to(most: int, allowed: Collection[int] | None, common: Sequence[int]) -> int:
+        if (size := likely_size(rng, allowed, common, max(common))) <= most:
+            return size
+        sizes = usual(allowed, common)
+        return rng.choice([each for each in sizes if each <= most] or [min(sizes)])
 
-
-def _likely_heads(rng: Random, space: Space) -> _Heads:
-    supports, popular = space.supports, Habit.POPULAR_SIZES in space.swarm
     unequal = [sizes for sizes in _head_kinds(supports) if sizes]
-    if supports.head_dims == () or (unequal and rng.random() < 0.25):
+    is_large = "head_dim" in large
+    if supports.head_dims == () or (unequal and (is_large or top > 64) and rng.random() < 0.25):
         sizes = rng.choice(unequal)
+    elif is_large:
+        sizes = HeadSizes(up_to(max(128, top), supports.head_dims, _LARGE_HEAD_DIMS))
     else:
-        common = _POPULAR_HEAD_DIMS if popular else _HEAD_DIMS
-        sizes = HeadSizes(likely_size(rng, supports.head_dims, common, _LARGEST_HEAD_DIM))
-    if sizes.latent:
+        common = _POPULAR_HEAD_DIMS if popular and top > 32 else _HEAD_DIMS
+        sizes = HeadSizes(up_to(top, supports.head_dims, common))
+    if "heads" in large:
+        heads = rng.choice([n for n in _MANY_HEADS if n <= max(32, outline.heads)][-3:])
+        most = max(outline.kv_heads, top // 8)
+        counts = [n for n in _SERVED_KV_HEADS if n <= most and not heads % n]
+        counts = [n for n in counts if admits(supports.groups, heads // n)] or [8]
+        kv_heads = 1 if sizes.latent else rng.choice(counts)
+        group = heads // kv_heads
+    elif sizes.latent:
         groups = _POPULAR_LATENT_GROUPS if popular else _LATENT_GROUPS
-        kv_heads, group = 1, likely_size(rng, supports.groups, groups, MOST_LIKELY_HEADS)
+        kv_heads, group = 1, up_to(top // 2, supports.groups, groups)
     else:
-        group = likely_size(rng, supports.groups, _POPULAR_GROUPS if popular else _GROUPS, 40)
-        counts = _POPULAR_KV_HEADS if popular else _KV_HEADS
-        kv_heads = rng.choice([count for count in counts if count <= space.profile.kv_heads])
-        if space.profile.kv_heads >= 8 and rng.random() < 0.04:
-            kv_heads = rng.choice((6, 7, 12, 16, 32, 40))
-        kv_heads = max(1, min(kv_heads, MOST_LIKELY_HEADS // group))
-    if not (admits(supports.kv_heads, kv_heads) and admits(supports.q_heads, kv_heads * group)):
-        valid = _head_counts(supports)
+        group = up_to(top // 4, supports.groups, _POPULAR_GROUPS if popular else _GROUPS)
+        kv_heads = up_to(top // 8, None, _POPULAR_KV_HEADS if popular else _KV_HEADS)
+        kv_heads = max(1, min(kv_heads, _MOST_HEADS // group))
+    valid = _head_counts(supports)
+    if group not in valid.get(kv_heads, ()):
         kv_heads = 1 if sizes.latent else list(valid)[spread(rng, 1, len(valid)) - 1]
         group = valid[kv_heads][spread(rng, 1, len(valid[kv_heads])) - 1]
-    return _Heads(kv_heads, group, sizes)
+    return kv_heads, group, sizes
 
 
-def likely_layer(rng: Random, space: Space, page_size: int) -> Layer:
+def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> Layer:
+    """For a model of so many `layers`."""
+
     def is_on(what: Habit | str) -> bool:
         return what in space.swarm and rng.random() < 0.75
 
-    draws = space.profile.cheapest_of + 3 * (Habit.LARGE_POOL in space.swarm)
-    candidates = [_likely_heads(rng, space) for _ in range(draws if rng.random() < 0.8 else 1)]
-    kv_heads, group, sizes = min(candidates, key=_Heads.cost)
-    if rng.random() < 0.3 and (kv_heads == 1 or not candidates[0].sizes.latent):
-        # Tile sizes depend on the head size, so large heads must meet long rows too.
-        sizes = candidates[0].sizes
+    for top in _NARROWINGS:
+        kv_heads, group, sizes = _likely_heads(rng, space, top)
+        if space.sizing.affords(layers, kv_heads * group, kv_heads, sizes.head_dim):
+            break
     scale = _UNABSORBED_MLA_SCALE if sizes.latent and rng.random() < 0.7 else sizes.head_dim**-0.5
     if is_on(Habit.ODD_SCALES):
         scale = rng.choice(_odd_scales(sizes.head_dim))
@@ -306,9 +339,12 @@ def likely_layer(rng: Random, space: Space, page_size: int) -> Layer:
 
 
 def _likely_value(rng: Random, space: Space, option: Feature, heads: int, page_size: int) -> Any:
-    if option.field in LENGTH_OPTIONS:
-        shortest = max(1, space.profile.kv_len[0] // 16)
-        return near_edge(rng, shortest, _longest_window(space), [page_size])
+    if option.field in LENGTHS:
+        # Mostly shorter than the longest row, so that it hides something.
+        wishes, outline = space.sizing.wishes, space.sizing.outline
+        context = outline.context if "context" in space.sizing.large else wishes["context"]
+        longest = min(max(context, outline.usual_context) + outline.steps, _LONGEST_WINDOW)
+        return near_edge(rng, max(1, longest // 256), longest, [page_size])
     if option.field in _PER_HEAD_VALUES:
         return _PER_HEAD_VALUES[option.field](rng, heads)
     values = _VALUES.get(option.field, option.examples)

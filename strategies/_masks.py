@@ -7,29 +7,28 @@ from msgspec.structs import replace
 
 from pagefuzz.scenario import Row, Scenario, Step
 from pagefuzz.scenario._features import BY_FIELD, conflicts_of
-from pagefuzz.scenario._geometry import buffer_tokens, cached_layers, longest_context
-from pagefuzz.strategies._sizes import (
-    MOST_MASK_DIGITS,
-    MOST_MASKED_QUERIES,
-    Budget,
-    near_edge,
-    spread,
-)
+from pagefuzz.scenario._geometry import buffer_tokens, cached_layers, context_limit
+from pagefuzz.strategies._costs import Budget
+from pagefuzz.strategies._numbers import near_edge, spread
+
+_MOST_MASKED_QUERIES = 300
+_MOST_MASK_DIGITS = 2**17
 
 
 def with_masks(scenario: Scenario, kind: str, seeds: Sequence[int], budget: Budget) -> Scenario:
     """Each step's masks are expanded from its seed. A seed of 0 leaves the step as it is."""
     if not any(seeds) or any(BY_FIELD[other].is_in(scenario) for other in conflicts_of("mask")):
         return scenario
-    room = budget.work // len(scenario.steps) // len(cached_layers(scenario))
+    room = budget.most_cached // 4 // len(scenario.steps) // len(cached_layers(scenario))
+    most_tokens = room // context_limit(scenario)
 
     def masked_row(rng: Random, row: Row) -> Row:
-        if row.is_padding or row.q_len > MOST_MASKED_QUERIES or rng.random() < 0.15:
+        if row.is_padding or row.q_len > _MOST_MASKED_QUERIES or rng.random() < 0.15:
             return row
         return replace(row, mask=_tree(rng, row.q_len) if kind == "tree" else _custom(rng, row))
 
     def masked(step: Step, seed: int) -> Step:
-        if not seed or buffer_tokens(step) * longest_context(scenario, step) > room:
+        if not seed or buffer_tokens(step) > most_tokens:
             return step
         rng = Random(seed)
         return replace(step, rows=tuple(masked_row(rng, row) for row in step.rows))
@@ -59,7 +58,7 @@ def _tree(rng: Random, size: int) -> tuple[str, ...]:
 
 def _custom(rng: Random, row: Row) -> tuple[str, ...]:
     """Lines are built as integers, whose lowest bit is the row's last key."""
-    q_len, most = row.q_len, min(row.kv_len, MOST_MASK_DIGITS // row.q_len)
+    q_len, most = row.q_len, min(row.kv_len, _MOST_MASK_DIGITS // row.q_len)
     width = rng.choice((q_len, most, max(q_len, near_edge(rng, q_len, most))))
     everything, block = (1 << width) - 1, spread(rng, 2, q_len + 1)
     start, end = sorted(rng.randint(0, width) for _ in range(2))

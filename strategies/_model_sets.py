@@ -6,12 +6,13 @@ from random import Random
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Pool, Supports
-from pagefuzz.scenario._features import FEATURES
+from pagefuzz.scenario._features import FEATURES, LENGTHS
 from pagefuzz.strategies._choices import Choices
+from pagefuzz.strategies._costs import Budget
 from pagefuzz.strategies._layer_layouts import likely_layer, with_dense_pools
 from pagefuzz.strategies._page_tables import draw_pool
-from pagefuzz.strategies._sizes import SMALL, Budget
-from pagefuzz.strategies._space import LENGTH_OPTIONS, Habit, Space
+from pagefuzz.strategies._sizes import SMALL
+from pagefuzz.strategies._space import Habit, Space, space_of
 
 ModelSet = tuple[tuple[Layer, ...], ...]
 
@@ -19,12 +20,13 @@ ModelSet = tuple[tuple[Layer, ...], ...]
 def with_few_kernels(rng: Random, supports: Supports, budget: Budget) -> tuple[Supports, ModelSet]:
     """One model of a full and a local layer, with one kind of pool and one value of each knob."""
     strided = frozenset([Habit.STRIDED_CACHE] if rng.random() < 0.5 else [])
-    pool = draw_pool(Choices(rng), Space(supports, budget, SMALL, strided))
-    others: list[Habit | str] = [e.field for e in FEATURES if e.field not in LENGTH_OPTIONS]
+    space = space_of(rng, supports, budget, SMALL)
+    pool = draw_pool(Choices(rng), space._replace(swarm=strided))
+    others: list[Habit | str] = [e.field for e in FEATURES if e.field not in LENGTHS]
     layers = []
-    for index, local in enumerate(((), LENGTH_OPTIONS)):
+    for index, local in enumerate(((), LENGTHS)):
         swarm = frozenset([*local, *(e for e in (*others, Habit.ODD_SCALES) if rng.random() < 0.3)])
-        layer = likely_layer(rng, Space(supports, budget, SMALL, swarm), pool.page_size)
+        layer = likely_layer(rng, space._replace(swarm=swarm), pool.page_size)
         layers.append(replace(layer, id=index, pool=index))
     narrowed = dataclasses.replace(
         supports,
@@ -39,17 +41,20 @@ def with_few_kernels(rng: Random, supports: Supports, budget: Budget) -> tuple[S
 def draw_from(
     choose: Choices, space: Space, models: ModelSet
 ) -> tuple[tuple[Layer, ...], list[Pool]]:
-    """A few of one model's layers, with a pool for each kind of layer or one for all."""
+    """Some of one model's layers, with a pool for each kind of layer or one for all."""
     rng, model = choose.rng, choose.any_of(models)
     kinds: dict[tuple[int, bool], list[Layer]] = {}
     for layer in model:
         kinds.setdefault((layer.pool, bool(layer.kv_heads)), []).append(layer)
     cached = [group for (_, has_cache), group in kinds.items() if has_cache]
-    count = rng.randint(1, space.profile.layers) if Habit.UNLIKE_LAYERS in space.swarm else 1
+    count = rng.randint(1, 4) if Habit.UNLIKE_LAYERS in space.swarm else 1
+    count = count if space.sizing.affords(count) else 1
     groups = (rng.sample(cached, len(cached)) * count)[:count]
     if Habit.CACHELESS_LAYERS in space.swarm:
         groups += [group for group in kinds.values() if group not in cached]
     chosen = [rng.choice(group) for group in groups]
+    if "layers" in space.sizing.large:
+        chosen += model[: space.sizing.outline.layers]
     wanted = {id for layer in chosen for id in (layer.id, layer.shares_cache)}
     several = Habit.SEVERAL_POOLS in space.swarm
     layers, used = with_dense_pools(

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from random import Random
 from typing import NamedTuple, cast
 
@@ -13,10 +14,13 @@ from pagefuzz.scenario import Layer, Pool, Row, Supports
 from pagefuzz.scenario._features import MAX_CONTEXT
 from pagefuzz.scenario._geometry import ceil_div, evictable_pages, pool_window
 from pagefuzz.scenario._types import EVICTED, Layout, Storage
-from pagefuzz.strategies._batch_mixes import NOMINAL_LAYER, Scheduled, Scheduler
+from pagefuzz.strategies._batch_mixes import NOMINAL_LAYER, Scheduler
 from pagefuzz.strategies._choices import Choices, drawn
-from pagefuzz.strategies._sizes import HUGE_POOL_BYTES, likely_size, spread, usual, valid_sizes
+from pagefuzz.strategies._costs import HUGE_POOL_BYTES, width_of
+from pagefuzz.strategies._numbers import likely_size, usual, valid_sizes
+from pagefuzz.strategies._sizes import Size
 from pagefuzz.strategies._space import Habit, Space, checked, draw_space
+from pagefuzz.strategies._traffic import Scheduled
 
 _PAGE_SIZES = (16, 16, 16, 1, 1, 2, 4, 4, 8, 8, 32, 32, 64, 128, 256, 3, 5, 7, 24, 48, 512)
 _POPULAR_PAGE_SIZES = (16, 16, 16, 1, 32, 64, 128, 256)
@@ -51,11 +55,12 @@ def page_tables(
     def draw(choose: Choices) -> PageTable:
         space = draw_space(choose, supports, budget)
         pools = [draw_pool(choose, space, kv_lens=kv_lens)]
+        scheduler = Scheduler(choose, space, layers, pools, most_steps=1)
         if given:
             batch = [_draw_prefix(choose, space, i, *row) for i, row in enumerate(given)]
         else:
-            batch = Scheduler(choose, space, layers, pools, most_steps=1).draw_batch(choose)
-        (pool,), (rows,) = draw_pages(choose, space, layers, pools, [batch])
+            batch = scheduler.draw_batch(choose)
+        (pool,), (rows,) = draw_pages(choose, space, layers, pools, [batch], scheduler.size)
         return PageTable(pool, tuple(rows))
 
     return drawn(draw)
@@ -114,8 +119,9 @@ def draw_pool(
 
 def _likely_pool(rng: Random, space: Space) -> Pool:
     supports, swarm = space.supports, space.swarm
-    # Page ids get large only where pages are small.
-    draws = rng.choice((1, 3, 8)) if Habit.LARGE_POOL in swarm else 1
+    # Page ids get large only where pages are small, and each row takes a page at least.
+    wishes = space.sizing.wishes
+    draws = rng.choice((1, 3, 8)) if wishes["spare_slots"] > 2**12 else 1 + (wishes["rows"] > 32)
     common = _POPULAR_PAGE_SIZES if Habit.POPULAR_SIZES in swarm else _PAGE_SIZES
     page_size = min(likely_size(rng, supports.page_sizes, common, 100) for _ in range(draws))
     span = rng.choice(_PAGES_PER_BLOCK) if Habit.BLOCKS in swarm else 1
@@ -134,6 +140,7 @@ def draw_pages(
     layers: Sequence[Layer],
     pools: Sequence[Pool],
     batches: Sequence[Sequence[Scheduled]],
+    size: Size,
 ) -> tuple[list[Pool], list[list[Row]]]:
     """The pools at their final sizes, and the batches with their pages."""
     sized, tables = [], []
@@ -143,12 +150,14 @@ def draw_pages(
         evicts = choose.flag(Habit.EVICTION in space.swarm, allowed=window)
         allocator = _Allocator(choose.rng, pool, window if evicts else None)
         blocks = allocator.serve(batches, space.supports.max_pool_tokens)
-        total = _draw_pool_size(choose, space, layers, pool.page_size * span, allocator.used)
+        total = _draw_pool_size(choose, space, layers, pool.page_size * span, allocator.used, size)
         places, scratch = _draw_places(choose, allocator.used, total)
         sized.append(replace(pool, pages=total * span, scratch_page=scratch * span))
         # The last entry is where EVICTED, which is -1, leads.
         places.append(EVICTED)
-        tables.append([_pages(row, each, places, pool) for row, each in blocks])
+        # A request's table seldom changes, so its rows share one tuple.
+        pages_of = cache(partial(_pages, places, span))
+        tables.append([pages_of(each, ceil_div(r.kv_len, pool.page_size)) for r, each in blocks])
     pages = zip(*tables, strict=True)
     return sized, [
         [Row(request=r.request, q_len=r.q_len, kv_len=r.kv_len, pages=next(pages)) for r in batch]
@@ -156,33 +165,29 @@ def draw_pages(
     ]
 
 
-def _pages(row: Scheduled, blocks: list[int], places: list[int], pool: Pool) -> tuple[int, ...]:
-    pages = [places[block] for block in blocks]
-    if (span := pool.pages_per_block) > 1:
+def _pages(places: list[int], span: int, blocks: tuple[int, ...], count: int) -> tuple[int, ...]:
+    pages = list(map(places.__getitem__, blocks))
+    if span > 1:
         offsets = range(span)
         pages = [EVICTED if at == EVICTED else at * span + by for at in pages for by in offsets]
-    return tuple(pages[: ceil_div(row.kv_len, pool.page_size)])
+    return tuple(pages[:count])
 
 
 def _draw_pool_size(
-    choose: Choices, space: Space, layers: Sequence[Layer], block: int, used: int
+    choose: Choices, space: Space, layers: Sequence[Layer], block: int, used: int, size: Size
 ) -> int:
     """In blocks of `block` tokens."""
     rng, cached = choose.rng, [layer for layer in layers if layer.kv_heads]
-    block_elements = block * sum(each.kv_heads * each.head_dim for each in cached)
-    affordable = max(1, space.budget.pool // (2 * block_elements))
-    spare, most = rng.choice((0, 1, 2, 5, min(used, affordable // 4))), max(5, affordable)
-    if Habit.LARGE_POOL in space.swarm:
-        spare = max(spare, spread(rng, max(1, affordable // 16), affordable) - used - 1)
-        if (
-            space.budget.huge_pools
-            and len(cached) == 1
-            and block_elements > 64
-            and rng.random() < 0.3
-        ):
-            (layer,) = cached
-            widest = block * layer.kv_heads * max(layer.head_dim, layer.value_dim)
-            spare = most = 1 + HUGE_POOL_BYTES // (widest * (1 if layer.cache_dtype else 2))
+    block_elements = block * width_of(layers).k_channels
+    affordable = space.budget.most_cached // (16 * block_elements)
+    spare = min(rng.choice((0, 1, 2, 5, used)), max(1, affordable // 4))
+    spare = max(spare, size.spare_slots // block)
+    most = max(5, affordable, spare)
+    may_be_huge = space.budget.huge_pools and len(cached) == 1 and block_elements > 64
+    if may_be_huge and size.spare_slots > 2**12 and size.steps < 10 and rng.random() < 0.5:
+        (layer,) = cached
+        widest = block * layer.kv_heads * max(layer.head_dim, layer.value_dim)
+        spare = most = 1 + HUGE_POOL_BYTES // (widest * (1 if layer.cache_dtype else 2))
     if cap := space.supports.max_pool_tokens:
         most = min(most, cap // block - used - 1)
     return used + 1 + choose.integer(0, most, spare)
@@ -222,28 +227,28 @@ class _Allocator:
 
     def serve(
         self, batches: Sequence[Sequence[Scheduled]], max_tokens: int | None
-    ) -> list[tuple[Scheduled, list[int]]]:
+    ) -> list[tuple[Scheduled, tuple[int, ...]]]:
         """Each row with its blocks."""
         last_step: dict[int | None, int] = {}
         for step, batch in enumerate(batches):
             last_step |= {request: step for row in batch for request in (row.request, row.parent)}
-        served, seen = [], []
+        served, seen = [], set()
         # Tokens of each request that the current step does not write.
         settled: dict[int, int] = {}
         for step, batch in enumerate(batches):
-            leaving = [request for request in self._tables if last_step[request] < step]
-            lengths = sorted((row.q_len, row.kv_len) for row in batch)
+            totals = sum(row.q_len for row in batch), sum(row.kv_len for row in batch)
             if max_tokens and self._blocks_after(batch) >= max_tokens // self._size:
                 # Out of pages, so all that wait are swapped out.
                 self._drop(sorted(self._tables.keys() - {row.request for row in batch}))
-            elif lengths not in seen or self._rng.random() < 0.3:
-                # Otherwise they leave late, so that the same lengths get other pages.
-                self._drop(leaving)
-            seen.append(lengths)
+            else:
+                # Requests may leave a step late, so that the same lengths get other pages.
+                delay = totals in seen and self._rng.random() < 0.7
+                self._drop([each for each in self._tables if last_step[each] + delay < step])
+            seen.add(totals)
             for row in batch:
                 settled[row.request] = row.kv_len - row.q_len
                 self._keep(row.request, settled[row.request] if row.parent is None else 0)
-            served += [(row, list(self._extend(row, settled))) for row in batch]
+            served += [(row, tuple(self._extend(row, settled))) for row in batch]
             settled |= {row.request: row.kv_len for row in batch}
         return served
 
@@ -274,10 +279,10 @@ class _Allocator:
         evicted = evictable_pages(row.q_len, row.kv_len, pool, self._window) // pool.pages_per_block
         if evicted:
             evicted = evicted if self._rng.random() < 0.8 else self._rng.randint(0, evicted)
-            self._release(table[:evicted])
+            self._release(table[table.count(EVICTED) : evicted])
             table[:evicted] = [EVICTED] * evicted
         # Only leading blocks are ever evicted, so those that are due back come first.
-        back = table.count(EVICTED) - evicted
+        back = table.count(EVICTED) - evicted if self._window else 0
         taken = self._take(back + ceil_div(row.kv_len, self._size) - len(table))
         table[evicted : evicted + back] = taken[:back]
         table += taken[back:]

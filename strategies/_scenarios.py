@@ -14,13 +14,14 @@ from pagefuzz.scenario._geometry import context_limit
 from pagefuzz.scenario._logits import within_logits
 from pagefuzz.scenario._types import DType
 from pagefuzz.strategies._choices import Choices, drawn
+from pagefuzz.strategies._costs import Budget
 from pagefuzz.strategies._graph_replays import draw_steps
 from pagefuzz.strategies._layer_layouts import draw_layers, with_dense_pools
 from pagefuzz.strategies._masks import with_masks
 from pagefuzz.strategies._model_sets import ModelSet, draw_from, with_few_kernels
 from pagefuzz.strategies._page_tables import draw_pool, require_pages
-from pagefuzz.strategies._sizes import Budget
-from pagefuzz.strategies._space import Habit, Space, checked, draw_space
+from pagefuzz.strategies._sizes import Tier
+from pagefuzz.strategies._space import Habit, Space, checked, draw_space, space_of
 
 _LONG_ROW = 1024
 _AIMED, _SPIKY, _COMB = Data(), Data(values="spiky"), Data(queries="comb", values="spiky")
@@ -48,28 +49,33 @@ def scenarios(
     """Valid serving histories within `supports`, of sizes that suit `device`."""
     supports, budget = checked(supports, device)
     require_pages(supports)
-    return drawn(lambda choose: draw_scenario(choose, supports, budget))
+    return drawn(lambda choose: _draw_scenario(choose, draw_space(choose, supports, budget)))
 
 
 def seeded_scenarios(
-    key: str, supports: Supports, budget: Budget, models: ModelSet = ()
+    key: str, supports: Supports, budget: Budget, models: ModelSet = (), tier: Tier | None = None
 ) -> Iterator[Scenario]:
-    """What the search draws, with no end. The same `key` gives the same scenarios."""
+    """What the search draws, with no end. The same `key` gives the same scenarios.
+
+    With no `tier`, they are as quick as those of `scenarios`.
+    """
     try:
         require_pages(supports)
     except InvalidArgument as error:
         raise UsageError(str(error)) from None
-    choose = Choices(Random(key))
     if "shapes" in supports.compiles_on and not models:
-        supports, models = with_few_kernels(choose.rng, supports, budget)
+        supports, models = with_few_kernels(Random(key), supports, budget)
+    choose = Choices(rng := Random(f"{key}/{tier and tier.name}"))
+    while not tier:
+        yield _draw_scenario(choose, draw_space(choose, supports, budget), models)
     while True:
-        yield draw_scenario(choose, supports, budget, models)
+        # Each class has its turn before any has another.
+        for large in rng.sample(tier.classes, len(tier.classes)):
+            yield _draw_scenario(choose, space_of(rng, supports, budget, tier, large), models)
 
 
-def draw_scenario(
-    choose: Choices, supports: Supports, budget: Budget, models: ModelSet = ()
-) -> Scenario:
-    space = draw_space(choose, supports, budget)
+def _draw_scenario(choose: Choices, space: Space, models: ModelSet = ()) -> Scenario:
+    supports, budget = space.supports, space.budget
     layers, pools = draw_from(choose, space, models) if models else _draw_model(choose, space)
     run = draw_steps(choose, space, layers, pools)
     scenario = Scenario(
@@ -93,7 +99,7 @@ def _draw_model(choose: Choices, space: Space) -> tuple[tuple[Layer, ...], list[
         )
 
     likely = choose.rng.choice((2, 3)) if Habit.SEVERAL_POOLS in space.swarm else 1
-    pools = choose.several(draw, 1, min(3, space.profile.layers), likely)
+    pools = choose.several(draw, 1, 3, likely)
     layers, used = with_dense_pools(draw_layers(choose, space, [pool.page_size for pool in pools]))
     return layers, [pools[index] for index in used]
 

@@ -1,182 +1,267 @@
-"""Every budget on the size of a scenario, and the lengths at which kernels change paths."""
+"""How large a scenario is along each axis.
 
-from bisect import bisect
-from collections.abc import Collection, Sequence
+No device affords all axes large at once. So a scenario has a class, which names the few axes that
+are large. Those are chosen first, and the others grow as far as its time and memory allow.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from random import Random
+from typing import NamedTuple
 
-from pagefuzz.scenario import Layer, Supports
-from pagefuzz.scenario._supports import admits
+from msgspec import Struct
+from msgspec.structs import replace
 
-TILES = (8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536)
+from pagefuzz.scenario import Supports
+from pagefuzz.strategies._costs import Budget, Width, Work
+from pagefuzz.strategies._numbers import near_edge, spread
+
+MOST_ROWS = 2200
+# The prompts of a large step are this long at least, or their number would be most of its cost.
+_SHORTEST_PROMPT = 96
+_MOST_TABLE_ENTRIES = 2**22
+
+
+class Size(Struct, frozen=True):
+    # Of the running batch, at its fullest.
+    rows: int = 1
+    # Of its longest row, and the most for any other.
+    context: int = 1
+    usual_context: int = 1
+    # The most for a row of an ordinary step.
+    usual_queries: int = 1
+    # One step is a large prefill: the queries of its longest row, and those of all its rows.
+    queries: int = 1
+    tokens: int = 1
+    steps: int = 1
+    # Of the pool, that no row uses.
+    spare_slots: int = 1
+    layers: int = 1
+    # Of a layer, on average.
+    heads: int = 1
+    kv_heads: int = 1
+    head_dim: int = 8
+    # The smallest page and the largest block, in tokens.
+    page_size: int = 16
+    block: int = 16
+
+    @property
+    def prompt(self) -> int:
+        """The length of the large prefill's other rows."""
+        return max(self.queries, min(self.tokens, _SHORTEST_PROMPT))
+
+    @property
+    def growth(self) -> int:
+        """How many tokens a request may gain while it runs."""
+        return min(self.steps * self.usual_queries, 2 * self.steps + 4 * self.usual_queries)
+
+
+class _Axis(NamedTuple):
+    # Where the values of each tier start, and where those of the last end.
+    small: int
+    medium: int
+    serving: int
+    top: int
+
+
+_AXES = {
+    "rows": _Axis(1, 10, 33, MOST_ROWS),
+    "context": _Axis(16, 1100, 4100, 2**17 + 2),
+    "usual_context": _Axis(12, 600, 1400, 9000),
+    "usual_queries": _Axis(2, 100, 100, 300),
+    "queries": _Axis(16, 300, 2049, 2**14 + 2),
+    "tokens": _Axis(1, 600, 2**14 + 1, 2**16 + 2**10),
+    "steps": _Axis(1, 9, 130, 2200),
+    "spare_slots": _Axis(1, 2**12, 2**16, 2**21),
+    "layers": _Axis(1, 5, 33, 128),
+    "heads": _Axis(1, 32, 32, 128),
+    "head_dim": _Axis(8, 128, 128, 256),
+}
+_OF_BATCHES = tuple(_AXES)[:8]
+# Granted whatever the class, since a smaller batch shows little.
+_LEAST = {"rows": 2, "context": 40, "usual_context": 20, "usual_queries": 4, "steps": 2}
 
 
 @dataclass(frozen=True)
-class Budget:
-    """Limits in tensor elements, which bound both time and memory."""
-
-    work: int  # of a whole scenario
-    row: int  # of one row's keys
-    pool: int  # of all caches
-    context: int
-    huge_pools: bool = False
+class Tier:
+    name: str
+    # Each names the axes that are large.
+    classes: tuple[tuple[str, ...], ...]
+    # The range of what a scenario may cost on a CPU. The floors of its class may take the most.
+    seconds: tuple[float, float]
 
 
-BUDGETS = {
-    "cpu": Budget(work=2**23, row=2**23, pool=2**24, context=2**17 + 2),
-    "cuda": Budget(work=2**27, row=2**24, pool=2**28, context=2**17 + 2),
-}
-# Bytes in the larger of K and V: enough to overflow int32 offsets.
-HUGE_POOL_BYTES = 2**32
-MOST_MASKED_QUERIES = 300
-MOST_MASK_DIGITS = 2**17
-LONGEST_WINDOW = 9000
-MOST_LIKELY_HEADS = 128
-
-
-@dataclass(frozen=True)
-class Profile:
-    """One way to spend the budget. The lower ends of `rows` and `kv_len` are only likely."""
-
-    rows: tuple[int, int]
-    kv_len: tuple[int, int]
-    q_len: int
-    steps: int
-    layers: int
-    kv_heads: int
-    work_share: float = 1.0
-    # Most layers are the cheapest of this many draws, which leaves the budget to rows and lengths.
-    cheapest_of: int = 1
-    prefills: bool = False
-
-
-TINY = Profile(
-    rows=(1, 4), kv_len=(1, 70), q_len=9, steps=4, layers=4, kv_heads=8, work_share=1 / 8
+_PAIRED = ("rows", "context", "queries", "tokens", "steps", "layers", "heads")
+_SINGLES = tuple((axis,) for axis in _PAIRED)
+_PAIRS = tuple(combinations(_PAIRED, 2))
+_CROWD = ("rows", "usual_context")
+SMALL = Tier("small", ((),), (0.008, 0.06))
+MEDIUM = Tier(
+    "medium",
+    (
+        *_SINGLES,
+        *[("context",), ("context", "usual_queries"), ("spare_slots",), ("rows",)] * 2,
+        *[("context", "head_dim"), ("queries", "head_dim"), ("rows", "heads"), ("rows", "steps")],
+        *[_CROWD, ("rows", "context", "heads")],
+    ),
+    (0.06, 0.4),
 )
-SMALL = Profile((1, 9), (1, 700), q_len=135, steps=4, layers=3, kv_heads=8, work_share=1 / 4)
-HISTORY = Profile(
-    (2, 7), (1, 600), 20, steps=12, layers=2, kv_heads=2, work_share=1 / 4, cheapest_of=3
+SERVING = Tier(
+    "serving",
+    (
+        *_SINGLES,
+        *_PAIRS,
+        *[("steps",), ("tokens",), ("layers",), ("rows", "steps"), _CROWD, (*_CROWD, "heads")] * 2,
+        *[("rows", "context", "heads"), ("queries", "context", "heads"), (*_CROWD, "steps")],
+        *[("rows", "context", "tokens"), ("rows", "heads", "layers"), ("rows", "usual_queries")],
+    ),
+    (0.3, 3.0),
 )
-PROMPT = Profile((1, 2), (30, 700), q_len=300, steps=2, layers=1, kv_heads=8, prefills=True)
-MEDIUM = Profile((2, 40), (30, 5000), q_len=140, steps=3, layers=2, kv_heads=4, cheapest_of=2)
-LONG = Profile((1, 3), (1000, 2**18), q_len=20, steps=2, layers=1, kv_heads=2)
-LONGEST = Profile(
-    (1, 2), (2**16, 2**18), q_len=8, steps=1, layers=1, kv_heads=2, work_share=4, cheapest_of=5
-)
-# A chunk of a long prompt: enough queries to look at every key.
-LATE_PREFILL = Profile(
-    (1, 1),
-    (4000, 2**16),
-    48,
-    steps=1,
-    layers=1,
-    kv_heads=1,
-    work_share=3,
-    cheapest_of=2,
-    prefills=True,
-)
-MANY_QUERIES = Profile(
-    (1, 3),
-    (60, 6000),
-    4200,
-    steps=2,
-    layers=1,
-    kv_heads=2,
-    work_share=4,
-    cheapest_of=4,
-    prefills=True,
-)
-MANY_ROWS = Profile((15, 400), (1, 130), q_len=5, steps=3, layers=1, kv_heads=2, cheapest_of=4)
-MOST_ROWS = Profile((600, 2200), (1, 20), q_len=2, steps=1, layers=1, kv_heads=2, cheapest_of=6)
-
-# Many small scenarios and a steady share of large ones. They shrink towards the first.
-_SHARES = {
-    **{TINY: 5, SMALL: 5, HISTORY: 4, PROMPT: 2, MEDIUM: 1},
-    **{LONG: 2, LATE_PREFILL: 2, LONGEST: 1, MANY_QUERIES: 2, MANY_ROWS: 2, MOST_ROWS: 1},
-}
-PROFILES = tuple(profile for profile, share in _SHARES.items() for _ in range(share))
+# For a test that draws a hundred scenarios or so. They shrink towards the first.
+QUICK_TIERS = (SMALL, SMALL, SMALL, MEDIUM)
 
 
-class Limits:
-    """What the batches of one scenario may be, given its layers and its largest block."""
+class Sizing:
+    """The sizes that one scenario would like, and what it may cost."""
 
     def __init__(
-        self,
-        supports: Supports,
-        budget: Budget,
-        profile: Profile,
-        layers: Sequence[Layer],
-        block: int,
+        self, rng: Random, supports: Supports, budget: Budget, tier: Tier, large: tuple[str, ...]
     ) -> None:
-        self._key_cost = sum(layer.kv_heads * layer.head_dim for layer in layers)
-        self._logit_cost = sum(layer.q_heads * (1 + layer.head_dim / 32) for layer in layers)
-        cap = supports.max_pool_tokens
-        # However small the profile, contexts reach a third page.
-        wanted = max(profile.kv_len[1], 2 * block + 2)
-        caps = (budget.context, budget.row // self._key_cost, supports.max_kv_len)
-        self.kv_len = min(filter(None, (wanted, *caps, cap and max(1, cap // 3))))
-        self.usual_kv_len = max(min(profile.kv_len[0], self.kv_len), block // 16)
-        self.q_len = min(profile.q_len, supports.max_q_len or profile.q_len, self.kv_len)
-        pool_tokens = min(budget.pool // (4 * self._key_cost), cap or budget.pool)
-        # Each row takes a block at least.
-        rows = max(2, pool_tokens // block // 2)
-        self.rows = min(profile.rows[1], rows, supports.max_rows or rows)
-        self.usual_rows = min(profile.rows[0], self.rows)
-        self.work = min(budget.work * profile.work_share, pool_tokens * self._key_cost * 4)
+        self.large, self._budget = large, budget
+        low, high = (seconds * budget.pace for seconds in tier.seconds)
+        self._seconds, self._most_seconds = low * (high / low) ** rng.random(), high
+        wishes, floors = {}, {}
+        for name, axis in _AXES.items():
+            if name in large:
+                floors[name] = getattr(axis, tier.name)
+                is_extreme = rng.random() < 1 / 3
+                wishes[name] = max(floors[name], near_edge(rng, start, axis.top))
+            elif name in _OF_BATCHES and large and rng.random() < 0.2:
+                wishes[name] = near_edge(rng, axis.medium, axis.top)
+            elif name in _OF_BATCHES:
+                is_off = name in ("queries", "tokens", "spare_slots") and rng.random() < 0.7
+                wishes[name] = 1 if is_off else spread(rng, axis.small, axis.medium)
+        if {"queries", "tokens"} & set(large) and rng.random() < 0.7:
+            # The large prefill then has a step on each side.
+            floors["steps"] = max(3, floors.get("steps", 0))
+            wishes["steps"] = max(3, wishes["steps"])
+        if {"heads", "head_dim"} <= set(large):
+            wishes["heads"] = rng.choice((32, 32, 32, 64, 128))
+            wishes["head_dim"] = 128
+            floors["kv_heads"] = wishes["kv_heads"] = 8
+        self.limits = _declared_limits(supports)
+        self.wishes = {name: min(n, self.limits.get(name, n)) for name, n in wishes.items()}
+        self._floors = {name: min(n, self.wishes[name]) for name, n in floors.items()}
+        self._order = rng.sample(_OF_BATCHES, len(_OF_BATCHES))
+        # With the narrowest layer. The layers and pools are then drawn to suit it.
+        outline = self._with_large_axes(Size(), self.wishes)
+        others = {name: self.wishes[name] for name in _OF_BATCHES if name not in large}
+        self.outline = self._grown(outline, others, self._seconds / 4)
+        self._seconds_with_layers = max(self._seconds, 1.5 * self._cost(self.outline))
 
-    def work_per_key(self, q_len: int) -> float:
-        return self._key_cost + q_len * self._logit_cost
+    def affords(self, layers: int, heads: int = 1, kv_heads: int = 1, head_dim: int = 8) -> bool:
+        """Whether so many layers of this shape leave room for the large axes."""
+        outline = self.outline
+        size = replace(
+            outline,
+            layers=max(layers, outline.layers),
+            heads=max(heads, outline.heads),
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+        )
+        return self._cost(size) <= self._seconds_with_layers
 
-    def keys_for(self, work: float, q_len: int) -> int:
-        return min(self.kv_len, int(work / self.work_per_key(q_len)))
-
-    def queries_for(self, work: float, kv_len: int) -> int:
-        return int((work / kv_len - self._key_cost) / self._logit_cost)
-
-    def prefill_for(self, work: float) -> int:
-        return max(1, min(self.q_len, int((work / self._logit_cost) ** 0.5)))
-
-
-def spread(rng: Random, low: int, high: int) -> int:
-    """Each doubling of the range is equally likely."""
-    low = min(low, high)
-    return min(high, int(low * ((high + 1) / low) ** rng.random()))
-
-
-def near_edge(rng: Random, low: int, high: int, units: Sequence[int] = ()) -> int:
-    """Mostly within one of a multiple of a tile or of one of `units`."""
-    length = spread(rng, low, high)
-    manner = rng.random()
-    if manner < 0.3 and (own := [unit for unit in units if unit <= high + 1]):
-        unit = rng.choice(own)
-    elif manner < 0.7 and (tiles := TILES[: bisect(TILES, min(2 * length, high + 1))]):
-        unit = rng.choice(tiles[-4:])
-    else:
-        return length
-    edge = max(1, round(length / unit)) * unit + rng.choice((-1, 0, 1, 1, 2))
-    return edge if 1 <= edge <= high else length
-
-
-def usual(allowed: Collection[int] | None, common: Sequence[int]) -> list[int]:
-    """The common sizes that are allowed, and the smallest few allowed if they are not common."""
-    declared = allowed[:4] if isinstance(allowed, range) else allowed or ()
-    chosen = [size for size in common if admits(allowed, size)]
-    return chosen + [size for size in declared if size not in chosen]
-
-
-def likely_size(
-    rng: Random, allowed: Collection[int] | None, common: Sequence[int], top: int
-) -> int:
-    """A common size, or now and then any allowed size up to `top`."""
-    if rng.random() < 0.08 and admits(allowed, size := rng.randint(1, top)):
+    def fitted(self, width: Width, page_size: int, block: int, context: int) -> Size:
+        """For these layers and pools. The longest row is to have `context` tokens at least."""
+        head_dim = -(-width.q_channels // width.heads)
+        size = Size(
+            layers=width.layers,
+            heads=-(-width.heads // width.layers),
+            kv_heads=-(-width.k_channels // (width.layers * head_dim)),
+            head_dim=head_dim,
+            page_size=page_size,
+            block=block,
+        )
+        wishes = {name: self.wishes[name] for name in _OF_BATCHES}
+        wishes["context"] = min(max(wishes["context"], context), self.limits["context"])
+        size = self._with_large_axes(size, wishes)
+        others = {name: wishes[name] for name in self._order if name not in self.large}
+        seconds = max(self._seconds, 1.5 * self._cost(size))
+        size = self._grown(size, others, 0.8 * seconds)
+        # One costly axis may have held back the rest.
+        for name, wish in others.items():
+            size = self._grown(size, {name: wish}, seconds)
         return size
-    return rng.choice(usual(allowed, common))
+
+    def _with_large_axes(self, size: Size, wishes: Mapping[str, int]) -> Size:
+        floors = {name: n for name, n in (_LEAST | self._floors).items() if name in wishes}
+        floors = {name: min(n, wishes[name]) for name, n in floors.items()}
+        size = self._grown(size, floors, self._most_seconds)
+        large = {name: wishes[name] for name in self.large if name in wishes}
+        return self._grown(size, large, 0.7 * self._seconds)
+
+    def _grown(self, size: Size, goals: Mapping[str, int], seconds: float) -> Size:
+        """All axes go the same part of the way to their goals, counted in doublings."""
+        ways = [(name, getattr(size, name), goal) for name, goal in goals.items()]
+        ways = [(name, start, goal) for name, start, goal in ways if goal > start]
+        reached, stride = 0.0, 1.0
+        while ways and reached < 1 and stride > 1 / 64:
+            part = reached + stride
+            trial = replace(size, **{name: round(a * (b / a) ** part) for name, a, b in ways})
+            if self._cost(trial) <= seconds:
+                size, reached = trial, part
+            stride /= 2
+        return size
+
+    def _cost(self, size: Size) -> float:
+        """In seconds, and infinite if it needs too much memory."""
+        budget, q_channels = self._budget, size.heads * size.head_dim
+        k_channels = size.kv_heads * size.head_dim
+        work, layers = _work_of(size), size.layers
+        row_logits = max(size.queries, size.usual_queries) * max(size.context, size.queries)
+        if (
+            work.slots * layers * k_channels > budget.most_cached
+            or work.tokens * layers * q_channels > budget.most_queried
+            or row_logits * size.heads > budget.most_logits
+            or work.table_entries > _MOST_TABLE_ENTRIES
+        ):
+            return float("inf")
+        width = Width(layers, layers * size.heads, layers * q_channels, layers * k_channels)
+        return budget.seconds(work, width)
 
 
-def valid_sizes(allowed: Collection[int] | None, top: int) -> Sequence[int]:
-    """In rising order. A range, which may have no practical end, is cut at `top`."""
-    if allowed is None:
-        return range(1, top + 1)
-    if isinstance(allowed, range):
-        return allowed[: max(4, bisect(allowed, top))]
-    return tuple(allowed)
+def _declared_limits(supports: Supports) -> dict[str, int]:
+    top = _AXES["context"].top
+    # A pool holds a few rows of the longest.
+    context = min(supports.max_kv_len or top, max(1, (supports.max_pool_tokens or 3 * top) // 3))
+    rows, queries = supports.max_rows or MOST_ROWS, min(supports.max_q_len or context, context)
+    return {
+        **dict.fromkeys(("context", "usual_context"), context),
+        **dict.fromkeys(("queries", "usual_queries"), queries),
+        "rows": rows,
+        "tokens": min(rows, MOST_ROWS) * queries,
+    }
+
+
+def _work_of(size: Size) -> Work:
+    """Roughly, for the histories that the scheduler makes."""
+    q_len = (1 + size.usual_queries) / 2
+    others = (size.rows - 1) * (0.75 * size.usual_context + size.growth / 2)
+    keys = max(size.context, size.usual_context) + size.growth / 2 + others
+    # Batches are seldom full, and each step brings some new requests.
+    full_steps = 1 + (size.steps - 1) * 0.7
+    prefilled = max(size.tokens, size.queries)
+    prompts = prefilled / size.prompt
+    longest = max(size.context, size.usual_context, size.queries) + size.growth
+    rows = full_steps * size.rows + prompts
+    return Work(
+        steps=size.steps,
+        rows=rows,
+        tokens=full_steps * size.rows * q_len + prefilled,
+        keys=full_steps * keys + prefilled,
+        new_keys=keys * (0.8 + 0.2 * size.steps**0.7) + prefilled,
+        logits=full_steps * keys * q_len + size.queries * size.context + prefilled * size.prompt,
+        table_entries=rows * longest / size.page_size,
+        slots=keys + prefilled + (size.rows + prompts) * size.block + size.spare_slots,
+    )

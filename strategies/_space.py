@@ -1,4 +1,4 @@
-"""What one scenario is drawn within: the backend's limits, a size profile, and a swarm of features.
+"""What one scenario is drawn within: the backend's limits, its sizes, and a swarm of features.
 
 Swarm testing: each scenario makes a random few features likely, so that rare mixes turn up.
 """
@@ -11,9 +11,10 @@ from typing import NamedTuple
 from hypothesis.errors import InvalidArgument
 
 from pagefuzz.scenario import Layer, Supports
-from pagefuzz.scenario._features import FEATURES, MAX_CONTEXT, OPTIONS
+from pagefuzz.scenario._features import FEATURES, LENGTHS, MAX_CONTEXT
 from pagefuzz.strategies._choices import Choices
-from pagefuzz.strategies._sizes import BUDGETS, HISTORY, PROFILES, Budget, Profile
+from pagefuzz.strategies._costs import BUDGETS, Budget
+from pagefuzz.strategies._sizes import QUICK_TIERS, Sizing, Tier
 
 
 class Habit(Enum):
@@ -29,14 +30,12 @@ class Habit(Enum):
     ODD_SCALES = auto()
     BLOCKS = auto()
     STRIDED_CACHE = auto()
-    LARGE_POOL = auto()
+    SWINGING_LOAD = auto()
+    EQUAL_LENGTHS = auto()
     JUNK = auto()
     EXTREME_DATA = auto()
     POPULAR_SIZES = auto()
 
-
-# The options that are a length in tokens, as a window is.
-LENGTH_OPTIONS = tuple(option.field for option in OPTIONS if option.limits == (1, MAX_CONTEXT))
 
 _CHANCES: dict[Habit | str, float] = {
     **dict.fromkeys(Habit, 1 / 2),
@@ -48,35 +47,46 @@ _CHANCES: dict[Habit | str, float] = {
     **dict.fromkeys(("cache_dtype", "mask"), 1 / 3),
     **dict.fromkeys((Habit.CACHELESS_LAYERS, Habit.BLOCKS), 1 / 4),
     **dict.fromkeys((Habit.EXTREME_DATA, Habit.POPULAR_SIZES), 1 / 4),
-    Habit.LARGE_POOL: 1 / 6,
+    Habit.SWINGING_LOAD: 1 / 4,
+    Habit.EQUAL_LENGTHS: 1 / 8,
+}
+# Large scenarios are few, so each must meet more of the features.
+_CHANCES_IF_LARGE = _CHANCES | {
+    **dict.fromkeys((feature.field for feature in FEATURES if feature.off is None), 2 / 5),
+    Habit.GRAPHS: 3 / 4,
+    Habit.SWINGING_LOAD: 2 / 5,
+    Habit.EXTREME_DATA: 1 / 6,
 }
 
 
 class Space(NamedTuple):
     supports: Supports
     budget: Budget
-    profile: Profile
+    sizing: Sizing
     # Habits, and the fields of features. It changes what is likely, never what is valid.
     swarm: frozenset[Habit | str]
 
 
 def draw_space(
-    choose: Choices, supports: Supports, budget: Budget, profiles: Sequence[Profile] = PROFILES
+    choose: Choices, supports: Supports, budget: Budget, tiers: Sequence[Tier] = QUICK_TIERS
 ) -> Space:
-    profile = choose.any_of(profiles)
-    return Space(supports, budget, profile, _swarm(choose.rng, profile))
+    tier = choose.any_of(tiers)
+    return space_of(choose.rng, supports, budget, tier, choose.any_of(tier.classes))
 
 
-def _swarm(rng: Random, profile: Profile) -> frozenset[Habit | str]:
-    swarm = {each for each, chance in _CHANCES.items() if rng.random() < chance}
-    # Only graphs carry much from step to step, so long histories nearly always have them.
-    if profile is HISTORY and rng.random() < 0.7:
-        swarm.add(Habit.GRAPHS)
-    return frozenset(swarm)
+def space_of(
+    rng: Random, supports: Supports, budget: Budget, tier: Tier, large: tuple[str, ...] = ()
+) -> Space:
+    chances = _CHANCES_IF_LARGE if large else _CHANCES
+    swarm = {each for each, chance in chances.items() if rng.random() < chance}
+    if large and rng.random() < budget.wide_share:
+        large = tuple(dict.fromkeys((*large, "heads", "head_dim")))
+        swarm.add(Habit.POPULAR_SIZES)
+    return Space(supports, budget, Sizing(rng, supports, budget, tier, large), frozenset(swarm))
 
 
 def lengths_of(layer: Layer) -> list[int]:
-    return [length for field in LENGTH_OPTIONS if (length := getattr(layer, field))]
+    return [length for field in LENGTHS if (length := getattr(layer, field))]
 
 
 def checked(supports: object, device: object = "cpu", **counts: object) -> tuple[Supports, Budget]:

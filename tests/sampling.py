@@ -5,8 +5,8 @@ from itertools import islice
 from hypothesis import HealthCheck, settings
 
 from pagefuzz import Supports
+from pagefuzz.strategies._costs import BUDGETS
 from pagefuzz.strategies._scenarios import seeded_scenarios
-from pagefuzz.strategies._sizes import BUDGETS
 
 EVERY_FEATURE = {
     "head_dim_pairs": [(192, 128)],

@@ -7,7 +7,7 @@ from sampling import EVERYTHING, sample
 
 from pagefuzz._search.novelty import Novelty
 from pagefuzz._search.traits import hash_of, traits_by_call
-from pagefuzz.strategies._sizes import BUDGETS
+from pagefuzz.strategies._costs import BUDGETS
 
 
 def chosen_from(drawn):

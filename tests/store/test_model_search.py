@@ -12,8 +12,8 @@ from pagefuzz._store.model_layers import layout_of
 from pagefuzz.scenario._facts import all_call_facts
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import validate
+from pagefuzz.strategies._costs import BUDGETS
 from pagefuzz.strategies._scenarios import seeded_scenarios
-from pagefuzz.strategies._sizes import BUDGETS
 
 PREFILL, DECODE = {"head_dim_pairs": [(192, 128)]}, {"latent_dims": [(576, 512)]}
 

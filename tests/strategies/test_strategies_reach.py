@@ -10,8 +10,8 @@ from sampling import EVERY_FEATURE, EVERYTHING, sample
 from pagefuzz import Supports
 from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.scenario._validate import validate
+from pagefuzz.strategies._costs import BUDGETS
 from pagefuzz.strategies._scenarios import seeded_scenarios
-from pagefuzz.strategies._sizes import BUDGETS
 
 SAMPLE_SIZE = 2000
 

@@ -30,8 +30,8 @@ from pagefuzz._triage.signature import error_site
 from pagefuzz._verdict import FATAL_CHECKS, Verdict
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import admits, refusal
+from pagefuzz.strategies._costs import BUDGETS
 from pagefuzz.strategies._scenarios import seeded_scenarios
-from pagefuzz.strategies._sizes import BUDGETS
 
 _HEAD_DIMS = (4, 8, 16, 18, 20, 24, 32, 33, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256, 288)
 _SIZES = {

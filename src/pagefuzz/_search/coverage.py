@@ -6,7 +6,7 @@ from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Row, Scenario, Step, Supports
 from pagefuzz.scenario._facts import has_unlike_layers, shared_pages
 from pagefuzz.scenario._features import FEATURES, Feature
-from pagefuzz.scenario._geometry import cached_layers, live_rows
+from pagefuzz.scenario._geometry import cached_layers, live_rows, query_tokens
 from pagefuzz.scenario._types import EVICTED
 
 Test = Callable[[Scenario], object]
@@ -56,6 +56,18 @@ CLASSES: dict[str, Test] = {
 
 def classes_of(scenario: Scenario) -> Iterator[str]:
     return (name for name, test in CLASSES.items() if test(scenario))
+
+
+def largest_sizes(scenario: Scenario) -> dict[str, int]:
+    steps, layers = scenario.steps, cached_layers(scenario)
+    return {
+        "rows": max(len(step.rows) for step in steps),
+        "context": max(row.kv_len for step in steps for row in step.rows),
+        "tokens": max(query_tokens(step.rows) for step in steps),
+        "heads": max(layer.q_heads for layer in layers),
+        "layers": len(layers),
+        "steps": len(steps),
+    }
 
 
 def undeclared(supports: Supports) -> Iterator[str]:

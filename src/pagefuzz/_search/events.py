@@ -37,6 +37,8 @@ class Counts(_Event, frozen=True, kw_only=True):
     # Run, but no call was left to judge.
     unjudged: int = 0
     covered: dict[str, int] = msgspec.field(default_factory=dict)
+    # Along each axis, the most in a checked scenario. Here too the largest counts.
+    largest: dict[str, int] = msgspec.field(default_factory=dict)
     refused: dict[str, int] = msgspec.field(default_factory=dict)
     # By known defect: scenarios that lost steps, and failures that were that defect.
     avoided: dict[str, int] = msgspec.field(default_factory=dict)

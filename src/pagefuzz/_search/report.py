@@ -1,5 +1,6 @@
 """What a backend's searches found and covered, and the verdict that follows from it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
@@ -33,7 +34,9 @@ class BackendReport(Counts, frozen=True, kw_only=True):
                 return replace(self, skipped=None, **asdict(event) | {"out_of_reach": kept})
             case Counts():
                 added = asdict(event).items()
-                return replace(self, **{k: _sum(getattr(self, k), v) for k, v in added if v})
+                sums = {k: _sum(getattr(self, k), v) for k, v in added if v}
+                largest = Counter(self.largest) | Counter(event.largest)
+                return replace(self, **sums | {"largest": dict(largest)})
             case Found(findings):
                 return replace(self, findings=list(findings))
             case Note(text) if text not in self.notes:

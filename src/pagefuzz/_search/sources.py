@@ -12,12 +12,16 @@ from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.strategies._around import around, conformed
+from pagefuzz.strategies._costs import BUDGETS, HUGE_POOL_BYTES, Budget
+from pagefuzz.strategies._model_sets import ModelSet
 from pagefuzz.strategies._scenarios import seeded_scenarios
-from pagefuzz.strategies._sizes import BUDGETS, HUGE_POOL_BYTES
+from pagefuzz.strategies._sizes import MEDIUM, SERVING, SMALL, Tier
 
 # K and V, their expected copies, and room to compare them.
 _FREE_BYTES_FOR_HUGE_POOLS = 6 * HUGE_POOL_BYTES
 _SCENARIOS_A_COMPILED_MODEL = 120
+# Each tier's time for a second of small scenarios, and how many of those run before it has any.
+_SHARES = {MEDIUM: (1.25, 8), SERVING: (4, 130)}
 
 
 def scenarios_for(supports: Supports, job: Job, backend: BackendInfo) -> Iterator[Scenario]:
@@ -29,15 +33,48 @@ def scenarios_for(supports: Supports, job: Job, backend: BackendInfo) -> Iterato
     huge = job.huge_pools and backend.free_bytes > _FREE_BYTES_FOR_HUGE_POOLS
     budget = replace(BUDGETS[backend.device], huge_pools=huge)
     models = fit_model(job.model, supports, backend.supports).models if job.model else ()
-    novelty = Novelty(budget)
+    tiers = Tiers(supports, budget, models)
     if models or "shapes" not in supports.compiles_on:
-        yield from novelty.chosen_from(seeded_scenarios(key, supports, budget, models))
+        yield from tiers.scenarios(key)
     # Every shape compiles, so each round has one drawn model. The first reaches the floor alone.
     turns = max(_SCENARIOS_A_COMPILED_MODEL, 2 * job.settings.min_scenarios)
     for number in count(1):
-        drawn = seeded_scenarios(f"{key}/{number}", supports, budget)
-        yield from islice(novelty.chosen_from(drawn), turns)
+        yield from islice(tiers.scenarios(f"{key}/{number}"), turns)
         turns = _SCENARIOS_A_COMPILED_MODEL
+
+
+class Tiers:
+    """Shares a search among small, medium and serving sizes, by their estimated cost.
+
+    A scenario runs once its tier has saved up for it. So small ones come first, and on a slow
+    backend none takes much longer than the search has already.
+    """
+
+    def __init__(self, supports: Supports, budget: Budget, models: ModelSet = ()) -> None:
+        self._supports, self._budget, self._models = supports, budget, models
+        self._novelty, self._count = Novelty(budget), 0
+        self._savings = dict.fromkeys(_SHARES, 0.0)
+
+    def scenarios(self, key: str) -> Iterator[Scenario]:
+        streams = {
+            tier: self._novelty.chosen_from(
+                seeded_scenarios(key, self._supports, self._budget, self._models, tier)
+            )
+            for tier in (SMALL, *_SHARES)
+        }
+        due: dict[Tier, tuple[Scenario, float]] = {}
+        for small, seconds in streams[SMALL]:
+            self._count += 1
+            yield small
+            for tier, (share, start) in _SHARES.items():
+                self._savings[tier] += share * seconds * (self._count >= start)
+                while self._savings[tier] > 0:
+                    scenario, cost = due[tier] = due.get(tier) or next(streams[tier])
+                    if cost > self._savings[tier]:
+                        break
+                    self._savings[tier] -= cost
+                    del due[tier]
+                    yield scenario
 
 
 def _require_taken(case: Scenario, kept: Supports, declared: Supports) -> None:

@@ -1,13 +1,13 @@
 """Coarse descriptions of a scenario's calls. Like calls take like paths through a kernel."""
 
 import zlib
-from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, combinations
 from operator import attrgetter
 
 from pagefuzz._data.comb import keys_counted
+from pagefuzz._search.coverage import largest_sizes
 from pagefuzz.scenario import Layer, Scenario, Step
 from pagefuzz.scenario._facts import (
     KNOB_PREFIX,
@@ -18,15 +18,9 @@ from pagefuzz.scenario._facts import (
     scenario_facts,
     step_facts,
 )
-from pagefuzz.scenario._features import OPTIONS, features_of
-from pagefuzz.scenario._geometry import (
-    cached_layers,
-    live_rows,
-    pool_window,
-    query_tokens,
-)
-from pagefuzz.scenario._types import EVEN_QUERIES, EVICTED
-from pagefuzz.strategies._space import LENGTH_OPTIONS, lengths_of
+from pagefuzz.scenario._features import FEATURES, LENGTHS, options_of
+from pagefuzz.scenario._geometry import buckets, cached_layers, live_rows, query_tokens
+from pagefuzz.strategies._space import lengths_of
 
 Trait = tuple[str, Hashable]
 
@@ -34,52 +28,61 @@ Trait = tuple[str, Hashable]
 _SHAPES = {"kv_heads", "group", "head_dim", "page_size", "pages_per_block"}
 # These repeat another fact, or tell calls apart without meaning anything to a kernel.
 _IGNORED = {
-    *("step", "steps", "layer", "layers", "scale", "qk_shift", "q_heads", "v_head_dim"),
-    *("live_rows", "pool_pages", "spare_context", "min_q_len", "fp8", "max_row_pages"),
-    *("planned_again", "queries_without_context"),
+    *("steps", "layer", "layers", "scale", "qk_shift", "q_heads", "v_head_dim", "opt_in", "flaw"),
+    *("live_rows", "pool_pages", "pool_extent", "spare_context", "min_q_len", "fp8"),
+    "queries_without_context",
 }
 _ONLY_WHETHER = {
     *("padding_rows", "rows_without_context", "rows_without_queries", "padding_tokens"),
     *("cacheless_layers", "evicted_pages", "softcap"),
 }
-_REPEATABLE = ("q_len", "kv_len", "pages")
-_CACHE_SHAPE = ("pool", "kv_heads", "head_dim", "value_dim", "cache_dtype")
+# So that a long history takes no longer to describe than a short one.
+_MOST_CALLS = 4
 _SMALLEST_TILE = 16
-_ROWS_LOOKED_AT = 16
-_LARGE = 512
+# Where each size starts to count as large.
+_LARGE = {"rows": 16, "heads": 16, "layers": 8, "steps": 16, "buckets": 4, "queries": 128}
+_LARGE_BY_DEFAULT = 512
 _KV_LEN = attrgetter("kv_len")
 
 
 def traits_by_call(scenario: Scenario) -> Iterator[list[int]]:
-    """Each trait is given as a hash, which is the same in every process."""
+    """Of a few calls, spread over the steps and the layers. Each trait is given as a hash."""
+    layers, steps = cached_layers(scenario), scenario.steps
     common = _hashes(scenario_facts(scenario), _of_model(scenario))
-    of_layers = [
-        (layer, _hashes(layer_facts(scenario, layer), _of_layer(scenario, layer)))
-        for layer in cached_layers(scenario)
-    ]
-    for index, step in enumerate(scenario.steps):
-        history = _of_history(scenario.steps[: index + 1])
-        of_step = _hashes(step_facts(step), chain(history, _of_lengths(step)))
-        for layer, of_layer in of_layers:
-            own = _hashes(joint_facts(step, layer), _of_rows(scenario, step, layer))
-            yield common + of_layer + of_step + own
+    count = min(_MOST_CALLS, max(len(steps), len(layers)))
+    of_layers, of_steps = dict[int, list[int]](), dict[int, list[int]]()
+    for call in range(1, count + 1):
+        index, place = ((call * len(each) - 1) // count for each in (steps, layers))
+        step, layer = steps[index], layers[place]
+        if place not in of_layers:
+            own = _of_layer(scenario, layer, layers[place - 1])
+            of_layers[place] = _hashes(layer_facts(scenario, layer), own)
+        if index not in of_steps:
+            own = chain(_of_lengths(step), _of_history(steps, index))
+            of_steps[index] = _hashes(step_facts(step), own)
+        joint = _hashes(joint_facts(step, layer), _of_rows(scenario, step, layer))
+        yield common + of_layers[place] + of_steps[index] + joint
 
 
 def sizes_reached(scenario: Scenario) -> list[int]:
     """A fault that starts at some size shows at larger ones too, so each stands for those below."""
-    largest = defaultdict[str, int](int)
-    for step in scenario.steps:
-        for name, size in _sizes(scenario, step):
-            largest[name] = max(largest[name], size)
     return [
         hash_of((name, level))
-        for name, size in largest.items()
-        for level in range(_doublings(_LARGE), _doublings(size) + 1)
+        for name, size in _sizes(scenario).items()
+        for level in range(_doublings(_LARGE.get(name, _LARGE_BY_DEFAULT)), _doublings(size) + 1)
     ]
+
+
+def features_reached(scenario: Scenario) -> list[int]:
+    """What each size should meet."""
+    on = [feature.field for feature in FEATURES if feature.is_in(scenario)]
+    data = (scenario.dtype, scenario.data.queries, scenario.data.value_scale > 1)
+    return [hash_of(("with", each)) for each in (*on, data)]
 
 
 @lru_cache(maxsize=2**14)
 def hash_of(trait: Trait) -> int:
+    """The same in every process."""
     return zlib.crc32(repr(trait).encode())
 
 
@@ -93,24 +96,29 @@ def _fact_hash(name: str, fact: Fact) -> int:
     return hash_of((name, _coarse(name, fact)))
 
 
-def _sizes(scenario: Scenario, step: Step) -> Iterator[tuple[str, int]]:
-    live = live_rows(step)
-    longest = max(live, key=_KV_LEN)
-    yield "rows", len(live)
-    yield "queries", max(row.q_len for row in live)
-    yield "tokens", query_tokens(live)
-    for layer in cached_layers(scenario):
-        seen = min([longest.kv_len, *lengths_of(layer)])
-        yield "keys", seen
-        yield "query_width", layer.q_heads * layer.head_dim
-        if scenario.data.queries in EVEN_QUERIES:
-            yield f"sum_in_{scenario.dtype}", int(scenario.data.value_scale * seen**0.5)
-        yield "pages", seen // scenario.pools[layer.pool].page_size
-        yield "page_id", max(longest.pages[layer.pool])
-        if scenario.data.queries == "comb":
-            by_one_head = longest.q_len * keys_counted(layer, scenario.dtype)
-            yield "keys_counted", seen * (seen <= by_one_head * layer.group)
-            yield "keys_counted_by_each_head", seen * (seen <= by_one_head)
+def _sizes(scenario: Scenario) -> dict[str, int]:
+    rows = [row for step in scenario.steps for row in live_rows(step)]
+    longest = max(rows, key=_KV_LEN)
+    # The layer that sees most of that row.
+    seen, layer = max(
+        ((min([longest.kv_len, *lengths_of(each)]), each) for each in cached_layers(scenario)),
+        key=lambda pair: pair[0],
+    )
+    # Comb queries show the loss of any one key, if there are enough of them.
+    counted = (
+        longest.q_len * keys_counted(layer, scenario.dtype) * (scenario.data.queries == "comb")
+    )
+    return largest_sizes(scenario) | {
+        "context": seen,
+        "queries": max(row.q_len for row in rows),
+        "keys": max(sum(map(_KV_LEN, step.rows)) for step in scenario.steps) // 16,
+        "buckets": len(buckets(scenario)),
+        "query_width": layer.q_heads * layer.head_dim,
+        "pages": seen // scenario.pools[layer.pool].page_size,
+        "page_id": max(longest.pages[layer.pool]),
+        "keys_counted": seen * (seen <= counted * layer.group),
+        "keys_counted_by_each_head": seen * (seen <= counted),
+    }
 
 
 def _doublings(size: int) -> int:
@@ -138,69 +146,42 @@ def _edge(length: int) -> Hashable:
 
 
 def _of_model(scenario: Scenario) -> Iterator[Trait]:
-    layers = scenario.layers
     yield "data", (scenario.data.queries, scenario.data.values)
-    yield "first_layers", tuple(each.kv_heads > 0 and (each.pool,) for each in layers[:2])
-    yield "sparse_ids", layers[-1].id >= len(layers)
+    yield "sparse_ids", scenario.layers[-1].id >= len(scenario.layers)
 
 
-def _of_layer(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
+def _of_layer(scenario: Scenario, layer: Layer, before: Layer) -> Iterator[Trait]:
     yield "unlike_value_size", layer.value_dim != layer.head_dim
-    yield "grouping", (_coarse("group", layer.group), layer.kv_heads > 1)
     pool = scenario.pools[layer.pool]
     axes = {"pages": pool.pages, "slots": pool.page_size, "heads": layer.kv_heads}
     yield from _equal_axes(pool.layout, **axes, channels=layer.head_dim)
-    yield from _among_layers(scenario, layer)
-    yield from _extreme_logits(scenario, layer)
-
-
-def _among_layers(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
-    """What it has in common with the layers that it could be taken for."""
-    shape = attrgetter(*_CACHE_SHAPE)
-    twins = [e for e in cached_layers(scenario) if e is not layer and shape(e) == shape(layer)]
-    last = next((each for each in reversed(twins) if each.id < layer.id), None)
-    source = layer.shares_cache is not None and (
-        last is not None and last.id == layer.shares_cache,
-    )
-    yield "like_caches", (min(2, len(twins)), source, layer.id < len(scenario.layers))
-    if last:
-        names = ("scale", "q_heads", *(option.field for option in OPTIONS if not option.per_head))
-        yield "unlike_last", tuple(getattr(last, name) == getattr(layer, name) for name in names)
-
-
-def _extreme_logits(scenario: Scenario, layer: Layer) -> Iterator[Trait]:
-    """A feature with numbers of its own, other than a length, does arithmetic on the logits."""
-    shift = scenario.data.logit_shift
-    if shift or scenario.data.gain > 1:
-        for feature in features_of(layer):
-            if (feature.limits or feature.kinds) and feature.field not in LENGTH_OPTIONS:
-                yield "extreme_logits", (feature.field, shift > 0, shift < 0)
+    if before is not layer:
+        # What is kept from one layer may be taken for the next one's.
+        names = ("pool", "q_heads", "kv_heads", "head_dim", "scale")
+        same = [getattr(before, name) == getattr(layer, name) for name in names]
+        yield "like_last_layer", (*same, options_of(before) == options_of(layer))
 
 
 def _of_lengths(step: Step) -> Iterator[Trait]:
-    live = live_rows(step)
-    yield "kv_edge", _edge(max(row.kv_len for row in live))
-    yield "q_edge", _edge(max(row.q_len for row in live))
-    yield "mixed", len({row.q_len > 1 for row in live})
+    live, tokens = live_rows(step), query_tokens(step.rows)
+    q_lens, kv_lens = {row.q_len for row in live}, {row.kv_len for row in live}
+    yield "kv_edge", _edge(max(kv_lens))
+    yield "q_edge", _edge(max(q_lens))
+    yield "mixed", (len(q_lens) > 1, min(q_lens) == 1, any(row.mask for row in live))
+    yield "equal_lengths", len(kv_lens) == 1 < len(live)
+    if len({row.q_len for row in step.rows}) > 1:
+        rows = len(step.rows)
+        yield "adds_up", (not tokens % rows, tokens == rows, tokens == rows * step.rows[0].q_len)
 
 
 def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
-    live, page_size = live_rows(step), scenario.pools[layer.pool].page_size
-    longest, tables = max(live, key=_KV_LEN), [row.pages[layer.pool] for row in live]
+    longest, page_size = max(step.rows, key=_KV_LEN), scenario.pools[layer.pool].page_size
     yield "last_page", {0: "full", 1: "one token"}.get(longest.kv_len % page_size)
-    yield "table_width", _doublings(max(map(len, tables)))
-    yield "page_id", _doublings(max(map(max, tables)) + 1)
-    for field in LENGTH_OPTIONS:
-        length = getattr(layer, field)
-        yield f"{field}_hides", length and min(3, _doublings(longest.kv_len // length + 1))
-    tokens = query_tokens(step.rows)
-    yield from _equal_axes("q", tokens=tokens, heads=layer.q_heads, channels=layer.head_dim)
-    users = Counter(chain.from_iterable(tables[:_ROWS_LOOKED_AT] if len(tables) > 1 else ()))
-    del users[EVICTED]
-    levels = min(3, len(set(users.values()) - {1}))
-    yield "levels_of_sharing", levels
-    if layer.window and longest.kv_len > layer.window:
-        yield "behind_window", (levels > 0, pool_window(scenario.layers, layer.pool) is None)
+    for field in LENGTHS:
+        if length := getattr(layer, field):
+            yield f"{field}_hides", min(3, _doublings(longest.kv_len // length + 1))
+    axes = {"rows": len(step.rows), "tokens": query_tokens(step.rows), "heads": layer.q_heads}
+    yield from _equal_axes("q", **axes, channels=layer.head_dim)
 
 
 def _equal_axes(tensor: str, **lengths: int) -> Iterator[Trait]:
@@ -210,24 +191,18 @@ def _equal_axes(tensor: str, **lengths: int) -> Iterator[Trait]:
             yield "equal_axes", (tensor, one, other)
 
 
-def _of_history(steps: tuple[Step, ...]) -> Iterator[Trait]:
-    """How the last step differs from the one before it that used the same buffers."""
-    *earlier, step = steps
-    before = next((each for each in reversed(earlier) if each.bucket == step.bucket), None)
+def _of_history(steps: tuple[Step, ...], index: int) -> Iterator[Trait]:
+    """How a step differs from the last one that used the same buffers."""
+    step = steps[index]
+    before = next((each for each in reversed(steps[:index]) if each.bucket == step.bucket), None)
     if before is None:
         return
-    old, new = live_rows(before), live_rows(step)
-    is_graph, is_decode = bool(step.bucket), all(row.q_len == 1 for row in new)
+    old, new, is_graph = live_rows(before), live_rows(step), bool(step.bucket)
     changes = (_sign(size(new) - size(old)) for size in (len, query_tokens))
-    yield "batch_changes", (is_graph, is_decode, *changes)
-    falls = [a.kv_len for a, b in zip(old, new, strict=False) if 2 * b.kv_len <= a.kv_len]
-    yield "length_falls_from", (is_graph, is_decode, _doublings(max(falls, default=0)) // 2)
-    same = [[getattr(r, n) for r in old] == [getattr(r, n) for r in new] for n in _REPEATABLE]
-    masks = [(a.mask, b.mask) for a, b in zip(old, new, strict=False) if a.mask and b.mask]
-    if any(was != now for was, now in masks):
-        yield "masks_change", (is_graph, *same)
-    between = None if earlier[-1] is before else bool(earlier[-1].bucket)
-    yield "repeats", (is_graph, between, any(row.mask for row in new), *same)
+    yield "batch_changes", (is_graph, *changes)
+    yield "steps_between", (is_graph, steps[index - 1] is before, bool(steps[index - 1].bucket))
+    columns = map(attrgetter, ("request", "q_len", "kv_len", "pages", "mask"))
+    yield "repeats", (is_graph, *(list(map(of, old)) == list(map(of, new)) for of in columns))
 
 
 def _sign(number: int) -> int:
