@@ -288,7 +288,7 @@ def _likely_heads(rng: Random, space: Space, top: int) -> tuple[int, int, HeadSi
     if supports.head_dims == () or (unequal and (is_large or top > 64) and rng.random() < 0.25):
         sizes = rng.choice(unequal)
     elif is_large:
-        sizes = HeadSizes(up_to(max(128, top), supports.head_dims, _LARGE_HEAD_DIMS))
+        sizes = HeadSizes(up_to(max(256, top), supports.head_dims, _LARGE_HEAD_DIMS))
     else:
         common = _POPULAR_HEAD_DIMS if popular and top > 32 else _HEAD_DIMS
         sizes = HeadSizes(up_to(top, supports.head_dims, common))

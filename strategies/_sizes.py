@@ -18,8 +18,6 @@ from pagefuzz.strategies._costs import Budget, Width, Work
 from pagefuzz.strategies._numbers import near_edge, spread
 
 MOST_ROWS = 2200
-# The prompts of a large step are this long at least, or their number would be most of its cost.
-_SHORTEST_PROMPT = 96
 _MOST_TABLE_ENTRIES = 2**22
 
 
@@ -42,6 +40,8 @@ class Size(Struct, frozen=True):
     heads: int = 1
     kv_heads: int = 1
     head_dim: int = 8
+    # The large prefill's rows are this long at least, or their number would be most of its cost.
+    shortest_prompt: int = 96
     # The smallest page and the largest block, in tokens.
     page_size: int = 16
     block: int = 16
@@ -49,7 +49,7 @@ class Size(Struct, frozen=True):
     @property
     def prompt(self) -> int:
         """The length of the large prefill's other rows."""
-        return max(self.queries, min(self.tokens, _SHORTEST_PROMPT))
+        return max(self.queries, min(self.tokens, self.shortest_prompt))
 
     @property
     def growth(self) -> int:
@@ -92,7 +92,7 @@ class Tier:
     seconds: tuple[float, float]
 
 
-_PAIRED = ("rows", "context", "queries", "tokens", "steps", "layers", "heads")
+_PAIRED = ("rows", "context", "queries", "tokens", "steps", "layers")
 _SINGLES = tuple((axis,) for axis in _PAIRED)
 _PAIRS = tuple(combinations(_PAIRED, 2))
 _CROWD = ("rows", "usual_context")
@@ -101,7 +101,7 @@ MEDIUM = Tier(
     "medium",
     (
         *_SINGLES,
-        *[("context",), ("context", "usual_queries"), ("spare_slots",), ("rows",)] * 2,
+        *[("context",), ("context", "usual_queries"), ("spare_slots",), ("rows",), ("heads",)] * 2,
         *[("context", "head_dim"), ("queries", "head_dim"), ("rows", "heads"), ("rows", "steps")],
         *[_CROWD, ("rows", "context", "heads")],
     ),
@@ -112,9 +112,15 @@ SERVING = Tier(
     (
         *_SINGLES,
         *_PAIRS,
-        *[("steps",), ("tokens",), ("layers",), ("rows", "steps"), _CROWD, (*_CROWD, "heads")] * 2,
-        *[("rows", "context", "heads"), ("queries", "context", "heads"), (*_CROWD, "steps")],
-        *[("rows", "context", "tokens"), ("rows", "heads", "layers"), ("rows", "usual_queries")],
+        *[(axis, "heads") for axis in ("rows", "context", "queries", "tokens")],
+        *[
+            ("steps",),
+            ("layers",),
+            ("rows", "steps"),
+            ("rows", "usual_queries"),
+            (*_CROWD, "steps"),
+        ],
+        *[_CROWD, (*_CROWD, "heads"), ("rows", "context", "heads")] * 2,
     ),
     (0.3, 3.0),
 )
@@ -134,9 +140,11 @@ class Sizing:
         wishes, floors = {}, {}
         for name, axis in _AXES.items():
             if name in large:
-                floors[name] = getattr(axis, tier.name)
-                is_extreme = rng.random() < 1 / 3
-                wishes[name] = max(floors[name], near_edge(rng, start, axis.top))
+                # An axis that is large on its own can go furthest.
+                is_alone = tier is SERVING and len(large) == 1
+                floors[name] = axis.top // 2 if is_alone else getattr(axis, tier.name)
+                wish = axis.top if rng.random() < 0.3 else near_edge(rng, floors[name], axis.top)
+                wishes[name] = max(floors[name], wish)
             elif name in _OF_BATCHES and large and rng.random() < 0.2:
                 wishes[name] = near_edge(rng, axis.medium, axis.top)
             elif name in _OF_BATCHES:
@@ -155,7 +163,8 @@ class Sizing:
         self._floors = {name: min(n, self.wishes[name]) for name, n in floors.items()}
         self._order = rng.sample(_OF_BATCHES, len(_OF_BATCHES))
         # With the narrowest layer. The layers and pools are then drawn to suit it.
-        outline = self._with_large_axes(Size(), self.wishes)
+        self._least = Size(shortest_prompt=min(Size().shortest_prompt, self.limits["queries"]))
+        outline = self._with_large_axes(self._least, self.wishes)
         others = {name: self.wishes[name] for name in _OF_BATCHES if name not in large}
         self.outline = self._grown(outline, others, self._seconds / 4)
         self._seconds_with_layers = max(self._seconds, 1.5 * self._cost(self.outline))
@@ -175,7 +184,8 @@ class Sizing:
     def fitted(self, width: Width, page_size: int, block: int, context: int) -> Size:
         """For these layers and pools. The longest row is to have `context` tokens at least."""
         head_dim = -(-width.q_channels // width.heads)
-        size = Size(
+        size = replace(
+            self._least,
             layers=width.layers,
             heads=-(-width.heads // width.layers),
             kv_heads=-(-width.k_channels // (width.layers * head_dim)),
@@ -187,19 +197,21 @@ class Sizing:
         wishes["context"] = min(max(wishes["context"], context), self.limits["context"])
         size = self._with_large_axes(size, wishes)
         others = {name: wishes[name] for name in self._order if name not in self.large}
-        seconds = max(self._seconds, 1.5 * self._cost(size))
-        size = self._grown(size, others, 0.8 * seconds)
-        # One costly axis may have held back the rest.
-        for name, wish in others.items():
-            size = self._grown(size, {name: wish}, seconds)
-        return size
+        return self._filled(size, others, max(self._seconds, 1.3 * self._cost(size)))
 
     def _with_large_axes(self, size: Size, wishes: Mapping[str, int]) -> Size:
         floors = {name: n for name, n in (_LEAST | self._floors).items() if name in wishes}
         floors = {name: min(n, wishes[name]) for name, n in floors.items()}
         size = self._grown(size, floors, self._most_seconds)
         large = {name: wishes[name] for name in self.large if name in wishes}
-        return self._grown(size, large, 0.7 * self._seconds)
+        return self._filled(size, large, max(0.7 * self._seconds, 1.2 * self._cost(size)))
+
+    def _filled(self, size: Size, goals: Mapping[str, int], seconds: float) -> Size:
+        size = self._grown(size, goals, 0.85 * seconds)
+        # One costly axis may have held back the rest.
+        for name, goal in goals.items():
+            size = self._grown(size, {name: goal}, seconds)
+        return size
 
     def _grown(self, size: Size, goals: Mapping[str, int], seconds: float) -> Size:
         """All axes go the same part of the way to their goals, counted in doublings."""
@@ -209,7 +221,7 @@ class Sizing:
         while ways and reached < 1 and stride > 1 / 64:
             part = reached + stride
             trial = replace(size, **{name: round(a * (b / a) ** part) for name, a, b in ways})
-            if self._cost(trial) <= seconds:
+            if self._cost(trial) < seconds:
                 size, reached = trial, part
             stride /= 2
         return size

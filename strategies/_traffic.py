@@ -90,7 +90,7 @@ class Traffic:
     def __init__(
         self, rng: Random, space: Space, size: Size, layers: Sequence[Layer], pools: Sequence[Pool]
     ) -> None:
-        self._rng, self._size, self._swarm = rng, size, space.swarm
+        self._rng, self._size, self._swarm, self._large = rng, size, space.swarm, space.sizing.large
         self._limits, self._is_uniform = space.sizing.limits, space.supports.uniform_q_len
         # Lengths cluster at the multiples of these.
         self._units = [*(pool.page_size for pool in pools), size.block]
@@ -109,7 +109,7 @@ class Traffic:
         self.draft = rng.choice(
             [n for n in drafts if n <= size.usual_queries] or [size.usual_queries]
         )
-        is_crowd = "usual_context" in space.sizing.large
+        is_crowd = "usual_context" in self._large
         top = size.usual_context
         self._shortest = max(1, top * 3 // 4 if is_crowd else top // rng.choice((2, 16, top, top)))
         self._ids, self._running = count(), list[_Request]()
@@ -183,7 +183,7 @@ class Traffic:
         longest.kv_len = rng.choice((top, near_edge(rng, -(-top * 2 // 3), top, self._units)))
         if Habit.EQUAL_LENGTHS in self._swarm:
             kv_len = near_edge(rng, self._shortest, self._size.usual_context, self._units)
-            has_outlier = top > 2 * self._size.usual_context or rng.random() < 0.4
+            has_outlier = "context" in self._large or rng.random() < 0.4
             for request in self._running:
                 if request is not longest or not has_outlier:
                     request.context, request.kv_len = None, kv_len

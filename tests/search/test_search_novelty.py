@@ -11,7 +11,7 @@ from pagefuzz.strategies._costs import BUDGETS
 
 
 def chosen_from(drawn):
-    return list(Novelty(BUDGETS["cpu"]).chosen_from(drawn))
+    return [each for each, _ in Novelty(BUDGETS["cpu"]).chosen_from(drawn)]
 
 
 def decode(kv_len, request=0, **fields):
@@ -42,9 +42,9 @@ def traits_of(scenarios):
 
 
 def test_the_chosen_cover_more_than_as_many_unchosen_and_none_runs_twice():
-    drawn = sample(EVERYTHING, 180)
+    drawn = sample(EVERYTHING, 120)
     chosen = chosen_from(drawn)
-    assert len(traits_of(chosen)) > max(len(traits_of(drawn[start::3])) for start in range(3))
+    assert len(traits_of(chosen)) > max(len(traits_of(drawn[start::2])) for start in range(2))
     assert len(set(map(id, chosen))) == len(chosen) == 60
     assert chosen == chosen_from(drawn)
 

@@ -1,5 +1,7 @@
 """The process that draws a search's scenarios."""
 
+import os
+import signal
 from contextlib import closing
 
 import pytest
@@ -47,14 +49,14 @@ def test_a_seed_and_a_stream_fix_the_scenarios_however_many_are_taken():
 def test_it_ends_when_it_is_closed():
     with drawing(seed=1) as producer:
         producer.take()
-        pid = producer._process.pid
+        pid = producer._process._pid
     assert all_end([pid])
 
 
 def test_a_killed_producer_is_an_error_and_not_the_end_of_a_clean_search():
     with drawing(seed=1) as producer:
         producer.take()
-        producer._process.kill()
+        os.kill(producer._process._pid, signal.SIGKILL)
         with pytest.raises(ToolError, match="draws scenarios was killed"):
             [producer.take() for _ in range(100)]
 

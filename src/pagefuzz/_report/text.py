@@ -35,6 +35,10 @@ _TITLES = {
     "invalid": "invalid metadata was not refused",
 }
 _MOST_REASONS = 5
+_LARGEST = (
+    "rows {rows:,}; context {context:,}; tokens in a step {tokens:,}; query heads {heads:,}; "
+    "layers {layers:,}; steps {steps:,}"
+)
 _ABOUT_NEGATIVE_ENTRIES = (
     '. If its kernel is given -1 entries, declare tolerates=["negative_entries"]; '
     'if not, set filler to "free" in the file'
@@ -182,6 +186,8 @@ def details(report: BackendReport, tallies: bool = True) -> Iterator[str]:
             f"{plural(report.calls, 'call')}, {lse}; "
             f"the worst passing output used {report.worst_ratio:.2f} of the bound"
         )
+    if report.largest:
+        yield f"largest sizes: {_LARGEST.format_map(report.largest)}"
     if report.status != "error" or report.scenarios:
         yield f"not tested: {report.not_tested()}"
     for heading, tally in tallies_of(report).items() if tallies else ():

@@ -14,7 +14,7 @@ from pagefuzz._errors import UsageError
 from pagefuzz._narrowing import asked_in_vain, narrowed
 from pagefuzz._onboarding.conventions import first_miss
 from pagefuzz._onboarding.probe import Probe, as_advice
-from pagefuzz._search.coverage import classes_of, never_judged, undeclared
+from pagefuzz._search.coverage import classes_of, largest_sizes, never_judged, undeclared
 from pagefuzz._search.events import Counts, Event, Found, Note, Started
 from pagefuzz._search.job import Job
 from pagefuzz._search.opt_ins import OptIns
@@ -224,6 +224,7 @@ class Search:
             lse_calls=verdict.lse_calls,
             worst_ratio=0.0 if verdict.failures else float(verdict.worst_ratio),
             covered=dict.fromkeys(self._classes, 1),
+            largest=largest_sizes(scenario),
             opt_in={verdict.opt_in: 1} if verdict.opt_in else {},
             opt_in_made={scenario.opt_in: 1} if scenario.opt_in and made else {},
         )

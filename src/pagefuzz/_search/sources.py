@@ -12,7 +12,7 @@ from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.strategies._around import around, conformed
-from pagefuzz.strategies._costs import BUDGETS, HUGE_POOL_BYTES, Budget
+from pagefuzz.strategies._costs import BUDGETS, HUGE_POOL_BYTES, Budget, estimated_seconds
 from pagefuzz.strategies._model_sets import ModelSet
 from pagefuzz.strategies._scenarios import seeded_scenarios
 from pagefuzz.strategies._sizes import MEDIUM, SERVING, SMALL, Tier
@@ -21,7 +21,7 @@ from pagefuzz.strategies._sizes import MEDIUM, SERVING, SMALL, Tier
 _FREE_BYTES_FOR_HUGE_POOLS = 6 * HUGE_POOL_BYTES
 _SCENARIOS_A_COMPILED_MODEL = 120
 # Each tier's time for a second of small scenarios, and how many of those run before it has any.
-_SHARES = {MEDIUM: (1.25, 8), SERVING: (4, 130)}
+_SHARES = {MEDIUM: (1.25, 8), SERVING: (5, 130)}
 
 
 def scenarios_for(supports: Supports, job: Job, backend: BackendInfo) -> Iterator[Scenario]:
@@ -56,12 +56,14 @@ class Tiers:
         self._savings = dict.fromkeys(_SHARES, 0.0)
 
     def scenarios(self, key: str) -> Iterator[Scenario]:
-        streams = {
-            tier: self._novelty.chosen_from(
-                seeded_scenarios(key, self._supports, self._budget, self._models, tier)
-            )
-            for tier in (SMALL, *_SHARES)
-        }
+        def drawn(tier: Tier) -> Iterator[Scenario]:
+            return seeded_scenarios(key, self._supports, self._budget, self._models, tier)
+
+        streams = {tier: self._novelty.chosen_from(drawn(tier)) for tier in (SMALL, MEDIUM)}
+        # There are too few of these to pass any class over.
+        streams[SERVING] = (
+            (each, estimated_seconds(each, self._budget)) for each in drawn(SERVING)
+        )
         due: dict[Tier, tuple[Scenario, float]] = {}
         for small, seconds in streams[SMALL]:
             self._count += 1
