@@ -22,7 +22,6 @@ _PROTOCOL = (
     "pagefuzz.scenario._",
     "pagefuzz.backends._protocol",
     "pagefuzz.backends._function",
-    "pagefuzz._selftest.planted._catalog",
     stand_ins.__name__,
 )
 

@@ -6,13 +6,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
 from pagefuzz.backends._launch import launch
+
+Pair = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,10 +94,12 @@ class Base:
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.model, self.cache, self.limits = model, cache, limits
         self.layers = [layer for layer in model.layers if layer.kv_heads]
+        # What a fault keeps from one call to the next.
+        self.kept: dict[object, Any] = {}
         self.start()
 
     def start(self) -> None:
-        """Sets up whatever a subclass keeps between steps."""
+        """Runs once, before the first plan."""
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
@@ -103,14 +107,14 @@ class Base:
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
         launch(self.append, layer, self.batch.slots[layer.pool], k, v)
 
-    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Pair:
         args = self.prepare(layer, q, out)
         launch(self.kernel, args)
         return out, args.lse
 
     def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
         return KernelArgs(
-            layer=layer,
+            layer=self.layer_to_run(layer),
             q=q,
             cache=self.cache_to_read(layer),
             table=self.batch.page_tables[layer.pool],
@@ -121,6 +125,9 @@ class Base:
             out=out,
             lse=q.new_empty(q.shape[:2], dtype=torch.float32),
         )
+
+    def layer_to_run(self, layer: Layer) -> Layer:
+        return layer
 
     def cache_to_read(self, layer: Layer) -> KVCache:
         return self.cache[layer.id]
@@ -175,12 +182,12 @@ class Base:
         logits = self.bias(row, self.cap(row, self.logits(row, q, k)), keys)
         return self.softmax(row, self.mask(row, logits, self.visible(row, keys)), v)
 
-    def locate(self, row: KernelRow, keys: Tensor) -> tuple[Tensor, Tensor]:
+    def locate(self, row: KernelRow, keys: Tensor) -> Pair:
         """The page and slot of each key. A key past the table gets its last entry."""
         entries = (keys // row.page_size).clamp_(max=len(row.pages) - 1)
         return row.pages[entries], keys % row.page_size
 
-    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> Pair:
         """K and V, `[kv_heads, keys, dim]`."""
         k, v = (k_or_v[pages, slots].float().transpose(0, 1) for k_or_v in row.args.cache)
         return k, v
@@ -233,7 +240,7 @@ def by_group(of_queries: Tensor, of_keys: Tensor) -> Tensor:
     return torch.bmm(grouped, of_keys).view(*of_queries.shape[:2], -1)
 
 
-def normalized(logits: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+def normalized(logits: Tensor, axis: int) -> Pair:
     """Softmax and LSE. Where every logit is minus infinity, the weights are zero."""
     row_max = logits.amax(axis, keepdim=True).nan_to_num_(nan=torch.nan, neginf=0)
     weights = (logits - row_max).exp_()

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from pagefuzz import Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State, merged
-from pagefuzz._selftest.planted._catalog import correct, fault
+from pagefuzz._selftest.planted._catalog import fault, patch
 
 
-@correct("cascade")
+@fault("correct-cascade")
 class Cascade(Base):
     """Attends to a shared prefix once for all its rows, and rounds that output before the merge."""
 
@@ -61,18 +61,14 @@ class Cascade(Base):
         return merged([*prefix, *states])
 
 
-@fault("cascade-prefix-has-no-window", ["saw_masked_keys", "option_ignored"], rows=2, kv_len=2)
-class CascadePrefixHasNoWindow(Cascade):
+@patch(Cascade.cascades, ["saw_masked_keys", "option_ignored"], rows=2, kv_len=2)
+def cascade_prefix_has_no_window(self: Cascade, layer: Layer) -> bool:
     """Cascades in layers with a window too, where the pass over the prefix sees all of it."""
-
-    def cascades(self, layer: Layer) -> bool:
-        # Where every layer of the pool has a window, the prefix may have been evicted.
-        return any(each.pool == layer.pool and not each.window for each in self.layers)
+    # Where every layer of the pool has a window, the prefix may have been evicted.
+    return any(each.pool == layer.pool and not each.window for each in self.layers)
 
 
-@fault("cascade-sink-at-both-levels", ["counted_twice"], rows=2, kv_len=2)
-class CascadeSinkAtBothLevels(Cascade):
+@patch(Cascade.prefix_state, ["counted_twice"], rows=2, kv_len=2)
+def cascade_sink_at_both_levels(self: Cascade, together: KernelRow, q: Tensor) -> State:
     """Adds the sink in the pass over the prefix, and again at the end."""
-
-    def prefix_state(self, together: KernelRow, q: Tensor) -> State:
-        return self.add_sinks(together, super().prefix_state(together, q))
+    return self.add_sinks(together, Cascade.prefix_state(self, together, q))

@@ -23,7 +23,7 @@ _CONTEXT_CHUNKS = 3
 
 
 class ChunkedContext(Glue):
-    """Whole pages of context need no mask. The rest goes with the new tokens, under a mask."""
+    """Attends to context in chunks, rounds each output to the cache's type, and merges by LSE."""
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         super().__init__(model, cache, limits)
@@ -58,6 +58,7 @@ class ChunkedContext(Glue):
             self.empty.append(self.upload(("empty", number), batch.bucket, torch.tensor(by_token)))
 
     def _pieces(self, row: Row) -> list[Row]:
+        """Whole pages of context need no mask. The rest goes with the new tokens, under a mask."""
         context = 0 if row.is_padding else (row.kv_len - row.q_len) // self.unit * self.unit
         edges = [min(context, number * self.chunk) for number in range(_CONTEXT_CHUNKS)]
         pieces = []

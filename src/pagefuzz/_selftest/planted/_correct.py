@@ -7,20 +7,21 @@ import torch
 from torch import Tensor
 
 from pagefuzz._selftest.planted._base import Base, KernelRow, State, by_group
-from pagefuzz._selftest.planted._catalog import correct
+from pagefuzz._selftest.planted._catalog import fault, patch
 from pagefuzz._selftest.planted._chunked import CHUNKED, CHUNKED_MLA, ChunkedContext
 from pagefuzz._selftest.planted._extended import Extended, PackedMasks
 from pagefuzz._selftest.planted._glue import FA3, FLASHINFER
 
-correct("base")(Base)
-correct("extended")(Extended)
-correct("chunked-merge-fa3", wraps=FA3, supports=CHUNKED_MLA)(ChunkedContext)
-correct("chunked-merge-flashinfer", wraps=FLASHINFER, supports=CHUNKED | {"window": True})(
+fault("correct-base")(Base)
+fault("correct-extended")(Extended)
+fault("correct-chunked-merge", supports=CHUNKED)(ChunkedContext)
+fault("correct-chunked-merge-fa3", wraps=FA3, supports=CHUNKED_MLA)(ChunkedContext)
+fault("correct-chunked-merge-flashinfer", wraps=FLASHINFER, supports=CHUNKED | {"window": True})(
     ChunkedContext
 )
 
 
-@correct("split-kv")
+@fault("correct-split-kv")
 class SplitKV(Base):
     """Cuts each context into equal splits, and merges them by LSE."""
 
@@ -36,26 +37,24 @@ class SplitKV(Base):
         return State(((lses - lse).exp()[..., None] * outs).sum(0), lse)
 
 
-@correct("online-softmax")
-class OnlineSoftmax(Base):
+@patch(Base.softmax)
+def correct_online_softmax(self: Base, row: KernelRow, logits: Tensor, v: Tensor) -> State:
     """Rescales a running sum tile by tile, from the last key to the first, in base 2."""
-
-    def softmax(self, row: KernelRow, logits: Tensor, v: Tensor) -> State:
-        acc, row_max = self.empty_state(row)
-        row_sum = torch.zeros_like(row_max)
-        tile = max(16, -(-logits.shape[-1] // 16))
-        tiles = zip(logits.split(tile, -1), v.split(tile, 1), strict=True)
-        for scores, values in reversed(list(tiles)):
-            scores = scores * math.log2(math.e)
-            previous, row_max = row_max, row_max.maximum(scores.amax(-1))
-            shift = row_max.nan_to_num(neginf=0)
-            weights, rescale = (scores - shift[..., None]).exp2(), (previous - shift).exp2()
-            row_sum = row_sum * rescale + weights.sum(-1)
-            acc = acc * rescale[..., None] + by_group(weights, values)
-        return State(acc / row_sum[..., None], (row_max + row_sum.log2()) * math.log(2))
+    acc, row_max = self.empty_state(row)
+    row_sum = torch.zeros_like(row_max)
+    tile = max(16, -(-logits.shape[-1] // 16))
+    tiles = zip(logits.split(tile, -1), v.split(tile, 1), strict=True)
+    for scores, values in reversed(list(tiles)):
+        scores = scores * math.log2(math.e)
+        previous, row_max = row_max, row_max.maximum(scores.amax(-1))
+        shift = row_max.nan_to_num(neginf=0)
+        weights, rescale = (scores - shift[..., None]).exp2(), (previous - shift).exp2()
+        row_sum = row_sum * rescale + weights.sum(-1)
+        acc = acc * rescale[..., None] + by_group(weights, values)
+    return State(acc / row_sum[..., None], (row_max + row_sum.log2()) * math.log(2))
 
 
-@correct("low-precision-weights")
+@fault("correct-low-precision-weights")
 class LowPrecisionWeights(Base):
     """Rounds the weights to the cache's type before it multiplies by V, as tensor cores need."""
 
@@ -67,14 +66,7 @@ class LowPrecisionWeights(Base):
         return State(out, (row_max + row_sum.log())[..., 0])
 
 
-@correct("chunked-merge")
-class ChunkedMerge(ChunkedContext, Base):
-    """Attends to context in chunks, rounds each output to the cache's type, and merges by LSE."""
-
-    supports = replace(Base.supports, **CHUNKED)
-
-
-@correct("late-scales")
+@fault("correct-late-scales")
 class LateScales(PackedMasks, LowPrecisionWeights):
     """Scales logits and output in place of an FP8 cache, and counts ALiBi from the row's start."""
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
+from pagefuzz._selftest.planted._base import Base
 from pagefuzz.backends._common import GraphBuffers, host_ints
 from pagefuzz.backends._registry import load
-from pagefuzz.scenario import Bucket, Row
+from pagefuzz.scenario import Row
 
 FA3, FLASHINFER = "fa3", "flashinfer-prefill-fa2"
 # Only the common paths of a library, so that a finding is the glue's, and one compile serves.
@@ -41,7 +42,7 @@ class Glue:
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.model, self.caches, self.upload = model, cache, GraphBuffers(model.device).upload
         # What the glue keeps from one replay of a graph to the next.
-        self.kept: dict[Bucket | None, Any] = {}
+        self.kept: dict[object, Any] = {}
         self._adapter().__init__(model, cache, limits)
 
     def _adapter(self) -> Any:
@@ -79,10 +80,13 @@ class Synchronized:
         super().plan(batch)  # type: ignore[misc]
 
 
-def on_library(glue: type, backend: str, declared: Mapping[str, Any]) -> type:
-    """Every knob of the library keeps its default."""
-    adapter: Any = load(backend).source
-    knobs = {knob: values[:1] for knob, values in adapter.supports.knobs.items()}
-    fields = {**_PLAIN, **declared, "knobs": knobs | declared.get("knobs", {})}
-    members = {"supports": replace(adapter.supports, **fields)}
-    return type(glue.__name__ + adapter.__name__, (Synchronized, glue, adapter), members)
+def assembled(planted: Any, library: str | None, declared: Mapping[str, Any]) -> Any:
+    """Puts glue on its adapter, with what it declares. A library's knobs keep their defaults."""
+    bases: tuple[Any, ...] = (planted,) if hasattr(planted, "supports") else (planted, Base)
+    if library:
+        adapter: Any = load(library).source
+        knobs = {knob: values[:1] for knob, values in adapter.supports.knobs.items()}
+        declared = {**_PLAIN, **declared, "knobs": knobs | declared.get("knobs", {})}
+        bases = (Synchronized, planted, adapter)
+    members = {"supports": replace(bases[-1].supports, **declared)}
+    return type(planted.__name__, bases, members) if declared or len(bases) > 1 else planted

@@ -2,34 +2,25 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from pagefuzz import Batch, Layer
 from pagefuzz._selftest.planted._base import Base, KernelRow, State, merged
-from pagefuzz._selftest.planted._catalog import MISPLACED, fault
+from pagefuzz._selftest.planted._catalog import MISPLACED, fault, patch
 from pagefuzz.backends._launch import launch
-from pagefuzz.scenario import Bucket
+
+_OLD_SPLITS = ("stale_metadata", "wrong_merge", "counted_twice", "saw_masked_keys")
 
 
-@fault("replay-without-plan", ["stale_metadata", *MISPLACED, "saw_masked_keys"], steps=2)
-class ReplayWithoutPlan(Base):
+@patch(Base.plan, ["stale_metadata", *MISPLACED, "saw_masked_keys"], steps=2)
+def replay_without_plan(self: Base, batch: Batch) -> None:
     """Skips the plan of a replay with the same requests and pages, so its lengths are old."""
-
-    def start(self) -> None:
-        self.planned: dict[Bucket, object] = {}
-        self.lengths = {
-            bucket: torch.zeros(bucket.rows, dtype=torch.int32) for bucket in self.limits.buckets
-        }
-
-    def plan(self, batch: Batch) -> None:
-        if batch.bucket:
-            key = [(row.request, row.q_len, row.pages) for row in batch.rows]
-            if self.planned.get(batch.bucket) != key:
-                self.planned[batch.bucket] = key
-                self.lengths[batch.bucket].copy_(batch.kv_lens)
-            batch = replace(batch, kv_lens=self.lengths[batch.bucket])
-        super().plan(batch)
+    if batch.bucket:
+        key = [(row.request, row.q_len, row.pages) for row in batch.rows]
+        planned, lengths = self.kept.get(batch.bucket) or (None, batch.kv_lens.clone())
+        self.kept[batch.bucket] = key, lengths
+        batch = replace(batch, kv_lens=lengths if planned == key else lengths.copy_(batch.kv_lens))
+    Base.plan(self, batch)
 
 
 @fault("splits-fixed-at-capture", ["missed_keys"], kv_len=513)
@@ -51,44 +42,26 @@ class SplitsFixedAtCapture(Base):
         return list(keys.split(512))[: self.launched]
 
 
-@fault(
-    "dirty-workspace",
-    ["stale_metadata", "wrong_merge", "counted_twice", "saw_masked_keys", "read_foreign_slots"],
-    steps=2,
-    kv_len=129,
-)
-class DirtyWorkspace(Base):
+@patch(Base.merge, [*_OLD_SPLITS, "read_foreign_slots"], split=128, steps=2, kv_len=129)
+def dirty_workspace(self: Base, row: KernelRow, states: list[State]) -> State:
     """A decode graph merges the splits of 128 that a longer row left in its workspace."""
-
-    split = 128
-
-    def start(self) -> None:
-        self.workspace: dict[tuple[int, int], list[State]] = {}
-
-    def merge(self, row: KernelRow, states: list[State]) -> State:
-        if not row.args.in_graph or row.args.max_q_len > 1:
-            return merged(states)
-        kept = self.workspace.setdefault((row.layer.id, row.number), [])
-        kept[: len(states)] = states
-        return merged(kept)
+    if not row.args.in_graph or row.args.max_q_len > 1:
+        return merged(states)
+    workspace = self.kept.setdefault((row.layer.id, row.number), [])
+    workspace[: len(states)] = states
+    return merged(workspace)
 
 
-@fault("buckets-share-a-plan", ["stale_metadata", *MISPLACED, "counted_twice"], steps=3)
-class BucketsShareAPlan(Base):
+@patch(Base.plan, ["stale_metadata", *MISPLACED, "counted_twice"], steps=3)
+def buckets_share_a_plan(self: Base, batch: Batch) -> None:
     """Buckets share one table, but each skips the upload if its own last pages were the same."""
-
-    def start(self) -> None:
-        self.uploaded: dict[Bucket, object] = {}
-        self.tables: dict[int, Tensor] = {}
-
-    def plan(self, batch: Batch) -> None:
-        if batch.bucket:
-            key = [row.pages for row in batch.rows]
-            for pool, table in enumerate(batch.page_tables):
-                if pool not in self.tables:
-                    self.tables[pool] = table.new_zeros((self.limits.max_rows, table.shape[1]))
-                if self.uploaded.get(batch.bucket) != key:
-                    self.tables[pool][: len(table)] = table
-            self.uploaded[batch.bucket] = key
-            batch = replace(batch, page_tables=tuple(self.tables.values()))
-        super().plan(batch)
+    if batch.bucket:
+        key, rows = [row.pages for row in batch.rows], self.limits.max_rows
+        empty = tuple(table.new_zeros((rows, table.shape[1])) for table in batch.page_tables)
+        shared = self.kept.setdefault("tables", empty)
+        if self.kept.get(batch.bucket) != key:
+            for ours, table in zip(shared, batch.page_tables, strict=True):
+                ours[: len(table)] = table
+        self.kept[batch.bucket] = key
+        batch = replace(batch, page_tables=shared)
+    Base.plan(self, batch)

@@ -1,16 +1,20 @@
 """Indices and offsets that outgrow their type or their buffer."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from pagefuzz import Layer
-from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, State
-from pagefuzz._selftest.planted._catalog import MISPLACED, MISWRITTEN, WRONG_PAGES, fault
+from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow, Pair, State
+from pagefuzz._selftest.planted._catalog import (
+    MISPLACED,
+    MISWRITTEN,
+    WRONG_PAGES,
+    patch,
+)
 
-_ON_GPU = replace(Base.supports, devices=["cuda"], graphs=False)
+_ON_GPU = {"devices": ["cuda"], "graphs": False}
 
 
 def _wrapped(k_or_v: Tensor, pages: Tensor, bits: int) -> Tensor:
@@ -18,78 +22,57 @@ def _wrapped(k_or_v: Tensor, pages: Tensor, bits: int) -> Tensor:
     return pages.long() * k_or_v.stride(0) % (1 << bits) // k_or_v.stride(0)
 
 
-@fault("page-id-in-15-bits", WRONG_PAGES)
-class PageIdIn15Bits(Base):
+@patch(Base.load, WRONG_PAGES)
+def page_id_in_15_bits(self: Base, row: KernelRow, pages: Tensor, slots: Tensor) -> Pair:
     """Keeps 15 bits of a page id, so page 32768 is page 0."""
-
-    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-        return super().load(row, pages & 0x7FFF, slots)
+    return Base.load(self, row, pages & 0x7FFF, slots)
 
 
-@fault("page-offset-in-22-bits", WRONG_PAGES)
-class PageOffsetIn22Bits(Base):
+@patch(Base.load, WRONG_PAGES)
+def page_offset_in_22_bits(self: Base, row: KernelRow, pages: Tensor, slots: Tensor) -> Pair:
     """Page id times stride wraps at 2**22 elements: an int32 overflow at a size a CPU can hold."""
-
-    bits = 22
-
-    def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-        return super().load(row, _wrapped(row.args.cache.k, pages, self.bits), slots)
+    return Base.load(self, row, _wrapped(row.args.cache.k, pages, 22), slots)
 
 
-@fault("read-past-4-gib", WRONG_PAGES)
-class ReadPast4GiB(PageOffsetIn22Bits):
+@patch(Base.load, WRONG_PAGES, supports=_ON_GPU)
+def read_past_4_gib(self: Base, row: KernelRow, pages: Tensor, slots: Tensor) -> Pair:
     """Page id times stride wraps at 2**31 elements when it reads."""
+    return Base.load(self, row, _wrapped(row.args.cache.k, pages, 31), slots)
 
-    supports, bits = _ON_GPU, 31
 
-
-@fault("write-past-4-gib", MISWRITTEN)
-class WritePast4GiB(Base):
+@patch(Base.append, MISWRITTEN, supports=_ON_GPU)
+def write_past_4_gib(self: Base, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
     """Page id times stride wraps at 2**31 elements when it appends."""
-
-    supports, bits = _ON_GPU, 31
-
-    def append(self, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        size = self.model.pools[layer.pool].page_size
-        pages = _wrapped(self.cache[layer.id].k, slots // size, self.bits)
-        super().append(layer, torch.where(slots < 0, -1, pages * size + slots % size), k, v)
+    size = self.model.pools[layer.pool].page_size
+    pages = _wrapped(self.cache[layer.id].k, slots // size, 31)
+    Base.append(self, layer, torch.where(slots < 0, -1, pages * size + slots % size), k, v)
 
 
-@fault("row-in-8-bits", [*MISPLACED, "wrong_query"], rows=257)
-class RowIn8Bits(Base):
+@patch(Base.attend_row, [*MISPLACED, "wrong_query"], rows=257)
+def row_in_8_bits(self: Base, row: KernelRow) -> State:
     """Keeps 8 bits of the row number that selects a page table."""
-
-    def attend_row(self, row: KernelRow) -> State:
-        return super().attend_row(row._replace(pages=row.args.table[row.number & 0xFF]))
+    return Base.attend_row(self, row._replace(pages=row.args.table[row.number & 0xFF]))
 
 
-@fault("grid-of-1024-rows", ["unwritten"], rows=1025)
-class GridOf1024Rows(Base):
+@patch(Base.rows, ["unwritten"], rows=1025)
+def grid_of_1024_rows(self: Base, args: KernelArgs) -> Iterator[KernelRow]:
     """Launches no more than 1024 rows."""
-
-    def rows(self, args: KernelArgs) -> Iterator[KernelRow]:
-        return (row for row in super().rows(args) if row.number < 1024)
+    return (row for row in Base.rows(self, args) if row.number < 1024)
 
 
-@fault("table-of-4096-pages", WRONG_PAGES, kv_len=4097)
-class TableOf4096Pages(Base):
+@patch(Base.attend_row, WRONG_PAGES, kv_len=4097)
+def table_of_4096_pages(self: Base, row: KernelRow) -> State:
     """Stages 4096 table entries, and uses the last of them for every later page."""
-
-    def attend_row(self, row: KernelRow) -> State:
-        return super().attend_row(row._replace(pages=row.pages[:4096]))
+    return Base.attend_row(self, row._replace(pages=row.pages[:4096]))
 
 
-@fault("position-in-16-bits", WRONG_PAGES, kv_len=65537)
-class PositionIn16Bits(Base):
+@patch(Base.locate, WRONG_PAGES, kv_len=65537)
+def position_in_16_bits(self: Base, row: KernelRow, keys: Tensor) -> Pair:
     """Keeps 16 bits of a key's position, so key 65536 is key 0."""
-
-    def locate(self, row: KernelRow, keys: Tensor) -> tuple[Tensor, Tensor]:
-        return super().locate(row, keys & 0xFFFF)
+    return Base.locate(self, row, keys & 0xFFFF)
 
 
-@fault("append-of-2048-tokens", ["wrong_write"])
-class AppendOf2048Tokens(Base):
+@patch(Base.append, ["wrong_write"])
+def append_of_2048_tokens(self: Base, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
     """Appends only the first 2048 tokens of a batch."""
-
-    def append(self, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
-        super().append(layer, slots[:2048], k[:2048], v[:2048])
+    Base.append(self, layer, slots[:2048], k[:2048], v[:2048])

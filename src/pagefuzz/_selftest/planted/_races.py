@@ -9,19 +9,17 @@ from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Limits, Model
 from pagefuzz._selftest.planted._base import Base, KernelRow, State
-from pagefuzz._selftest.planted._catalog import MISPLACED, fault
+from pagefuzz._selftest.planted._catalog import MISPLACED, STALE_LENGTHS, patch
 from pagefuzz._selftest.planted._glue import host_table
 from pagefuzz.backends.tiled import Tiled
 
 
-@fault("keyless-tile-hangs", hangs=True, rows=2, q_len=2)
-class KeylessTileHangs(Base):
+@patch(Base.empty_state, hangs=True, rows=2, q_len=2)
+def keyless_tile_hangs(self: Base, row: KernelRow) -> State:
     """A row with several queries and no keys waits for a tile that never comes."""
-
-    def empty_state(self, row: KernelRow) -> State:
-        while row.q_len > 1 and not row.kv_len:
-            time.sleep(1)
-        return super().empty_state(row)
+    while row.q_len > 1 and not row.kv_len:
+        time.sleep(1)
+    return Base.empty_state(self, row)
 
 
 class PinnedUploads(Tiled):
@@ -43,30 +41,19 @@ class PinnedUploads(Tiled):
         return static.copy_(pinned.copy_(values), non_blocking=True)
 
 
-@fault(
-    "pinned-lengths-race",
-    ["stale_metadata", "saw_masked_keys", "option_ignored", *MISPLACED],
-    steps=2,
-)
-class PinnedLengthsRace(PinnedUploads):
+@patch(Tiled.plan, STALE_LENGTHS, steps=2)
+def pinned_lengths_race(self: PinnedUploads, batch: Batch) -> None:
     """The next plan rewrites the pinned lengths before this step's copy of them has run."""
-
-    def plan(self, batch: Batch) -> None:
-        lengths = torch.tensor([row.kv_len for row in batch.rows])
-        super().plan(replace(batch, kv_lens=self.upload("lengths", lengths, self.limits.max_rows)))
+    lengths = torch.tensor([row.kv_len for row in batch.rows])
+    Tiled.plan(self, replace(batch, kv_lens=self.upload("lengths", lengths, self.limits.max_rows)))
 
 
-@fault(
-    "pinned-table-race", ["stale_metadata", "saw_masked_keys", "counted_twice", *MISPLACED], steps=2
-)
-class PinnedTableRace(PinnedUploads):
+@patch(Tiled.plan, ["stale_metadata", "saw_masked_keys", "counted_twice", *MISPLACED], steps=2)
+def pinned_table_race(self: PinnedUploads, batch: Batch) -> None:
     """The next plan rewrites the pinned page table before this step's copy of it has run."""
-
-    def plan(self, batch: Batch) -> None:
-        tables = []
-        for index, pool in enumerate(self.pools):
-            width = self.limits.max_kv_len // pool.page_size + pool.pages_per_block
-            used = batch.page_tables[index].shape[1]
-            table = host_table(batch.rows, index, used, pool.scratch_page)
-            tables.append(self.upload(index, table, self.limits.max_rows * width))
-        super().plan(replace(batch, page_tables=tuple(tables)))
+    tables = []
+    for index, pool in enumerate(self.pools):
+        width = self.limits.max_kv_len // pool.page_size + pool.pages_per_block
+        table = host_table(batch.rows, index, batch.page_tables[index].shape[1], pool.scratch_page)
+        tables.append(self.upload(index, table, self.limits.max_rows * width))
+    Tiled.plan(self, replace(batch, page_tables=tuple(tables)))

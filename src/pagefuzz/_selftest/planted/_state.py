@@ -7,53 +7,36 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, Layer
-from pagefuzz._selftest.planted._base import Base, KernelArgs
-from pagefuzz._selftest.planted._catalog import MISPLACED, fault
+from pagefuzz._selftest.planted._base import Base
+from pagefuzz._selftest.planted._catalog import MISPLACED, fault, patch
 
 
-@fault("scale-cached-by-shape", ["wrong_scale"])
-class ScaleCachedByShape(Base):
+@patch(Base.layer_to_run, ["wrong_scale"])
+def scale_cached_by_shape(self: Base, layer: Layer) -> Layer:
     """A layer gets the scale of the first layer that had the same shapes."""
-
-    def start(self) -> None:
-        self.scales: dict[object, float] = {}
-
-    def key(self, layer: Layer) -> object:
-        return (layer.q_heads, layer.kv_heads, layer.head_dim)
-
-    def prepare(self, layer: Layer, q: Tensor, out: Tensor) -> KernelArgs:
-        scale = self.scales.setdefault(self.key(layer), layer.scale)
-        return super().prepare(msgspec.structs.replace(layer, scale=scale), q, out)
+    key = (layer.q_heads, layer.kv_heads, layer.head_dim)
+    return msgspec.structs.replace(layer, scale=self.kept.setdefault(key, layer.scale))
 
 
 _SCALES_OF_THE_PROCESS: dict[object, float] = {}
 
 
-@fault("scale-cached-by-process", ["wrong_scale"], steps=2)
-class ScaleCachedByProcess(ScaleCachedByShape):
+@patch(Base.layer_to_run, ["wrong_scale"], steps=2)
+def scale_cached_by_process(self: Base, layer: Layer) -> Layer:
     """A layer gets the scale of the one with its id in an earlier model of the same process."""
-
-    def start(self) -> None:
-        self.scales = _SCALES_OF_THE_PROCESS
-
-    def key(self, layer: Layer) -> object:
-        return (super().key(layer), layer.id, self.model.dtype)
+    key = (layer.q_heads, layer.kv_heads, layer.head_dim, layer.id, self.model.dtype)
+    return msgspec.structs.replace(layer, scale=_SCALES_OF_THE_PROCESS.setdefault(key, layer.scale))
 
 
-@fault("table-cached-by-lengths", ["stale_metadata", *MISPLACED], steps=2)
-class TableCachedByLengths(Base):
+@patch(Base.plan, ["stale_metadata", *MISPLACED], steps=2)
+def table_cached_by_lengths(self: Base, batch: Batch) -> None:
     """An eager step with the same lengths as the one before it reuses that one's page tables."""
-
-    def start(self) -> None:
-        self.lengths: object = None
-
-    def plan(self, batch: Batch) -> None:
-        if not batch.bucket:
-            lengths = [(row.q_len, row.kv_len) for row in batch.rows]
-            if lengths != self.lengths:
-                self.lengths, self.tables = lengths, tuple(map(torch.clone, batch.page_tables))
-            batch = replace(batch, page_tables=self.tables)
-        super().plan(batch)
+    if not batch.bucket:
+        lengths = tuple((row.q_len, row.kv_len) for row in batch.rows)
+        if lengths not in self.kept:
+            self.kept = {lengths: tuple(map(torch.clone, batch.page_tables))}
+        batch = replace(batch, page_tables=self.kept[lengths])
+    Base.plan(self, batch)
 
 
 @fault("rejected-draft-kept", ["wrong_write"], steps=2)

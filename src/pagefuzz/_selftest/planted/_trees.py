@@ -8,52 +8,39 @@ from torch import Tensor
 
 from pagefuzz import Batch
 from pagefuzz._selftest.planted._base import KernelRow
-from pagefuzz._selftest.planted._catalog import FOREIGN, fault
+from pagefuzz._selftest.planted._catalog import FOREIGN, fault, patch
 from pagefuzz._selftest.planted._extended import Extended, PackedMasks
 
 _OTHER_KEYS = ("saw_masked_keys", "missed_keys")
 
 
-@fault("tree-window-by-index", ["missed_keys"], q_len=2, kv_len=3)
-class TreeWindowByIndex(Extended):
+@patch(Extended.given_mask, ["missed_keys"], q_len=2, kv_len=3)
+def tree_window_by_index(self: Extended, row: KernelRow, row_mask: Tensor) -> Tensor:
     """Counts a window back from a node's index in its tree, not from its depth."""
-
-    def given_mask(self, row: KernelRow, row_mask: Tensor) -> Tensor:
-        window = row.layer.window or row.kv_len
-        return row_mask & (row.arange(0, row.kv_len) > self.positions(row) - window)
+    window = row.layer.window or row.kv_len
+    return row_mask & (row.arange(0, row.kv_len) > self.positions(row) - window)
 
 
-@fault("tree-in-32-bits", _OTHER_KEYS, q_len=33, kv_len=33)
-class TreeIn32Bits(Extended):
+@patch(Extended.given_mask, _OTHER_KEYS, q_len=33, kv_len=33)
+def tree_in_32_bits(self: Extended, row: KernelRow, row_mask: Tensor) -> Tensor:
     """Keeps a node's ancestors in one 32-bit word, so in a tree of up to 64 its shifts wrap."""
-
-    def given_mask(self, row: KernelRow, row_mask: Tensor) -> Tensor:
-        if not 32 < row.q_len <= 64:
-            return row_mask
-        context, nodes = row_mask.split([row.kv_len - row.q_len, row.q_len], 1)
-        return torch.cat([context, nodes[:, row.arange(0, row.q_len) % 32]], 1)
+    if not 32 < row.q_len <= 64:
+        return row_mask
+    context, nodes = row_mask.split([row.kv_len - row.q_len, row.q_len], 1)
+    return torch.cat([context, nodes[:, row.arange(0, row.q_len) % 32]], 1)
 
 
-@fault("tree-cached-by-shape", ["stale_metadata", *_OTHER_KEYS], steps=2, q_len=2)
-class TreeCachedByShape(Extended):
+@patch(Extended.plan, ["stale_metadata", *_OTHER_KEYS], steps=2, q_len=2)
+def tree_cached_by_shape(self: Extended, batch: Batch) -> None:
     """An eager step keeps the trees of the one before it, if its rows have as many drafts."""
-
-    def start(self) -> None:
-        self.last: Batch | None = None
-
-    def plan(self, batch: Batch) -> None:
-        last, self.last = self.last, None
-        if batch.masks and not batch.bucket:
-            masks = {layer: mask.clone() for layer, mask in batch.masks.items()}
-            batch = self.last = replace(batch, masks=masks)
-            if last and _drafts(last) == _drafts(batch):
-                for old, new in zip(_trees(last), _trees(batch), strict=True):
-                    new.copy_(old)
-        super().plan(batch)
-
-
-def _drafts(batch: Batch) -> list[int]:
-    return [-row.q_len if row.is_padding else row.q_len for row in batch.rows]
+    last, self.kept = self.kept, {}
+    if batch.masks and not batch.bucket:
+        drafts = tuple((row.is_padding, row.q_len) for row in batch.rows)
+        batch = replace(batch, masks={layer: mask.clone() for layer, mask in batch.masks.items()})
+        self.kept[drafts] = _trees(batch)
+        for old, new in zip(last.get(drafts, ()), self.kept[drafts], strict=False):
+            new.copy_(old)
+    Extended.plan(self, batch)
 
 
 def _trees(batch: Batch) -> list[Tensor]:
@@ -88,18 +75,14 @@ class TreeRejectsStillSeen(Extended):
         return super().visible(row, keys.clamp(max=row.kv_len - 1))
 
 
-@fault("packed-mask-offset-in-bits", _OTHER_KEYS, rows=2)
-class PackedMaskOffsetInBits(PackedMasks):
+@patch(PackedMasks.first_bit, _OTHER_KEYS, rows=2)
+def packed_mask_offset_in_bits(self: PackedMasks, row: KernelRow) -> int:
     """Finds a row's packed mask by the bits before it, though every row starts at a byte."""
-
-    def first_bit(self, row: KernelRow) -> int:
-        return int((row.args.q_indptr.diff() * row.args.kv_lens)[: row.number].sum())
+    return int((row.args.q_indptr.diff() * row.args.kv_lens)[: row.number].sum())
 
 
-@fault("custom-mask-skips-later-tiles", ["missed_keys", "option_ignored"], q_len=17, kv_len=17)
-class CustomMaskSkipsLaterTiles(Extended):
+@patch(Extended.given_mask, ["missed_keys", "option_ignored"], q_len=17, kv_len=17)
+def custom_mask_skips_later_tiles(self: Extended, row: KernelRow, row_mask: Tensor) -> Tensor:
     """Under a mask, a causal layer's tile of 16 queries still stops at its own last key."""
-
-    def given_mask(self, row: KernelRow, row_mask: Tensor) -> Tensor:
-        tile_ends = row.kv_len - row.q_len + (row.arange(0, row.q_len)[:, None] | 15)
-        return row_mask & (row.arange(0, row.kv_len) <= tile_ends) if row.layer.causal else row_mask
+    tile_ends = row.kv_len - row.q_len + (row.arange(0, row.q_len)[:, None] | 15)
+    return row_mask & (row.arange(0, row.kv_len) <= tile_ends) if row.layer.causal else row_mask

@@ -1,4 +1,4 @@
-"""The mistakes of five public reports, as glue on real kernels. `_sources` puts it on `Base`."""
+"""The mistakes of five public reports. Most are glue, which goes on real kernels and on `Base`."""
 
 import math
 from collections.abc import Mapping
@@ -11,17 +11,32 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
-from pagefuzz._selftest.planted._catalog import FOREIGN, MISPLACED, MISWRITTEN, WRONG_PAGES, fault
+from pagefuzz._selftest.planted._base import Base, KernelRow
+from pagefuzz._selftest.planted._catalog import (
+    FOREIGN,
+    MISPLACED,
+    MISWRITTEN,
+    SCRATCH,
+    STALE_LENGTHS,
+    WIDER_MASK,
+    WRONG_PAGES,
+    fault,
+    patch,
+)
 from pagefuzz._selftest.planted._chunked import CHUNKED, CHUNKED_MLA, ChunkedContext
 from pagefuzz._selftest.planted._glue import FA3, FLASHINFER, Glue
+from pagefuzz.backends._launch import launch
 from pagefuzz.scenario import Row
 
-STALE_LENGTHS = ("stale_metadata", "saw_masked_keys", "option_ignored", *MISPLACED)
-WIDER_WINDOW = ("saw_masked_keys", "option_ignored", *FOREIGN)
+WINDOWS = {"window": True}
+# Past heads of 64, FA3 has a defect of its own with windows: `fa3-window-sees-future-key`.
+_FA3_WINDOWS = {**WINDOWS, "head_dims": [64]}
+WIDER_WINDOW = (*WIDER_MASK, *FOREIGN)
 LOG_BASE, LSE_LAYOUT = ("wrong_merge", "lse_base_2"), ("wrong_merge", "misplaced_lse")
 
 
-@fault("rtp-llm-980-fa3", MISWRITTEN, steps=2, wraps=FA3, supports={"scratch_page": True})
+@fault("rtp-llm-980", MISWRITTEN, steps=2, supports=SCRATCH)
+@fault("rtp-llm-980-fa3", MISWRITTEN, steps=2, wraps=FA3, supports=SCRATCH)
 class StaleAppend(Glue):
     """A graph's append refreshes only the live part of its page table and per-token buffers, so
     after the batch shrinks, padding tokens are written to live pages."""
@@ -76,6 +91,7 @@ class StaleFlashInferAppend(StaleAppend):
         self._adapter().write(layer, k, v)
 
 
+@fault("trtllm-17643-pool", WRONG_PAGES)
 @fault("trtllm-17643-pool-fa3", WRONG_PAGES, wraps=FA3)
 @fault("trtllm-17643-pool-flashinfer", [*WRONG_PAGES, *MISWRITTEN], wraps=FLASHINFER)
 class PoolOfLayer0(Glue):
@@ -99,18 +115,16 @@ class PoolOfLayer0(Glue):
         return msgspec.structs.replace(row, pages=tuple(pages))
 
 
+@fault("atom-1412-lengths", STALE_LENGTHS)
 @fault("atom-1412-lengths-fa3", STALE_LENGTHS, wraps=FA3)
 class TemporaryLengths(Glue):
     """Each plan makes a new lengths tensor, but a graph is bound to the one of its capture."""
 
-    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        super().__init__(model, cache, limits)
-        # Freed, the captured one could come to hold any number, and send a real kernel anywhere.
-        self.temporaries: list[Tensor] = []
-
     def plan(self, batch: Batch) -> None:
-        self.temporaries.append(batch.kv_lens.clone())
-        super().plan(replace(batch, kv_lens=self.temporaries[-1]))
+        lengths = batch.kv_lens.clone()
+        # Freed, the captured one could come to hold any number, and send a real kernel anywhere.
+        self.kept.setdefault(batch.bucket, []).append(lengths)
+        super().plan(replace(batch, kv_lens=lengths))
 
 
 @fault("atom-1412-plan-flashinfer", STALE_LENGTHS, wraps=FLASHINFER)
@@ -153,6 +167,7 @@ class MergeByHead(ChunkedContext):
         return lse.nan_to_num(0, 0, 0).T.reshape(lse.shape)
 
 
+@fault("trtllm-16714-holes", WRONG_PAGES, kv_len=3)
 class HolesClosed(Glue):
     """Drops evicted pages from a row's table, which shifts every later position."""
 
@@ -170,14 +185,7 @@ class HolesClosed(Glue):
         return msgspec.structs.replace(row, pages=tuple(pages))
 
 
-# Past heads of 64, FA3 has a defect of its own with windows: `fa3-window-sees-future-key`.
-@fault(
-    "trtllm-16714-holes-fa3",
-    WRONG_PAGES,
-    kv_len=3,
-    wraps=FA3,
-    supports={"window": True, "head_dims": [64]},
-)
+@fault("trtllm-16714-holes-fa3", WRONG_PAGES, kv_len=3, wraps=FA3, supports=_FA3_WINDOWS)
 class PagesBehindWindowDropped(HolesClosed):
     """Drops the pages behind the window from a row's table, which shifts every later position."""
 
@@ -187,13 +195,8 @@ class PagesBehindWindowDropped(HolesClosed):
         return max(0, row.kv_len - row.q_len + 1 - window) // self.model.pools[pool].page_size
 
 
-@fault(
-    "trtllm-16714-window-flashinfer",
-    WIDER_WINDOW,
-    kv_len=2,
-    wraps=FLASHINFER,
-    supports={"window": True},
-)
+@fault("trtllm-16714-window", WIDER_WINDOW, kv_len=2)
+@fault("trtllm-16714-window-flashinfer", WIDER_WINDOW, kv_len=2, wraps=FLASHINFER, supports=WINDOWS)
 class WindowAsLeftWindow(Glue):
     """Passes the window as the number of keys to the left of the query, which is one too many."""
 
@@ -206,3 +209,65 @@ class WindowAsLeftWindow(Glue):
 
 def _widened(layer: Layer) -> Layer:
     return msgspec.structs.replace(layer, window=layer.window and layer.window + 1)
+
+
+class LatentOnly(ChunkedContext, Base):
+    """As in the report, only layers whose K and V differ in size are chunked."""
+
+    supports = replace(Base.supports, **CHUNKED)
+
+    def is_chunked(self, layer: Layer) -> bool:
+        return super().is_chunked(layer) and layer.head_dim != layer.value_dim
+
+
+@patch(Base.start)
+def trtllm_17643_raises(self: Base) -> None:
+    """Sizes its page indices by the first layer's cache, and raises if that layer has none."""
+    self.kept["primary pages"] = len(self.cache[self.model.layers[0].id].k)
+
+
+@fault("atom-1412-table", ["stale_metadata", *MISPLACED])
+class Atom1412Table(UnrefreshedTable, Base):
+    def is_padding(self, row: KernelRow) -> bool:
+        # The captured table names the scratch page, and a real kernel would read it.
+        return not row.kv_len
+
+
+@fault("atom-1412-write", MISWRITTEN)
+class Atom1412Write(Atom1412Table):
+    """The append takes its pages from the same unrefreshed table, and writes the capture's."""
+
+    def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
+        batch, size = self.batch, self.model.pools[layer.pool].page_size
+        tokens, slots = torch.arange(len(k)), batch.slots[layer.pool]
+        ends = batch.q_indptr[1:]
+        rows = torch.searchsorted(ends, tokens, right=True).clamp(max=len(ends) - 1)
+        positions = (batch.kv_lens[rows] - ends[rows] + tokens).where(slots >= 0, 0)
+        pages = batch.page_tables[layer.pool][rows, positions // size]
+        slots = (pages * size + positions % size).where(slots >= 0, -1)
+        launch(self.append, layer, slots, k, v)
+
+
+@fault("vllm-ascend-5704-log-base", LOG_BASE, q_len=2)
+class VllmAscend5704LogBase(MergeInBase2, LatentOnly):
+    pass
+
+
+@fault("vllm-ascend-5704-lse-layout", LSE_LAYOUT, q_len=2)
+class VllmAscend5704LseLayout(MergeByHead, LatentOnly):
+    pass
+
+
+@fault("vllm-ascend-5704-empty-chunk", ["wrong_merge"], rows=2, q_len=2)
+class VllmAscend5704EmptyChunk(LatentOnly):
+    """A context chunk that is empty for some rows and not for others is merged with an LSE of 0."""
+
+    def lse_of_empty(self, rows: tuple[Row, ...]) -> float:
+        return 0.0 if any(row.kv_len for row in rows) else -math.inf
+
+
+@patch(Base.append, MISWRITTEN, supports=SCRATCH)
+def trtllm_16714_write(self: Base, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    """Writes through an index of -1, which lands in the last page of the pool."""
+    pool = self.model.pools[layer.pool]
+    Base.append(self, layer, slots % (pool.pages * pool.page_size), k, v)
