@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import fields, replace
 
-from pagefuzz._errors import BadField, UsageError, require
+from pagefuzz._errors import UsageError, require, within
 from pagefuzz._settings import BackendSettings, Settings, declared
 from pagefuzz._store.decoding import convert
 from pagefuzz._store.files import blaming, read_table
@@ -52,10 +52,8 @@ def with_checked_tables(settings: Settings, root: Path) -> Settings:
     """Each `backend.NAME` under the name that searches know that backend by."""
     tables = {}
     for name, own in settings.by_backend.items():
-        try:
+        with within(f"[tool.pagefuzz] backend.{name}: "):
             tables[spec_from_root(name, root, root)] = own
-        except UsageError as error:
-            raise UsageError(f"[tool.pagefuzz] backend.{name}: {error}") from None
     return replace(settings, by_backend=tables)
 
 
@@ -65,26 +63,19 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _from_table(root: Path) -> Settings:
     path = root / "pyproject.toml"
-    table = read_table(path).get("tool", {}).get("pagefuzz", {}) if path.is_file() else {}
-    with blaming(path):
-        try:
-            own = _backend_tables(table.get("backend", {}) if isinstance(table, dict) else {})
-            return replace(convert(table, Settings), by_backend=own)
-        except BadField as error:
-            raise BadField(f"[tool.pagefuzz] {error}") from None
+    tools = read_table(path).get("tool") if path.is_file() else None
+    table = tools.get("pagefuzz", {}) if isinstance(tools, dict) else {}
+    with blaming(path), within("[tool.pagefuzz] "):
+        tables = table.pop("backend", {}) if isinstance(table, dict) else {}
+        require(isinstance(tables, dict), "backend", 'to name backends, write backends = ["..."]')
+        own = {spec: _own_settings(spec, each) for spec, each in tables.items()}
+        return replace(convert(table, Settings), by_backend=own)
 
 
-def _backend_tables(tables: Any) -> dict[str, dict[str, Any]]:
+def _own_settings(spec: str, table: Any) -> dict[str, Any]:
     """Read apart from the rest, since msgspec's errors do not name a dictionary's key."""
-    require(isinstance(tables, dict), "backend", 'to name backends, write backends = ["..."]')
-    by_backend = {}
-    for spec, table in tables.items():
-        cause = 'expected a table of one backend\'s settings, as in backend.fa3.dtypes = ["..."]'
-        require(isinstance(table, dict), f"backend.{spec}", cause)
-        try:
-            own = convert(table, BackendSettings)
-        except BadField as error:
-            raise BadField(f"backend.{spec}.{error}") from None
-        given = (field.name for field in fields(own) if field.encode_name in table)
-        by_backend[spec] = {name: getattr(own, name) for name in given}
-    return by_backend
+    cause = 'expected a table of one backend\'s settings, as in backend.fa3.dtypes = ["..."]'
+    require(isinstance(table, dict), f"backend.{spec}", cause)
+    with within(f"backend.{spec}."):
+        own = convert(table, BackendSettings)
+    return {each.name: getattr(own, each.name) for each in fields(own) if each.encode_name in table}

@@ -81,13 +81,14 @@ COMPACT = """{
       {
         "rows": [{
           "request": 0, "q_len": 1, "kv_len": 8, "pages": [["1..3"]],
-          "repeat": 2, "add_request": 1, "add_pages": [3]
+          "repeat": 2, "add_request": 1, "add_pages": 3
         }],
         "repeat": 2, "add_kv_len": 1
       },
       {
         "rows": [
-          {"request": 1, "q_len": 1, "kv_len": 20, "pages": [["...", "9..8"]]},
+          {"request": 1, "q_len": 1, "kv_len": 20, "pages": [[4, 5, 6, "9..8"]]},
+          {"request": 0, "q_len": 1, "kv_len": 5},
           {"request": null, "q_len": 1, "kv_len": 8, "pages": [["0*2"]]}
         ]
       },

@@ -12,6 +12,7 @@ from stored_files import COMPACT
 from pagefuzz._errors import UsageError
 from pagefuzz._store.compact import CompactScenario, compacted, expanded
 from pagefuzz._store.fixture import Fixture, load_fixture, save_fixture
+from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._geometry import ceil_div
 
 PADDING = row(None, 1, 1, [0])
@@ -76,8 +77,9 @@ def test_any_scenario_opens_as_it_was():
     rows = (row(n, 1, 8, [3 * n - 1, 3 * n + 1]) for n in range(4))
     evicted = scenario(eager(*rows), layers=[layer(window=1)])
     for case in (evicted, *sample(WITH_OPERANDS, 150, keep=is_small)):
-        stored = msgspec.json.decode(msgspec.json.encode(compacted(case)), type=CompactScenario)
-        assert expanded(stored, "") == case
+        stored = json.loads(json.dumps(compacted(msgspec.to_builtins(case))))
+        msgspec.convert(stored, CompactScenario)
+        assert msgspec.convert(expanded(stored), Scenario) == case
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,7 @@ def test_format_2_keeps_its_meaning(tmp_path):
     assert opened(tmp_path, COMPACT) == scenario(
         eager(row(0, 1, 8, [1, 2]), row(1, 1, 8, [4, 5])),
         eager(row(0, 1, 9, [1, 2, 3]), row(1, 1, 9, [4, 5, 6])),
-        eager(row(1, 1, 20, [4, 5, 6, 9, 8]), row(None, 1, 8, [0, 0])),
+        eager(row(1, 1, 20, [4, 5, 6, 9, 8]), row(0, 1, 5, [1, 2]), row(None, 1, 8, [0, 0])),
         eager(row(7, 1, 1, [1])),
         eager(row(9, 1, 1, [1])),
         layers=[layer(id=1), layer(id=3)],
@@ -115,11 +117,11 @@ def test_format_2_keeps_its_meaning(tmp_path):
         ('"add_kv_len"', '"add_kv_lens"', r"steps\[0].add_kv_lens: .*did you mean add_kv_len"),
         ('"1..3"', '"1-3"', r"steps\[0].rows\[0].pages: '1-3' is not a page"),
         ('"1..3"', "1.5", "1.5 is not a page"),
-        ('"1..3"', '"..."', "after an earlier row of the request"),
+        ('0, "q_len": 1, "kv_len": 5', '3, "q_len": 1, "kv_len": 5', "request 3: .* earlier row"),
         ('"1..3"', '"1..2"', r"steps\[1].rows\[0].pages\[0]: 9 tokens take 3 pages"),
         ('"1..3"', '"1..9999999999"', "more rows and pages than can be run"),
         ('"0*2"', '"0*9999999999"', "a row has 1 to"),
-        ('"add_pages": [3]', '"add_pages": [3, 3]', "add_pages: expected one number a pool"),
+        ('["0*2"]', '["0*2"], []', "one list of pages a pool"),
         (
             '"repeat": 2, "add_id"',
             '"repeat": 0, "add_id"',

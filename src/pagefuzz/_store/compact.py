@@ -1,228 +1,189 @@
-"""Format 2, which writes a run of like steps, rows, layers or pages once.
+"""Format 2, which writes a run of like steps, rows, layers or pages once. Works on JSON tables.
 
 An item with `repeat` stands for that many, each `add_...` further than the one before. Among
-pages, "5..9" is a range, "0*4" is four zeros, and "..." is the request's pages as last written.
+pages, "5..9" is a range and "0*4" is four zeros. A row takes as many pages as its length needs,
+from its own `pages`, or else from those that its request last listed.
 """
 
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import groupby, pairwise
-from typing import Annotated, Any, TypeVar
+from itertools import groupby, pairwise, starmap
+from typing import Annotated, Any
 
-import msgspec
-from msgspec.structs import replace
+from msgspec import Meta
 
-from pagefuzz._errors import require
-from pagefuzz.scenario import Layer, Pool, Row, Scenario, Step
+from pagefuzz._errors import BadField, require, within
+from pagefuzz.scenario import Layer, Row, Scenario, Step
 from pagefuzz.scenario._features import MAX_CONTEXT
 from pagefuzz.scenario._geometry import ceil_div
-from pagefuzz.scenario._types import EVICTED, Record
+from pagefuzz.scenario._types import EVICTED
 from pagefuzz.scenario._validate import MAX_LAYERS, MAX_ROWS, MAX_STEPS, MAX_TABLE_ENTRIES
 
-T = TypeVar("T")
-R = TypeVar("R", bound=Record)
+Table = dict[str, Any]
 
 _SHORTEST_RUN = 4
-_AS_BEFORE = "..."
 _PAGE_RUN = re.compile(r"(-?\d{1,10})(\.\.|\*)(-?\d{1,10})")
-# In page entries, so that a short file cannot ask for more memory than a long one may.
-_ROW_SIZE, _MOST_SIZE = 16, 2 * MAX_TABLE_ENTRIES
+# In page entries, so that a short file cannot ask for much more memory than a long one may.
+_ITEM_SIZE, _MOST_SIZE = 16, 3 * MAX_TABLE_ENTRIES
 
 
 class _Layers(Layer, frozen=True, kw_only=True):
-    repeat: Annotated[int, msgspec.Meta(ge=1, le=MAX_LAYERS)] = 1
+    repeat: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 1
     add_id: int = 0
 
 
 class _Rows(Row, frozen=True, kw_only=True):
-    pages: tuple[tuple[Any, ...], ...]
-    repeat: Annotated[int, msgspec.Meta(ge=1, le=MAX_ROWS)] = 1
+    pages: tuple[tuple[Any, ...], ...] = ()
+    repeat: Annotated[int, Meta(ge=1, le=MAX_ROWS)] = 1
     add_request: int = 0
-    add_pages: tuple[int, ...] = ()  # one for each pool
+    add_pages: int = 0
 
 
 class _Steps(Step, frozen=True, kw_only=True):
-    """Rows that grow list their last pages, and each step has as many as its lengths take."""
-
     rows: tuple[_Rows, ...]
-    repeat: Annotated[int, msgspec.Meta(ge=1, le=MAX_STEPS)] = 1
+    repeat: Annotated[int, Meta(ge=1, le=MAX_STEPS)] = 1
     add_request: int = 0
     add_kv_len: int = 0
 
 
 class CompactScenario(Scenario, frozen=True, kw_only=True):
+    """The keys and types that `expanded` relies on."""
+
     layers: tuple[_Layers, ...]
     steps: tuple[_Steps, ...]
 
 
-def recast(item: Record, kind: type[R], **changes: Any) -> R:
-    shared = (name for name in kind.__struct_fields__ if name in item.__struct_fields__)
-    return kind(**{name: getattr(item, name) for name in shared} | changes)
+def _later(item: Table, times: int, adds: dict[str, int]) -> Table:
+    """What is added to a step is added to its live rows."""
+
+    def shifted(value: Any, by: int) -> Any:
+        if isinstance(value, tuple):
+            return tuple(shifted(each, by) for each in value)
+        return value if value in (None, EVICTED) else value + by
+
+    if "rows" in item:
+        rows = [_later(row, times, {} if row["request"] is None else adds) for row in item["rows"]]
+        return item | {"rows": rows}
+    later = item | {key: shifted(item.get(key), times * add) for key, add in adds.items()}
+    if times and "request" not in adds:
+        later.pop("pages", None)  # the request has listed them
+    return later
 
 
-def _later_layer(layer: Layer, times: int, add_id: int) -> Layer:
-    return replace(layer, id=layer.id + times * add_id)
+def compacted(scenario: Table) -> Table:
+    """From `to_builtins` of a valid scenario."""
+    steps = [step | {"rows": list(map(dict, step["rows"]))} for step in scenario["steps"]]
+    listing: dict[int | None, Table] = {}
+    for row in (row for step in steps for row in step["rows"]):
+        last = listing.get(row["request"])
+        pairs = zip(last["pages"], row["pages"], strict=True) if last else ()
+        if last and all(old[: len(new)] == new[: len(old)] for old, new in pairs):
+            last["pages"] = max(last["pages"], row.pop("pages"))
+        else:
+            listing[row["request"]] = row
+
+    steps = _item_runs(steps, "request", "kv_len")
+    for step in steps:
+        step["rows"] = _item_runs(step["rows"], "request", "pages")
+        for row in (row for row in step["rows"] if "pages" in row):
+            row["pages"] = list(map(_page_runs, row["pages"]))
+    return scenario | {"layers": _item_runs(scenario["layers"], "id"), "steps": steps}
 
 
-def _later_row(row: Row, times: int, add_request: int, add_pages: tuple[int, ...]) -> Row:
-    pages = tuple(
-        tuple(page if page == EVICTED else page + times * add for page in own)
-        for own, add in zip(row.pages, add_pages or [0] * len(row.pages), strict=True)
-    )
-    request = None if row.request is None else row.request + times * add_request
-    return replace(row, request=request, pages=pages)
+def _item_runs(items: Sequence[Table], *keys: str) -> list[Table]:
+    def number(item: Table, key: str) -> int:
+        live = (row for row in item.get("rows", ()) if row["request"] is not None)
+        value = next(live, item).get(key) or 0
+        return max(value[0], default=0) if isinstance(value, tuple) else value
+
+    def change(one: Table, other: Table) -> dict[str, int] | None:
+        adds = {key: add for key in keys if (add := number(other, key) - number(one, key))}
+        return adds if _later(one, 1, adds) == other else None
+
+    def written(first: Table, repeat: int, adds: dict[str, int]) -> Table:
+        return first | {"repeat": repeat} | {f"add_{key}": add for key, add in adds.items()}
+
+    return list(_runs(items, change, written))
 
 
-def _later_step(
-    pools: Sequence[Pool], step: Step, times: int, add_request: int, add_kv_len: int
-) -> Step:
-    def later(row: Row) -> Row:
-        if row.request is None:
-            return row
-        kv_len, pages = row.kv_len + times * add_kv_len, row.pages
-        if add_kv_len:
-            needed = (ceil_div(kv_len, max(1, pool.page_size)) for pool in pools)
-            pages = tuple(own[:count] for own, count in zip(pages, needed, strict=True))
-        return replace(row, request=row.request + times * add_request, kv_len=kv_len, pages=pages)
+def _page_runs(pages: Sequence[int]) -> list[int | str]:
+    def written(first: int, count: int, stride: int) -> str:
+        return f"{first}..{first + stride * (count - 1)}" if stride else f"{first}*{count}"
 
-    return replace(step, rows=tuple(map(later, step.rows)))
-
-
-def compacted(scenario: Scenario) -> CompactScenario:
-    """`scenario` must be valid."""
-    written: dict[int | None, tuple[tuple[int, ...], ...]] = {}
-
-    def layer_change(a: Layer, b: Layer) -> dict[str, Any]:
-        return {"add_id": b.id - a.id}
-
-    def row_change(a: Row, b: Row) -> dict[str, Any]:
-        pairs = zip(a.pages, b.pages, strict=True)
-        added = tuple(ours[-1] - theirs[-1] if ours and theirs else 0 for theirs, ours in pairs)
-        requests = (b.request or 0) - (a.request or 0)
-        return {"add_request": requests, "add_pages": added if any(added) else ()}
-
-    def step_change(a: Step, b: Step) -> dict[str, Any]:
-        one, other = (next(row for row in each.rows if not row.is_padding) for each in (a, b))
-        requests = (other.request or 0) - (one.request or 0)
-        return {"add_request": requests, "add_kv_len": max(0, other.kv_len - one.kv_len)}
-
-    def compact_rows(rows: Sequence[Row]) -> Iterator[_Rows]:
-        for run, keys in _runs(rows, row_change, _later_row):
-            before = written.get(run[0].request, ((),) * len(scenario.pools))
-            yield recast(
-                run[0], _Rows, pages=tuple(map(_compact_pages, run[0].pages, before)), **keys
-            )
-            written.update((row.request, row.pages) for row in run if not row.is_padding)
-
-    steps = []
-    # Backwards, since a later step has pages that an earlier one does not tell.
-    for run, keys in _runs(scenario.steps, step_change, partial(_later_step, scenario.pools), -1):
-        ends = zip(run[0].rows, run[-1].rows, strict=True)
-        rows = compact_rows([replace(first, pages=last.pages) for first, last in ends])
-        steps.append(recast(run[0], _Steps, rows=tuple(rows), **keys))
-    runs = _runs(scenario.layers, layer_change, _later_layer)
-    layers = tuple(recast(run[0], _Layers, **keys) for run, keys in runs)
-    return recast(scenario, CompactScenario, layers=layers, steps=tuple(steps))
+    return list(_runs(pages, lambda a, b: b - a if abs(b - a) <= 1 else None, written))
 
 
 def _runs(
-    items: Sequence[T],
-    change: Callable[[T, T], dict[str, Any]],
-    later: Callable[..., T],
-    way: int = 1,
-) -> Iterator[tuple[Sequence[T], dict[str, Any]]]:
-    """Each run, and the keys that make it from its first item."""
-    start = 0
-    while start < len(items):
-        end = start + 1
-        keys = change(items[start], items[end]) if end < len(items) else {}
-        while end < len(items):
-            one, other = (items[end - 1], items[end])[::way]
-            if later(one, way, **keys) != other:
-                break
-            end += 1
-        end = end if end - start >= _SHORTEST_RUN else start + 1
-        yield items[start:end], {"repeat": end - start, **keys} if end > start + 1 else {}
-        start = end
+    items: Sequence[Any], change: Callable[[Any, Any], Any], written: Callable[..., Any]
+) -> Iterator[Any]:
+    """Neighbours are a run for as long as `change` is the same for each pair, and is not None."""
+    last = done = 0
+    for step, pairs in groupby(starmap(change, pairwise(items))):
+        first, last = max(last, done), last + len(list(pairs))
+        if step is not None and (count := last - first + 1) >= _SHORTEST_RUN:
+            yield from (*items[done:first], written(items[first], count, step))
+            done = last + 1
+    yield from items[done:]
 
 
-def _compact_pages(pages: tuple[int, ...], before: tuple[int, ...]) -> tuple[int | str, ...]:
-    if len(before) >= _SHORTEST_RUN and pages[: len(before)] == before:
-        return (_AS_BEFORE, *_compact_pages(pages[len(before) :], ()))
-    parts: list[int | str] = []
-    start = done = 0
-    for stride, pairs in groupby(after - page for page, after in pairwise(pages)):
-        first, start = max(start, done), start + len(list(pairs))
-        if abs(stride) <= 1 and start - first + 1 >= _SHORTEST_RUN:
-            run = f"..{pages[start]}" if stride else f"*{start - first + 1}"
-            parts += [*pages[done:first], f"{pages[first]}{run}"]
-            done = start + 1
-    return (*parts, *pages[done:])
-
-
-def expanded(scenario: CompactScenario, field: str) -> Scenario:
-    """It may be invalid still."""
-    written: dict[int | None, tuple[tuple[int, ...], ...]] = {}
+def expanded(scenario: Table) -> Table:
+    """From a table that is a `CompactScenario`. The result may be invalid still."""
     size = 0
 
-    def grow(by: int, where: str) -> None:
+    def grow(by: int, field: str) -> None:
         nonlocal size
         size += by
-        require(size <= _MOST_SIZE, where, "it stands for more rows and pages than can be run")
+        require(size <= _MOST_SIZE, field, "it stands for more rows and pages than can be run")
 
-    def pages_of(parts: tuple[Any, ...], before: tuple[int, ...], where: str) -> Iterator[int]:
-        for part in parts:
-            pages = before if part == _AS_BEFORE and before else _page_run(part, where)
-            grow(len(pages), where)
+    def pages_of(parts: list[Any]) -> Iterator[int]:
+        for pages in map(_page_run, parts):
+            grow(len(pages), "pages")
             yield from pages
 
-    def rows_of(run: _Rows, where: str) -> list[Row]:
-        pools = len(scenario.pools)
-        require(len(run.pages) == pools, f"{where}.pages", f"expected one list a pool ({pools})")
-        cause = f"expected one number a pool ({pools})"
-        require(len(run.add_pages) in (0, pools), f"{where}.add_pages", cause)
-        pairs = zip(run.pages, written.get(run.request, ((),) * pools), strict=True)
-        row = recast(
-            run, Row, pages=tuple(tuple(pages_of(*pair, f"{where}.pages")) for pair in pairs)
-        )
-        grow((run.repeat - 1) * _size([row]), where)
-        rows = [_later_row(row, n, run.add_request, run.add_pages) for n in range(run.repeat)]
-        written.update((each.request, each.pages) for each in rows if not each.is_padding)
-        return rows
+    def unrolled(table: Table, key: str) -> Iterator[Table]:
+        for index, item in enumerate(map(dict, table[key])):
+            repeat = item.pop("repeat", 1)
+            adds = {name[4:]: item.pop(name) for name in list(item) if name.startswith("add_")}
+            with within(f"{key}[{index}]."):
+                if "pages" in item:
+                    item["pages"] = tuple(tuple(pages_of(own)) for own in item["pages"])
+                if "rows" in item:
+                    item["rows"] = list(unrolled(item, "rows"))
+            grow((repeat - 1) * _size(item), f"{key}[{index}]")
+            yield from map(partial(_later, item, adds=adds), range(repeat))
 
-    steps: list[Step] = []
-    for index, run in enumerate(scenario.steps):
-        where = f"{field}.steps[{index}]"
-        rows = [
-            row for n, each in enumerate(run.rows) for row in rows_of(each, f"{where}.rows[{n}]")
-        ]
-        grow((run.repeat - 1) * (_ROW_SIZE + _size(rows)), where)
-        later = partial(_later_step, scenario.pools, recast(run, Step, rows=tuple(rows)))
-        steps += (later(n, run.add_request, run.add_kv_len) for n in range(run.repeat))
-    grow(_ROW_SIZE * sum(run.repeat for run in scenario.layers), f"{field}.layers")
-    layers = tuple(
-        _later_layer(recast(run, Layer), n, run.add_id)
-        for run in scenario.layers
-        for n in range(run.repeat)
-    )
-    return recast(scenario, Scenario, layers=layers, steps=tuple(steps))
+    listed: dict[int | None, Any] = {}
+
+    def paged(row: Table, field: str) -> Table:
+        pages = listed[row["request"]] = row.get("pages") or listed.get(row["request"], ())
+        cause = f"it needs one list of pages a pool ({len(sizes)}), or an earlier row that has them"
+        require(len(pages) == len(sizes), f"{field}: request {row['request']}", cause)
+        taken = [own[: ceil_div(row["kv_len"], n)] for own, n in zip(pages, sizes, strict=True)]
+        grow(sum(map(len, taken)), field)
+        return row | {"pages": taken}
+
+    sizes = [max(1, pool["page_size"]) for pool in scenario["pools"]]
+    steps = [
+        step | {"rows": [paged(row, f"steps[{index}]") for row in step["rows"]]}
+        for index, step in enumerate(unrolled(scenario, "steps"))
+    ]
+    return scenario | {"layers": list(unrolled(scenario, "layers")), "steps": steps}
 
 
-def _page_run(part: Any, where: str) -> Sequence[int]:
+def _page_run(part: Any) -> Sequence[int]:
     if type(part) is int:
         return (part,)
-    match = _PAGE_RUN.fullmatch(str(part))
-    cause = f'{part!r:.80} is not a page, a range such as "5..9", a run such as "0*4", or "..."'
-    require(match, where, cause + " after an earlier row of the request")
-    assert match
+    if not (match := _PAGE_RUN.fullmatch(str(part))):
+        raise BadField(f'pages: {part!r:.80} is not a page, nor a run such as "5..9" or "0*4"')
     first, last = int(match[1]), int(match[3])
     if match[2] == "*":
-        require(0 < last <= MAX_CONTEXT, where, f"{part!r}: a row has 1 to {MAX_CONTEXT} pages")
+        require(0 < last <= MAX_CONTEXT, "pages", f"{part!r}: a row has 1 to {MAX_CONTEXT} pages")
         return (first,) * last
     stride = 1 if first <= last else -1
     return range(first, last + stride, stride)
 
 
-def _size(rows: Sequence[Row]) -> int:
-    return sum(_ROW_SIZE + sum(map(len, row.pages)) for row in rows)
+def _size(item: Table) -> int:
+    pages = sum(map(len, item.get("pages") or ()))
+    return _ITEM_SIZE + pages + sum(map(_size, item.get("rows", ())))

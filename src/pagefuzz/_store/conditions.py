@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, get_args
 
+from pagefuzz._errors import BadField
 from pagefuzz._spelling import did_you_mean
 from pagefuzz.scenario import Supports
 from pagefuzz.scenario._facts import KNOB_PREFIX, Facts, call_facts
@@ -42,19 +43,18 @@ def example_facts() -> Facts:
 
 @cache
 def parse(text: str) -> Callable[[Facts], bool]:
-    """Raises ValueError with the cause."""
     if not (match := _FORM.fullmatch(text)):
-        raise ValueError(f"{text!r} is not of the form `fact > value`")
+        raise BadField(f"{text!r} is not of the form `fact > value`")
     fact, symbol, _, right = match.groups()
     known = example_facts()
     if fact not in known and not fact.startswith(KNOB_PREFIX):
         hint = did_you_mean(fact, known) or f"; the facts are {', '.join(known)}"
-        raise ValueError(f"{text!r}: there is no fact {fact!r}{hint}")
+        raise BadField(f"{text!r}: there is no fact {fact!r}{hint}")
     compare, example = _OPERATORS[symbol], known.get(fact, 0)
     if isinstance(example, str | bool):
         choices = _WORDS[fact] if isinstance(example, str) else ("true", "false")
         if right not in choices or compare not in (operator.eq, operator.ne):
-            raise ValueError(f"{text!r}: {fact} can only be = or != one of {', '.join(choices)}")
+            raise BadField(f"{text!r}: {fact} can only be = or != one of {', '.join(choices)}")
         word = right if isinstance(example, str) else right == "true"
         return lambda facts: fact in facts and compare(facts[fact], word)
     if right in known and not isinstance(known[right], str | bool):
@@ -62,7 +62,7 @@ def parse(text: str) -> Callable[[Facts], bool]:
     with suppress(ValueError):
         if math.isfinite(number := float(right)):
             return lambda facts: fact in facts and compare(facts[fact], number)
-    raise ValueError(f"{text!r}: {right!r} is neither a number nor a numeric fact")
+    raise BadField(f"{text!r}: {right!r} is neither a number nor a numeric fact")
 
 
 def all_hold(conditions: Iterable[str], facts: Facts) -> bool:

@@ -1,11 +1,10 @@
 """From a parsed file to typed records, with errors that start with the field at fault."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec import inspect
 
 from pagefuzz._errors import BadField
 from pagefuzz._spelling import closest
@@ -29,16 +28,17 @@ def convert(table: Any, record: type[T], synonyms: Mapping[str, str] | None = No
 
     expected = _types_at(record, place)
     if match := _FIELD.fullmatch(cause):
-        key = match[2][:80]
+        key, cause = match[2][:80], "this key is missing"
         place = f"{place}.{key}".removeprefix(".")
-        if match[1] == "missing required":
-            cause = "this key is missing"
-        else:
-            keys = [field.encode_name for field in _fields(expected)]
-            cause = f"there is no such key; {suggestion(key, keys, synonyms)}"
+        if match[1] == "contains unknown":
+            keys = [field.encode_name for field in _all("fields", expected)]
+            known = {name: meant for name, meant in (synonyms or {}).items() if meant in keys}
+            known |= {name: name for name in keys}
+            close = closest(key, known)
+            hint = f"did you mean {known[close]}?" if close else f"the keys are {', '.join(keys)}"
+            cause = f"there is no such key; {hint}"
     elif cause.startswith("Invalid enum value"):
-        literals = (each for each in expected if isinstance(each, inspect.LiteralType))
-        choices = ", ".join(str(value) for each in literals for value in each.values)
+        choices = ", ".join(map(str, _all("values", expected)))
         cause = f"{cause.removeprefix('Invalid enum value ')[:80]} is not one of {choices}"
     elif place and re.match(r"[\w\[\]]+: ", cause):
         # A record's own check, which names a field inside it.
@@ -48,28 +48,20 @@ def convert(table: Any, record: type[T], synonyms: Mapping[str, str] | None = No
     raise BadField(f"{place}: {cause}" if place else cause)
 
 
-def suggestion(key: str, keys: Collection[str], synonyms: Mapping[str, str] | None = None) -> str:
-    meanings = {name: name for name in keys}
-    meanings |= {name: meant for name, meant in (synonyms or {}).items() if meant in keys}
-    close = closest(key, meanings)
-    return f"did you mean {meanings[close]}?" if close else f"the keys are {', '.join(keys)}"
+def require_format(table: dict[str, Any], newest: int) -> None:
+    if isinstance(found := table.get("format"), int) and found > newest:
+        raise BadField(f"format {found} is newer than this pagefuzz reads ({newest}); upgrade it")
 
 
-def _types_at(record: type, place: str) -> list[inspect.Type]:
-    found = [inspect.type_info(record)]
+def _types_at(record: type, place: str) -> list[Any]:
+    """Several, where a union is on the way."""
+    found: list[Any] = [msgspec.inspect.type_info(record)]
     for part in re.findall(r"\w+|\[[^]]*]", place):
-        if part.startswith("["):
-            found = [each.item_type for each in found if isinstance(each, inspect.CollectionType)]
-        else:
-            found = [field.type for field in _fields(found) if field.encode_name == part]
-        found = [option for each in found for option in _options(each)]
+        items = [each.item_type for each in found if hasattr(each, "item_type")]
+        fields = [field.type for field in _all("fields", found) if field.encode_name == part]
+        found = items + fields + _all("types", items + fields)
     return found
 
 
-def _options(kind: inspect.Type) -> tuple[inspect.Type, ...]:
-    return kind.types if isinstance(kind, inspect.UnionType) else (kind,)
-
-
-def _fields(kinds: list[inspect.Type]) -> list[inspect.Field]:
-    structs = (each for each in kinds if isinstance(each, inspect.StructType))
-    return [field for each in structs for field in each.fields]
+def _all(parts: str, kinds: list[Any]) -> list[Any]:
+    return [part for each in kinds for part in getattr(each, parts, ())]

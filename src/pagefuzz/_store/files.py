@@ -22,8 +22,6 @@ def blaming(path: Path | str) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
     except BadField as error:
         raise UsageError(f"{path}: {error}") from None
 
@@ -33,22 +31,22 @@ def read_table(path: Path) -> dict[str, Any]:
     is_toml = path.suffix.lower() == ".toml"
     with blaming(path):
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise UsageError(f"{path}: it is larger than the limit, {MAX_FILE_BYTES >> 20} MiB")
+            raise BadField(f"it is larger than the limit, {MAX_FILE_BYTES >> 20} MiB")
         content = path.read_bytes()
         if not (is_toml or content.strip()):
-            raise UsageError(f"{path}: it is empty")
+            raise BadField("it is empty")
         try:
             if is_toml:
                 return tomllib.loads(content.decode("utf-8-sig"))
             table = json.loads(content, object_pairs_hook=_without_repeats)
         except RecursionError:
-            raise UsageError(f"{path}: its lists or tables are nested too deeply") from None
-        except (UnicodeDecodeError, BadField):
+            raise BadField("its lists or tables are nested too deeply") from None
+        except BadField:
             raise
+        except UnicodeDecodeError:
+            raise BadField("it is not UTF-8 text; save it as UTF-8") from None
         except ValueError as error:
-            raise UsageError(
-                f"{path}: not valid {'TOML' if is_toml else 'JSON'}: {error}"
-            ) from None
+            raise BadField(f"not valid {'TOML' if is_toml else 'JSON'}: {error}") from None
     if not isinstance(table, dict):
         raise UsageError(f"{path}: expected a JSON object, in braces")
     return table
@@ -60,14 +58,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
         raise BadField(f"{key}: this key appears twice")
     return table
-
-
-def require_format(path: Path, table: dict[str, Any], newest: int) -> None:
-    version = table.get("format", newest)
-    if isinstance(version, int) and version > newest:
-        raise UsageError(
-            f"{path}: format {version} is newer than this pagefuzz reads ({newest}); upgrade it"
-        )
 
 
 def require_writable(folder: Path) -> None:

@@ -4,19 +4,19 @@ import hashlib
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from pagefuzz._errors import UsageError, within
+from pagefuzz._errors import BadField, UsageError, within
 from pagefuzz._logs import encodable
 from pagefuzz._spelling import closest
-from pagefuzz._store.compact import CompactScenario, compacted, expanded, recast
-from pagefuzz._store.decoding import convert
-from pagefuzz._store.files import blaming, read_table, require_format, write_atomically
+from pagefuzz._store.compact import CompactScenario, Table, compacted, expanded
+from pagefuzz._store.decoding import convert, require_format
+from pagefuzz._store.files import blaming, read_table, write_atomically
 from pagefuzz._store.incident import Incident, parse_incident
 from pagefuzz._store.incident_scenario import scenario_of
 from pagefuzz._store.ledger import LEDGER_NAME
@@ -65,33 +65,35 @@ def load_fixture(path: Path) -> Fixture:
     """From a saved fixture, or from an incident."""
     table = read_table(path)
     is_incident = _is_incident(table)
-    require_format(path, table, newest=1 if is_incident else 2)
-    if path.name == LEDGER_NAME:
-        raise UsageError(f"{path}: it is the ledger, not a fixture or an incident")
-    if "model_type" in table:
-        raise UsageError(
-            f"{path}: it is a model's config, not a fixture or an incident; "
-            "in a folder of fixtures, name it config.json or NAME.config.json"
-        )
     with blaming(path):
+        require_format(table, newest=1 if is_incident else 2)
+        if path.name == LEDGER_NAME:
+            raise BadField("it is the ledger, not a fixture or an incident")
+        if "model_type" in table:
+            raise BadField(
+                "it is a model's config, not a fixture or an incident; "
+                "in a folder of fixtures, name it config.json or NAME.config.json"
+            )
         if is_incident:
             incident = parse_incident(table)
             scenario = scenario_of(incident, path.parent)
             return Fixture(format=FORMAT, backend=incident.backend, scenario=scenario)
-        stored = convert(table, _CompactFixture if table.get("format") == 2 else Fixture)
-        earlier = (_opened(each, f"preceded_by[{i}]") for i, each in enumerate(stored.preceded_by))
-        scenarios = {
-            "preceded_by": tuple(earlier),
-            "scenario": _opened(stored.scenario, "scenario"),
-        }
-    return _without_stale_place(recast(stored, Fixture, format=FORMAT, **scenarios))
+        is_compact = table.get("format") == 2
+        fixture = convert(table, _CompactFixture if is_compact else Fixture)
+        if is_compact:
+            fixture = convert(_map_scenarios(table, expanded) | {"format": FORMAT}, Fixture)
+        _map_scenarios(asdict(fixture), validate)
+    return _without_stale_place(fixture)
 
 
-def _opened(stored: Scenario, field: str) -> Scenario:
-    scenario = expanded(stored, field) if isinstance(stored, CompactScenario) else stored
-    with within(f"{field}."):
-        validate(scenario)
-    return scenario
+def _map_scenarios(fixture: Table, function: Callable[[Any], Any]) -> Table:
+    def mapped(field: str, scenario: Any) -> Any:
+        with within(f"{field}."):
+            return function(scenario)
+
+    earlier = [mapped(f"preceded_by[{i}]", s) for i, s in enumerate(fixture.get("preceded_by", ()))]
+    last = {"scenario": mapped("scenario", fixture["scenario"])}
+    return fixture | ({"preceded_by": earlier} if earlier else {}) | last
 
 
 def _is_incident(table: dict[str, Any]) -> bool:
@@ -175,18 +177,16 @@ def file_name(fixture: Fixture) -> str:
 
 def save_fixture(fixture: Fixture, folder: Path) -> Path:
     path = folder / file_name(fixture)
-    write_atomically(path, _laid_out(msgspec.to_builtins(_shortest(_canonical(fixture)))) + "\n")
+    write_atomically(path, _laid_out(_shortest(_canonical(fixture))) + "\n")
     return path
 
 
-def _shortest(fixture: Fixture) -> Fixture:
+def _shortest(fixture: Fixture) -> Table:
     """Format 2 only if it halves a long scenario, since older releases cannot open it."""
-    if (size := len(msgspec.json.encode(fixture.scenarios))) <= _SHORT_BYTES:
-        return fixture
-    *earlier, last = scenarios = [compacted(each) for each in fixture.scenarios]
-    if 2 * len(msgspec.json.encode(scenarios)) > size:
-        return fixture
-    return recast(fixture, _CompactFixture, format=2, preceded_by=tuple(earlier), scenario=last)
+    table: Table = msgspec.to_builtins(fixture)
+    size, short = len(msgspec.json.encode(fixture.scenarios)), _map_scenarios(table, compacted)
+    short_size = len(msgspec.json.encode([short.get("preceded_by", ()), short["scenario"]]))
+    return short | {"format": 2} if size > max(_SHORT_BYTES, 2 * short_size) else table
 
 
 def _canonical(fixture: Fixture) -> Fixture:

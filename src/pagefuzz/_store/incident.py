@@ -1,18 +1,14 @@
 """An incident: a batch as a person writes it down. Keys and defaults never change meaning."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, get_type_hints
 
 import msgspec
 
-from pagefuzz._errors import in_range, require
 from pagefuzz._settings import DTYPE_NAMES
 from pagefuzz._store.decoding import convert
-from pagefuzz.scenario._features import FEATURES, MAX_CONTEXT, OPTIONS
-from pagefuzz.scenario._types import DType, Filler, Layer, Layout, PaddingKind, Record, Row
-from pagefuzz.scenario._validate import MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS
+from pagefuzz.scenario._features import FEATURES, OPTIONS
+from pagefuzz.scenario._types import DType, Filler, Layer, Layout, PaddingKind, Record
 
-PADDING_REQUEST = -1
 # Each is a key, and sets that field in every layer. The other features also choose the layers.
 LAYER_FEATURES = tuple(
     each for each in FEATURES if not each.per_row and each.field not in ("latent", "shares_cache")
@@ -100,16 +96,13 @@ class Incident(_FeatureKeys, frozen=True, kw_only=True):
     seed: int = 0
     steps: tuple[Batch, ...] | None = None
 
+    @property
+    def batches(self) -> tuple[Batch, ...]:
+        return self.steps or (self,)
 
-class CheckedBatch(NamedTuple):
-    """With its defaults filled in. `prefix` leads its fields' names."""
-
-    prefix: str
-    # A row's one list of pages is its whole row of the page table, or empty if none is given.
-    rows: tuple[Row, ...]
-    has_table: bool
-    graph_rows: int
-    graph_tokens: int | None
+    @property
+    def has_table(self) -> bool:
+        return self.batches[0].page_table is not None
 
 
 def parse_incident(table: dict[str, Any]) -> Incident:
@@ -118,56 +111,3 @@ def parse_incident(table: dict[str, Any]) -> Incident:
             name = given.lower().removeprefix("torch.")
             table = table | {key: names.get(name, name)}
     return convert(table, Incident, _SYNONYMS)
-
-
-def batches_of(incident: Incident) -> list[CheckedBatch]:
-    if incident.steps is None:
-        return [_checked(incident, incident, "")]
-    for key in ("kv_lens", "page_table", "requests", "masks"):
-        require(getattr(incident, key) is None, key, "with steps, it belongs in each step")
-    in_range("steps", len(incident.steps), 1, MAX_STEPS, "steps")
-    batches = [_checked(step, incident, f"steps[{i}].") for i, step in enumerate(incident.steps)]
-    for batch in batches:
-        alike = batch.has_table == batches[0].has_table
-        require(alike, f"{batch.prefix}page_table", "give one in every step, or in none")
-    return batches
-
-
-def _checked(batch: Batch, incident: Incident, prefix: str) -> CheckedBatch:
-    def inherited(key: str, default: Any) -> Any:
-        given = (getattr(each, key) for each in (batch, incident))
-        return next((value for value in given if value is not None), default)
-
-    require(batch.kv_lens is not None, f"{prefix}kv_lens", "this key is missing")
-    kv_lens, q_lens = batch.kv_lens or (), inherited("q_lens", 1)
-    count = len(kv_lens)
-    in_range(f"{prefix}kv_lens", count, 1, MAX_ROWS, "rows")
-    columns: dict[str, Sequence[Any]] = {
-        "q_lens": (q_lens,) * count if isinstance(q_lens, int) else q_lens,
-        "requests": range(count) if batch.requests is None else batch.requests,
-        "page_table": ((),) * count if batch.page_table is None else batch.page_table,
-        "masks": ((),) * count if batch.masks is None else batch.masks,
-    }
-    for key, column in columns.items():
-        cause = f"it has {len(column)} rows, but kv_lens has {count}"
-        require(len(column) == count, prefix + key, cause)
-    rows: list[Row] = []
-    for kv_len, q_len, request, pages, mask in zip(kv_lens, *columns.values(), strict=True):
-        in_range(f"{prefix}kv_lens[{len(rows)}]", kv_len, 0, MAX_CONTEXT)
-        in_range(f"{prefix}q_lens[{len(rows)}]", q_len, 0, MAX_STEP_TOKENS)
-        live = request if request != PADDING_REQUEST and q_len and kv_len else None
-        cause = "a padding row has no mask; give it []"
-        require(live is not None or not mask, f"{prefix}masks[{len(rows)}]", cause)
-        rows.append(
-            Row(request=live, q_len=q_len, kv_len=kv_len, pages=(pages,), mask=mask or None)
-        )
-    require(not all(row.is_padding for row in rows), f"{prefix}kv_lens", "every row is padding")
-
-    graph_rows, graph_tokens = inherited("graph_rows", None), inherited("graph_tokens", None)
-    if graph_rows is None:
-        graph_rows = 0 if graph_tokens is None else count
-    if graph_rows:
-        cause = f"{graph_rows} is fewer than the {count} rows of kv_lens"
-        require(graph_rows >= count, f"{prefix}graph_rows", cause)
-        in_range(f"{prefix}graph_rows", graph_rows, count, MAX_ROWS)
-    return CheckedBatch(prefix, tuple(rows), batch.page_table is not None, graph_rows, graph_tokens)

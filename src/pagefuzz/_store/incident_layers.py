@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pagefuzz._errors import BadField, in_range, require, within
 from pagefuzz._store.incident import LAYER_FEATURES, Incident
 from pagefuzz._store.model_config import ModelLayout, read_model
-from pagefuzz._store.model_families import usual_values
+from pagefuzz._store.model_keys import usual_values
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import Feature
 from pagefuzz.scenario._types import DType

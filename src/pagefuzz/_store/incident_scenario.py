@@ -2,33 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
-from pagefuzz._errors import BadField, in_range, require
-from pagefuzz._store import incident_pages as paging
-from pagefuzz._store.incident import CheckedBatch, Incident, batches_of
+from pagefuzz._errors import BadField, in_range, require, within
+from pagefuzz._store.incident import Batch, Incident
 from pagefuzz._store.incident_layers import layers_of
-from pagefuzz.scenario import Bucket, Data, Layer, Pool, Row, Scenario, Step
+from pagefuzz._store.incident_pages import paged
+from pagefuzz.scenario import Bucket, Data, Row, Scenario, Step
 from pagefuzz.scenario._features import MAX_CONTEXT
-from pagefuzz.scenario._geometry import (
-    ceil_div,
-    padding_row,
-    pool_elements,
-    pool_window,
-    query_tokens,
-)
-from pagefuzz.scenario._validate import (
-    MAX_CACHE_ELEMENTS,
-    MAX_CONTEXT_TOKENS,
-    MAX_STEP_TOKENS,
-    validate,
-)
+from pagefuzz.scenario._geometry import ceil_div, query_tokens
+from pagefuzz.scenario._validate import MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS, validate
 
-# The scratch page, and two free pages for unused entries to point at.
-_SPARE_PAGES = 3
+_PADDING_REQUEST = -1
 # From a scenario's fields to the incident's. The first pattern that matches is used.
 _OWN_NAMES = {
     r"(steps\[\d+]\.)rows(\[\d+])\.(kv_len|q_len|request)": r"\1\3s\2",
@@ -47,96 +35,84 @@ _OWN_NAMES = {
 
 def scenario_of(incident: Incident, folder: Path) -> Scenario:
     """`folder` is the incident's own, where the path of its model starts."""
-    in_range("page_size", incident.page_size, 1, MAX_CONTEXT)
-    batches = batches_of(incident)
-    context = sum(row.kv_len for batch in batches for row in batch.rows)
-    in_range("steps" if incident.steps else "kv_lens", context, 1, MAX_CONTEXT_TOKENS, "tokens")
     try:
-        scenario = _built(incident, batches, folder)
+        steps, (layers, dtype) = _steps(incident), layers_of(incident, folder)
+        draft = Scenario(dtype=dtype, layers=layers, pools=(), steps=steps, knobs=incident.knobs)
+        scenario = replace(paged(draft, incident), data=Data(seed=incident.seed))
         validate(scenario)
     except BadField as error:
         raise BadField(_in_own_words(str(error), incident)) from None
     return scenario
 
 
-def _built(incident: Incident, batches: list[CheckedBatch], folder: Path) -> Scenario:
-    layers, dtype = layers_of(incident, folder)
-    given, has_table = [row for batch in batches for row in batch.rows], batches[0].has_table
-    size, pool = incident.page_size, _pool(incident, given, has_table, layers)
-    pools, pagers = [], list[paging.Pager]()
-    for index in range(1 + max(layer.pool for layer in layers)):
-        own = partial(paging.given_pages, pool, pool_window(layers, index))
-        pagers.append(own if has_table else paging.made_up_pages(given, pool))
-        scratch = paging.scratch_page(given, size, pagers[-1])
-        cause = f"all {pool.pages} pages are in use, and one more is needed as a scratch page"
-        require(scratch < pool.pages, "pool_pages", cause)
-        pools.append(replace(pool, scratch_page=scratch))
-    return Scenario(
-        dtype=dtype,
-        layers=layers,
-        pools=tuple(pools),
-        steps=_steps(batches, [_rows(batch, pagers, pools, incident) for batch in batches]),
-        data=Data(seed=incident.seed),
-        knobs=incident.knobs,
-        spare_context=paging.spare_context(given, size),
-        filler=incident.filler or paging.filler_of(given, size, pools[0].scratch_page),
+def _steps(incident: Incident) -> tuple[Step, ...]:
+    """A row's one list of pages is its whole row of the page table, or empty if none is given."""
+    if incident.steps is not None:
+        in_range("steps", len(incident.steps), 1, MAX_STEPS, "steps")
+        for key in ("kv_lens", "page_table", "requests", "masks"):
+            require(getattr(incident, key) is None, key, "with steps, it belongs in each step")
+    steps = []
+    for index, batch in enumerate(incident.batches):
+        with within(f"steps[{index}]."):
+            alike = (batch.page_table is not None) == incident.has_table
+            require(alike, "page_table", "give one in every step, or in none")
+            left_out = (key for key in Batch.__struct_fields__ if getattr(batch, key) is None)
+            whole = replace(batch, **{key: getattr(incident, key) for key in left_out})
+            steps.append(_step(whole, _rows(whole), incident.padding))
+    # Steps whose graphs have the same rows and tokens replay one graph, which must fit them all.
+    buckets = sorted((step.bucket for step in steps if step.bucket), key=lambda b: b.max_q_len)
+    graphs = {(each.rows, each.tokens): each for each in buckets}
+    return tuple(
+        replace(step, bucket=step.bucket and graphs[step.bucket.rows, step.bucket.tokens])
+        for step in steps
     )
 
 
-def _pool(incident: Incident, rows: list[Row], has_table: bool, layers: Sequence[Layer]) -> Pool:
-    """Its size is checked here, before any table is made up."""
-    size = incident.page_size
-    if incident.pool_pages is not None:
-        key, pages = "pool_pages", incident.pool_pages
-        in_range(key, pages, 2, (2**31 - 1) // size)
-    elif has_table:
-        highest = max(max((0, *paging.used_entries(row, size))) for row in rows)
-        key, pages = "page_table", highest + 1 + _SPARE_PAGES
-    else:
-        key, pages = "kv_lens", sum(paging.pages_needed(rows, size).values()) + _SPARE_PAGES
-    pool = Pool(page_size=size, pages=pages, layout=incident.layout)
-    per_page = sum(pool_elements(layer, replace(pool, pages=1)) for layer in layers)
-    most = min(MAX_CACHE_ELEMENTS // per_page, (2**31 - 1) // size)
-    cause = f"it takes a pool of {pages} pages, and the limit for these layers is {most}"
-    require(pages <= most, key, cause)
-    return pool
-
-
-def _rows(
-    batch: CheckedBatch, pagers: list[paging.Pager], pools: list[Pool], incident: Incident
-) -> tuple[Row, ...]:
-    rows = tuple(
-        padding_row(row.q_len, row.kv_len, pools)
-        if row.is_padding
-        else replace(row, pages=tuple(pager(row) for pager in pagers))
-        for row in batch.rows
-    )
-    # A graph of equal query lengths, as for decode or verify, pads with rows of that length.
-    q_len = rows[0].q_len if len({row.q_len for row in rows}) == 1 else 1
-    lengths = {"dummy_page": (q_len, q_len), "no_context": (q_len, 0), "no_queries": (0, 0)}
-    padding = padding_row(*lengths[incident.padding], pools)
-    return rows + (padding,) * max(0, batch.graph_rows - len(rows))
-
-
-def _steps(batches: list[CheckedBatch], rows: list[tuple[Row, ...]]) -> tuple[Step, ...]:
-    """Steps whose graphs have the same rows and tokens replay one graph."""
-    shapes, longest = [], dict[tuple[int, int], int]()
-    for batch, own in zip(batches, rows, strict=True):
-        tokens = query_tokens(own)
-        in_range(f"{batch.prefix}q_lens", tokens, 1, MAX_STEP_TOKENS, "query tokens")
-        if batch.graph_rows and batch.graph_tokens is not None:
-            in_range(f"{batch.prefix}graph_tokens", batch.graph_tokens, tokens, MAX_STEP_TOKENS)
-            tokens = batch.graph_tokens
-        shapes.append(shape := (batch.graph_rows, tokens))
-        q_lens = (row.q_len for row in batch.rows)
-        longest[shape] = max(longest.get(shape, 0), ceil_div(tokens, len(own)), *q_lens)
-    graphs = {
-        (height, tokens): Bucket(rows=height, tokens=tokens, max_q_len=max_q_len)
-        for (height, tokens), max_q_len in longest.items()
-        if height
+def _rows(batch: Batch) -> tuple[Row, ...]:
+    require(batch.kv_lens is not None, "kv_lens", "this key is missing")
+    kv_lens, q_lens = batch.kv_lens or (), 1 if batch.q_lens is None else batch.q_lens
+    count = len(kv_lens)
+    in_range("kv_lens", count, 1, MAX_ROWS, "rows")
+    columns: dict[str, Sequence[Any]] = {
+        "q_lens": (q_lens,) * count if isinstance(q_lens, int) else q_lens,
+        "requests": range(count) if batch.requests is None else batch.requests,
+        "page_table": ((),) * count if batch.page_table is None else batch.page_table,
+        "masks": ((),) * count if batch.masks is None else batch.masks,
     }
-    pairs = zip(rows, shapes, strict=True)
-    return tuple(Step(rows=own, bucket=graphs.get(shape)) for own, shape in pairs)
+    for key, column in columns.items():
+        require(len(column) == count, key, f"it has {len(column)} rows, but kv_lens has {count}")
+    rows: list[Row] = []
+    for kv_len, q_len, request, pages, mask in zip(kv_lens, *columns.values(), strict=True):
+        in_range(f"kv_lens[{len(rows)}]", kv_len, 0, MAX_CONTEXT)
+        in_range(f"q_lens[{len(rows)}]", q_len, 0, MAX_STEP_TOKENS)
+        live = request if request != _PADDING_REQUEST and q_len and kv_len else None
+        cause = "a padding row has no mask; give it []"
+        require(live is not None or not mask, f"masks[{len(rows)}]", cause)
+        row = Row(request=live, q_len=q_len, kv_len=kv_len, pages=(pages,), mask=mask or None)
+        rows.append(row)
+    require(not all(row.is_padding for row in rows), "kv_lens", "every row is padding")
+    return tuple(rows)
+
+
+def _step(batch: Batch, rows: tuple[Row, ...], padding: str) -> Step:
+    height = batch.graph_rows
+    if height is None and batch.graph_tokens is not None:
+        height = len(rows)
+    if not height:
+        return Step(rows=rows)
+    cause = f"{height} is fewer than the {len(rows)} rows of kv_lens"
+    require(height >= len(rows), "graph_rows", cause)
+    in_range("graph_rows", height, len(rows), MAX_ROWS)
+    # A graph of equal query lengths, as for decode or verify, pads with rows of that length.
+    q_lens = {row.q_len for row in rows}
+    usual = rows[0].q_len if len(q_lens) == 1 else 1
+    q_len, kv_len = {"dummy_page": (usual, usual), "no_context": (usual, 0)}.get(padding, (0, 0))
+    rows += (Row(request=None, q_len=q_len, kv_len=kv_len, pages=((),)),) * (height - len(rows))
+    in_range("q_lens", query_tokens(rows), 1, MAX_STEP_TOKENS, "query tokens")
+    tokens = query_tokens(rows) if batch.graph_tokens is None else batch.graph_tokens
+    in_range("graph_tokens", tokens, query_tokens(rows), MAX_STEP_TOKENS)
+    longest = max(ceil_div(tokens, height), *q_lens)
+    return Step(rows=rows, bucket=Bucket(rows=height, tokens=tokens, max_q_len=longest))
 
 
 def _in_own_words(message: str, incident: Incident) -> str:

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from pagefuzz._errors import BadField, UsageError, require
+from pagefuzz._errors import BadField, UsageError, require, within
 from pagefuzz._store import conditions
-from pagefuzz._store.decoding import convert
-from pagefuzz._store.files import blaming, read_table, require_format
+from pagefuzz._store.decoding import convert, require_format
+from pagefuzz._store.files import blaming, read_table
 from pagefuzz._verdict import Check, Failure
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Scenario
@@ -20,7 +20,6 @@ from pagefuzz.scenario._facts import KNOB_PREFIX, Facts, all_call_facts
 from pagefuzz.scenario._types import Record
 
 LEDGER_NAME = "ledger.toml"
-FORMAT = 1
 SHIPPED = Path(__file__).parents[1] / "regressions"
 
 
@@ -55,10 +54,8 @@ class Defect(Record, frozen=True, kw_only=True):
             cause = f"{name!r} would match no device; write cpu, or as in sm90 or gfx942"
             require(re.fullmatch(r"cpu|sm\d+|gfx[\da-f]+", name), f"architectures[{index}]", cause)
         for index, comparison in enumerate(self.when):
-            try:
+            with within(f"when[{index}]: "):
                 conditions.parse(comparison)
-            except ValueError as error:
-                raise BadField(f"when[{index}]: {error}") from None
         cause = "a defect needs a fixture, unless it is marked never_run"
         require(self.fixtures or self.never_run, "fixtures", cause)
         cause = 'it needs checks = ["guards"]'
@@ -145,24 +142,20 @@ def load_ledger(*folders: Path) -> Ledger:
 def _read(folder: Path) -> Ledger:
     path = folder / LEDGER_NAME
     table = read_table(path)
-    require_format(path, table, FORMAT)
 
     def resolved(name: str, field: str) -> str:
         require((folder / name).is_file(), field, f"{name} does not exist in {folder}")
         return str((folder / name).resolve())
 
     with blaming(path):
-        ledger = convert(table, Ledger)
-        defects: dict[str, Defect] = {}
-        for index, defect in enumerate(ledger.defects):
-            field = f"defect[{index}]"
-            is_new = defect.id not in defects
-            require(is_new, f"{field}.id", f"two defects have the id {defect.id!r}")
-            defects[defect.id] = replace(
-                defect,
-                fixtures=tuple(resolved(name, f"{field}.fixtures") for name in defect.fixtures),
-                canary=defect.canary and resolved(defect.canary, f"{field}.canary"),
-            )
+        require_format(table, newest=1)
+        ledger, defects = convert(table, Ledger), dict[str, Defect]()
+        for index, each in enumerate(ledger.defects):
+            with within(f"defect[{index}]."):
+                require(each.id not in defects, "id", f"two defects have the id {each.id!r}")
+                fixtures = tuple(resolved(name, "fixtures") for name in each.fixtures)
+                canary = each.canary and resolved(each.canary, "canary")
+            defects[each.id] = replace(each, fixtures=fixtures, canary=canary)
     return replace(ledger, defects=tuple(defects.values()))
 
 

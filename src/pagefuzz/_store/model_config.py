@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pagefuzz._errors import BadField
+from pagefuzz._errors import BadField, within
 from pagefuzz._store.files import blaming, read_table
 from pagefuzz._worker.process import call
 from pagefuzz.scenario import Layer
@@ -37,8 +37,9 @@ def read_model(path: Path, for_incident: bool = False) -> ModelLayout:
     """`path` is a config.json or the folder that holds one."""
     with blaming(path):
         path = path / "config.json" if path.is_dir() else path
-    with blaming(path):
-        return _read_in_child(json.dumps(read_table(path), default=str), for_incident)
+    config = json.dumps(read_table(path), default=str)
+    with within(f"{path}: "):
+        return _read_in_child(config, for_incident)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Layers from the keys that most configs share, for incidents that transformers cannot serve."""
+"""Layers from the keys that most configs share, where a run of transformers' model cannot tell."""
 
 import math
 import re
@@ -9,10 +9,12 @@ from msgspec.structs import replace
 
 from pagefuzz._errors import require
 from pagefuzz._store.decoding import convert
-from pagefuzz._store.model_families import alibi_slopes
 from pagefuzz.scenario import Layer
+from pagefuzz.scenario._features import BY_FIELD
 from pagefuzz.scenario._validate import MAX_HEADS, MAX_LAYERS
 
+# transformers computes their attention inline, where a trace does not see it.
+INLINE_FAMILIES = ("bloom", "codegen", "falcon", "gpt_neox_japanese", "gptj", "mpt", "xglm")
 # Left unread, such a key would make the heads or the visible keys those of another model.
 _CHANGES_ATTENTION = re.compile(
     r"(?!linear_|mamba_).*(window|sink|sparse_att|index_topk|head_(dim|size)|(kv|key_value)_heads"
@@ -24,6 +26,7 @@ _ABOUT_ATTENTION = re.compile(
 )
 _GPT2_NAMES = {"n_head": "num_attention_heads", "n_layer": "num_hidden_layers"}
 _GPT2_NAMES |= dict.fromkeys(("n_embd", "n_embed"), "hidden_size")
+_MPT_NAMES = {"kv_n_heads": "num_key_value_heads", "softmax_scale": "attention_multiplier"}
 _SLIDING, _CHUNKED = ("sliding_attention", "hybrid_sliding"), ("chunked_attention",)
 _CACHED = ("full_attention", "attention", "hybrid", *_SLIDING, *_CHUNKED)
 _CACHELESS = ("linear_attention", "mamba", "conv", "moe")
@@ -81,6 +84,27 @@ def usual_keys(table: dict[str, Any]) -> _Keys:
     one_way = keys.use_bidirectional_attention not in (True, "all")
     require(one_way, "use_bidirectional_attention", "the model attends in both directions")
     return keys
+
+
+def inline_layers(config: Any, mpt: dict[str, Any]) -> list[Layer]:
+    """`mpt` is MPT's `attn_config`. Engines honour it, and transformers' port mostly does not."""
+    family = config.model_type
+    table = {key: getattr(config, key) for key in _GPT2_NAMES.values()}
+    table["alibi"] = config.alibi if family == "falcon" else family in ("bloom", "mpt")
+    if family == "falcon" and (config.new_decoder_architecture or config.multi_query):
+        table["num_key_value_heads"] = config.num_kv_heads if config.new_decoder_architecture else 1
+    if family == "mpt":
+        is_plain = not mpt.get("prefix_lm") and mpt.get("sliding_window_size", -1) < 0
+        cause = "pagefuzz does not read MPT with prefix_lm or sliding_window_size"
+        require(is_plain, "attn_config", cause)
+        table |= {_MPT_NAMES.get(key, key): value for key, value in mpt.items()}
+        if mpt.get("attn_type") == "multiquery_attention":
+            table["num_key_value_heads"] = 1
+    layers = attending_layers(convert(table, _Keys))
+    if family == "falcon" and (slopes := layers[0].alibi):
+        # Falcon adds the bias before it scales.
+        return [replace(each, alibi=tuple(each.scale * s for s in slopes)) for each in layers]
+    return layers
 
 
 def attending_layers(keys: _Keys) -> list[Layer]:
@@ -142,3 +166,18 @@ def _plain_layer(keys: _Keys) -> Layer:
         softcap=keys.attn_logit_softcapping,
         alibi=alibi_slopes(q_heads, keys.alibi_bias_max) if keys.alibi else None,
     )
+
+
+def usual_values(field: str, q_heads: int, layer_id: int = 0) -> tuple[float, ...]:
+    """For a feature that has a number for each head."""
+    if field == "sinks":
+        # From -2 to 9, so that some outweigh their heads' keys and no neighbours are alike.
+        return tuple((7 * head + 3 * layer_id) % 23 / 2 - 2 for head in range(q_heads))
+    return alibi_slopes(q_heads) if field == "alibi" else tuple(BY_FIELD[field].example(q_heads))
+
+
+def alibi_slopes(q_heads: int, bias_max: float = 8.0) -> tuple[float, ...]:
+    """A geometric series for a power of two of heads. Other heads get the slopes in between."""
+    whole = 2 ** (q_heads.bit_length() - 1)
+    steps = [*range(1, whole + 1), *(head + 0.5 for head in range(q_heads - whole))]
+    return tuple(2 ** (-bias_max * step / whole) for step in steps)

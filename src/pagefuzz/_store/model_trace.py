@@ -15,7 +15,7 @@ import transformers
 from transformers.masking_utils import eager_mask
 
 from pagefuzz._errors import BadField
-from pagefuzz._store.model_families import usual_values
+from pagefuzz._store.model_keys import usual_values
 from pagefuzz._store.model_weightless import SkipLargeOps, weightless_model
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import MAX_CONTEXT
