@@ -51,7 +51,8 @@ _CHANCES: dict[Habit | str, float] = {
     Habit.EQUAL_LENGTHS: 1 / 8,
 }
 # Large scenarios are few, so each must meet more of the features.
-_CHANCES_IF_LARGE = _CHANCES | {
+_CHANCES_IF_LARGE: dict[Habit | str, float] = {
+    **_CHANCES,
     **dict.fromkeys((feature.field for feature in FEATURES if feature.off is None), 2 / 5),
     Habit.GRAPHS: 3 / 4,
     Habit.SWINGING_LOAD: 2 / 5,
