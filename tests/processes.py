@@ -5,6 +5,8 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
+
 PATIENCE = 300
 
 
@@ -28,9 +30,9 @@ def parent_of(pid):
 
 def family_of(pid):
     """It and all its descendants."""
-    everyone = (int(each.name) for each in Path("/proc").glob("[0-9]*"))
-    children = [each for each in everyone if parent_of(each) == pid]
-    return [pid, *(member for child in children for member in family_of(child))]
+    # They may get killed, and the parent of an orphan is init, whose family is the whole machine.
+    assert psutil.Process() in psutil.Process(pid).parents(), "the test did not start this process"
+    return [pid, *(each.pid for each in psutil.Process(pid).children(recursive=True))]
 
 
 def is_running(pid):
