@@ -12,6 +12,7 @@ from pagefuzz.oracle._arguments import checked_call
 from pagefuzz.oracle._bound import Reference, bounded
 from pagefuzz.oracle._call import Call, Queries
 from pagefuzz.oracle._logits import log_sum_exp, logit_bound
+from pagefuzz.scenario import Supports
 
 # Elements in one float64 temporary. Queries are cut to fit, so memory is linear in the context.
 _GROUP_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}
@@ -51,20 +52,22 @@ def reference(
     v_scale: float = 1.0,
     logit_error: float = 0.0,
     tanh_error: float = 0.0,
+    rounded_sum: bool = False,
 ) -> Reference:
     """The exact answer, and the bound for a kernel that computes in `q.dtype`.
 
-    Tokens that have no context are NaN. `logit_error` and `tanh_error` are as in `Supports`.
+    Tokens that have no context are NaN. The last three arguments are as in `Supports`.
     """
     call = checked_call(
         q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale,
         window=window, chunk=chunk, causal=causal, softcap=softcap, sinks=sinks, alibi=alibi,
         mask=mask, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
-    return evaluate(call, logit_error, tanh_error)
+    declared = Supports(logit_error=logit_error, tanh_error=tanh_error, rounded_sum=rounded_sum)
+    return evaluate(call, declared)
 
 
-def evaluate(call: Call, logit_error: float = 0.0, tanh_error: float = 0.0) -> Reference:
+def evaluate(call: Call, declared: Supports) -> Reference:
     """`reference` for a call that is known to be valid. It never waits for the device."""
     layer, q, value_dim = call.layer, call.q, call.v_cache.shape[-1]
     key_elements = layer.kv_heads * layer.head_dim
@@ -72,14 +75,14 @@ def evaluate(call: Call, logit_error: float = 0.0, tanh_error: float = 0.0) -> R
         heads = (
             call.of_heads(slice(*e)) for e in pairwise(range(0, layer.q_heads + 1, layer.group))
         )
-        parts = zip(*(evaluate(each, logit_error, tanh_error) for each in heads), strict=True)
+        parts = zip(*(evaluate(each, declared) for each in heads), strict=True)
         return Reference(*(torch.cat(each, dim=1) for each in parts))
     # Each token's (out, lse, out_bound, lse_bound), side by side.
     widths = [value_dim, 1, value_dim, 1]
     answers = q.new_full((len(q), layer.q_heads, sum(widths)), torch.nan, dtype=torch.float64)
     pieces = sorted(_pieces(call), reverse=True)
     for batch in _alike(pieces, layer.q_heads, key_elements, q.device.type):
-        tokens, answer = _attend(call, batch, logit_error, tanh_error)
+        tokens, answer = _attend(call, batch, declared)
         answers[tokens] = answer.transpose(1, 2)
     out, lse, out_bound, lse_bound = answers.split_with_sizes(widths, -1)
     return Reference(out, lse.squeeze(-1), out_bound, lse_bound.squeeze(-1))
@@ -95,9 +98,7 @@ def _heads_take_turns(call: Call) -> bool:
 
 
 @torch.inference_mode()  # It makes each small operator cheaper to start.
-def _attend(
-    call: Call, batch: list[_Piece], logit_error: float, tanh_error: float
-) -> tuple[Tensor, Tensor]:
+def _attend(call: Call, batch: list[_Piece], declared: Supports) -> tuple[Tensor, Tensor]:
     """The pieces' tokens, and their answers as `[pieces, q_heads, queries, ...]`."""
     layer, height = call.layer, max(piece.queries for piece in batch)
     (row, first_key, last_key), queries = _indices(call, batch, height)
@@ -115,7 +116,8 @@ def _attend(
     seen = call.visible(queries, keys)
     hidden, counts = ~seen, seen.sum(-1, keepdim=True, dtype=torch.float64)
     logits, magnitudes = (q @ k.mT).view(by_head), (q.abs_() @ k.abs_().mT).view(by_head)
-    delta = logit_bound(layer, logits, magnitudes, hidden, queries.kv_len, logit_error, tanh_error)
+    errors = declared.logit_error, declared.tanh_error
+    delta = logit_bound(layer, logits, magnitudes, hidden, queries.kv_len, *errors)
     del magnitudes
     logits = call.logits(logits, queries, keys).masked_fill_(hidden, -torch.inf)
     if layer.sinks is None and call.mask is None:
@@ -129,7 +131,9 @@ def _attend(
     if layer.group > 1 < height:
         counts = torch.cat([counts] * layer.group, 2)
     weights, lse, delta = (each.view(*stacked, each.shape[-1]) for each in (weights, lse, delta))
-    answer = bounded(weights, v, lse, counts, delta, call.q.dtype, call.v_scale)
+    answer = bounded(
+        weights, v, lse, counts, delta, call.q.dtype, call.v_scale, declared.rounded_sum
+    )
     return tokens, torch.cat(answer, dim=-1).view(by_head)
 
 

@@ -33,6 +33,7 @@ def bounded(
     delta: Tensor,
     dtype: torch.dtype,
     v_scale: float = 1.0,
+    rounded_sum: bool = False,
 ) -> Reference:
     """`weights` is `[..., queries, keys]`; `lse`, `keys` and `delta` are `[..., queries, 1]`."""
     unit = torch.finfo(dtype).eps / 2
@@ -44,7 +45,8 @@ def bounded(
     spread = (weights @ magnitude.square_()).addcmul_(out, out, value=-1).clamp_(min=0).sqrt_()
     out_bound.addcmul_(delta, spread).add_(4 * underflow * max(1.0, v_scale))
     out_bound.addcmul_(lse.abs(), out.abs(), value=MERGE_ROUNDINGS * FLOAT32_ROUNDING)
-    return Reference(out, lse, out_bound, torch.add(LSE_SLACK, delta, alpha=2))
+    slack = LSE_SLACK + unit if rounded_sum else LSE_SLACK
+    return Reference(out, lse, out_bound, torch.add(slack, delta, alpha=2))
 
 
 def error_ratio(actual: Tensor, exact: Tensor, bound: Tensor) -> Tensor:

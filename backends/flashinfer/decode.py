@@ -43,6 +43,7 @@ class TensorCoreDecode(Paged):
 class Decode(TensorCoreDecode):
     supports = replace(
         TensorCoreDecode.supports,
+        rounded_sum=False,
         groups=(1, 2, 3, 4, 8) if BEFORE_0_7 else (1, 2, 3, 4, 6, 8, 16),
         sinks=False,
         knobs=OUTPUTS,

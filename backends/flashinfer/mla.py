@@ -34,6 +34,7 @@ class LatentFA2(Paged):
         scratch_page=True,
         knobs={"natural_lse": (0, 1)},
         compiles_on=["dtype", "fp8"],
+        rounded_sum=True,  # compute_mla_pv in mla.cuh
     )
     kernels = "fa2"
 
@@ -104,7 +105,7 @@ class LatentFA2(Paged):
 
 
 class LatentFA3(LatentFA2):
-    supports = replace(LatentFA2.supports, cache_dtypes=["float8_e4m3fn"])
+    supports = replace(LatentFA2.supports, cache_dtypes=["float8_e4m3fn"], rounded_sum=False)
     kernels = "fa3"
 
 

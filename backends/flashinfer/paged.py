@@ -43,6 +43,7 @@ COMMON = Supports(
     shared_cache=True,
     compiles_on=["dtype", "head_dim", "window", "softcap"],
     tanh_error=2**-11,  # the hardware's tanh.approx
+    rounded_sum=True,  # compute_sfm_v in prefill.cuh
 )
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 

@@ -41,7 +41,7 @@ class Prefill(Paged):
 
 
 class PrefillFA3(Prefill):
-    supports = replace(COMMON, non_causal=True, scratch_page=True, knobs=OUTPUTS)
+    supports = replace(COMMON, non_causal=True, scratch_page=True, knobs=OUTPUTS, rounded_sum=False)
     kernels = "fa3"
 
 

@@ -94,6 +94,18 @@ def test_honest_implementations_are_within_the_bound_but_not_far_within(dtype):
     assert all(0.1 < ratio <= 1 for ratio in ratios.values()), ratios
 
 
+def test_an_lse_of_rounded_weights_passes_only_if_that_is_declared():
+    # Each weight after the first is just past a midpoint of bfloat16, so all round up.
+    q, k = torch.zeros(1, 1, HEAD_DIM), torch.zeros(64, 1, HEAD_DIM)
+    q[..., 0], k[1:, :, 0] = 1, -1
+    q, k, scale = q.bfloat16(), k.bfloat16(), -math.log(0.5 + 2**-9 + 2**-16)
+    lse = (k[:, 0, 0].double() * scale).exp().bfloat16().double().sum().log()
+    strict, declared = (answer_for(q, k, k, scale, rounded_sum=each) for each in (False, True))
+    assert error_ratio(lse, strict.lse, strict.lse_bound) > 1
+    assert 0.5 < error_ratio(lse, declared.lse, declared.lse_bound) <= 1
+    assert torch.equal(strict.out_bound, declared.out_bound)
+
+
 @DTYPES
 @pytest.mark.parametrize("wrong", [torch.nan, torch.inf, -torch.inf])
 def test_one_element_that_is_not_finite_is_wrong(dtype, wrong):

@@ -20,7 +20,7 @@ from scripting import (
     writer_for,
 )
 
-from pagefuzz import oracle
+from pagefuzz import Supports, oracle
 from pagefuzz._repro.literals import literal
 from pagefuzz._repro.order import ATTEMPTS
 from pagefuzz._repro.standalone import checks, driver
@@ -66,7 +66,7 @@ def test_the_driver_works_before_it_is_cut(check, spec, case, monkeypatch):
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.field)
 def test_the_answer_and_the_bound_are_the_oracles(check, dtype, option):
     value = (0.5, 0.25) if option.per_head else option.example(2)
-    errors = {"logit_error": 0.001, "tanh_error": 0.002}
+    errors = {"logit_error": 0.001, "tanh_error": 0.002, "rounded_sum": True}
     case = scenario(eager(row(0, 4, 9, [1, 2, 3])), layers=[layer(**{option.field: value})])
     writer = writer_for("tiled", replace(case, dtype=dtype), Failure(check=check, message=""))
     _, (built,) = writer.parts(ATTEMPTS[0])
@@ -80,7 +80,9 @@ def test_the_answer_and_the_bound_are_the_oracles(check, dtype, option):
 
     ints = (torch.tensor(each) for each in ([[0]], [9], [0, 4]))
     caches = k[None, :, None], v[None, :, None]
-    exact = evaluate(checked_call(q, *caches, *ints, 0.25, **{option.field: value}), **errors)
+    exact = evaluate(
+        checked_call(q, *caches, *ints, 0.25, **{option.field: value}), Supports(**errors)
+    )
     theirs = (exact.out, exact.out_bound) if check == "output" else (exact.lse, exact.lse_bound)
     for actual, expected in zip(ours[check == "lse" :: 2], theirs, strict=True):
         torch.testing.assert_close(actual.flatten(), expected[:, 1].flatten(), rtol=1e-9, atol=0)

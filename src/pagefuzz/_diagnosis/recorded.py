@@ -83,7 +83,7 @@ class RecordedCall:
         call = inputs.oracle_call(
             layer, inputs.rows.tokens(range(self.step, self.step + 1)), self.q
         )
-        return evaluate(call, self.supports.logit_error, self.supports.tanh_error)
+        return evaluate(call, self.supports)
 
     def row_of(self, token: int) -> int:
         return int(np.searchsorted(self.ends, token, side="right"))

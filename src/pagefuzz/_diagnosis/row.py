@@ -182,6 +182,7 @@ class FailedRow:
             delta=delta.view(1),
             dtype=self.call.inputs.dtype,
             v_scale=cache_scales(self.layer)[1],
+            rounded_sum=supports.rounded_sum,
         )
         return torch.cat(exact[:2]).numpy(), torch.cat(exact[2:]).numpy()
 

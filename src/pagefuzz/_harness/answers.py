@@ -33,7 +33,7 @@ def wrong_element(
         kv_len = rows.positions[tokens.stop - 1] + 1
     call = inputs.oracle_call(layer, tokens, inputs.queries(layer, tokens))
     call = call.of_heads(slice(head, head + 1))
-    batched = evaluate(call, supports.logit_error, supports.tanh_error)
+    batched = evaluate(call, supports)
     literal = paged_attention(
         *(call.q, call.k_cache, call.v_cache, call.page_table),
         kv_lens=torch.tensor([kv_len]),

@@ -159,7 +159,7 @@ class Review:
         for layer in inputs.layers:
             id, q = layer.id, recording.stretch.queries[layer.id][:count]
             call = inputs.oracle_call(layer, tokens, q, contexts[layer.pool])
-            answer = evaluate(call, recording.supports.logit_error, recording.supports.tanh_error)
+            answer = evaluate(call, recording.supports)
             del call
             out = recording.outs[id][:count]
             has_returned = any(id in each.returned for each in seen)

@@ -91,6 +91,7 @@ class Supports:
     compiles_on: Collection[str] = ()
     logit_error: float = 0.0
     tanh_error: float = 0.0
+    rounded_sum: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
