@@ -43,7 +43,9 @@ def possible_needs(supports: Supports) -> Iterator[Need]:
     yield _option("Q sliced from a fused QKV", fused_qkv=False)
     yield _option("buffers that steps share", shared_buffers=False)
     yield _option("a capture at the longest context", long_capture=False)
-    yield _option("spare columns in the page table", spare_context=0)
+    # A longer row in another step widens a graph's table too.
+    no_spare = partial(replace, spare_context=0)
+    yield Need("spare columns in the page table", no_spare, "spare_keys > 0")
     yield _data("shifted logits", "logit_shift", 0)
     yield _data("scaled queries", "gain", 1)
     yield _data("scaled values", "value_scale", 1)

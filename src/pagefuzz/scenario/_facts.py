@@ -1,11 +1,13 @@
 """Named facts about one attention call, which ledger conditions compare."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from pagefuzz.scenario._features import FEATURES, Feature
 from pagefuzz.scenario._geometry import (
     buffer_tokens,
     cached_layers,
+    context_limit,
     layer_by_id,
     live_rows,
     mask_kind,
@@ -37,12 +39,13 @@ def all_call_facts(scenario: Scenario) -> Iterator[tuple[int, int, Facts]]:
     common, history = scenario_facts(scenario), _history_facts(scenario)
     layers = [(layer, layer_facts(scenario, layer)) for layer in cached_layers(scenario)]
     # Layers that agree on these have the same joint facts.
-    kinds = {(layer.pool, layer.causal): layer for layer, _ in layers}
+    kind_of = attrgetter("pool", "causal", "q_heads")
+    kinds = {kind_of(layer): layer for layer, _ in layers}
     for index, step in enumerate(scenario.steps):
         of_step = common | step_facts(step) | history[index]
         of_kind = {kind: of_step | joint_facts(step, layer) for kind, layer in kinds.items()}
         for layer, of_layer in layers:
-            yield index, layer.id, of_kind[layer.pool, layer.causal] | of_layer
+            yield index, layer.id, of_kind[kind_of(layer)] | of_layer
 
 
 def has_unlike_layers(scenario: Scenario) -> bool:
@@ -90,9 +93,14 @@ def scenario_facts(scenario: Scenario) -> Facts:
 def _history_facts(scenario: Scenario) -> list[Facts]:
     """Those of each step that depend on the other steps."""
     last = {step.bucket: index for index, step in enumerate(scenario.steps)}
-    masked = masked_steps(scenario)
+    masked, limit = masked_steps(scenario), context_limit(scenario)
     return [
-        {"step": index, "planned_again": index < last[step.bucket], "masked": masked[index]}
+        {
+            "step": index,
+            "planned_again": index < last[step.bucket],
+            "masked": masked[index],
+            "spare_keys": limit - max(row.kv_len for row in step.rows),
+        }
         for index, step in enumerate(scenario.steps)
     ]
 
@@ -141,6 +149,7 @@ def layer_facts(scenario: Scenario, layer: Layer) -> Facts:
         "head_dim": layer.head_dim,
         "v_head_dim": layer.value_dim,
         "output_width": layer.q_heads * layer.value_dim,
+        "kv_width": layer.kv_heads * layer.head_dim,
         "scale": layer.scale,
         "default_scale": layer.scale == layer.head_dim**-0.5,
         "qk_shift": abs(scenario.data.logit_shift) / layer.scale,
@@ -160,6 +169,7 @@ def layer_facts(scenario: Scenario, layer: Layer) -> Facts:
 def joint_facts(step: Step, layer: Layer) -> Facts:
     """Those that depend on both the step and the layer."""
     return {
+        "rows_times_heads": len(step.rows) * layer.q_heads,
         "sees_later_keys": any(_sees_later_keys(row, layer) for row in live_rows(step)),
         "max_row_pages": max(len(row.pages[layer.pool]) for row in step.rows),
         "shared_pages": shared_pages(step, layer.pool),
