@@ -14,7 +14,6 @@ from cli.users import (
     PAGEFUZZ,
     REFERENCE,
     SPEC,
-    command,
     ending,
     run,
     saved,
@@ -52,8 +51,7 @@ def test_a_seed_repeats_a_clean_search_and_each_shard_has_its_own(pagefuzz, tmp_
     write(tmp_path, {"my_kernel.py": with_hook(FIXED, logging)})
 
     def calls(*more):
-        words = command(f"pagefuzz fuzz --backend {SPEC} --seed")[1:]
-        assert pagefuzz(*words, "--examples", "5", *more)[0] == 0
+        assert pagefuzz(*FUZZ, "--examples", "5", *more)[0] == 0
         text = Path("calls").read_text()
         Path("calls").unlink()
         return text

@@ -70,7 +70,7 @@ import sys
 
 def test_plain():
     ours = {name.split(".")[1] for name in sys.modules if name.startswith("pagefuzz.")}
-    assert ours == {"_pytest", "_settings", "_spelling", "backends", "scenario"}
+    assert ours == {"_errors", "_pytest", "_settings", "_spelling", "backends", "scenario"}
     assert not {"torch", "hypothesis", "numpy", "rich"} & sys.modules.keys()
 """
     words = [sys.executable, "-m", "pytest", "-ppagefuzz", "-pno:cacheprovider", "-q"]

@@ -49,7 +49,8 @@ def test_a_finding_becomes_a_known_defect(tmp_path):
 
 
 def test_the_ledger_opens(tmp_path):
-    (defect,) = load_ledger(project(tmp_path, "stale") / "stale").defects
+    defect, *installed = load_ledger(project(tmp_path, "stale") / "stale").defects
+    assert installed == list(load_ledger().defects)
     assert defect.when == ("graph = true", "max_kv_len > page_size")
 
 

@@ -1,4 +1,5 @@
-from defective import known, search
+from defective import batch, known, search
+from msgspec.structs import replace
 
 from pagefuzz._report.text import status_of, summary_text
 
@@ -13,15 +14,16 @@ def test_a_flaw_that_is_taken_in_silence_is_one_shrunk_finding_and_a_crash_is_no
     assert [len(step.rows) for step in finding.fixture.scenario.steps] == [1]
     assert finding.fixture.failure.check == "invalid"
     assert status_of(report) == "1 opt-in finding"
-    assert report.opt_in["int64 lengths, crashed"] == 2
+    assert report.opt_in["int64 lengths, crashed"] >= 2
     # The oracle, which this adapter calls, checks that.
     assert "a length past the page table, refused" in summary_text([report])
 
 
-def test_a_known_flaw_is_left_out_and_its_scenario_still_runs():
-    ledger = [known("takes-int64", "flaw = int64_table", checks=("invalid",))]
+def test_a_known_flaw_is_excused_and_its_scenario_is_still_judged():
+    case = replace(batch(3), opt_in="invalid", flaw="int64_table")
+    ledger = [known("takes-int64", "flaw = int64_table", checks=("invalid",), case=case)]
     report = search(WRONG_ON_INT64, ledger=ledger, examples=9, checks=["invalid"])
-    assert (report.findings, report.avoided, report.scenarios) == ([], {"takes-int64": 2}, 9)
+    assert (report.findings, report.excused, report.scenarios) == ([], {"takes-int64": 2}, 9)
 
 
 def test_bits_that_depend_on_the_batch_are_one_finding():

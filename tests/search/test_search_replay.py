@@ -59,9 +59,9 @@ def test_another_fixture_may_fail_only_if_it_meets_the_condition(defects, when, 
 
 
 def test_another_defect_inside_the_condition_fails():
-    other = "scale *= 1 + (rows == 3); kv_lens = kv_lens - (rows == 4)"
+    other = "scale *= 1 + (rows == 3); kv_lens = kv_lens - int(rows == 4)"
     result = replayed([other], entry("crowded", "rows > 2"), "other.json", case=(4,))
-    assert result.outcome is Outcome.FAILED
+    assert (result.outcome, result.failure.check) == (Outcome.FAILED, "output")
     assert replayed([other], entry("crowded", "rows > 2"), "other.json").outcome is Outcome.KNOWN
 
 

@@ -32,11 +32,18 @@ def test_a_few_unchecked_scenarios_are_only_counted():
     assert not list(report.warnings())
 
 
+# What repeats while memory is free would be a finding.
+ONCE_OUT_OF_MEMORY = """if rows == 4 and not os.path.exists("short"):
+        import torch
+        os.mkdir("short")
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB.")"""
+
+
 def test_the_first_shortage_of_memory_is_quoted():
-    report = search("if rows == 4: q.new_empty(2**50)", examples=10)
+    report = search(ONCE_OUT_OF_MEMORY, examples=10)
     (note,) = report.notes
     assert note.startswith("the first to run out of memory (rows: 4; context: ")
-    assert str(2 * 2**50) in note
+    assert "20.00 MiB" in note
 
 
 def test_an_opt_in_check_that_was_never_made():

@@ -1,5 +1,6 @@
 """The examples in docs/fixtures.md open and run, and the reference's tables match the code."""
 
+import json
 import re
 from pathlib import Path
 
@@ -55,3 +56,14 @@ def test_the_stated_limits_are_the_real_ones():
     stated = [2 ** int(number) if power else int(number) for power, number in cells]
     real = [value for name, value in vars(_validate).items() if name.startswith("MAX_")]
     assert sorted(stated) == sorted([*real, MAX_FILE_BYTES])
+
+
+def test_the_example_of_a_run_expands_as_it_says(tmp_path):
+    (step,) = re.findall(r"```json\n(.*?)```", section("Runs"), re.DOTALL)
+    layer = {"id": 0, "q_heads": 1, "kv_heads": 1, "head_dim": 8, "scale": 1}
+    pool, steps = {"page_size": 16, "pages": 4096}, [json.loads(step)]
+    scenario = {"dtype": "float16", "layers": [layer], "pools": [pool], "steps": steps}
+    (tmp_path / "run.json").write_text(json.dumps({"format": 2, "scenario": scenario}))
+    steps = load_fixture(tmp_path / "run.json").scenario.steps
+    assert [len(each.rows) for each in steps] == [32] * 300
+    assert (steps[-1].rows[-1].request, steps[-1].rows[-1].kv_len) == (31, 1299)

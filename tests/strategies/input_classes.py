@@ -187,7 +187,6 @@ BATCHES = {
     "over 1,024 queries in a row": any_row(lambda row: row.q_len > 1024),
     "over 64 rows": any_step(lambda step: len(step.rows) > 64),
     "over 256 rows": any_step(lambda step: len(step.rows) > 256),
-    "over 1,024 rows": any_step(lambda step: len(step.rows) > 1024),
     "a second query tile": any_row(lambda row: row.q_len > 128),
     "a host that runs ahead": lambda s: s.overlap,
 }

@@ -98,6 +98,7 @@ SIZES = {
     "128 heads, 32 rows": wide(lambda step: len(step.rows) >= 32, 128),
     "128 rows of 1,024 keys": any_step(lambda step: rows_past(step, 1024) > 128),
     "256 rows, one of 16,384 keys": any_step(lambda x: len(x.rows) > 256 and longest(x) > 16384),
+    "1,024 rows": any_step(lambda step: len(step.rows) > 1024),
     "16,384 tokens": any_step(lambda step: tokens(step.rows) > 16384),
     "32,768 tokens": any_step(lambda step: tokens(step.rows) > 32768),
     "a chunk of 4,096 beside decodes": any_step(lambda x: max(q_lens(x)) > 4096 and 1 in q_lens(x)),

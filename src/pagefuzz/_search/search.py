@@ -120,6 +120,8 @@ class Search:
         for place, error in slack.items():
             if error:
                 yield Note(f"the bound allows a declared relative error of {error:.2g} in {place}")
+        if supports.rounded_sum:
+            yield Note("the bound allows an LSE that sums weights rounded to 16 bits, as declared")
 
     @contextmanager
     def _clock_stopped(self) -> Iterator[None]:
@@ -215,18 +217,21 @@ class Search:
         if not verdict.checked:
             refused = {verdict.refusal: 1} if verdict.refusal else {}
             return Counts(refused=refused, out_of_memory=int(verdict.out_of_memory))
-        if verdict.calls < 1 and not verdict.failures:
-            return Counts(unjudged=1)
         made = verdict.opt_in or any(each.check == scenario.opt_in for each in verdict.failures)
-        return Counts(
+        opt_ins = Counts(
+            opt_in={verdict.opt_in: 1} if verdict.opt_in else {},
+            opt_in_made={scenario.opt_in: 1} if scenario.opt_in and made else {},
+        )
+        if verdict.calls < 1 and not verdict.failures:
+            return replace(opt_ins, unjudged=1)
+        return replace(
+            opt_ins,
             scenarios=1,
             calls=verdict.calls,
             lse_calls=verdict.lse_calls,
             worst_ratio=0.0 if verdict.failures else float(verdict.worst_ratio),
             covered=dict.fromkeys(self._classes, 1),
             largest=largest_sizes(scenario),
-            opt_in={verdict.opt_in: 1} if verdict.opt_in else {},
-            opt_in_made={scenario.opt_in: 1} if scenario.opt_in and made else {},
         )
 
     def _stamped(self, counts: Counts) -> Counts:

@@ -1,5 +1,6 @@
 """A run's findings and their files: one fixture for each defect."""
 
+from operator import attrgetter
 from pathlib import Path
 
 from pagefuzz._store.fixture import Fixture, file_name, save_fixture
@@ -43,8 +44,8 @@ class FindingStore:
         self.findings[:] = [*(known for known in self.findings if known not in larger), finding]
         for known in larger:
             finding.duplicates += 1 + known.duplicates
-            finding.found_after_seconds = min(
-                finding.found_after_seconds, known.found_after_seconds
-            )
+            first = min(finding, known, key=attrgetter("found_after_seconds"))
+            finding.found_after_seconds = first.found_after_seconds
+            finding.found_after_scenarios = first.found_after_scenarios
             self.discard(known.path)
         return finding
