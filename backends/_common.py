@@ -32,6 +32,12 @@ def kv_scales(layer: Layer) -> tuple[float, float]:
     return (layer.k_scale, layer.v_scale) if layer.cache_dtype else (1.0, 1.0)
 
 
+def to_fp8(tokens: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """For a library whose append takes tokens that are already in the cache's dtype."""
+    largest = torch.finfo(dtype).max
+    return (tokens.float() / scale).clamp_(-largest, largest).to(dtype)
+
+
 def per_head(
     model: Model, field: Literal["sinks", "alibi"], dtype: torch.dtype = torch.float32
 ) -> dict[int, Tensor]:

@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
+import torch
 import triton
 
 from pagefuzz import Layer, Supports, Unsupported
+from pagefuzz.backends._common import to_fp8
 from pagefuzz.backends._launch import launch
 
 INTERPRETED = triton.knobs.runtime.interpret
@@ -32,6 +35,7 @@ def prepare_interpreter(layers: list[Layer]) -> None:
         if sum(layer.q_heads for layer in layers) > MAX_INTERPRETED_HEADS:
             raise Unsupported(f"over {MAX_INTERPRETED_HEADS} heads are too slow to interpret")
         make_launches_recordable()
+        cast_to_e4m3_as_gpus_do()
 
 
 @cache
@@ -40,3 +44,18 @@ def make_launches_recordable() -> None:
 
     run = InterpretedFunction.run
     InterpretedFunction.run = lambda *args, **kwargs: launch(run, *args, **kwargs)
+
+
+@cache
+def cast_to_e4m3_as_gpus_do() -> None:
+    """The interpreter's cast does not saturate, and loses the carry when it rounds up."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def converted(numbers: Any, source: Any, target: Any, rounding: Any) -> Any:
+        if target != triton.language.float8e4nv or numbers.dtype.kind != "f":
+            return convert(numbers, source, target, rounding)
+        return to_fp8(torch.tensor(numbers), 1.0, torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    interpreter._convert_float = converted

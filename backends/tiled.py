@@ -55,7 +55,9 @@ class Tiled:
         # A graph cannot skip padding tokens (slot -1), so they go to the scratch page.
         slots = torch.where(slots < 0, pool.scratch_page * pool.page_size, slots)
         if layer.cache_dtype:
-            k, v = k.float() / layer.k_scale, v.float() / layer.v_scale
+            largest = torch.finfo(self.cache[layer.id].k.dtype).max
+            k = (k.float() / layer.k_scale).clamp(-largest, largest)
+            v = (v.float() / layer.v_scale).clamp(-largest, largest)
         for cache, new in zip(self.cache[layer.id], (k, v), strict=True):
             cache[slots // pool.page_size, slots % pool.page_size] = new.to(cache.dtype)
 

@@ -49,7 +49,8 @@ _UNABSORBED_MLA_SCALE = 192**-0.5
 _SIBLING_SCALE_FACTOR = 1.5
 # With four significant bits, a scale times an FP8 number is exact in 16 bits. So a kernel may
 # take new tokens from its arguments or from the cache, and scale early or late.
-CACHE_SCALES = (1.0, 0.5, 2.0, 0.75, 1.5, 3.25, 0.4375, 0.09375, 0.01171875)
+# With the last, as with a calibrated scale, the largest keys and values are past e4m3's range.
+CACHE_SCALES = (1.0, 0.5, 2.0, 0.75, 1.5, 3.25, 0.4375, 0.09375, 3 / 256, 3 / 1024)
 _WIDEST_ID_GAP = 18
 _LONGEST_WINDOW = 9000
 _MOST_KINDS, _DEEPEST = 4, 128

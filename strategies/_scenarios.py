@@ -85,7 +85,7 @@ def _draw_scenario(choose: Choices, space: Space, models: ModelSet = ()) -> Scen
         steps=run.steps,
         knobs={name: choose.any_of(values) for name, values in supports.knobs.items()},
     )
-    scenario = replace(scenario, data=_draw_data(choose, space, context_limit(scenario)))
+    scenario = replace(scenario, data=_draw_data(choose, space, scenario))
     scenario = draw_surroundings(choose, supports, scenario, Habit.JUNK in space.swarm)
     if supports.masks:
         scenario = with_masks(scenario, choose.any_of(list(supports.masks)), run.mask_seeds, budget)
@@ -104,11 +104,17 @@ def _draw_model(choose: Choices, space: Space) -> tuple[tuple[Layer, ...], list[
     return layers, [pools[index] for index in used]
 
 
-def _draw_data(choose: Choices, space: Space, longest: int) -> Data:
-    rng = choose.rng
+def _has_fp8(scenario: Scenario) -> bool:
+    return any(layer.cache_dtype for layer in scenario.layers)
+
+
+def _draw_data(choose: Choices, space: Space, scenario: Scenario) -> Data:
+    rng, longest = choose.rng, context_limit(scenario)
     # Aimed queries cover a long row's edges, and little of what lies between them.
     style = choose.pick(_DATA, rng.choice(_DATA + (_COMB,) * 7 * (longest > _LONG_ROW)))
     likely = rng.choice(rng.choice(_EXTREMES)) if Habit.EXTREME_DATA in space.swarm else {}
+    if _has_fp8(scenario) and rng.random() < 0.15:
+        likely = {"value_scale": 2048.0}  # few other values are past e5m2's range
     extreme = choose.pick([{}, *(each for kind in _EXTREMES for each in kind)], likely)
     return replace(style, seed=choose.integer(0, 2**32 - 1, rng.getrandbits(32)), **extreme)
 
@@ -132,6 +138,7 @@ def draw_surroundings(
         filler="negative" if junk("negative_entries") else filler,
         nan_free_pages=junk("nan_free_pages"),
         nan_tails=junk("nan_tails"),
+        off_grid=choose.flag(True, _has_fp8(scenario)),
         fused_qkv=choose.flag(rng.random() < 0.25, supports.strided_q),
         shared_buffers=choose.flag(rng.random() < 0.4),
         long_capture=choose.flag(rng.random() < 0.3, any(step.bucket for step in scenario.steps)),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
-from pagefuzz.backends._common import host_ints
+from pagefuzz.backends._common import host_ints, to_fp8
 from pagefuzz.backends._gpu import DTYPES
 from pagefuzz.backends.flashinfer.paged import BEFORE_0_7, Paged, refusing, workspace
 
@@ -80,7 +80,7 @@ class LatentFA2(Paged):
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
         rows, positions, *table = self.appends[layer.pool]
         latents = self.latents[layer.id]
-        new = (k.float() / layer.k_scale).to(latents.dtype) if layer.cache_dtype else k
+        new = to_fp8(k, layer.k_scale, latents.dtype) if layer.cache_dtype else k
         flashinfer.append_paged_mla_kv_cache(
             *split_rope(layer, new[:, 0]), rows, positions, *split_rope(layer, latents), *table
         )

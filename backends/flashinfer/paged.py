@@ -20,6 +20,7 @@ from pagefuzz.backends._common import (
     host_ints,
     offsets,
     per_head,
+    to_fp8,
     window_left,
 )
 from pagefuzz.backends._gpu import DTYPES
@@ -262,7 +263,7 @@ class Paged(Wrappers):
         pool = self.model.pools[layer.pool]
         if layer.cache_dtype:
             dtype = self.cache_dtype(layer)
-            k, v = (k.float() / layer.k_scale).to(dtype), (v.float() / layer.v_scale).to(dtype)
+            k, v = to_fp8(k, layer.k_scale, dtype), to_fp8(v, layer.v_scale, dtype)
         if layer.value_dim == layer.head_dim and layer.head_dim in APPEND_HEAD_DIMS:
             rows, positions, *table = self.appends[layer.pool]
             flashinfer.append_paged_kv_cache(

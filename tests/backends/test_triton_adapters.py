@@ -112,3 +112,12 @@ def test_an_interpreter_that_numpy_breaks_is_no_finding(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(Unavailable, match=r"numpy<2\.4"):
         Worker(Target(f"{tmp_path}/old.py:attention", "cpu"))
+
+
+@needs_the_interpreter
+def test_vllms_cache_write_rounds_and_saturates(worker):
+    if worker.info.name != "vllm-triton":
+        pytest.skip("pagefuzz writes its cache")
+    layers = [layer(head_dim=32, cache_dtype="float8_e4m3fn", k_scale=0.75, v_scale=3 / 1024)]
+    step, pools = eager(row(0, 9, 20, [3, 1])), [pool(page_size=16, pages=4)]
+    assert_right(worker, scenario(step, layers=layers, pools=pools, off_grid=True))

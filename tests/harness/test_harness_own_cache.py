@@ -8,6 +8,7 @@ from sampling import is_small, sample
 
 from pagefuzz import KVCache
 from pagefuzz._verdict import PROTOCOL
+from pagefuzz.backends._common import to_fp8
 from pagefuzz.backends.tiled import Tiled
 
 
@@ -49,7 +50,7 @@ class Owner(Tiled):
         size, dtype = own.pool.page_size, own.records.dtype
         slots = torch.where(slots < 0, own.pool.scratch_page * size, slots)
         if layer.cache_dtype:
-            k, v = k.float() / layer.k_scale, v.float() / layer.v_scale
+            k, v = to_fp8(k, layer.k_scale, dtype), to_fp8(v, layer.v_scale, dtype)
         self.append(own, slots // size, slots % size, k.to(dtype), v.to(dtype))
 
     def append(self, own, *write):

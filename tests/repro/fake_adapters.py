@@ -34,6 +34,8 @@ class Engine(Tiled):
         super().plan(batch)
 
     def write(self, layer: pagefuzz.Layer, k, v):
+        if kernels.has("rounds down"):
+            k = k * 0.97
         super().write(layer, k * layer.k_scale if kernels.has("unscaled write") else k, v)
 
     def attend(self, layer: pagefuzz.Layer, q, out):

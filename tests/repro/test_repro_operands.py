@@ -82,3 +82,13 @@ def test_masks_are_the_harnesses(options):
     case = scenario(step, layers=[layer(**options)], spare_context=2)
     _, (ours,) = writer_for(CLASS, case, Failure(check="output", message="")).parts(ATTEMPTS[0])
     assert ours.steps[-1].masks[0] == step_mask(step, layer(**options), 9).tolist()
+
+
+def test_a_script_keeps_new_tokens_off_the_fp8_grid(monkeypatch):
+    monkeypatch.setenv("DEFECT", "rounds down")
+    case = case_with([layer(**FP8)], graphs=False)
+    writer = writer_for(CLASS, replace(case, off_grid=True))
+    assert_fails_until_fixed(writer, monkeypatch)
+    monkeypatch.setenv("DEFECT", "rounds down")
+    on_grid = writer_for(CLASS, case, writer.failure)
+    assert execute(on_grid.script(ATTEMPTS[0])).output == ""

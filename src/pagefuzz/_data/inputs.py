@@ -15,6 +15,7 @@ from pagefuzz._data.timeline import Contexts, Timeline
 from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
 from pagefuzz.oracle._call import Call, Queries
+from pagefuzz.oracle._quantization import off_grid
 from pagefuzz.scenario import Layer, Scenario
 from pagefuzz.scenario._geometry import cache_owner, cache_scales, cached_layers
 
@@ -56,7 +57,14 @@ class Inputs:
     def call(self, step: int, layer: Layer) -> CallInputs:
         tokens = self.rows.tokens(range(step, step + 1))
         k, v = self.vectors[layer.id].pair(self.timelines[layer.pool].new_tokens[tokens])
-        return CallInputs(self.queries(layer, tokens), k, v)
+        return CallInputs(self.queries(layer, tokens), *self.as_given(layer, k, v))
+
+    def as_given(self, layer: Layer, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """New tokens, as the backend gets them to write."""
+        if not (self.scenario.off_grid and layer.cache_dtype):
+            return k, v
+        dtype = self.vectors[layer.id].cache_dtype
+        return off_grid(k, dtype, layer.k_scale), off_grid(v, dtype, layer.v_scale)
 
     def oracle_call(
         self, layer: Layer, tokens: slice, q: Tensor, contexts: Contexts | None = None

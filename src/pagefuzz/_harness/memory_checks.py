@@ -87,6 +87,8 @@ def wrong_slots(recording: Recording, cache: GuardedCache, step: int) -> Iterato
     source = _source(inputs, cache, last_step, half, page, slot)
     if len(stray):
         kind, text = "stray_write", f"wrote {source or 'over'} slot {slot} of page {page}, {owner}"
+    elif how := _misconverted(cache, half, page, slot):
+        kind, text = "wrong_conversion", f"{how} in slot {slot} of page {page}"
     elif source:
         kind, text = "wrong_write", f"wrote {source} slot {slot} of page {page}, {owner}"
     else:
@@ -100,6 +102,20 @@ def _changed_slots(actual: Tensor, expected: Tensor) -> Tensor:
     return torch.cat(
         [each.any(-1).any(-1) for each in map(changed, actual.split(pages), expected.split(pages))]
     )
+
+
+def _misconverted(cache: GuardedCache, half: str, page: int, slot: int) -> str | None:
+    """What went wrong if the right token is in the slot, but not as FP8 should hold it."""
+    found, due = (
+        each["KV".index(half)][page, slot].cpu() for each in (cache.actual, cache.expected)
+    )
+    if due.itemsize > 1:
+        return None
+    apart = (found.view(torch.uint8).int() - due.view(torch.uint8).int()).abs()
+    in_range = due.float().abs() < torch.finfo(due.dtype).max
+    if not in_range.all() and not apart[in_range].any() and not found.float().isfinite().all():
+        return "did not saturate a number past the FP8 range"
+    return "did not round to the nearest FP8 number" if apart.max() == 1 else None
 
 
 def _source(inputs: Inputs, cache: GuardedCache, step: int, half: str, page: int, slot: int) -> str:

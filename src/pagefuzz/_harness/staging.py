@@ -153,7 +153,7 @@ class Stage:
         ints = upload(np.concatenate(packed), self.device).split_with_sizes([*map(len, packed)])
         staged = [Staged(*each, []) for each in zip(frames, batches, ints, strict=True)]
         queries = {layer.id: inputs.queries(layer, tokens) for layer in inputs.layers}
-        stretch, given = Stretch(steps, staged, queries, {}), dict[int, list[Tensor]]()
+        stretch, given = Stretch(steps, staged, queries, {}), dict[int, tuple[Tensor, Tensor]]()
         for pool in range(len(self.scenario.pools)):
             given |= self._add_writes(stretch, pool)
         counts = [frame.shape.tokens for frame in frames]
@@ -163,7 +163,7 @@ class Stage:
                     each.qkv.append(part)
         return stretch
 
-    def _add_writes(self, stretch: Stretch, pool: int) -> dict[int, list[Tensor]]:
+    def _add_writes(self, stretch: Stretch, pool: int) -> dict[int, tuple[Tensor, Tensor]]:
         """Returns the K and V that each layer with a cache in this pool is given."""
         inputs, steps, timeline = self.inputs, stretch.steps, self.inputs.timelines[pool]
         logged = slice(*timeline.part_starts[[2 * steps.start, 2 * steps.stop]])
@@ -181,7 +181,7 @@ class Stage:
                 continue
             vectors = inputs.vectors[layer.id]
             pair = vectors.pair(tokens)
-            given[layer.id] = [half[: len(new)] for half in pair]
+            given[layer.id] = inputs.as_given(layer, *(half[: len(new)] for half in pair))
             k, v = (
                 half.split_with_sizes([len(new), len(decoys), *sizes])
                 for half in vectors.stored(*pair)

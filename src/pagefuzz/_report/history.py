@@ -13,7 +13,10 @@ from pagefuzz.scenario._types import EVICTED
 _MOST_STEPS, _MOST_ROWS, _MOST_LAYERS, _MOST_POOLS, _MOST_RUNS = 10, 12, 8, 4, 8
 _MOST_MASK_CHARACTERS = 30
 _COLUMNS = ("step", "run as", "row", "request", "q_len", "kv_len", "pages", "mask", "")
-_FLAGS = ("nan_free_pages", "nan_tails", "fused_qkv", "shared_buffers", "long_capture", "overlap")
+_FLAGS = (
+    *("nan_free_pages", "nan_tails", "off_grid"),
+    *("fused_qkv", "shared_buffers", "long_capture", "overlap"),
+)
 
 
 def _page_list(pages: Sequence[int]) -> str:

@@ -59,6 +59,7 @@ class Case:
             if is_drawn and data.logit_shift
         }
         self.has_nans = scenario.nan_free_pages or scenario.nan_tails
+        self.off_grid = scenario.off_grid
         self.padding_value = torch.nan if scenario.nan_free_pages else 0.5
 
         self.is_class, self.reads = adapter.is_class, adapter.reads

@@ -40,6 +40,7 @@ def possible_needs(supports: Supports) -> Iterator[Need]:
     yield _option("NaN in page tails", nan_tails=False)
     yield _filler("unused entries that are -1", "negative")
     yield _filler("unused entries that name the scratch page", "scratch")
+    yield _option("new tokens off the FP8 grid", off_grid=False)
     yield _option("Q sliced from a fused QKV", fused_qkv=False)
     yield _option("buffers that steps share", shared_buffers=False)
     yield _option("a capture at the longest context", long_capture=False)

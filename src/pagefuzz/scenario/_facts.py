@@ -77,6 +77,7 @@ def scenario_facts(scenario: Scenario) -> Facts:
         "filler": scenario.filler,
         "nan_free_pages": scenario.nan_free_pages,
         "nan_tails": scenario.nan_tails,
+        "off_grid": scenario.off_grid,
         "fused_qkv": scenario.fused_qkv,
         "shared_buffers": scenario.shared_buffers,
         "long_capture": scenario.long_capture,

@@ -141,6 +141,8 @@ class Scenario(Record, frozen=True, kw_only=True):
     filler: Filler = "free"
     nan_free_pages: bool = False
     nan_tails: bool = False
+    # New tokens for an FP8 cache must be rounded or saturated to give what it should hold.
+    off_grid: bool = False
     fused_qkv: bool = False
     shared_buffers: bool = False
     long_capture: bool = False

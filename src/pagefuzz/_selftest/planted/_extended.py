@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pagefuzz import Layer
 from pagefuzz._selftest.planted._base import Base, KernelArgs, KernelRow
+from pagefuzz.backends._common import to_fp8
 
 
 class Extended(Base):
@@ -30,7 +31,7 @@ class Extended(Base):
     def append(self, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
         if layer.cache_dtype:
             dtype = self.cache[layer.id].k.dtype
-            k, v = quantized(k, layer.k_scale, dtype), quantized(v, layer.v_scale, dtype)
+            k, v = to_fp8(k, layer.k_scale, dtype), to_fp8(v, layer.v_scale, dtype)
         super().append(layer, slots, k, v)
 
     def bias(self, row: KernelRow, logits: Tensor, keys: Tensor) -> Tensor:
@@ -80,11 +81,6 @@ class PackedMasks(Extended):
     def given_mask(self, row: KernelRow, row_mask: Tensor) -> Tensor:
         bits = self.first_bit(row) + row.arange(0, row_mask.numel()).view(row_mask.shape)
         return self.packed[bits >> 3] >> (bits & 7) & 1 > 0
-
-
-def quantized(tokens: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    largest = torch.finfo(dtype).max
-    return (tokens.float() / scale).clamp_(-largest, largest).to(dtype)
 
 
 def _packed(flags: Tensor) -> Tensor:
