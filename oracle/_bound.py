@@ -38,15 +38,16 @@ def bounded(
     """`weights` is `[..., queries, keys]`; `lse`, `keys` and `delta` are `[..., queries, 1]`."""
     unit = torch.finfo(dtype).eps / 2
     underflow = unit * torch.finfo(dtype).tiny
-    magnitude = v.abs()
-    out = weights @ v
+    out, magnitude = weights @ v, v.abs()
     rounding = torch.add(4 * unit, keys, alpha=FLOAT32_ROUNDING) * weights
     out_bound = rounding.add_(weights.clamp(max=underflow), alpha=2) @ magnitude
     spread = (weights @ magnitude.square_()).addcmul_(out, out, value=-1).clamp_(min=0).sqrt_()
     out_bound.addcmul_(delta, spread).add_(4 * underflow * max(1.0, v_scale))
     out_bound.addcmul_(lse.abs(), out.abs(), value=MERGE_ROUNDINGS * FLOAT32_ROUNDING)
-    slack = LSE_SLACK + unit if rounded_sum else LSE_SLACK
-    return Reference(out, lse, out_bound, torch.add(slack, delta, alpha=2))
+    lse_bound = 2 * delta + LSE_SLACK
+    if rounded_sum:
+        lse_bound += unit
+    return Reference(out, lse, out_bound, lse_bound)
 
 
 def error_ratio(actual: Tensor, exact: Tensor, bound: Tensor) -> Tensor:

@@ -187,7 +187,9 @@ def _draw_pool_size(
     if may_be_huge and size.spare_slots > 2**12 and size.steps < 10 and rng.random() < 0.5:
         (layer,) = cached
         widest = block * layer.kv_heads * max(layer.head_dim, layer.value_dim)
-        spare = most = 1 + HUGE_POOL_BYTES // (widest * (1 if layer.cache_dtype else 2))
+        huge = 1 + HUGE_POOL_BYTES // (widest * (1 if layer.cache_dtype else 2))
+        # The used blocks come on top, and other workers share the GPU.
+        spare, most = (huge, huge) if used < huge // 8 else (spare, most)
     if cap := space.supports.max_pool_tokens:
         most = min(most, cap // block - used - 1)
     return used + 1 + choose.integer(0, most, spare)

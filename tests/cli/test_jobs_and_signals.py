@@ -106,6 +106,25 @@ def test_ctrl_c_stops_every_job_and_keeps_the_finding(tmp_path):
     assert f"Saved as {backend['findings'][0]['path']}" in output
 
 
+def test_a_search_that_is_stopped_in_a_hang_is_not_clean(tmp_path):
+    hook = """
+    print(file=open("calls", "a"), flush=True)
+    if os.path.getsize("calls") > 100:
+        pathlib.Path(f"stalled-{os.getpid()}-{os.getppid()}").touch()
+        time.sleep(1000)
+    """
+    write(tmp_path, {"my_kernel.py": with_hook(FIXED, hook)})
+    words = [*PAGEFUZZ, "fuzz", "--backend", SPEC, "--seed=1", "--min-scenarios=1"]
+    with started([*words, "--json=results.json"], tmp_path) as process:
+        stalled(tmp_path)
+        os.killpg(process.pid, signal.SIGINT)
+        status, output = ending(process)
+    (backend,) = results(tmp_path)["backends"]
+    assert backend["scenarios"] >= backend["min_scenarios"]
+    assert (status, backend["status"], backend["unfinished"]) == (130, "inconclusive", 1)
+    assert "stopped before its end" in output
+
+
 def test_ctrl_c_while_torch_loads_prints_no_traceback(tmp_path):
     def is_loading_torch(pid):
         return "libtorch" in Path(f"/proc/{pid}/maps").read_text()

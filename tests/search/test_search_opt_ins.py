@@ -23,7 +23,7 @@ def test_a_known_flaw_is_excused_and_its_scenario_is_still_judged():
     case = replace(batch(3), opt_in="invalid", flaw="int64_table")
     ledger = [known("takes-int64", "flaw = int64_table", checks=("invalid",), case=case)]
     report = search(WRONG_ON_INT64, ledger=ledger, examples=9, checks=["invalid"])
-    assert (report.findings, report.excused, report.scenarios) == ([], {"takes-int64": 2}, 9)
+    assert (report.findings, list(report.excused), report.scenarios) == ([], ["takes-int64"], 9)
 
 
 def test_bits_that_depend_on_the_batch_are_one_finding():

@@ -88,7 +88,7 @@ class Timeline:
 
     def pages_at(self, rows: Ints, places: Ints) -> Ints:
         named = self._named(rows, places)
-        filler = self._fillers.take(self.rows.index_in_step[rows] + places, mode="wrap")
+        filler = self._fillers[(self.rows.index_in_step[rows] + places) % len(self._fillers)]
         return np.where(named == EVICTED, filler, named)
 
     def tokens_at(self, steps: Ints | int, slots: Ints) -> Ints:

@@ -169,7 +169,10 @@ def _wrong_answer(run: Review, wrong: WrongCall) -> Failure:
             for tokens in by_head[: sum(q_lens)].split(q_lens)
         )
         if run.diagnose and wrong.subject == check:
-            diagnosis = run.diagnose(run.recording, check, step, wrong.layer, by_head)
+            # A wrong output's cause is its LSE's too, and a diagnosis is slow.
+            if (call := (step, wrong.layer.id)) not in run.diagnoses:
+                run.diagnoses[call] = run.diagnose(run.recording, check, step, wrong.layer, by_head)
+            diagnosis = run.diagnoses[call]
     return Failure(
         check=check,
         message=message,

@@ -69,6 +69,8 @@ class Answers(NamedTuple):
 class Review:
     def __init__(self, recording: Recording, explain: bool, diagnose: Diagnose | None) -> None:
         self.recording, self.explain, self.diagnose = recording, explain, diagnose
+        # By step and layer.
+        self.diagnoses: dict[tuple[int, int], Diagnosis | None] = {}
         self.inputs, ending = recording.stage.inputs, recording.ending
         # After a fault, the device answers nothing.
         self.observed = {} if ending and not ending.refusal else recording.observed
@@ -106,12 +108,6 @@ class Review:
         worst = np.maximum.reduceat(self._by_step(ratios), heads[:-1], 1)
         is_due = np.array([each.is_due for each in comparisons]).T
         subjects = np.array([each.subject for each in comparisons])
-        of_outputs = worst[:, subjects == "output"]
-        verdict = Verdict(
-            calls=of_outputs.size,
-            lse_calls=int(is_due[:, subjects == "lse"].sum()),
-            worst_ratio=float(of_outputs.max(initial=0, where=of_outputs <= 1)),
-        )
         wrong, spent = list[WrongCall](), dict.fromkeys(subjects.tolist(), 0)
         for index, number in np.argwhere((worst > 1) & is_due).tolist():
             each = comparisons[number]
@@ -123,6 +119,15 @@ class Review:
                 keys = self.inputs.rows.kv_lens[self.inputs.rows.of_token[call.token]]
                 elements = keys * each.layer.kv_heads * each.layer.head_dim
                 spent[each.subject] += max(elements, _MOST_KEY_ELEMENTS // _MOST_WRONG_CALLS)
+            else:
+                # It is not reported, so it must not count as checked if the others are excused.
+                is_due[index, number] = False
+        of_outputs = worst[:, subjects == "output"]
+        verdict = Verdict(
+            calls=int(is_due[:, subjects == "output"].sum()),
+            lse_calls=int(is_due[:, subjects == "lse"].sum()),
+            worst_ratio=float(of_outputs.max(initial=0, where=of_outputs <= 1)),
+        )
         return Answers(verdict, wrong)
 
     def _confirmed(self, each: _Comparison, step: int, ratios: np.ndarray) -> WrongCall | None:

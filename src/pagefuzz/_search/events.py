@@ -26,6 +26,8 @@ class Counts(_Event, frozen=True, kw_only=True):
 
     seconds: float = 0.0
     worst_ratio: float = 0.0
+    # Searches that were due to run. Each `Finished` takes one off.
+    unfinished: int = 0
     # How many must be checked for a clean verdict, and how many were.
     min_scenarios: int = 0
     scenarios: int = 0
@@ -37,7 +39,7 @@ class Counts(_Event, frozen=True, kw_only=True):
     # Run, but no call was left to judge.
     unjudged: int = 0
     covered: dict[str, int] = msgspec.field(default_factory=dict)
-    # Along each axis, the most in a checked scenario. Here too the largest counts.
+    # Along each axis, the most in a scenario with every call judged. Here too the largest counts.
     largest: dict[str, int] = msgspec.field(default_factory=dict)
     refused: dict[str, int] = msgspec.field(default_factory=dict)
     # By known defect: scenarios that lost steps, and failures that were that defect.
@@ -65,7 +67,7 @@ class Busy(_Event, frozen=True):
 
 
 class Finished(_Event, frozen=True):
-    """The search ran to its end."""
+    """The search ran to its end, or was skipped."""
 
 
 class Skipped(_Event, frozen=True):

@@ -26,7 +26,7 @@ from pagefuzz.backends._registry import is_registered
 
 def run_job(job: Job, ledger: Ledger, on_event: Callable[[Event], None]) -> None:
     """However it ends, even by an interrupt, every finding has been in an event."""
-    on_event(Counts(min_scenarios=job.min_scenarios))
+    on_event(Counts(unfinished=1, min_scenarios=job.min_scenarios))
     on_event(Busy("starting"))
     try:
         _reject_misspelt_table(job)
@@ -41,6 +41,7 @@ def run_job(job: Job, ledger: Ledger, on_event: Callable[[Event], None]) -> None
     except Unavailable as reason:
         message = f"{job.target.spec} cannot run here: {reason}"
         on_event(Errored(message) if job.required else Skipped(str(reason)))
+        on_event(Finished())
     except (UsageError, ToolError) as error:
         on_event(Errored(str(error)))
 
@@ -144,7 +145,7 @@ def run_jobs(
     finally:
         # A backend is not clean on part of its floor.
         for job in waiting:
-            record(job, Counts(min_scenarios=job.min_scenarios))
+            record(job, Counts(unfinished=1, min_scenarios=job.min_scenarios))
         try:
             for _, process in running.values():
                 process.terminate()

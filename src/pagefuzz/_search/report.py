@@ -8,7 +8,7 @@ from msgspec import field
 from msgspec.structs import asdict, replace
 
 from pagefuzz._search.coverage import CLASSES
-from pagefuzz._search.events import Counts, Errored, Event, Found, Note, Skipped, Started
+from pagefuzz._search.events import Counts, Errored, Event, Finished, Found, Note, Skipped, Started
 from pagefuzz._triage.finding import Finding
 
 Status = Literal["error", "findings", "skipped", "inconclusive", "clean"]
@@ -37,6 +37,8 @@ class BackendReport(Counts, frozen=True, kw_only=True):
                 sums = {k: _sum(getattr(self, k), v) for k, v in added if v}
                 largest = Counter(self.largest) | Counter(event.largest)
                 return replace(self, **sums | {"largest": dict(largest)})
+            case Finished():
+                return replace(self, unfinished=self.unfinished - 1)
             case Found(findings):
                 return replace(self, findings=list(findings))
             case Note(text) if text not in self.notes:
@@ -56,7 +58,9 @@ class BackendReport(Counts, frozen=True, kw_only=True):
             return "findings"
         if self.skipped:
             return "skipped"
-        return "clean" if self.calls and self.scenarios >= self.min_scenarios else "inconclusive"
+        # One that was cut off may have been stuck in a hang, or shrinking a failure.
+        is_enough = self.calls and self.scenarios >= self.min_scenarios and not self.unfinished
+        return "clean" if is_enough else "inconclusive"
 
     def problem(self) -> str | None:
         """What is wrong with the run itself, whatever it found."""
@@ -65,6 +69,8 @@ class BackendReport(Counts, frozen=True, kw_only=True):
         causes = self._unchecked()[1]
         if not self.calls:
             return f"nothing was checked ({causes or 'no time to run a scenario'})"
+        if self.unfinished:
+            return "the search was stopped before its end"
         return (
             f"only {self.scenarios:,} of the {self.min_scenarios:,} scenarios that a clean verdict "
             f"needs were checked ({causes or 'see the settings extra-time and min-scenarios'})"

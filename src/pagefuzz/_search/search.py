@@ -28,7 +28,7 @@ from pagefuzz._triage.triage import Triage
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario
-from pagefuzz.scenario._geometry import context_limit
+from pagefuzz.scenario._geometry import cached_layers, context_limit
 from pagefuzz.scenario._supports import refusal
 
 _GIVE_UP_AFTER_UNCHECKED = 3000
@@ -224,6 +224,8 @@ class Search:
         )
         if verdict.calls < 1 and not verdict.failures:
             return replace(opt_ins, unjudged=1)
+        # A long history ends soon after its first failure, even one that is excused.
+        is_whole = verdict.calls == len(scenario.steps) * len(cached_layers(scenario))
         return replace(
             opt_ins,
             scenarios=1,
@@ -231,7 +233,7 @@ class Search:
             lse_calls=verdict.lse_calls,
             worst_ratio=0.0 if verdict.failures else float(verdict.worst_ratio),
             covered=dict.fromkeys(self._classes, 1),
-            largest=largest_sizes(scenario),
+            largest=largest_sizes(scenario) if is_whole else {},
         )
 
     def _stamped(self, counts: Counts) -> Counts:

@@ -42,8 +42,10 @@ def reference(
     logits.masked_fill_(hidden, -torch.inf)
     lse = log_sum_exp(layer, logits)
     weights, counts = (logits - lse).exp(), seen.sum(-1, keepdim=True).double()
-    v_scale = layer.v_scale if layer.cache_dtype else 1.0
-    return bounded(weights, v, lse, counts, delta, case.dtype, v_scale, case.rounded_sum)
+    return bounded(
+        weights, v, lse, counts, delta, case.dtype,
+        layer.v_scale if layer.cache_dtype else 1.0, case.rounded_sum,
+    )  # fmt: skip
 
 
 def check_layer(
