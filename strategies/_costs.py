@@ -80,12 +80,12 @@ class Budget:
 
 
 BUDGETS = {
-    # Measured on one core, with a backend that loops over rows in Python.
+    # Measured on one core, between a backend that loops over rows in Python and one that does not.
     "cpu": Budget(
         step=1.4e-3,
         layer=1.6e-3,
         call=5e-4,
-        row_of_call=2.5e-4,
+        row_of_call=1.5e-4,
         row_of_step=2e-5,
         key=2.5e-7,
         read=2e-8,

@@ -202,15 +202,17 @@ def _groups_by_kv_heads(q_heads: Any, kv_heads: Any, groups: Any) -> dict[int, l
 
 def _likely_model(rng: Random, space: Space, page_sizes: Sequence[int]) -> list[Layer]:
     pools, depth = len(page_sizes), space.sizing.outline.layers
-    most = max(n for n in range(1, _MOST_KINDS + 1) if n == 1 or space.sizing.affords(n))
+    most = max(n for n in range(1, _MOST_KINDS + 1) if n <= depth or space.sizing.affords(n))
     is_unlike = Habit.UNLIKE_LAYERS in space.swarm or (depth > 1 and rng.random() < 0.6)
-    count = rng.randint(min(pools, most), most) if is_unlike or pools > 1 else 1
+    count = (
+        rng.randint(min(max(pools, 1 + (depth > 1)), most), most) if is_unlike or pools > 1 else 1
+    )
     layers = [likely_layer(rng, space, page_sizes[0], count)]
     for index in range(1, count):
         pool = index if index < pools else rng.randrange(pools)
         other = likely_layer(rng, space, page_sizes[pool], count)
         layers.append(replace(_sibling(rng, layers[0], other), pool=pool))
-    if count > 1 and rng.random() < 0.4:
+    if count > 1 and rng.random() < (0.8 if depth > 1 else 0.4):
         # Most models with local layers have full layers too.
         local = [field for field in LENGTHS if getattr(layers[0], field)]
         layers[-1] = replace(layers[-1], **dict.fromkeys(local))
@@ -295,7 +297,8 @@ def _likely_heads(rng: Random, space: Space, top: int) -> tuple[int, int, HeadSi
         sizes = HeadSizes(up_to(top, supports.head_dims, common))
     if "heads" in large:
         heads = rng.choice([n for n in _MANY_HEADS if n <= max(32, outline.heads)][-3:])
-        most = max(outline.kv_heads, top // 8)
+        # Split heuristics count KV heads, so small heads often keep a served model's eight.
+        most = max(outline.kv_heads, top // 8, rng.choice((1, 1, 8)))
         counts = [n for n in _SERVED_KV_HEADS if n <= most and not heads % n]
         counts = [n for n in counts if admits(supports.groups, heads // n)] or [8]
         kv_heads = 1 if sizes.latent else rng.choice(counts)

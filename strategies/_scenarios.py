@@ -68,10 +68,8 @@ def seeded_scenarios(
     choose = Choices(rng := Random(f"{key}/{tier and tier.name}"))
     while not tier:
         yield _draw_scenario(choose, draw_space(choose, supports, budget), models)
-    while True:
-        # Each class has its turn before any has another.
-        for large in rng.sample(tier.classes, len(tier.classes)):
-            yield _draw_scenario(choose, space_of(rng, supports, budget, tier, large), models)
+    for large in tier.turns(rng):
+        yield _draw_scenario(choose, space_of(rng, supports, budget, tier, large), models)
 
 
 def _draw_scenario(choose: Choices, space: Space, models: ModelSet = ()) -> Scenario:

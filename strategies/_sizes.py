@@ -4,9 +4,9 @@ No device affords all axes large at once. So a scenario has a class, which names
 are large. Those are chosen first, and the others grow as far as its time and memory allow.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, islice
 from random import Random
 from typing import NamedTuple
 
@@ -74,7 +74,7 @@ _AXES = {
     "tokens": _Axis(1, 600, 2**14 + 1, 2**16 + 2**10),
     "steps": _Axis(1, 9, 130, 2200),
     "spare_slots": _Axis(1, 2**12, 2**16, 2**21),
-    "layers": _Axis(1, 5, 33, 128),
+    "layers": _Axis(1, 5, 41, 128),
     "heads": _Axis(1, 32, 32, 128),
     "head_dim": _Axis(8, 128, 128, 256),
 }
@@ -90,11 +90,24 @@ class Tier:
     classes: tuple[tuple[str, ...], ...]
     # The range of what a scenario may cost on a CPU. The floors of its class may take the most.
     seconds: tuple[float, float]
+    # More classes, which have two turns for each turn of the others.
+    common: tuple[tuple[str, ...], ...] = ()
+
+    def turns(self, rng: Random) -> Iterator[tuple[str, ...]]:
+        """Each class has its turn before any other of its list has a second."""
+        common, others = _in_rounds(rng, self.common), _in_rounds(rng, self.classes)
+        while True:
+            yield from islice(common, 2 * bool(self.common))
+            yield next(others)
+
+
+def _in_rounds(rng: Random, classes: Sequence[tuple[str, ...]]) -> Iterator[tuple[str, ...]]:
+    while True:
+        yield from rng.sample(classes, len(classes))
 
 
 _PAIRED = ("rows", "context", "queries", "tokens", "steps", "layers")
 _SINGLES = tuple((axis,) for axis in _PAIRED)
-_PAIRS = tuple(combinations(_PAIRED, 2))
 _CROWD = ("rows", "usual_context")
 SMALL = Tier("small", ((),), (0.008, 0.06))
 MEDIUM = Tier(
@@ -107,23 +120,25 @@ MEDIUM = Tier(
     ),
     (0.06, 0.4),
 )
-SERVING = Tier(
-    "serving",
-    (
-        *_SINGLES,
-        *_PAIRS,
-        *[(axis, "heads") for axis in ("rows", "context", "queries", "tokens")],
-        *[
-            ("steps",),
-            ("layers",),
-            ("rows", "steps"),
-            ("rows", "usual_queries"),
-            (*_CROWD, "steps"),
-        ],
-        *[_CROWD, (*_CROWD, "heads"), ("rows", "context", "heads")] * 2,
-    ),
-    (0.3, 3.0),
+# What a server does most: it decodes a crowd, runs on and on, is deep, and takes long prompts.
+_COMMON = (
+    (*_CROWD, "context", "heads"),
+    ("rows", "context", "heads"),
+    ("context", "heads"),
+    ("steps",),
+    ("rows", "steps"),
+    ("layers",),
+    ("rows", "layers"),
+    ("tokens", "heads"),
+    ("context", "queries"),
 )
+_RARER = (
+    *[(axis,) for axis in ("rows", "context", "queries", "tokens")],
+    *(pair for pair in combinations(_PAIRED, 2) if pair not in _COMMON),
+    *[("rows", "heads"), ("queries", "heads"), ("rows", "usual_queries")],
+    *[_CROWD, (*_CROWD, "heads"), (*_CROWD, "steps")],
+)
+SERVING = Tier("serving", _RARER, (0.6, 4.0), _COMMON)
 # For a test that draws a hundred scenarios or so. They shrink towards the first.
 QUICK_TIERS = (SMALL, SMALL, SMALL, MEDIUM)
 
@@ -137,27 +152,7 @@ class Sizing:
         self.large, self._budget = large, budget
         low, high = (seconds * budget.pace for seconds in tier.seconds)
         self._seconds, self._most_seconds = low * (high / low) ** rng.random(), high
-        wishes, floors = {}, {}
-        for name, axis in _AXES.items():
-            if name in large:
-                # An axis that is large on its own can go furthest.
-                is_alone = tier is SERVING and len(large) == 1
-                floors[name] = axis.top // 2 if is_alone else getattr(axis, tier.name)
-                wish = axis.top if rng.random() < 0.3 else near_edge(rng, floors[name], axis.top)
-                wishes[name] = max(floors[name], wish)
-            elif name in _OF_BATCHES and large and rng.random() < 0.2:
-                wishes[name] = near_edge(rng, axis.medium, axis.top)
-            elif name in _OF_BATCHES:
-                is_off = name in ("queries", "tokens", "spare_slots") and rng.random() < 0.7
-                wishes[name] = 1 if is_off else spread(rng, axis.small, axis.medium)
-        if {"queries", "tokens"} & set(large) and rng.random() < 0.7:
-            # The large prefill then has a step on each side.
-            floors["steps"] = max(3, floors.get("steps", 0))
-            wishes["steps"] = max(3, wishes["steps"])
-        if {"heads", "head_dim"} <= set(large):
-            wishes["heads"] = rng.choice((32, 32, 32, 64, 128))
-            wishes["head_dim"] = 128
-            floors["kv_heads"] = wishes["kv_heads"] = 8
+        wishes, floors = _wishes_and_floors(rng, tier, large)
         self.limits = _declared_limits(supports)
         self.wishes = {name: min(n, self.limits.get(name, n)) for name, n in wishes.items()}
         self._floors = {name: min(n, self.wishes[name]) for name, n in floors.items()}
@@ -167,7 +162,9 @@ class Sizing:
         outline = self._with_large_axes(self._least, self.wishes)
         others = {name: self.wishes[name] for name in _OF_BATCHES if name not in large}
         self.outline = self._grown(outline, others, self._seconds / 4)
-        self._seconds_with_layers = max(self._seconds, 1.5 * self._cost(self.outline))
+        # At serving size, wide heads would take the time that the large axes need.
+        share, growth = (0.5, 1.15) if tier is SERVING else (1, 1.5)
+        self._seconds_with_layers = max(share * self._seconds, growth * self._cost(self.outline))
 
     def affords(self, layers: int, heads: int = 1, kv_heads: int = 1, head_dim: int = 8) -> bool:
         """Whether so many layers of this shape leave room for the large axes."""
@@ -241,6 +238,42 @@ class Sizing:
             return float("inf")
         width = Width(layers, layers * size.heads, layers * q_channels, layers * k_channels)
         return budget.seconds(work, width)
+
+
+def _wishes_and_floors(
+    rng: Random, tier: Tier, large: tuple[str, ...]
+) -> tuple[dict[str, int], dict[str, int]]:
+    """By axis: how large it would like to be, and how large it is before any other grows."""
+    wishes, floors = {}, {}
+    for name, axis in _AXES.items():
+        if name in large:
+            # An axis that is large on its own can go furthest.
+            is_alone = tier is SERVING and len(large) == 1
+            floors[name] = axis.top // 2 if is_alone else getattr(axis, tier.name)
+            wish = axis.top if rng.random() < 0.4 else near_edge(rng, floors[name], axis.top)
+            wishes[name] = max(floors[name], wish)
+        elif name in _OF_BATCHES and large and rng.random() < 0.2:
+            wishes[name] = near_edge(rng, axis.medium, axis.top)
+        elif name in _OF_BATCHES:
+            is_off = name in ("queries", "tokens", "spare_slots") and rng.random() < 0.7
+            # Serving scenarios are too few to spend on short rows.
+            draws = [spread(rng, axis.small, axis.medium) for _ in range(1 + 2 * (tier is SERVING))]
+            wishes[name] = 1 if is_off else max(draws)
+    if {"queries", "tokens"} & set(large) and rng.random() < 0.7:
+        # The large prefill then has a step on each side.
+        floors["steps"] = max(3, floors.get("steps", 0))
+        wishes["steps"] = max(3, wishes["steps"])
+    if {"context", "queries"} <= set(large):
+        # A long prompt is served in chunks that are short beside it.
+        floors["queries"] = _AXES["queries"].medium
+        floors["context"] *= 2
+    if {"rows", "steps"} <= set(large) and tier is SERVING and rng.random() < 0.6:
+        floors["rows"], floors["steps"] = floors["rows"] // 2, 2 * floors["steps"]
+    if {"heads", "head_dim"} <= set(large):
+        wishes["heads"] = rng.choice((32, 32, 32, 64, 128))
+        wishes["head_dim"] = 128
+        floors["kv_heads"] = wishes["kv_heads"] = 8
+    return wishes, floors
 
 
 def _declared_limits(supports: Supports) -> dict[str, int]:

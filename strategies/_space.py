@@ -58,6 +58,10 @@ _CHANCES_IF_LARGE: dict[Habit | str, float] = {
     Habit.SWINGING_LOAD: 2 / 5,
     Habit.EXTREME_DATA: 1 / 6,
 }
+# The layers of a deep model differ, so there a feature hides no other path.
+_CHANCES_IF_DEEP: dict[Habit | str, float] = dict.fromkeys(
+    (Habit.UNLIKE_LAYERS, "window", "cache_dtype"), 3 / 4
+)
 
 
 class Space(NamedTuple):
@@ -79,6 +83,11 @@ def space_of(
     rng: Random, supports: Supports, budget: Budget, tier: Tier, large: tuple[str, ...] = ()
 ) -> Space:
     chances = _CHANCES_IF_LARGE if large else _CHANCES
+    if "layers" in large:
+        chances = chances | _CHANCES_IF_DEEP
+    elif {"context", "usual_context"} & set(large):
+        # With few layers, a local one may be all there is, and then no query sees a long context.
+        chances = chances | dict.fromkeys(LENGTHS, 1 / 4)
     swarm = {each for each, chance in chances.items() if rng.random() < chance}
     if large and rng.random() < budget.wide_share:
         large = tuple(dict.fromkeys((*large, "heads", "head_dim")))

@@ -267,7 +267,7 @@ class Traffic:
         if size.queries < length:
             length = near_edge(rng, -(-length * 2 // 3), length, self._units)
         first = self._new(0, length)
-        if rng.random() < 0.6:
+        if rng.random() < 0.6 or "context" in self._large:
             # A late chunk of a long prompt.
             first = longest if longest in running and longest else self._new(size.context, length)
             first.q_len, first.limit = length, max(first.limit, length)

@@ -195,7 +195,6 @@ LENGTHS = {
     "a context of one token": any_row(lambda row: row.request is not None and row.kv_len == 1),
     "past 4,096 tokens": any_row(lambda row: row.kv_len > 4096),
     "past 32,768 tokens": any_row(lambda row: row.kv_len > 32768),
-    "past 65,536 tokens": any_row(lambda row: row.kv_len > 65536),
     "a full last page": any_call(lambda r, _, p: p.page_size > 8 and not r.kv_len % p.page_size),
     "one token in the last page": any_call(
         lambda r, _, p: r.kv_len > p.page_size > 8 and r.kv_len % p.page_size == 1

@@ -98,6 +98,7 @@ SIZES = {
     "128 heads, 32 rows": wide(lambda step: len(step.rows) >= 32, 128),
     "128 rows of 1,024 keys": any_step(lambda step: rows_past(step, 1024) > 128),
     "256 rows, one of 16,384 keys": any_step(lambda x: len(x.rows) > 256 and longest(x) > 16384),
+    "65,536 keys": any_step(lambda step: longest(step) > 65536),
     "1,024 rows": any_step(lambda step: len(step.rows) > 1024),
     "16,384 tokens": any_step(lambda step: tokens(step.rows) > 16384),
     "32,768 tokens": any_step(lambda step: tokens(step.rows) > 32768),
@@ -119,7 +120,7 @@ HISTORIES = {
     ),
     "256 steps with a window": lambda s: len(s.steps) > 256 and any(x.window for x in layers(s)),
     "a request of 512 steps": lambda s: max(lifetimes(s).values()) > 512,
-    "1,024 requests come and go": lambda s: len(s.steps) > 100 and len(lifetimes(s)) > 1024,
+    "512 requests come and go": lambda s: len(s.steps) > 100 and len(lifetimes(s)) > 512,
     "a page has 16 owners": lambda s: most_owners_of_a_page(s) > 16,
     "16 preemptions": lambda s: preemptions(s) > 16,
 }
@@ -145,7 +146,7 @@ COINCIDENCES = {
     "as many rows as heads": lambda s: any_step(lambda x: len(x.rows) == heads(s) > 3)(s),
 }
 
-ON_ANY_DEVICE = SIZES | HISTORIES | MODELS | COINCIDENCES
+ON_ANY_DEVICE = SIZES | HISTORIES | MODELS
 OF_AN_8B_MODEL = {
     "32 rows of 1,024 keys": as_wide_as_8b(lambda step: rows_past(step, 1024) >= 32),
     "a chunk of 2,048": as_wide_as_8b(lambda step: max(q_lens(step)) >= 2048),

@@ -21,7 +21,7 @@ from pagefuzz.strategies._sizes import MEDIUM, SERVING, SMALL, Tier
 _FREE_BYTES_FOR_HUGE_POOLS = 6 * HUGE_POOL_BYTES
 _SCENARIOS_A_COMPILED_MODEL = 120
 # Each tier's time for a second of small scenarios, and how many of those run before it has any.
-_SHARES = {MEDIUM: (1.25, 8), SERVING: (5, 130)}
+_SHARES = {MEDIUM: (1.25, 8), SERVING: (8, 130)}
 
 
 def scenarios_for(supports: Supports, job: Job, backend: BackendInfo) -> Iterator[Scenario]:
@@ -61,9 +61,10 @@ class Tiers:
 
         streams = {tier: self._novelty.chosen_from(drawn(tier)) for tier in (SMALL, MEDIUM)}
         # There are too few of these to pass any class over.
-        streams[SERVING] = (
-            (each, estimated_seconds(each, self._budget)) for each in drawn(SERVING)
-        )
+        costed = ((each, estimated_seconds(each, self._budget)) for each in drawn(SERVING))
+        # A history can come out far dearer than its sizes promised, and would starve the rest.
+        most = 1.5 * SERVING.seconds[1] * self._budget.pace
+        streams[SERVING] = ((each, cost) for each, cost in costed if cost < most)
         due: dict[Tier, tuple[Scenario, float]] = {}
         for small, seconds in streams[SMALL]:
             self._count += 1

@@ -1,0 +1,37 @@
+"""A search reaches what a server meets, and most of it early. Proportions are free to change."""
+
+from itertools import islice
+
+import pytest
+from sampling import EVERYTHING, sample
+from serving_classes import COINCIDENCES, OF_AN_8B_MODEL, ON_ANY_DEVICE
+
+from pagefuzz._search.sources import Tiers
+from pagefuzz.scenario._validate import validate
+from pagefuzz.strategies._costs import BUDGETS, estimated_seconds
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_each_class_is_reached_within_minutes_of_search(device):
+    wanted = ON_ANY_DEVICE | (OF_AN_8B_MODEL if device == "cuda" else {})
+    budget, seconds, reached = BUDGETS[device], 0, {}
+    for scenario in Tiers(EVERYTHING, budget).scenarios("tests"):
+        seconds += estimated_seconds(scenario, budget)
+        if new := [name for name in wanted.keys() - reached.keys() if wanted[name](scenario)]:
+            validate(scenario)
+            reached |= dict.fromkeys(new, seconds)
+        if len(reached) == len(wanted) or seconds > 600:
+            break
+    assert wanted.keys() - reached.keys() == set()
+    assert sum(each <= 120 for each in reached.values()) >= 0.8 * len(wanted)
+
+
+def test_each_coincidence_turns_up_among_quick_scenarios():
+    drawn = sample(EVERYTHING, 600)
+    assert [name for name, holds in COINCIDENCES.items() if not any(map(holds, drawn))] == []
+
+
+def test_small_scenarios_come_first():
+    budget = BUDGETS["cpu"]
+    first = islice(Tiers(EVERYTHING, budget).scenarios("tests"), 100)
+    assert sum(estimated_seconds(each, budget) for each in first) < 10
