@@ -63,7 +63,7 @@ def search(arguments: Namespace) -> None:
     with Worker(Target(arguments.backend)) as worker, tempfile.TemporaryDirectory() as folder:
 
         def show() -> None:
-            backend = worker._child._process
+            backend = worker._child._process._process
             (producer,) = set(multiprocessing.active_children()) - {backend}
             sizes = (
                 f"{mebibytes(pid, 'VmRSS'):7.0f}" for pid in ("self", producer.pid, backend.pid)

@@ -1,5 +1,7 @@
 """Checked attention calls a second: pagefuzz, and a per-request baseline on the same scenarios.
 
+Serving sizes are left out, since there the baseline's loop over requests would flatter pagefuzz.
+
 python benchmarks/speed.py --backend fa3 --processes 16
 """
 
@@ -74,7 +76,7 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate,
             settings = Settings(
                 seed=arguments.seed, time=seconds, min_scenarios=1, regressions=folder
             )
-            job = Job(target=worker.target, settings=settings, stream=stream)
+            job = Job(target=worker.target, settings=settings, stream=stream, serving_sizes=False)
             search = Recording(worker, job, load_ledger(_LEDGER))
             search.checked = []
             report = reduce(BackendReport.after, search, BackendReport(backend=arguments.backend))

@@ -22,7 +22,9 @@ class Job:
     stream: str = "1"
     # Whether a backend that cannot run here is an error, and not a skip.
     required: bool = True
+    # Benchmarks leave these out.
     huge_pools: bool = True
+    serving_sizes: bool = True
     # What the files `settings.model` and `settings.around` hold. Engines run a model in
     # several forms.
     model: tuple[tuple[Layer, ...], ...] | None = None

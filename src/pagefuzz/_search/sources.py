@@ -33,7 +33,7 @@ def scenarios_for(supports: Supports, job: Job, backend: BackendInfo) -> Iterato
     huge = job.huge_pools and backend.free_bytes > _FREE_BYTES_FOR_HUGE_POOLS
     budget = replace(BUDGETS[backend.device], huge_pools=huge)
     models = fit_model(job.model, supports, backend.supports).models if job.model else ()
-    tiers = Tiers(supports, budget, models)
+    tiers = Tiers(supports, budget, models, job.serving_sizes)
     if models or "shapes" not in supports.compiles_on:
         yield from tiers.scenarios(key)
     # Every shape compiles, so each round has one drawn model. The first reaches the floor alone.
@@ -50,10 +50,12 @@ class Tiers:
     backend none takes much longer than the search has already.
     """
 
-    def __init__(self, supports: Supports, budget: Budget, models: ModelSet = ()) -> None:
+    def __init__(
+        self, supports: Supports, budget: Budget, models: ModelSet = (), serving: bool = True
+    ) -> None:
         self._supports, self._budget, self._models = supports, budget, models
         self._novelty, self._count = Novelty(budget), 0
-        self._savings = dict.fromkeys(_SHARES, 0.0)
+        self._savings = dict.fromkeys(_SHARES if serving else [MEDIUM], 0.0)
 
     def scenarios(self, key: str) -> Iterator[Scenario]:
         def drawn(tier: Tier) -> Iterator[Scenario]:
@@ -69,7 +71,8 @@ class Tiers:
         for small, seconds in streams[SMALL]:
             self._count += 1
             yield small
-            for tier, (share, start) in _SHARES.items():
+            for tier in self._savings:
+                share, start = _SHARES[tier]
                 self._savings[tier] += share * seconds * (self._count >= start)
                 while self._savings[tier] > 0:
                     scenario, cost = due[tier] = due.get(tier) or next(streams[tier])
