@@ -44,7 +44,7 @@ def is_quick_and_ordinary(case):
 @needs_the_interpreter
 def test_drawn_scenarios_agree_with_the_oracle(worker):
     # An adapter may refuse what `Supports` cannot express, such as rows with different trees.
-    verdicts = map(worker.run, sample(worker.info.supports, 6, keep=is_quick_and_ordinary))
+    verdicts = map(worker.run, sample(worker.info.supports, 12, keep=is_quick_and_ordinary))
     answered = list(islice((each for each in verdicts if each.failures or not each.refusal), 3))
     assert [(each.failures, each.checked) for each in answered] == [((), True)] * 3
 

@@ -50,7 +50,8 @@ THIRD_PAGE = "page_table = page_table[:, [i - (i == 2) for i in range(page_table
 CROWDED_SCALE = "scale *= 1 + (rows > 2)"
 CROWDED_ERROR = "assert rows <= 2 or kv_lens.max() < 20, f'no room for {rows} rows'"
 WINDOW_ERROR = "assert not window or window < 8 or kv_lens.min() < 20, 'no tile for the window'"
-CROWDED_LSE = "lse_error = rows > 2"
+# Not 1, which in a row of one key is also the answer of a kernel that takes no log.
+CROWDED_LSE = "lse_error = 0.7 * (rows > 2)"
 CROWDED_CRASH = "rows > 2 and os.abort()"
 # Canaries behind a backend's own tensors are for GPUs, so this switches them on for later calls.
 OVERRUN = """\
