@@ -143,7 +143,7 @@ class _Runner:
             self._bucket_sizes = choose.pick(_BUCKET_SIZES, rng.choice(likely))
             self._pads_tokens = choose.flag(rng.random() < 0.75, supports.padding_tokens)
             may_mix = self._pads_tokens and not supports.uniform_q_len
-            self._one_graph_for_all = choose.flag(rng.random() < 0.35, may_mix)
+            self._one_graph_for_all = choose.flag(rng.random() < 0.5, may_mix)
 
     def draw_padding(
         self, choose: Choices, batch: Sequence[Scheduled], pads: bool

@@ -275,7 +275,9 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
     )
 
 
-def _likely_heads(rng: Random, space: Space, top: int) -> tuple[int, int, HeadSizes]:
+def _likely_heads(
+    rng: Random, space: Space, top: int, is_unequal: bool
+) -> tuple[int, int, HeadSizes]:
     """KV heads, their group and their sizes. A low `top` cuts those that are not to be large."""
     supports, large, outline = space.supports, space.sizing.large, space.sizing.outline
     popular = Habit.POPULAR_SIZES in space.swarm
@@ -288,7 +290,7 @@ def _likely_heads(rng: Random, space: Space, top: int) -> tuple[int, int, HeadSi
 
     unequal = [sizes for sizes in _head_kinds(supports) if sizes]
     is_large = "head_dim" in large
-    if supports.head_dims == () or (unequal and (is_large or top > 64) and rng.random() < 0.25):
+    if supports.head_dims == () or (unequal and is_unequal and (is_large or top > 64 or not large)):
         sizes = rng.choice(unequal)
     elif is_large:
         sizes = HeadSizes(up_to(max(256, top), supports.head_dims, _LARGE_HEAD_DIMS))
@@ -323,8 +325,10 @@ def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> 
     def is_on(what: Habit | str) -> bool:
         return what in space.swarm and rng.random() < 0.75
 
+    # Such sizes take kernels of their own, so a small scenario makes room for them.
+    is_unequal = rng.random() < 0.25
     for top in _NARROWINGS:
-        kv_heads, group, sizes = _likely_heads(rng, space, top)
+        kv_heads, group, sizes = _likely_heads(rng, space, top, is_unequal)
         if space.sizing.affords(layers, kv_heads * group, kv_heads, sizes.head_dim):
             break
     scale = _UNABSORBED_MLA_SCALE if sizes.latent and rng.random() < 0.7 else sizes.head_dim**-0.5

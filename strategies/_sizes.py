@@ -81,6 +81,7 @@ _AXES = {
 _OF_BATCHES = tuple(_AXES)[:8]
 # Granted whatever the class, since a smaller batch shows little.
 _LEAST = {"rows": 2, "context": 40, "usual_context": 20, "usual_queries": 4, "steps": 2}
+_LEAST_OF_REPLAYS = {"rows": 3, "steps": 4}
 
 
 @dataclass(frozen=True)
@@ -147,12 +148,26 @@ class Sizing:
     """The sizes that one scenario would like, and what it may cost."""
 
     def __init__(
-        self, rng: Random, supports: Supports, budget: Budget, tier: Tier, large: tuple[str, ...]
+        self,
+        rng: Random,
+        supports: Supports,
+        budget: Budget,
+        tier: Tier,
+        large: tuple[str, ...],
+        replays: bool,
     ) -> None:
         self.large, self._budget = large, budget
         low, high = (seconds * budget.pace for seconds in tier.seconds)
         self._seconds, self._most_seconds = low * (high / low) ** rng.random(), high
+        is_alone = len(large) == 1 and tier is not SERVING and rng.random() < 0.6
+        if is_alone:
+            # So that each axis reaches its top long before the serving tier's turn.
+            self._seconds = 1.6 * high
         wishes, floors = _wishes_and_floors(rng, tier, large)
+        if replays and not large:
+            # Stale state shows only once a graph's batch has changed, or has left and come back.
+            floors = dict(_LEAST_OF_REPLAYS)
+            wishes |= {name: max(n, wishes[name]) for name, n in floors.items()}
         self.limits = _declared_limits(supports)
         self.wishes = {name: min(n, self.limits.get(name, n)) for name, n in wishes.items()}
         self._floors = {name: min(n, self.wishes[name]) for name, n in floors.items()}
@@ -162,8 +177,8 @@ class Sizing:
         outline = self._with_large_axes(self._least, self.wishes)
         others = {name: self.wishes[name] for name in _OF_BATCHES if name not in large}
         self.outline = self._grown(outline, others, self._seconds / 4)
-        # At serving size, wide heads would take the time that the large axes need.
-        share, growth = (0.5, 1.15) if tier is SERVING else (1, 1.5)
+        # Wide heads would take the time that the large axes need.
+        share, growth = (0.5, 1.15) if is_alone or tier is SERVING else (1, 1.5)
         self._seconds_with_layers = max(share * self._seconds, growth * self._cost(self.outline))
 
     def affords(self, layers: int, heads: int = 1, kv_heads: int = 1, head_dim: int = 8) -> bool:

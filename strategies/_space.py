@@ -92,7 +92,8 @@ def space_of(
     if large and rng.random() < budget.wide_share:
         large = tuple(dict.fromkeys((*large, "heads", "head_dim")))
         swarm.add(Habit.POPULAR_SIZES)
-    return Space(supports, budget, Sizing(rng, supports, budget, tier, large), frozenset(swarm))
+    sizing = Sizing(rng, supports, budget, tier, large, supports.graphs and Habit.GRAPHS in swarm)
+    return Space(supports, budget, sizing, frozenset(swarm))
 
 
 def lengths_of(layer: Layer) -> list[int]:

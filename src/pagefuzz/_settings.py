@@ -110,9 +110,9 @@ class Settings(BackendSettings, frozen=True, kw_only=True):
     shard: Annotated[
         str, About("I/N", "job I of a CI matrix of N: each draws other scenarios from one seed")
     ] = "1/1"
-    timeout: Annotated[Seconds, About("S", "seconds after which a scenario counts as hung")] = (
-        DEFAULT_TIMEOUT
-    )
+    timeout: Annotated[
+        Seconds, About("S", "seconds for each 16 steps, after which a scenario counts as hung")
+    ] = DEFAULT_TIMEOUT
     model: Annotated[
         str | None, About("FILE", "only the layers of this Hugging Face config.json")
     ] = None
