@@ -135,6 +135,8 @@ class Traffic:
         if self._verifies_trees and rng.random() < 0.5:
             steady, steadiness = _Mix.VERIFY, max(steadiness, 0.8)
         fullest = 0 if has_lasting or rng.random() < 0.6 else rng.randrange(steps)
+        # With a queue of waiting requests, each that leaves is replaced at once.
+        has_queue = is_long and "rows" in self._large and rng.random() < 0.6
         longest, resumes = None, False
         for step in range(steps):
             self._running = [r for r in self._running if (r.context or 0) + self.draft <= r.limit]
@@ -147,6 +149,8 @@ class Traffic:
             if step == fullest:
                 longest = self._fill()
                 self._lasting = longest if has_lasting else None
+            elif has_queue:
+                self._admit(self._size.rows)
             elif not self._running:
                 self._admit(self._some_rows())
             requests = self._after(event) if self.batches else self._running

@@ -22,7 +22,7 @@ class Glue:
 def test_sizes_are_any_collection(host, sizes):
     line = f"@pagefuzz.supports(page_sizes={sizes}, head_dims={sizes}, max_q_len=1, max_kv_len=99)"
     backend = host(with_line(PLAIN, line))
-    drawn = sample(backend.info.supports, 10)
+    drawn = sample(backend.info.supports, 40)
     assert {pool.page_size for each in drawn for pool in each.pools} == {16, 32}
     assert {layer.head_dim for each in drawn for layer in each.layers} == {16, 32}
     verdict = backend.run(drawn[-1])

@@ -32,11 +32,13 @@ def assert_right(worker, case):
 
 
 def is_quick_and_ordinary(case):
-    """Defects of the libraries' own lie at a window of 1, extreme logits and FP8 dots."""
+    """Defects of the libraries' own lie at a window of 1 or on a tree, extreme logits and FP8."""
     heads = sum(each.q_heads for each in case.layers)
     rows = sum(len(step.rows) for step in case.steps)
     extreme = case.data.logit_shift or case.data.gain > 1
     odd_window = any(each.window and (each.window == 1 or not each.causal) for each in case.layers)
+    masked = any(each.mask for step in case.steps for each in step.rows)
+    odd_window |= masked and any(each.window for each in case.layers)
     fp8 = any(each.cache_dtype for each in case.layers)
     return heads <= 6 and 4 <= heads * rows <= 12 and not (extreme or odd_window or fp8)
 
