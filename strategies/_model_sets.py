@@ -10,18 +10,25 @@ from pagefuzz.scenario._features import FEATURES, LENGTHS
 from pagefuzz.strategies._choices import Choices
 from pagefuzz.strategies._costs import Budget
 from pagefuzz.strategies._layer_layouts import likely_layer, with_dense_pools
+from pagefuzz.strategies._numbers import valid_sizes
 from pagefuzz.strategies._page_tables import draw_pool
 from pagefuzz.strategies._sizes import SMALL
 from pagefuzz.strategies._space import Habit, Space, space_of
 
 ModelSet = tuple[tuple[Layer, ...], ...]
 
+_LARGEST_PAGE = 512
+
 
 def with_few_kernels(rng: Random, supports: Supports, budget: Budget) -> tuple[Supports, ModelSet]:
     """One model of a full and a local layer, with one kind of pool and one value of each knob."""
     strided = frozenset([Habit.STRIDED_CACHE] if rng.random() < 0.5 else [])
     space = space_of(rng, supports, budget, SMALL)
-    pool = draw_pool(Choices(rng), space._replace(swarm=strided))
+    # It serves a whole round, and a few larger pages would leave no memory for any batch.
+    first, *rest = valid_sizes(supports.page_sizes, _LARGEST_PAGE)
+    sizes = supports.page_sizes and [first, *(size for size in rest if size <= _LARGEST_PAGE)]
+    modest = dataclasses.replace(supports, page_sizes=sizes)
+    pool = draw_pool(Choices(rng), space._replace(supports=modest, swarm=strided))
     others: list[Habit | str] = [e.field for e in FEATURES if e.field not in LENGTHS]
     layers = []
     for index, local in enumerate(((), LENGTHS)):

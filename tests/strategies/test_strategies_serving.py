@@ -6,9 +6,13 @@ import pytest
 from sampling import EVERYTHING, sample
 from serving_classes import COINCIDENCES, OF_AN_8B_MODEL, ON_ANY_DEVICE
 
+from pagefuzz import Supports
 from pagefuzz._search.sources import Tiers
+from pagefuzz.scenario._geometry import context_limit
 from pagefuzz.scenario._validate import validate
 from pagefuzz.strategies._costs import BUDGETS, estimated_seconds
+from pagefuzz.strategies._scenarios import seeded_scenarios
+from pagefuzz.strategies._sizes import SMALL
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -35,3 +39,10 @@ def test_small_scenarios_come_first():
     budget = BUDGETS["cpu"]
     first = islice(Tiers(EVERYTHING, budget).scenarios("tests"), 100)
     assert sum(estimated_seconds(each, budget) for each in first) < 10
+
+
+@pytest.mark.parametrize("key", range(12))
+def test_a_backend_that_compiles_each_shape_gets_real_batches_whatever_pages_it_takes(key):
+    supports = Supports(page_sizes=[2**power for power in range(21)], compiles_on=["shapes"])
+    first = islice(seeded_scenarios(str(key), supports, BUDGETS["cuda"], tier=SMALL), 20)
+    assert max(map(context_limit, first)) > 16
