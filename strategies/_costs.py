@@ -80,7 +80,7 @@ class Budget:
 
 
 BUDGETS = {
-    # Measured on one core, between a backend that loops over rows in Python and one that does not.
+    # For one core: between a backend that loops over rows in Python and one that does not.
     "cpu": Budget(
         step=1.4e-3,
         layer=1.6e-3,

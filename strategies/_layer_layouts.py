@@ -204,9 +204,8 @@ def _likely_model(rng: Random, space: Space, page_sizes: Sequence[int]) -> list[
     pools, depth = len(page_sizes), space.sizing.outline.layers
     most = max(n for n in range(1, _MOST_KINDS + 1) if n <= depth or space.sizing.affords(n))
     is_unlike = Habit.UNLIKE_LAYERS in space.swarm or (depth > 1 and rng.random() < 0.6)
-    count = (
-        rng.randint(min(max(pools, 1 + (depth > 1)), most), most) if is_unlike or pools > 1 else 1
-    )
+    fewest = max(pools, 2 if depth > 1 else 1)
+    count = rng.randint(min(fewest, most), most) if is_unlike or pools > 1 else 1
     layers = [likely_layer(rng, space, page_sizes[0], count)]
     for index in range(1, count):
         pool = index if index < pools else rng.randrange(pools)
@@ -276,7 +275,7 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
 
 
 def _likely_heads(
-    rng: Random, space: Space, top: int, is_unequal: bool
+    rng: Random, space: Space, top: int, unequal: Sequence[HeadSizes]
 ) -> tuple[int, int, HeadSizes]:
     """KV heads, their group and their sizes. A low `top` cuts those that are not to be large."""
     supports, large, outline = space.supports, space.sizing.large, space.sizing.outline
@@ -288,9 +287,8 @@ def _likely_heads(
         sizes = usual(allowed, common)
         return rng.choice([each for each in sizes if each <= most] or [min(sizes)])
 
-    unequal = [sizes for sizes in _head_kinds(supports) if sizes]
     is_large = "head_dim" in large
-    if supports.head_dims == () or (unequal and is_unequal and (is_large or top > 64 or not large)):
+    if supports.head_dims == () or (unequal and (is_large or top > 64 or not large)):
         sizes = rng.choice(unequal)
     elif is_large:
         sizes = HeadSizes(up_to(max(256, top), supports.head_dims, _LARGE_HEAD_DIMS))
@@ -326,10 +324,16 @@ def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> 
         return what in space.swarm and rng.random() < 0.75
 
     # Such sizes take kernels of their own, so a small scenario makes room for them.
-    is_unequal = rng.random() < 0.25
+    unequal = [sizes for sizes in _head_kinds(space.supports) if sizes]
+    if is_on("latent") and (latent := [sizes for sizes in unequal if sizes.latent]):
+        unequal = latent
+    elif space.supports.head_dims != () and rng.random() > 0.2:
+        unequal = []
+    # Now and then the batch gives way instead, or the widest layers would wait for large scenarios.
+    is_uncut = not space.sizing.large and layers == 1 and rng.random() < 0.3
     for top in _NARROWINGS:
-        kv_heads, group, sizes = _likely_heads(rng, space, top, is_unequal)
-        if space.sizing.affords(layers, kv_heads * group, kv_heads, sizes.head_dim):
+        kv_heads, group, sizes = _likely_heads(rng, space, top, unequal)
+        if is_uncut or space.sizing.affords(layers, kv_heads * group, kv_heads, sizes.head_dim):
             break
     scale = _UNABSORBED_MLA_SCALE if sizes.latent and rng.random() < 0.7 else sizes.head_dim**-0.5
     if is_on(Habit.ODD_SCALES):

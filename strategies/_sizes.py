@@ -159,8 +159,8 @@ class Sizing:
         self.large, self._budget = large, budget
         low, high = (seconds * budget.pace for seconds in tier.seconds)
         self._seconds, self._most_seconds = low * (high / low) ** rng.random(), high
-        is_alone = len(large) == 1 and tier is not SERVING and rng.random() < 0.6
-        if is_alone:
+        is_boosted = len(large) == 1 and tier is not SERVING and rng.random() < 0.6
+        if is_boosted:
             # So that each axis reaches its top long before the serving tier's turn.
             self._seconds = 1.6 * high
         wishes, floors = _wishes_and_floors(rng, tier, large)
@@ -178,7 +178,7 @@ class Sizing:
         others = {name: self.wishes[name] for name in _OF_BATCHES if name not in large}
         self.outline = self._grown(outline, others, self._seconds / 4)
         # Wide heads would take the time that the large axes need.
-        share, growth = (0.5, 1.15) if is_alone or tier is SERVING else (1, 1.5)
+        share, growth = (0.5, 1.15) if is_boosted or tier is SERVING else (1, 1.5)
         self._seconds_with_layers = max(share * self._seconds, growth * self._cost(self.outline))
 
     def affords(self, layers: int, heads: int = 1, kv_heads: int = 1, head_dim: int = 8) -> bool:

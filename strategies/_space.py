@@ -87,7 +87,7 @@ def space_of(
         chances = chances | _CHANCES_IF_DEEP
     elif {"context", "usual_context"} & set(large):
         # With few layers, a local one may be all there is, and then no query sees a long context.
-        chances = chances | dict.fromkeys(LENGTHS, 1 / 4)
+        chances = chances | dict.fromkeys(LENGTHS, 2 / 5)
     swarm = {each for each, chance in chances.items() if rng.random() < chance}
     if large and rng.random() < budget.wide_share:
         large = tuple(dict.fromkeys((*large, "heads", "head_dim")))

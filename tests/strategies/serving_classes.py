@@ -120,7 +120,7 @@ HISTORIES = {
     ),
     "256 steps with a window": lambda s: len(s.steps) > 256 and any(x.window for x in layers(s)),
     "a request of 512 steps": lambda s: max(lifetimes(s).values()) > 512,
-    "512 requests come and go": lambda s: len(s.steps) > 100 and len(lifetimes(s)) > 512,
+    "1,024 requests come and go": lambda s: len(s.steps) > 100 and len(lifetimes(s)) > 1024,
     "a page has 16 owners": lambda s: most_owners_of_a_page(s) > 16,
     "16 preemptions": lambda s: preemptions(s) > 16,
 }
