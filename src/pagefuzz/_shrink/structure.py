@@ -18,8 +18,13 @@ _MOST_TRIED_ALONE = 8
 
 def isolate_failure(trial: Trial) -> None:
     """Most failures need only the step, layer and row that they were seen in."""
-    steps = trial.best.steps
-    if (at := trial.failure.step) is not None:
+    steps, at = trial.best.steps, trial.failure.step
+    layer, row = trial.failure.layer, trial.failure.row
+    if at is not None and layer is not None and row is not None:
+        call = replace(trial.best, steps=(steps[at],), layers=(layer_by_id(trial.best, layer),))
+        if trial.attempt(_with_requests(call, {steps[at].rows[row].request})):
+            return
+    if at is not None:
         runs = [steps[at : at + 1], steps[max(0, at - 1) : at + 1], steps[: at + 1]]
     else:
         largest = sorted(range(len(steps)), key=lambda at: -query_tokens(steps[at].rows))
