@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 from defective import CROWDED_CRASH, CROWDED_SCALE, SPEC, batch, calls, known, write_adapter
+from msgspec.structs import replace
 
-from pagefuzz._store.fixture import Fixture
+from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._triage.replay import Outcome, replay
 from pagefuzz._verdict import Diagnosis, Failure, Verdict
@@ -72,6 +73,17 @@ def test_an_entrys_own_fixture_must_fail_as_it_records(kind, outcome):
     record = Failure(check="output", message="", diagnosis=Diagnosis(kind=kind, text=""))
     own = entry("crowded", "rows > 2", failure=record)
     assert replayed([CROWDED_SCALE], own, failure=record).outcome is outcome
+
+
+def test_an_entrys_fixture_may_fail_as_another_of_its_fixtures_records():
+    record = Failure(check="output", message="", diagnosis=Diagnosis(kind="missed_keys", text=""))
+    write_adapter(CROWDED_SCALE)
+    first, second = known("crowded", "rows > 2", failure=record), known("other", case=batch(4))
+    both = replace(first, fixtures=first.fixtures + second.fixtures)
+    path = Path(first.fixtures[0])
+    with Worker(Target(SPEC, "cpu")) as worker:
+        result = replay(worker, load_fixture(path), path, Ledger(defects=(both,)))
+    assert result.outcome is Outcome.KNOWN
 
 
 def test_a_fixture_that_runs_out_of_memory_does_not_pass(monkeypatch):

@@ -91,6 +91,8 @@ def _judged(runner: Runner, fixture: Fixture, path: Path, known: KnownDefects) -
         return Replayed(Outcome.FAILED, "; ".join(differs), unexcused)
     for defect in own:
         is_shown = any(is_as_recorded(defect, fixture, each) for each in verdict.failures)
+        # On another device, it may look as one of the entry's other fixtures does.
+        is_shown |= any(each.name == defect.id for each in excuses.values())
         if not (is_shown or (defect.intermittent and known.signature(defect).symptoms)):
             advice = f"if {defect.id} is fixed, end its `versions` before {runner.info.version}"
             return Replayed(Outcome.UNEXPECTEDLY_PASSED, advice)
