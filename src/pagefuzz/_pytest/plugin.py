@@ -80,4 +80,5 @@ def _spread_searches(items: list[pytest.Item], workers: int) -> None:
         first_chunk = max(2, len(items) // workers // 4)
         items[:] = [item for item in items if _kind(item) != "fuzz"]
         for number, item in enumerate(searches):
-            items.insert(number * first_chunk, item)
+            # Once each has had its first chunk, a worker holds up to twice as many tests.
+            items.insert((number + max(0, number - workers)) * first_chunk, item)
