@@ -32,6 +32,12 @@ class _Piece(NamedTuple):
     first_query: int
 
 
+class _Allowances(NamedTuple):
+    logit_error: float
+    tanh_error: float
+    rounded_sum: bool
+
+
 def reference(
     q: Tensor,
     k_cache: Tensor,
@@ -63,11 +69,10 @@ def reference(
         window=window, chunk=chunk, causal=causal, softcap=softcap, sinks=sinks, alibi=alibi,
         mask=mask, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
-    declared = Supports(logit_error=logit_error, tanh_error=tanh_error, rounded_sum=rounded_sum)
-    return evaluate(call, declared)
+    return evaluate(call, _Allowances(logit_error, tanh_error, rounded_sum))
 
 
-def evaluate(call: Call, declared: Supports) -> Reference:
+def evaluate(call: Call, declared: Supports | _Allowances) -> Reference:
     """`reference` for a call that is known to be valid. It never waits for the device."""
     layer, q, value_dim = call.layer, call.q, call.v_cache.shape[-1]
     key_elements = layer.kv_heads * layer.head_dim
@@ -98,7 +103,9 @@ def _heads_take_turns(call: Call) -> bool:
 
 
 @torch.inference_mode()  # It makes each small operator cheaper to start.
-def _attend(call: Call, batch: list[_Piece], declared: Supports) -> tuple[Tensor, Tensor]:
+def _attend(
+    call: Call, batch: list[_Piece], declared: Supports | _Allowances
+) -> tuple[Tensor, Tensor]:
     """The pieces' tokens, and their answers as `[pieces, q_heads, queries, ...]`."""
     layer, height = call.layer, max(piece.queries for piece in batch)
     (row, first_key, last_key), queries = _indices(call, batch, height)

@@ -9,6 +9,7 @@ from interpreting import needs_the_interpreter
 from msgspec.structs import replace
 from sampling import sample
 
+from pagefuzz._store.ledger import load_ledger
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.worker import Worker
 
@@ -32,21 +33,21 @@ def assert_right(worker, case):
 
 
 def is_quick_and_ordinary(case):
-    """Defects of the libraries' own lie at a window of 1 or on a tree, extreme logits and FP8."""
+    """Defects of the libraries' own lie at a window of 1, extreme logits and FP8."""
     heads = sum(each.q_heads for each in case.layers)
     rows = sum(len(step.rows) for step in case.steps)
     extreme = case.data.logit_shift or case.data.gain > 1
     odd_window = any(each.window and (each.window == 1 or not each.causal) for each in case.layers)
-    masked = any(each.mask for step in case.steps for each in step.rows)
-    odd_window |= masked and any(each.window for each in case.layers)
     fp8 = any(each.cache_dtype for each in case.layers)
     return heads <= 6 and 4 <= heads * rows <= 12 and not (extreme or odd_window or fp8)
 
 
 @needs_the_interpreter
 def test_drawn_scenarios_agree_with_the_oracle(worker):
+    known = load_ledger().for_backend(worker.info)
+    drawn = sample(worker.info.supports, 12, keep=is_quick_and_ordinary)
     # An adapter may refuse what `Supports` cannot express, such as rows with different trees.
-    verdicts = map(worker.run, sample(worker.info.supports, 12, keep=is_quick_and_ordinary))
+    verdicts = (worker.run(case) for case in drawn if not any(e.steps_hit(case) for e in known))
     answered = list(islice((each for each in verdicts if each.failures or not each.refusal), 3))
     assert [(each.failures, each.checked) for each in answered] == [((), True)] * 3
 

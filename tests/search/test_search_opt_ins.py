@@ -14,7 +14,9 @@ def test_a_flaw_that_is_taken_in_silence_is_one_shrunk_finding_and_a_crash_is_no
     assert [len(step.rows) for step in finding.fixture.scenario.steps] == [1]
     assert finding.fixture.failure.check == "invalid"
     assert status_of(report) == "1 opt-in finding"
-    assert report.opt_in["int64 lengths, crashed"] >= 2
+    # The flaws take turns, and a scenario that is not judged uses one up.
+    assert report.opt_in["int64 lengths, crashed"] in (2, 3)
+    assert sum(each.startswith("int64 lengths") for each in report.opt_in) == 1
     # The oracle, which this adapter calls, checks that.
     assert "a length past the page table, refused" in summary_text([report])
 
@@ -23,7 +25,7 @@ def test_a_known_flaw_is_excused_and_its_scenario_is_still_judged():
     case = replace(batch(3), opt_in="invalid", flaw="int64_table")
     ledger = [known("takes-int64", "flaw = int64_table", checks=("invalid",), case=case)]
     report = search(WRONG_ON_INT64, ledger=ledger, examples=9, checks=["invalid"])
-    assert (report.findings, list(report.excused), report.scenarios) == ([], ["takes-int64"], 9)
+    assert (report.findings, report.excused, report.scenarios) == ([], {"takes-int64": 2}, 9)
 
 
 def test_bits_that_depend_on_the_batch_are_one_finding():

@@ -107,7 +107,7 @@ def _wrong_pages(row: FailedRow) -> Iterator[tuple[str, Ints]]:
         yield "", pages.take(entries + step, mode="clip")
     needed = ceil_div(int(call.kv_lens.max()), call.pool.page_size)
     for width in sorted({needed, len(held), len(pages) - 1, len(pages) + 1}):
-        strided = call.table.take(row.index * width + entries, mode="wrap")
+        strided = call.table.take((row.index * width + entries) % call.table.size)
         yield f"a page table {width} entries wide", strided
     for bits in range(1, len(pages).bit_length()):
         yield "", pages[entries % 2**bits]
