@@ -125,7 +125,10 @@ def read_signature(function: Callable[..., Result]) -> tuple[Supports, list[str]
         for feature in FEATURE_ARGUMENTS.values()
         if all(spellings[0] in names for spellings in feature.arguments)
     }
-    return Supports(**named | declared), names
+    try:
+        return Supports(**named | declared), names
+    except ValueError as error:
+        raise AdapterMistake(f"{error}; its arguments are {', '.join(names)}") from None
 
 
 def unpassed_arguments(adapter: Any) -> tuple[str, ...]:
@@ -258,6 +261,7 @@ class FunctionAdapter:
             "max_kv_len": self.batch.max_kv_len,
             "out": out,
             "mask": self.batch.masks.get(layer.id),
+            "selected": self.batch.selected.get(layer.id),
         }
         return {name: everything[name] for name in self.names}
 

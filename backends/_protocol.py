@@ -87,6 +87,8 @@ class Batch:
     slots: tuple[Tensor, ...]
     # Empty, or for each layer id a bool `[tokens, max_kv_len]`: all that each query sees.
     masks: Mapping[int, Tensor] = field(default_factory=dict)
+    # For each sparse layer's id, `[tokens, topk]`: the positions that each query sees, and -1.
+    selected: Mapping[int, Tensor] = field(default_factory=dict)
     # A graph of `bucket` is about to be captured on this batch, whose rows are all padding.
     is_capture: bool = False
     # Ids of the requests that the batch planned before lacked, and of those that only it had.

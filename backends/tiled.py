@@ -19,6 +19,7 @@ MAX_ELEMENTS, MAX_GRAPH_ELEMENTS = 2**29, 2**26
 
 class Tiled:
     supports = Supports(
+        dtypes=["float16", "bfloat16", "float32"],
         head_dim_pairs=[(192, 128)],
         latent_dims=[(576, 512)],
         cache_dtypes=["float8_e4m3fn", "float8_e5m2"],
@@ -26,6 +27,8 @@ class Tiled:
         window=True,
         chunk=True,
         non_causal=True,
+        window_right=True,
+        sparse=True,
         softcap=True,
         sinks=True,
         alibi=True,
@@ -80,6 +83,12 @@ class Tiled:
         positions = (kv_lens - q_lens + offsets)[:, None, None, :, None]
         first_key = kv_lens - q_lens + 1 - layer.window if layer.window else 0
 
+        mask = batch.masks.get(layer.id)
+        if layer.topk:
+            # The spare column takes the entries of -1.
+            mask = q.new_zeros((len(q), batch.max_kv_len + 1), dtype=torch.bool)
+            mask.scatter_(1, batch.selected[layer.id].long() % mask.shape[1], True)
+
         row_max = padded_q.new_full(padded_q.shape[:-1], -torch.inf)
         row_sum = torch.zeros_like(row_max)
         if layer.id in self.sinks:
@@ -100,13 +109,15 @@ class Tiled:
             if layer.alibi:
                 logits = logits - self.slopes[layer.id][..., None] * (keys - positions).abs()
             visible = owned[:, None, None, None]
-            if batch.masks:
-                visible = batch.masks[layer.id][padded_tokens[:, None, None, :, None], keys]
+            if mask is not None:
+                visible = mask[padded_tokens[:, None, None, :, None], keys]
             elif layer.causal:
                 visible = visible & (keys <= positions)
-            if layer.window and not batch.masks:
+            if layer.window and mask is None:
                 visible = visible & (keys > positions - layer.window)
-            if layer.chunk and not batch.masks:
+            if layer.window_right is not None and mask is None:
+                visible = visible & (keys <= positions + layer.window_right)
+            if layer.chunk and mask is None:
                 visible = visible & (keys // layer.chunk == positions // layer.chunk)
             logits = logits.masked_fill(~visible, -torch.inf)
 

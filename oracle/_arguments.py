@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pagefuzz.oracle._call import Call, Queries
+from pagefuzz.oracle._call import Call, Ints, Queries
 from pagefuzz.scenario import Layer
-from pagefuzz.scenario._features import BY_FIELD
+from pagefuzz.scenario._features import BY_FIELD, conflicts_of, features_of
 
 
 def checked_call(
@@ -20,6 +20,7 @@ def checked_call(
     scale: float,
     *,
     mask: Tensor | None = None,
+    selected: Tensor | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
     **options: Any,
@@ -34,7 +35,11 @@ def checked_call(
     token = np.arange(offsets[-1])
     rows = offsets[1:].searchsorted(token, side="right")
     shift = (lengths - offsets[1:])[rows]
-    row_start = None if mask is None else shift + offsets[rows]
+    if layer.window_right is not None and layer.causal:
+        raise ValueError("window_right needs causal=False")
+    if selected is not None:
+        _check_selection(layer, selected[: offsets[-1]], lengths[rows], mask)
+    row_start = None if mask is None and selected is None else shift + offsets[rows]
     queries = Queries.of(layer, token, shift + token, lengths[rows], row_start)
     for row, (q_len, kv_len) in enumerate(zip(np.diff(offsets), lengths, strict=True)):
         if 0 < kv_len < q_len:
@@ -43,7 +48,17 @@ def checked_call(
             first_page = queries.first[offsets[row]] // page_size
             if bool((page_table[row, first_page : -(-kv_len // page_size)] < 0).any()):
                 raise ValueError(f"page_table[{row}] has a negative entry that a query sees")
-    return Call(layer, q, k_cache, v_cache, page_table, offsets, queries, mask, k_scale, v_scale)
+    caches = (k_cache, v_cache, page_table)
+    return Call(layer, q, *caches, offsets, queries, mask, k_scale, v_scale, selected)
+
+
+def _check_selection(layer: Layer, selected: Tensor, kv_lens: Ints, mask: Tensor | None) -> None:
+    if mask is not None or any(each.field in conflicts_of("topk") for each in features_of(layer)):
+        raise ValueError("selected is the whole rule, so it takes no mask, edge or distance bias")
+    lists = np.sort(selected.cpu().numpy())
+    is_repeated = ((lists[:, 1:] == lists[:, :-1]) & (lists[:, 1:] >= 0)).any(1)
+    for token in np.flatnonzero(is_repeated | (lists[:, -1] >= kv_lens) | (lists[:, 0] < -1)):
+        raise ValueError(f"selected[{token}] must list distinct positions of its row, or -1")
 
 
 def _checked_option(field: str, value: Any) -> Any:

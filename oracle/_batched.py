@@ -50,10 +50,12 @@ def reference(
     window: int | None = None,
     chunk: int | None = None,
     causal: bool = True,
+    window_right: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | Sequence[float] | None = None,
     alibi: Tensor | Sequence[float] | None = None,
     mask: Tensor | None = None,
+    selected: Tensor | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
     logit_error: float = 0.0,
@@ -67,7 +69,7 @@ def reference(
     call = checked_call(
         q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale,
         window=window, chunk=chunk, causal=causal, softcap=softcap, sinks=sinks, alibi=alibi,
-        mask=mask, k_scale=k_scale, v_scale=v_scale,
+        window_right=window_right, mask=mask, selected=selected, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
     return evaluate(call, _Allowances(logit_error, tanh_error, rounded_sum))
 
@@ -127,7 +129,7 @@ def _attend(
     delta = logit_bound(layer, logits, magnitudes, hidden, queries.kv_len, *errors)
     del magnitudes
     logits = call.logits(logits, queries, keys).masked_fill_(hidden, -torch.inf)
-    if layer.sinks is None and call.mask is None:
+    if layer.sinks is None and call.mask is None and call.selected is None:
         # Fewer passes than `logsumexp` takes, but only where every query sees a key.
         weights = logits.softmax(-1)
         lse = logits.amax(-1, keepdim=True).sub_(weights.amax(-1, keepdim=True).log_())

@@ -5,6 +5,7 @@ from typing import Any, Generic, NamedTuple
 
 import msgspec
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -50,6 +51,7 @@ class Call:
     mask: Tensor | None = None
     k_scale: float = 1.0
     v_scale: float = 1.0
+    selected: Tensor | None = None
 
     def visible(self, q: Queries[Tensor], k: Tensor) -> Tensor:
         """Whether each of some `queries` sees the key at each position `k`."""
@@ -58,6 +60,11 @@ class Call:
             seen &= k >= q.first
         if self.mask is not None:
             seen &= self.mask[q.token, k.minimum(q.last)]
+        if self.selected is not None:
+            listed = self.selected[q.token[..., 0]].long().sort().values
+            keys = k.expand_as(seen).contiguous()
+            places = torch.searchsorted(listed, keys).clamp_(max=listed.shape[-1] - 1)
+            seen &= listed.gather(-1, places) == keys
         return seen
 
     def logits(self, products: Tensor, q: Queries[Tensor], k: Tensor) -> Tensor:

@@ -22,10 +22,12 @@ def paged_attention(
     window: int | None = None,
     chunk: int | None = None,
     causal: bool = True,
+    window_right: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | Sequence[float] | None = None,
     alibi: Tensor | Sequence[float] | None = None,
     mask: Tensor | None = None,
+    selected: Tensor | None = None,
     k_scale: float = 1.0,
     v_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
@@ -33,8 +35,9 @@ def paged_attention(
     tokens, q_heads, _ = q.shape
     page_size, kv_heads = k_cache.shape[1:3]
     checked_call(
-        q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window=window, chunk=chunk
-    )
+        q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window=window, chunk=chunk,
+        causal=causal, window_right=window_right, mask=mask, selected=selected,
+    )  # fmt: skip
     out = q.new_full((tokens, q_heads, v_cache.shape[-1]), torch.nan, dtype=torch.float64)
     lse = q.new_full((tokens, q_heads), torch.nan, dtype=torch.float64)
 
@@ -54,10 +57,14 @@ def paged_attention(
         visible = key_positions <= (query_positions if causal else kv_len - 1)
         if window:
             visible = visible & (key_positions > query_positions - window)
+        if window_right is not None:
+            visible = visible & (key_positions <= query_positions + window_right)
         if chunk:
             visible = visible & (key_positions // chunk == query_positions // chunk)
         if mask is not None:
             visible = mask[start:end, first_key:kv_len]
+        if selected is not None:
+            visible = torch.stack([torch.isin(key_positions, own) for own in selected[start:end]])
         distance = (query_positions - key_positions).abs().double()
         for head in range(q_heads):
             kv_head = head // (q_heads // kv_heads)

@@ -18,6 +18,8 @@ def key_range(layer: Layer, q: Positions, kv_len: Positions | int) -> tuple[Posi
     first, last = 0 * q, 0 * q + kv_len - 1
     if layer.causal:
         last = q
+    if layer.window_right is not None:
+        last = last.clip(max=q + layer.window_right)
     if layer.window:
         first = first.clip(min=q + 1 - layer.window)
     if layer.chunk:
@@ -27,6 +29,6 @@ def key_range(layer: Layer, q: Positions, kv_len: Positions | int) -> tuple[Posi
 
 
 def visible(layer: Layer, q: Positions, k: Positions, kv_len: Positions | int) -> Positions:
-    """Whether the query at `q` sees the key at `k`. A batch's mask replaces this rule."""
+    """Whether the query at `q` sees the key at `k`. A mask or a selection replaces this rule."""
     first, last = key_range(layer, q, kv_len)
     return (first <= k) & (k <= last)

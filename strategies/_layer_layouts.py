@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Supports
 from pagefuzz.scenario._features import (
+    LAYER_OPTIONS,
     LENGTHS,
     OPTIONS,
     PER_HEAD,
@@ -20,16 +21,19 @@ from pagefuzz.scenario._features import (
     features_of,
 )
 from pagefuzz.scenario._simple import HeadSizes, preferred, unequal_head_sizes
-from pagefuzz.scenario._supports import admits, head_counts
+from pagefuzz.scenario._supports import admits, dtypes_with, head_counts, layer_refusal
 from pagefuzz.scenario._types import CacheDType
 from pagefuzz.strategies._choices import Choices, drawn
 from pagefuzz.strategies._numbers import likely_size, near_edge, spread, usual, valid_sizes
 from pagefuzz.strategies._sizes import MEDIUM, SMALL
 from pagefuzz.strategies._space import Habit, Space, checked, draw_space
 
-_HEAD_DIMS = (64, 128, 64, 128, 128, 16, 32, 32, 8, 24, 40, 48, 72, 80, 96, 112, 160, 192, 256)
-_LARGE_HEAD_DIMS = (128, 128, 128, 128, 192, 256, 256)
-_LARGEST_HEAD_DIM = 300
+_HEAD_DIMS = (
+    *(64, 128, 64, 128, 128, 16, 32, 32, 8),
+    *(24, 40, 48, 72, 80, 96, 112, 160, 192, 256, 320, 512),
+)
+_LARGE_HEAD_DIMS = (128, 128, 128, 128, 128, 192, 256, 256, 512)
+_LARGEST_HEAD_DIM = 512
 _GROUPS = (1, 2, 4, 8, 1, 2, 4, 1, 2, 3, 5, 6, 7, 12, 16, 32)
 _KV_HEADS = (1, 2, 1, 2, 1, 2, 3, 4, 4, 5, 8) * 4 + (6, 7, 12, 16, 32, 40)
 _MOST_HEADS = 128
@@ -53,6 +57,7 @@ _SIBLING_SCALE_FACTOR = 1.5
 CACHE_SCALES = (1.0, 0.5, 2.0, 0.75, 1.5, 3.25, 0.4375, 0.09375, 3 / 256, 3 / 1024)
 _WIDEST_ID_GAP = 18
 _LONGEST_WINDOW = 9000
+_SERVED_TOPK = (512, 1024, 2048, 2048, 4096)
 _MOST_KINDS, _DEEPEST = 4, 128
 _LAYOUTS = (SMALL, SMALL, SMALL, dataclasses.replace(MEDIUM, classes=(("layers",), ("heads",))))
 
@@ -67,7 +72,10 @@ def _slopes(rng: Random, heads: int) -> tuple[float, ...]:
 
 
 # An option that is not a length and is not named here takes its examples in the table of features.
-_VALUES: dict[str, Sequence[Any]] = {"softcap": (1.0, 5.0, 30.0, 50.0)}
+_VALUES: dict[str, Sequence[Any]] = {
+    "softcap": (1.0, 5.0, 30.0, 50.0),
+    "window_right": (1, 0, 1, 2, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 63, 64, 127, 128, 255),
+}
 _PER_HEAD_VALUES: dict[str, Callable[[Random, int], tuple[float, ...]]] = {
     "sinks": lambda rng, heads: tuple(rng.randint(-8, 40) / 4 for _ in range(heads)),
     "alibi": _slopes,
@@ -112,10 +120,10 @@ def draw_layers(
         if space.supports.shared_cache:
             owners = {e.id: e for e in earlier if e.shares_cache is None and e.id not in cacheless}
             if (owner := choose.pick([None, *owners], likely.shares_cache)) is not None:
-                off = {option.field: option.off for option in OPTIONS}
+                off = {option.field: option.off for option in LAYER_OPTIONS}
                 layer = replace(owners[owner], id=id, shares_cache=owner, **off)
         for option in _declared_options(space.supports):
-            layer = _draw_option(choose, option, layer, likely)
+            layer = _draw_option(choose, space.supports, option, layer, likely)
         return layer
 
     layers = choose.several(draw, 1, most or max(_MOST_KINDS, len(model)), len(model))
@@ -149,23 +157,36 @@ def _draw_shape(choose: Choices, supports: Supports, likely: Layer) -> Layer:
     return _with_fp8(layer, dtype, k_scale, v_scale)
 
 
-def _draw_option(choose: Choices, option: Feature, to: Layer, likely: Layer) -> Layer:
-    is_on = choose.flag(option.is_on(likely), allowed=_may_add(option, to))
+def _draw_option(
+    choose: Choices, supports: Supports, option: Feature, to: Layer, likely: Layer
+) -> Layer:
+    is_on = choose.flag(option.is_on(likely), allowed=_may_add(supports, option, to))
     value = getattr(likely, option.field)
     if option.per_head:
         value = tuple(islice(cycle(value or option.examples), to.q_heads))
     elif option.field in LENGTHS:
         value = choose.integer(1, _LONGEST_WINDOW, value or 1)
+    elif option.field == "topk":
+        value = choose.integer(1, _largest_topk(to), value or 1)
     else:
         value = choose.pick(_VALUES.get(option.field, option.examples), value)
-    return replace(to, **{option.field: value}) if is_on else to
+    return replace(to, **option.setting(value)) if is_on else to
+
+
+def _largest_topk(layer: Layer) -> int:
+    """Costs go by the queries' size, so their lists must not be much larger."""
+    return min(max(64, 4 * layer.q_heads * layer.head_dim), max(_SERVED_TOPK))
 
 
 def _declared_options(supports: Supports) -> Iterator[Feature]:
-    return (option for option in OPTIONS if getattr(supports, option.switch))
+    return (option for option in LAYER_OPTIONS if getattr(supports, option.switch))
 
 
-def _may_add(option: Feature, layer: Layer) -> bool:
+def _may_add(supports: Supports, option: Feature, layer: Layer) -> bool:
+    if supports.limits_with:
+        added = [replace(layer, **option.setting(option.example(layer.q_heads)))]
+        if layer_refusal(supports, added) or not dtypes_with(supports, added):
+            return False
     conflicts = conflicts_of(option.field)
     return not conflicts or conflicts.isdisjoint(each.field for each in features_of(layer))
 
@@ -258,7 +279,7 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
     respects = [
         ("q_heads", "kv_heads", *PER_HEAD),
         ("head_dim", "v_head_dim", "scale", "latent"),
-        LENGTHS,
+        (*LENGTHS, "topk"),
         tuple(each.field for each in OPTIONS if each.field not in PER_HEAD + LENGTHS),
     ]
     changed = rng.sample(respects, rng.choice((0, 1, 1, 2, 4)))
@@ -339,24 +360,30 @@ def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> 
     if is_on(Habit.ODD_SCALES):
         scale = rng.choice(_odd_scales(sizes.head_dim))
     layer = Layer(id=0, q_heads=kv_heads * group, kv_heads=kv_heads, scale=scale, **sizes._asdict())
-    for option in _declared_options(space.supports):
-        if is_on(option.field) and _may_add(option, layer):
-            value = _likely_value(rng, space, option, layer.q_heads, page_size)
-            layer = replace(layer, **{option.field: value})
     if space.supports.cache_dtypes and "cache_dtype" in space.swarm:
         # A checkpoint has its scales even where the engine keeps the cache in 16 bits.
         dtype = rng.choice(list(space.supports.cache_dtypes)) if rng.random() < 0.85 else None
-        return _with_fp8(layer, dtype, rng.choice(CACHE_SCALES), rng.choice(CACHE_SCALES))
+        layer = _with_fp8(layer, dtype, rng.choice(CACHE_SCALES), rng.choice(CACHE_SCALES))
+    for option in _declared_options(space.supports):
+        if is_on(option.field) and _may_add(space.supports, option, layer):
+            layer = replace(
+                layer, **option.setting(_likely_value(rng, space, option, layer, page_size))
+            )
     return layer
 
 
-def _likely_value(rng: Random, space: Space, option: Feature, heads: int, page_size: int) -> Any:
-    if option.field in LENGTHS:
+def _likely_value(rng: Random, space: Space, option: Feature, layer: Layer, page_size: int) -> Any:
+    heads = layer.q_heads
+    if option.field in (*LENGTHS, "topk"):
         # Mostly shorter than the longest row, so that it hides something.
         wishes, outline = space.sizing.wishes, space.sizing.outline
         context = outline.context if "context" in space.sizing.large else wishes["context"]
         longest = min(max(context, outline.usual_context) + outline.steps, _LONGEST_WINDOW)
-        return near_edge(rng, max(1, longest // 256), longest, [page_size])
+        if option.field in LENGTHS:
+            return near_edge(rng, max(1, longest // 256), longest, [page_size])
+        # A served list is often longer than the context, and then full of -1.
+        topk = rng.choice(_SERVED_TOPK) if rng.random() < 0.3 else near_edge(rng, 1, 2 * longest)
+        return min(topk, _largest_topk(layer))
     if option.field in _PER_HEAD_VALUES:
         return _PER_HEAD_VALUES[option.field](rng, heads)
     values = _VALUES.get(option.field, option.examples)

@@ -1,6 +1,6 @@
 """Whole serving histories: a layer layout, and batches with their page tables and buckets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from random import Random
 from typing import Any, Literal, cast
 
@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
 from pagefuzz.scenario import Data, Layer, Pool, Scenario, Supports
-from pagefuzz.scenario._geometry import context_limit
+from pagefuzz.scenario._geometry import context_limit, pool_elements
 from pagefuzz.scenario._logits import within_logits
+from pagefuzz.scenario._supports import dtypes_with
 from pagefuzz.scenario._types import DType
 from pagefuzz.strategies._choices import Choices, drawn
-from pagefuzz.strategies._costs import Budget
+from pagefuzz.strategies._costs import HUGE_POOL_BYTES, Budget
 from pagefuzz.strategies._graph_replays import draw_steps
 from pagefuzz.strategies._layer_layouts import draw_layers, with_dense_pools
 from pagefuzz.strategies._masks import with_masks
@@ -77,7 +78,7 @@ def _draw_scenario(choose: Choices, space: Space, models: ModelSet = ()) -> Scen
     layers, pools = draw_from(choose, space, models) if models else _draw_model(choose, space)
     run = draw_steps(choose, space, layers, pools)
     scenario = Scenario(
-        dtype=cast(DType, choose.any_of(list(supports.dtypes))),
+        dtype=cast(DType, choose.any_of(_dtypes_for(supports, layers, run.pools))),
         layers=layers,
         pools=run.pools,
         steps=run.steps,
@@ -88,6 +89,13 @@ def _draw_scenario(choose: Choices, space: Space, models: ModelSet = ()) -> Scen
     if supports.masks:
         scenario = with_masks(scenario, choose.any_of(list(supports.masks)), run.mask_seeds, budget)
     return within_logits(scenario, supports.max_logit)
+
+
+def _dtypes_for(supports: Supports, layers: Sequence[Layer], pools: Sequence[Pool]) -> list[object]:
+    """A huge pool is sized for 16 bits."""
+    is_huge = any(pool_elements(each, pools[each.pool]) > HUGE_POOL_BYTES // 4 for each in layers)
+    taken = dtypes_with(supports, layers) or list(supports.dtypes)
+    return [each for each in taken if not (is_huge and each == "float32")] or taken
 
 
 def _draw_model(choose: Choices, space: Space) -> tuple[tuple[Layer, ...], list[Pool]]:

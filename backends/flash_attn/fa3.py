@@ -43,6 +43,14 @@ class FlashAttention3:
         softcap=True,
         sinks=True,
         shared_cache=True,
+        limits_with={
+            "sinks": {
+                "dtypes": ["bfloat16"],
+                "q_heads": range(1, 65),
+                "head_dim_pairs": [],
+                "latent_dims": [],
+            }
+        },
         knobs={
             "num_splits": (0, 1, 2, 3, 7, 32),
             "schedule": (NO_AOT, AOT, AOT_FOR_LIVE_ROWS),
@@ -54,9 +62,6 @@ class FlashAttention3:
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.cache, self.knobs, self.dtype = cache, model.knobs, model.dtype
         for layer in model.layers:
-            plain = layer.q_heads <= 64 and layer.value_dim == layer.head_dim
-            if layer.sinks and not (plain and model.dtype == torch.bfloat16):
-                raise Unsupported("sinks need bfloat16, equal head sizes and at most 64 heads")
             if layer.sinks and tuple(torch.tensor(layer.sinks).bfloat16().tolist()) != layer.sinks:
                 raise Unsupported("sinks must be exact in bfloat16, the only dtype it takes")
         self.sinks = per_head(model, "sinks", model.dtype)

@@ -23,6 +23,7 @@ class Flex:
     # The helper's cache is [1, heads, slots, dim], which NHD pages are a view of.
     supports = Supports(
         devices=["cpu"],
+        dtypes=["float16", "bfloat16", "float32"],
         layouts=["NHD"],
         storages=["separate", "fused"],
         max_rows=8,

@@ -28,8 +28,9 @@ def narrowed(supports: Supports, settings: Settings) -> tuple[Supports, dict[str
         others = (str(dtype) for dtype in supports.dtypes if dtype not in settings.dtypes)
         left_out |= dict.fromkeys(others, "not asked for")
     elif "dtype" in supports.compiles_on and not settings.around and len(supports.dtypes) > 1:
-        changes["dtypes"] = ["bfloat16"]
-        left_out["float16"] = "another compile: --dtype"
+        kept = "bfloat16" if "bfloat16" in supports.dtypes else "float16"
+        changes["dtypes"] = [kept]
+        left_out |= {str(e): "another compile: --dtype" for e in supports.dtypes if e != kept}
 
     if dims := settings.head_dims:
         changes["head_dims"] = [dim for dim in dims if admits(supports.head_dims, dim)]

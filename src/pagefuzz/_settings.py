@@ -16,7 +16,8 @@ from pagefuzz.scenario._features import FEATURES
 from pagefuzz.scenario._types import DType, OptInCheck, Record
 from pagefuzz.scenario._validate import MAX_HEAD_DIM
 
-DTYPE_NAMES = {"float16": "float16", "fp16": "float16", "bfloat16": "bfloat16", "bf16": "bfloat16"}
+_SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+DTYPE_NAMES = {name: name for name in _SHORT_DTYPES.values()} | _SHORT_DTYPES
 DEFAULT_SECONDS = 60.0
 DEFAULT_TIMEOUT = 60.0
 OPT_IN_COMPILES = (
@@ -69,7 +70,7 @@ class BackendSettings(Record, frozen=True, kw_only=True, rename="kebab"):
     ] = 300.0
     dtypes: Annotated[
         tuple[DType, ...],
-        About("T", "only this dtype", "both, or bfloat16 where each costs a compile", "dtype"),
+        About("T", "only this dtype", "all, or bfloat16 where each costs a compile", "dtype"),
     ] = ()
     head_dims: Annotated[
         tuple[Annotated[int, Meta(ge=1, le=MAX_HEAD_DIM)], ...],

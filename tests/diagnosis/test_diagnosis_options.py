@@ -18,7 +18,8 @@ def plain_attention(**arguments):
 
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.field)
 def test_an_ignored_option_is_named(option):
-    scenario = batch((6, 21), data=PLAIN, **{option.field: option.example(4)})
-    found = diagnosis_of(partial(FunctionAdapter, plain_attention, ARGUMENTS), scenario)
+    scenario = batch((6, 21), data=PLAIN, **option.setting(option.example(4)))
+    names = [*ARGUMENTS, *option.needs]
+    found = diagnosis_of(partial(FunctionAdapter, plain_attention, names), scenario)
     assert found.kind == "option_ignored"
     assert ("a causal mask" if option.field == "causal" else option.noun) in found.text

@@ -25,7 +25,7 @@ def layer_with(**options):
 @each_option
 @pytest.mark.parametrize("causal", [True, False])
 def test_both_oracles_apply_it_alike(option, causal):
-    options = {"causal": causal, option.field: option.example(4)}
+    options = {"causal": causal} | option.setting(option.example(4))
     given = arguments([(7, 7), (1, 30), (5, 18)])
     answer = reference(*given, **options)
     assert_same(answer[:2], paged_attention(*given, **options))
@@ -34,7 +34,7 @@ def test_both_oracles_apply_it_alike(option, causal):
 
 @each_option
 def test_only_keys_that_a_query_sees_are_gathered(option, monkeypatch):
-    options, gathered, gather = {option.field: option.example(4)}, set(), Call.gather
+    options, gathered, gather = option.setting(option.example(4)), set(), Call.gather
 
     def spy(call, rows, keys):
         gathered.update(keys.flatten().tolist())
@@ -48,7 +48,7 @@ def test_only_keys_that_a_query_sees_are_gathered(option, monkeypatch):
 
 @each_option
 def test_edges_never_fall_and_hold_the_query(option):
-    layer, positions = layer_with(**{option.field: option.example(4)}), np.arange(20)
+    layer, positions = layer_with(**option.setting(option.example(4))), np.arange(20)
     first, last = key_range(layer, positions, 20)
     assert (np.diff([first, last]) >= 0).all()
     assert ((first >= 0) & (first <= positions) & (positions <= last) & (last < 20)).all()

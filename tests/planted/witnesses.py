@@ -216,6 +216,15 @@ WITNESSES = {
     "latent-rope-lost-past-64-heads": one_row(1, 2, model=ABSORBED | {"q_heads": 65}),
     "latent-values-from-the-end": one_row(2, 2, model=ABSORBED),
     "qk-192-rope-lost-in-context": one_row(2, 3, model=LATENT),
+    # selections and right edges
+    "selection-ends-at-first-hole": one_row(6, 6, model={"topk": 8}),
+    "hole-reads-position-0": one_row(1, 2, layers=[layer(id=50, topk=2)]),
+    "drafts-share-a-selection": one_row(2, 2, model={"topk": 2}),
+    "selection-in-whole-tiles": one_row(4, 100, model={"topk": 100}),
+    "right-edge-of-0-is-off": one_row(2, 2, model={"causal": False, "window_right": 0}),
+    "right-edge-cut-to-window": one_row(
+        3, 3, model={"causal": False, "window": 2, "window_right": 2}
+    ),
     # trees and custom masks
     "tree-window-by-index": history([masked(3, siblings(2))], model={"window": 2}),
     "tree-in-32-bits": history([masked(33, siblings(33))]),

@@ -1,5 +1,6 @@
 """The driver never fails by itself, and its reference is the oracle's."""
 
+import re
 import sys
 
 import pytest
@@ -67,7 +68,7 @@ def test_the_driver_works_before_it_is_cut(check, spec, case, monkeypatch):
 def test_the_answer_and_the_bound_are_the_oracles(check, dtype, option):
     value = (0.5, 0.25) if option.per_head else option.example(2)
     errors = {"logit_error": 0.001, "tanh_error": 0.002, "rounded_sum": True}
-    case = scenario(eager(row(0, 4, 9, [1, 2, 3])), layers=[layer(**{option.field: value})])
+    case = scenario(eager(row(0, 4, 9, [1, 2, 3])), layers=[layer(**option.setting(value))])
     writer = writer_for("tiled", replace(case, dtype=dtype), Failure(check=check, message=""))
     _, (built,) = writer.parts(ATTEMPTS[0])
     vars(built).update(errors)
@@ -81,7 +82,7 @@ def test_the_answer_and_the_bound_are_the_oracles(check, dtype, option):
     ints = (torch.tensor(each) for each in ([[0]], [9], [0, 4]))
     caches = k[None, :, None], v[None, :, None]
     exact = evaluate(
-        checked_call(q, *caches, *ints, 0.25, **{option.field: value}), Supports(**errors)
+        checked_call(q, *caches, *ints, 0.25, **option.setting(value)), Supports(**errors)
     )
     theirs = (exact.out, exact.out_bound) if check == "output" else (exact.lse, exact.lse_bound)
     for actual, expected in zip(ours[check == "lse" :: 2], theirs, strict=True):
@@ -92,19 +93,23 @@ def test_the_answer_and_the_bound_are_the_oracles(check, dtype, option):
 def test_a_script_follows_each_option_in_the_table(option, tmp_path, monkeypatch):
     """It fails while the function ignores the option, and names no option that is off."""
     adapter, field = tmp_path / f"ignores_{option.field}.py", option.field
+    names = [field, *option.needs]
     adapter.write_text(
         "import os, definition\n"
-        f"def attention({CORE}, {field}):\n"
-        f"    options = {{}} if os.environ.get('DEFECT') else {{'{field}': {field}}}\n"
+        f"def attention({CORE}, {', '.join(names)}):\n"
+        f"    options = dict({', '.join(f'{name}={name}' for name in names)})\n"
+        f"    os.environ.get('DEFECT') and options.pop('{field}')\n"
         f"    return definition.paged_attention({CORE}, **options)[0].to(q.dtype)\n"
     )
     monkeypatch.setitem(sys.modules, "definition", oracle)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setenv("DEFECT", "ignored")
-    case = scenario(eager(row(0, 4, 9, [1, 2, 3])), layers=[layer(**{field: option.example(2)})])
+    case = scenario(
+        eager(row(0, 4, 9, [1, 2, 3])), layers=[layer(**option.setting(option.example(2)))]
+    )
     script = assert_fails_until_fixed(writer_for(f"{adapter}:attention", case), monkeypatch)
-    named = {each.field for each in OPTIONS if f"layer.{each.field}" in script.text}
-    assert named <= {field}
+    named = {each.field for each in OPTIONS if re.search(rf"layer\.{each.field}\b", script.text)}
+    assert named <= {*names}
 
 
 RUNS = st.one_of(

@@ -246,10 +246,15 @@ def test_what_a_config_leaves_out_is_its_familys_default():
     assert (shapes(qwen), qwen.layers[0].window) == ({(16, 16, 128, 128)}, None)
 
 
+def test_a_sparse_model_sees_its_top_keys_in_both_forms():
+    model = read(saved("deepseek_v32", index_topk=512, num_hidden_layers=2))
+    assert {(e.topk, e.head_dim) for form in model.forms for e in form} == {(512, 192), (512, 576)}
+
+
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        (saved("deepseek_v32", index_topk=512), "layer 0 has sparse attention, over the top 512"),
+        (saved("deepseek_v4"), "sparse or compressed cache"),
         (GEMMA_3_4B | {"use_bidirectional_attention": True}, "attends in both directions"),
         (LLAMA | {"is_causal": False}, "attends in both directions"),
         # Its encoder is causal, and its decoder is not.

@@ -66,7 +66,16 @@ EVIDENCE = {
 MUST_BE_READ = {
     *("bloom", "deepseek_v3", "falcon", "gemma2", "gemma3_text", "gpt2", "gpt_oss", "gptj"),
     *("jamba", "kimi_linear", "llama", "mimo_v2_flash", "mistral", "mixtral", "mpt", "nemotron_h"),
-    *("llama4_text", "opt", "phi3", "qwen2_vl_text", "qwen3", "qwen3_next", *SETTINGS),
+    *(
+        "deepseek_v32",
+        "llama4_text",
+        "opt",
+        "phi3",
+        "qwen2_vl_text",
+        "qwen3",
+        "qwen3_next",
+        *SETTINGS,
+    ),
 }
 
 
@@ -145,7 +154,9 @@ def test_a_family_is_read_rightly_or_refused_for_a_true_cause(family, request):
         compare(model, table)
         # Five tokens do not show sparse attention.
         kinds = getattr(text_config(table), "layer_types", None) or ()
-        assert not [kind for kind in kinds if any(w in kind for w in ("index", "sparse", "compr"))]
+        for layer, kind in zip(model.layers, kinds, strict=False):
+            is_sparse = any(word in kind for word in ("index", "sparse", "compr"))
+            assert layer.topk == (text_config(table).index_topk if is_sparse else None)
         return
     request.node.user_properties.append(("refused", refusal))
     assert family not in MUST_BE_READ, refusal

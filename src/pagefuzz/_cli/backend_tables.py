@@ -24,6 +24,7 @@ _WIDTH = 100
 _SHORT_NAMES = {
     "float16": "fp16",
     "bfloat16": "bf16",
+    "float32": "fp32",
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
     "nan_free_pages": "NaN in free pages",
@@ -139,6 +140,8 @@ def _other_fields(supports: Supports) -> Iterator[str]:
             continue
         if name == "knobs":
             yield from (f"knob {knob}={_sizes(values)}" for knob, values in value.items())
+        elif name == "limits_with":
+            yield from (f"{switch} only with some {', '.join(it)}" for switch, it in value.items())
         elif isinstance(value, float) and math.log2(value).is_integer():
             yield f"{name}=2^{math.log2(value):.0f}"
         else:

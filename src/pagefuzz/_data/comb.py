@@ -14,7 +14,7 @@ MOST_BITS = 10
 # What one channel adds to a logit if its sign matches, and takes from it if not.
 TOOTH = 2.5
 # Losing one key of this many exceeds the bound. Near 128k keys, the fullest channels hold more.
-_KEYS_A_CHANNEL = {"float16": 96, "bfloat16": 32}
+_KEYS_A_CHANNEL = {"float16": 96, "bfloat16": 32, "float32": 96}
 
 
 def keys_counted(layer: Layer, dtype: str) -> int:

@@ -1,6 +1,7 @@
 """The tensors of a scenario, for any of its steps. None is kept, so memory stays flat."""
 
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from pagefuzz._data.masks import row_mask
 from pagefuzz._data.queries import queries
 from pagefuzz._data.rows import Rows
+from pagefuzz._data.selections import selected_by
 from pagefuzz._data.timeline import Contexts, Timeline
 from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
@@ -86,4 +88,7 @@ class Inputs:
             row_start=None if mask is None else rows.context_lens[of_queries],
         )
         pages = upload(table, self.device)
-        return Call(layer, q, k_cache, v_cache, pages, q_indptr, asked, mask, *cache_scales(layer))
+        call = Call(layer, q, k_cache, v_cache, pages, q_indptr, asked, mask, *cache_scales(layer))
+        if layer.topk:
+            return replace(call, selected=upload(selected_by(rows, layer, tokens), self.device))
+        return call

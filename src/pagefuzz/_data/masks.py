@@ -4,6 +4,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from pagefuzz._data.selections import selected
+from pagefuzz._data.tokens import Ints
 from pagefuzz.oracle._visibility import visible
 from pagefuzz.scenario import Layer, Row, Step
 from pagefuzz.scenario._geometry import buffer_tokens
@@ -19,9 +21,20 @@ def step_mask(step: Step, layer: Layer, width: int) -> NDArray[np.bool_]:
     return mask
 
 
+def selection_mask(row: Row, layer: Layer, positions: Ints) -> NDArray[np.bool_]:
+    """`[positions, kv_len]`"""
+    requests, kv_lens = (np.full_like(positions, each or 0) for each in (row.request, row.kv_len))
+    # The spare column takes the entries of -1.
+    mask = np.zeros((len(positions), row.kv_len + 1), dtype=np.bool_)
+    np.put_along_axis(mask, selected(layer, requests, positions, kv_lens), True, 1)
+    return mask[:, :-1]
+
+
 def row_mask(row: Row, layer: Layer) -> NDArray[np.bool_]:
     """`[q_len, kv_len]`"""
     context, positions = row.kv_len - row.q_len, np.arange(row.kv_len)
+    if layer.topk:
+        return selection_mask(row, layer, positions[context:])
     if not row.mask:
         return visible(layer, positions[context:, None], positions, row.kv_len)
     mask = np.ones((row.q_len, row.kv_len), dtype=np.bool_)

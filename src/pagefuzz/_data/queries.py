@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from pagefuzz._data import comb
 from pagefuzz._data.rows import ragged
+from pagefuzz._data.selections import selected
 from pagefuzz._data.timeline import Timeline
 from pagefuzz._data.tokens import NAN, Ints, token_ids
 from pagefuzz._data.upload import upload
@@ -51,6 +52,7 @@ def _combed(
     kv_len = kv_lens[distinct][part]
     position, keys = kv_len - 1 - index, np.zeros_like(distinct)
     np.maximum.at(keys, part, position + 1 - key_range(layer, position, kv_len)[0])
+    keys = keys.clip(max=layer.topk) if layer.topk else keys
     dtype, seed, from_end = (
         timeline.scenario.dtype,
         vectors.data.seed,
@@ -77,6 +79,12 @@ def _aimed(
         # A mask has its edges anywhere, so half the targets are spread over all that it covers.
         spread = kv_len - 1 - (bits >> 24) % np.maximum(covered, 1)
         targets = np.where((covered > 0) & (bits >> 15 & 1 > 0), spread, targets)
+    if layer.topk:
+        # Half the targets are selected. Most others are then keys that it must not see.
+        lists = selected(layer, columns.requests[rows.ravel()], positions, kv_len.ravel())
+        entries = np.choose(bits >> 13 & 3, [0, layer.topk - 1, *[(bits >> 24) % layer.topk] * 2])
+        listed = lists[np.arange(len(lists))[:, None, None], entries]
+        targets = np.where((listed >= 0) & (bits >> 15 & 1 > 0), listed, targets)
     style = bits[..., :1] >> 56 & 7
     targets = np.where(style == _SINGLE_TARGET, targets[..., :1], targets)
 

@@ -26,6 +26,7 @@ Guesser = Callable[[FailedRow], Iterator[Guess]]
 _OF_KEYS: tuple[Guesser, ...] = (
     masks.misapplied_mask,
     masks.misread_mask,
+    masks.misread_selection,
     masks.wrong_options,
     masks.tile_edges,
     masks.finite_mask_values,

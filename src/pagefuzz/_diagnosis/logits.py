@@ -20,7 +20,7 @@ _FINEST_SLOPE, _STEEPEST_SLOPE = 2.0**-16, 32.0
 def other_values(row: FailedRow, option: Feature) -> Iterator[tuple[Any, Layer | None]]:
     """Off, then each other layer's value, with that layer."""
     own = getattr(row.layer, option.field)
-    if own and option.is_on(row.layer):
+    if own is not False and option.is_on(row.layer):
         yield option.off, None
     for other in row.other_layers():
         if (value := getattr(other, option.field)) and value != own and option.is_on(other):

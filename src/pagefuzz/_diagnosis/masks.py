@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from pagefuzz._data.tokens import Ints
 from pagefuzz._diagnosis.logits import other_values
@@ -57,11 +58,11 @@ def misapplied_mask(row: FailedRow) -> Iterator[Guess]:
     def by_index(layer: Layer, causal: bool) -> Ints:
         return row.between(*key_range(replace(layer, causal=causal), row.positions, row.kv_len))
 
-    text = "the causal rule in place of its mask"
+    text = f"the causal rule in place of its {row.mask_name}"
     yield row.counting(by_index(row.layer, True), "option_ignored", text)
-    yield row.counting(by_index(row.layer, False), "option_ignored", "no mask")
+    yield row.counting(by_index(row.layer, False), "option_ignored", f"no {row.mask_name}")
     on_top = row.visible * row.between(0, row.positions)
-    yield row.counting(on_top, text="the causal rule on top of its mask")
+    yield row.counting(on_top, text=f"the causal rule on top of its {row.mask_name}")
     for option in OPTIONS:
         without = row.seen_by(replace(row.layer, **{option.field: option.off}))
         text = f"{option.label} that counts by index, not by depth"
@@ -91,6 +92,36 @@ def misread_mask(row: FailedRow) -> Iterator[Guess]:
     for shift in (*range(-7, 0), *range(1, 8)):
         lines = bits[row.offsets[:, None] * kv_len + np.arange(kv_len) + 7 + shift]
         yield row.counting(row.as_counts(lines))
+
+
+def misread_selection(row: FailedRow) -> Iterator[Guess]:
+    """Entries of the list were dropped or taken for keys, or the list is another query's."""
+    call, width = row.call, row.layer.topk
+    if not width:
+        return
+
+    def listing(lists: NDArray[np.int32], text: str, kind: str = "") -> Guess:
+        counts = row.between(0, -1)
+        samples, entries = np.nonzero((lists >= 0) & (lists < counts.shape[1]))
+        np.add.at(counts, (samples, lists[samples, entries]), 1)
+        return row.counting(counts, kind, text)
+
+    whole = call.selected(call.step)
+    own = whole[row.tokens]
+    has_ended = (own < 0).cumsum(1) > 0
+    yield listing(np.where(has_ended, -1, own), "a selection that ends at its first -1")
+    yield listing(own[:, : row.kv_len], "only as many entries as its row has keys")
+    for tile in (tile for tile in row.tiles if tile < width):
+        yield listing(own[:, :tile], f"the first {tile} entries of its selection")
+        yield listing(own[:, : width // tile * tile], "a selection without its last, partial tile")
+    for key in (0, row.kv_len - 1):
+        yield listing(np.where(own < 0, key, own), f"position {key} in place of each -1")
+    start = int(call.starts[row.index])
+    for token in {0, row.index, start, start + row.q_len - 1} & {*range(len(whole))}:
+        yield listing(whole[0 * row.tokens + token], f"the selection of token {token}")
+    for step in range(max(0, call.step - 2), call.step):
+        if len(old := call.selected(step)) > row.tokens.max():
+            yield listing(old[row.tokens], f"the selection of step {step}", "stale_metadata")
 
 
 def tile_edges(row: FailedRow) -> Iterator[Guess]:

@@ -13,7 +13,7 @@ from pagefuzz._verdict import Diagnosis
 from pagefuzz.scenario._types import EVICTED
 
 # What `torch.empty` returns while a backend runs.
-_EMPTY_BITS = {torch.float16: 0x7E00, torch.bfloat16: 0x7FC0}
+_EMPTY_BITS = {torch.float16: 0x7E00, torch.bfloat16: 0x7FC0, torch.float32: 0x7FC0}
 # What x86 makes of 0/0 and inf - inf, in float16. A NaN that was read keeps its plus sign.
 _INVALID_OPERATION_BITS = 0xFE00
 _MOST_ROWS, _NEAREST_ENTRIES = 32, 8
@@ -38,7 +38,8 @@ def _nans(row: FailedRow, wrong: Flags, failed: Flags) -> Diagnosis | None:
     """A NaN's bits say where it came from."""
     call = row.call
     vector = call.out[int(row.tokens[0]), int(row.heads[0])]
-    bits = vector.view(torch.int16).numpy().view(np.uint16)[wrong]
+    # The top 16 of each element.
+    bits = vector.view(torch.int16).numpy().view(np.uint16).reshape(len(vector), -1)[wrong, -1]
     what = "its output" if wrong.all() else listed("channel", np.flatnonzero(wrong))
     if (bits == UNWRITTEN_BITS).all():
         return row.diagnosis("unwritten", f"left {what} unwritten")

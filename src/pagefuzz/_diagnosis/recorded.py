@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from pagefuzz._data.selections import selected_by
 from pagefuzz._data.tokens import Ints
 from pagefuzz._diagnosis.variant import Flags, as_floats
 from pagefuzz._harness.recording import Recording
@@ -72,6 +74,10 @@ class RecordedCall:
 
     def _queries(self, step: int) -> Tensor:
         return self.inputs.queries(self.layer, self.inputs.rows.tokens(range(step, step + 1)))
+
+    def selected(self, step: int) -> NDArray[np.int32]:
+        rows = self.inputs.rows
+        return selected_by(rows, self.layer, rows.tokens(range(step, step + 1)))
 
     def reference(self) -> Reference | None:
         """For the whole call, if that is cheap enough."""

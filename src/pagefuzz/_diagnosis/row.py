@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import torch
 
-from pagefuzz._data.masks import row_mask
+from pagefuzz._data.masks import row_mask, selection_mask
 from pagefuzz._data.tokens import Ints
 from pagefuzz._diagnosis.recorded import RecordedCall
 from pagefuzz._diagnosis.variant import KV, Flags, Floats, Guess, Read, Variant, as_floats
@@ -47,7 +47,8 @@ class FailedRow:
         self.call, self.layer, self.index = call, call.layer, call.row_of(token)
         layer, request, size = call.layer, call.rows[self.index], call.pool.page_size
         self.q_len, self.kv_len = request.q_len, request.kv_len
-        self.context, self.has_mask = self.kv_len - self.q_len, request.mask is not None
+        self.context, self.has_mask = self.kv_len - self.q_len, bool(request.mask or layer.topk)
+        self.mask_name = "selection" if layer.topk else "mask"
         self.first_key = int(key_range(layer, np.array([self.context]), self.kv_len)[0][0])
         self.pages, self.subject = call.table[self.index], call.name(token, head)
         # Positions that the kernel may have read, which go on past the row's end.
@@ -109,6 +110,8 @@ class FailedRow:
 
     def seen_by(self, layer: Layer) -> Ints:
         """`[samples, keys]`: 1 for each key that a layer with these options would see."""
+        if layer.topk:
+            return self.as_counts(selection_mask(self.call.rows[self.index], layer, self.positions))
         if self.has_mask:
             return self.as_counts(row_mask(self.call.rows[self.index], layer)[self.offsets])
         return self.between(*key_range(layer, self.positions, self.kv_len))

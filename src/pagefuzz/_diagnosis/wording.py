@@ -71,7 +71,7 @@ def _clause(row: FailedRow, claim: KeyClaim, repeats: int) -> str:
         if (row.seen_by(row.with_only(option))[0, items] < allowed).any()
     ]
     if not allowed.all():
-        rules.append("its mask" if row.has_mask else "the causal mask")
+        rules.append(f"its {row.mask_name}" if row.has_mask else "the causal mask")
     return f"saw {what}, which {' and '.join(rules)} hide{'s' * (len(rules) == 1)}"
 
 

@@ -40,6 +40,7 @@ def wrong_element(
         q_indptr=torch.from_numpy(call.q_indptr),
         scale=layer.scale,
         mask=call.mask,
+        selected=call.selected,
         k_scale=call.k_scale,
         v_scale=call.v_scale,
         **options_of(call.layer),

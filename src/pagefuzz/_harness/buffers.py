@@ -8,7 +8,7 @@ ELEMENTS_AT_ONCE = 2**27
 # Finite, since memory that a row does not own is; and a valid page id, length and offset.
 FLOAT_CANARY = 777.0
 INT_CANARY = 1
-# A NaN in fp16 and bf16 that no arithmetic produces, so an unwritten output is told from a leak.
+# In every dtype, a NaN that no arithmetic produces, to tell an unwritten output from a leak.
 UNWRITTEN_BITS = 0x7FD5
 _ALIGNMENT = 128
 

@@ -60,7 +60,7 @@ def _guards(run: Review) -> Iterator[Failure]:
         yield Failure(check="guards", message=message)
 
 
-@_check("inputs", "The backend changed `q`, `k`, `v`, the lengths, a table, the slots or a mask.")
+@_check("inputs", "The backend changed `q`, `k`, `v`, or any tensor of the batch.")
 def _inputs(run: Review) -> Iterable[Failure]:
     return _changed_frame(run, "inputs")
 

@@ -124,6 +124,7 @@ def _alone(staged: Staged, number: int, tokens: slice) -> tuple[Batch, dict[int,
         block_tables=tuple(blocks),
         slots=tuple(slots[tokens].clone() for slots in batch.slots),
         masks={id: mask[tokens, : row.kv_len].clone() for id, mask in batch.masks.items()},
+        selected={id: lists[tokens].clone() for id, lists in batch.selected.items()},
     )
     layers = {
         id: LayerTensors(*(tensor[tokens].clone() for tensor in tensors))

@@ -51,7 +51,7 @@ class Frame:
 
     @staticmethod
     def empty(layout: "FrameLayout", shape: Shape, device: torch.device) -> "Frame":
-        words = layout.int_size // 2 + layout.float_size // 4
+        words = layout.int_size // 2 + layout.float_size * layout.dtype.itemsize // 8
         return Frame(layout, shape, torch.empty(words, dtype=torch.int64, device=device))
 
     @cached_property
@@ -158,6 +158,8 @@ class FrameLayout:
             shapes[f"slots[{index}]"] = (shape.tokens,)
         for layer in cached_layers(self.scenario) if shape.mask_width else ():
             shapes[f"masks[{layer.id}]"] = (ceil_div(shape.tokens * shape.mask_width, 4),)
+        for layer in (each for each in cached_layers(self.scenario) if each.topk):
+            shapes[f"selected[{layer.id}]"] = (shape.tokens, layer.topk or 0)
         return shapes
 
     def _float_shapes(self, shape: Shape) -> dict[str, tuple[int, ...]]:

@@ -7,6 +7,7 @@ consecutive steps is made together and judged together, and then its tensors are
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.masks import step_mask
 from pagefuzz._data.rows import offsets
+from pagefuzz._data.selections import selected_by
 from pagefuzz._data.tokens import DECOY_PERIOD, Ints, decoy_ids
 from pagefuzz._data.upload import upload
 from pagefuzz._harness.caches import Write
@@ -80,6 +82,7 @@ class Stage:
         self.inputs, self.scenario, self.device = inputs, inputs.scenario, inputs.device
         self.limit, steps = context_limit(self.scenario), self.scenario.steps
         self._shapes = list(map(self._shape, steps, masked_steps(self.scenario)))
+        self._sparse = [layer for layer in inputs.layers if layer.topk]
         self.capacity = Shape.covering(self._shapes)
         self._shared = self.scenario.shared_buffers and self._new_frame(self.capacity)
         shapes = {step.bucket: shape for step, shape in zip(steps, self._shapes, strict=True)}
@@ -135,7 +138,7 @@ class Stage:
             )
             slots = timeline.part_sizes[::2] + tokens + new_runs * timeline.pool.page_size
             sizes += (tokens * layer.q_heads + slots * layer.kv_heads) * channels
-            sizes += tokens * mask_widths + _CALL_ELEMENTS
+            sizes += tokens * (mask_widths + 8 * (layer.topk or 0)) + _CALL_ELEMENTS
             contexts += len(timeline.pages) * timeline.pool.page_size * layer.kv_heads * channels
         most = _STRETCH_ELEMENTS[self.device.type] + contexts
         fewest = _FEWEST_OVERLAPPED_STEPS if self.scenario.overlap else 1
@@ -217,7 +220,9 @@ class Stage:
         tables = [timeline.table(number) for timeline in timelines]
         tokens = self.inputs.rows.tokens(range(number, number + 1))
         slots = [timeline.new_slots[tokens] for timeline in timelines]
-        return frame, self._batch(step, frame, tables), self._packed(step, frame, tables, slots)
+        lists = [selected_by(self.inputs.rows, layer, tokens) for layer in self._sparse]
+        packed = self._packed(step, frame, tables, slots, lists)
+        return frame, self._batch(step, frame, tables), packed
 
     def _capture(self, bucket: Bucket, shape: Shape) -> Staged:
         """A batch of padding rows on the scratch page, so that it is unlike any replay."""
@@ -234,13 +239,15 @@ class Stage:
             np.full((bucket.rows, width), pool.scratch_page)
             for pool, width in zip(self.scenario.pools, frame.shape.table_widths, strict=True)
         ]
-        packed = self._packed(step, frame, tables, [np.full(bucket.tokens, -1)] * len(tables))
+        slots = [np.full(bucket.tokens, -1)] * len(tables)
+        lists = [np.full((bucket.tokens, layer.topk or 0), -1) for layer in self._sparse]
+        packed = self._packed(step, frame, tables, slots, lists)
         half = frame.floats.new_full((), 0.5)
         qkv = [half.expand_as(each) for tensors in frame.layers.values() for each in tensors[:3]]
         return Staged(frame, self._batch(step, frame, tables), upload(packed, self.device), qkv)
 
     def _packed(
-        self, step: Step, frame: Frame, tables: list[Ints], slots: list[Ints]
+        self, step: Step, frame: Frame, tables: list[Ints], slots: list[Ints], lists: list[Any]
     ) -> np.ndarray:
         q_lens, kv_lens = np.array([(row.q_len, row.kv_len) for row in step.rows]).T
         values = {"q_indptr": offsets(q_lens), "kv_lens": kv_lens}
@@ -251,6 +258,8 @@ class Stage:
             values[f"slots[{index}]"] = slots[index]
         for layer in self.inputs.layers if frame.shape.mask_width else ():
             values[f"masks[{layer.id}]"] = step_mask(step, layer, frame.shape.mask_width)
+        for layer, selected in zip(self._sparse, lists, strict=True):
+            values[f"selected[{layer.id}]"] = selected
         return frame.layout.packed(values)
 
     def _batch(self, step: Step, frame: Frame, tables: list[Ints]) -> Batch:
@@ -270,6 +279,7 @@ class Stage:
             block_tables=by_pool("block_tables"),
             slots=by_pool("slots"),
             masks={layer.id: frame.metadata[f"masks[{layer.id}]"] for layer in masked},
+            selected={each.id: frame.metadata[f"selected[{each.id}]"] for each in self._sparse},
         )
 
     def _places(self, slots: Ints, page_size: int) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Bucket, Data, Layer, Pool, Row, Scenario, Step, Supports
-from pagefuzz.scenario._features import OPTIONS, PER_HEAD, Feature
+from pagefuzz.scenario._features import LAYER_OPTIONS, PER_HEAD, Feature
 from pagefuzz.scenario._geometry import ceil_div, padding_row, query_tokens
 from pagefuzz.scenario._logits import within_logits
 from pagefuzz.scenario._simple import preferred, usual_head_sizes, usual_heads
@@ -40,7 +40,7 @@ LIMITS = {
 UNLIKE_Q_LENS: list[Case] = [{"lengths": ((1, 5), (2, 7))}, {"lengths": ((3, 70), (1, 3))}]
 NAMED_AXES = ("dtype", "layout", "storage")
 EXAMPLES: dict[Feature, list[Case]] = {
-    each: [{each.field: value} for value in each.examples] for each in OPTIONS
+    each: [*map(each.setting, each.examples)] for each in LAYER_OPTIONS
 }
 
 

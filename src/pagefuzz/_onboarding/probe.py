@@ -33,7 +33,30 @@ from pagefuzz.scenario._supports import admits, refusal
 from pagefuzz.strategies._costs import BUDGETS
 from pagefuzz.strategies._scenarios import seeded_scenarios
 
-_HEAD_DIMS = (4, 8, 16, 18, 20, 24, 32, 33, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256, 288)
+_HEAD_DIMS = (
+    4,
+    8,
+    16,
+    18,
+    20,
+    24,
+    32,
+    33,
+    40,
+    48,
+    64,
+    72,
+    80,
+    96,
+    112,
+    128,
+    160,
+    192,
+    256,
+    288,
+    320,
+    512,
+)
 _SIZES = {
     "head_dim": _HEAD_DIMS,
     "page_size": (1, 2, 3, 4, 5, 8, 16, 24, 32, 48, 64, 128, 256, 512),

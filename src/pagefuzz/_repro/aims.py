@@ -74,7 +74,7 @@ class _Keys:
     def split_with(self, suspect: int, position: int, head: int) -> dict[int, float]:
         """Nearly all the weight, split between the suspect and a key that the query sees."""
         row, keys = self.row, np.arange(self.row.kv_len)
-        if row.mask:
+        if row.mask or self.layer.topk:
             seen = keys[row_mask(row, self.layer)[position - row.kv_len]]
         else:
             seen = keys[visible(self.layer, np.array(position), keys, row.kv_len)]

@@ -125,6 +125,7 @@ class Step:
                 spans += _spans(tail_slots(stage.scenario, stage.scenario.steps[number], pool))
         self.row_masks = {index: row.mask for index, row in enumerate(batch.rows) if row.mask}
         self.masks = {id: metadata[f"masks[{id}]"].int().tolist() for id in batch.masks}
+        self.selected = {id: metadata[f"selected[{id}]"].tolist() for id in batch.selected}
         self.aims: dict[int | None, Aims] = {}
 
         # The fields of `Batch` that are neither tensors nor rows.

@@ -1,13 +1,14 @@
 """The classes of scenario that reports count, so that a verdict says what it saw and did not."""
 
 from collections.abc import Callable, Iterator
+from typing import get_args
 
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Row, Scenario, Step, Supports
 from pagefuzz.scenario._facts import has_unlike_layers, shared_pages
 from pagefuzz.scenario._features import FEATURES, Feature
 from pagefuzz.scenario._geometry import cached_layers, live_rows, query_tokens
-from pagefuzz.scenario._types import EVICTED
+from pagefuzz.scenario._types import EVICTED, DType
 
 Test = Callable[[Scenario], object]
 
@@ -36,6 +37,7 @@ def _has_huge_pool(scenario: Scenario) -> bool:
 CLASSES: dict[str, Test] = {
     "float16": lambda scenario: scenario.dtype == "float16",
     "bfloat16": lambda scenario: scenario.dtype == "bfloat16",
+    "float32": lambda scenario: scenario.dtype == "float32",
     **{feature.plural: feature.is_in for feature in FEATURES},
     "graph replays": _in_a_step(lambda step: step.bucket),
     "NaN in free pages": lambda scenario: scenario.nan_free_pages,
@@ -73,7 +75,7 @@ def largest_sizes(scenario: Scenario) -> dict[str, int]:
 def undeclared(supports: Supports) -> Iterator[str]:
     """The classes, and the kinds of a feature, that a backend rules out."""
     taken = {
-        **{dtype: dtype in supports.dtypes for dtype in ("float16", "bfloat16")},
+        **{dtype: dtype in supports.dtypes for dtype in get_args(DType)},
         **{feature.plural: getattr(supports, feature.switch) for feature in FEATURES},
         "graph replays": supports.graphs,
         "NaN in free pages": "nan_free_pages" in supports.tolerates,

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from pagefuzz.scenario import Scenario, Step, Supports
 from pagefuzz.scenario._features import OPTIONS, Feature
 from pagefuzz.scenario._simple import one_step, plain_layer
-from pagefuzz.scenario._types import CacheDType, DType
+from pagefuzz.scenario._types import SERVED_DTYPES, CacheDType
 
 _ROWS = 2
 # (q_len, kv_len): decode, verify, a whole prompt, and chunks of one.
@@ -21,7 +21,6 @@ _PAGE_SIZES = (1, 16, 64)
 _GROUPS = (1, 4)
 _KV_HEADS = 2
 _HEAD_DIMS = (64, 128)
-_DTYPES: tuple[DType, ...] = ("float16", "bfloat16")
 _PLAIN = plain_layer(128, 2, _KV_HEADS)
 _ODD_SHAPES: tuple[dict[str, Any], ...] = (
     {"scale": 0.05},
@@ -46,7 +45,7 @@ def _example(option: Feature) -> Any:
 
 def _shapes() -> Iterator[Scenario]:
     for lengths, size, group, dim, dtype in product(
-        _LENGTHS, _PAGE_SIZES, _GROUPS, _HEAD_DIMS, _DTYPES
+        _LENGTHS, _PAGE_SIZES, _GROUPS, _HEAD_DIMS, SERVED_DTYPES
     ):
         layer = plain_layer(dim, group, _KV_HEADS)
         yield one_step(Supports(), [lengths] * _ROWS, layer=layer, dtype=dtype, page_size=size)
@@ -54,7 +53,7 @@ def _shapes() -> Iterator[Scenario]:
 
 def _options() -> Iterator[Scenario]:
     """One at a time, as such tests have a function for each."""
-    changes = [*({each.field: _example(each)} for each in OPTIONS), *_ODD_SHAPES, {}]
+    changes = [*(each.setting(_example(each)) for each in OPTIONS), *_ODD_SHAPES, {}]
     for lengths, size, options in product(_LENGTHS, _PAGE_SIZES[:2], changes):
         layer = replace(_PLAIN, **options)
         supports = Supports(layouts=["NHD" if options else "HND"])

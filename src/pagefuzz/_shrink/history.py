@@ -25,7 +25,9 @@ def _in_live_rows(edit: Callable[[Row], Row]) -> Twin:
 def _toggled(option: Feature) -> Twin:
     def toggle(layer: Layer) -> Layer:
         on = 1 if option.field in LENGTHS else option.example(layer.q_heads)
-        return replace(layer, **{option.field: option.off if option.is_on(layer) else on})
+        return replace(
+            layer, **{option.field: option.off} if option.is_on(layer) else option.setting(on)
+        )
 
     return _in_layers(toggle)
 

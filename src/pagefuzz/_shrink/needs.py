@@ -69,14 +69,19 @@ def possible_needs(supports: Supports) -> Iterator[Need]:
 def shape_needs(supports: Supports) -> Iterator[Need]:
     """Removed after lengths are short, since fewer heads aim at fewer keys."""
     (kv_heads, group), head_dim = usual_heads(supports), usual_head_sizes(supports).head_dim
-    dtype = next(iter(supports.dtypes))
+    dtype, *others = supports.dtypes
     fewest_heads = _cached(lambda layer: edits.with_heads(layer, kv_heads, layer.group))
     yield Need("several KV heads", fewest_heads, f"kv_heads > {kv_heads}")
     least_group = _cached(lambda layer: edits.with_heads(layer, layer.kv_heads, group))
     yield Need("grouped heads", least_group, f"group > {group}")
     usual_size = partial(edits.map_layers, edit=partial(edits.with_head_dim, head_dim=head_dim))
     yield Need(f"a head size other than {head_dim}", usual_size, f"head_dim != {head_dim}")
-    yield Need("bfloat16", lambda s: replace(s, dtype=dtype), f"dtype != {dtype}")
+    for other in others:
+        yield Need(str(other), partial(_in_place_of, other, dtype), f"dtype = {other}")
+
+
+def _in_place_of(old: object, new: object, scenario: Scenario) -> Scenario:
+    return replace(scenario, dtype=new) if scenario.dtype == old else scenario
 
 
 def _without(feature: Feature, supports: Supports) -> Need:

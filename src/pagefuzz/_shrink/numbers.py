@@ -17,9 +17,9 @@ from pagefuzz.scenario._supports import admits
 
 USUAL_PAGE_SIZE = 16
 _SMALL_SIZES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
-_HEAD_DIMS = (8, 16, 24, 32, 40, 48, 72, 80, 96, 128, 160, 192, 256)
+_HEAD_DIMS = (8, 16, 24, 32, 40, 48, 72, 80, 96, 128, 160, 192, 256, 320)
 _PLAIN_OPTIONS: dict[str, Any] = {option.field: option.off for option in OPTIONS}
-_PLAIN_OPTIONS |= {"cache_dtype": None, "k_scale": 1.0, "v_scale": 1.0}
+_PLAIN_OPTIONS |= {"topk": None, "cache_dtype": None, "k_scale": 1.0, "v_scale": 1.0}
 _LARGEST_MERGED_ROW = 2**25  # queries times keys
 
 
@@ -181,9 +181,10 @@ def _shrink_together(trial: Trial, ids: list[int]) -> None:
         return edits.map_layers(scenario, lambda e: edit(e, size) if e.id in ids else e)
 
     def shortened(field: str, layer: Layer, size: int) -> Layer:
-        return replace(layer, **{field: min(size, getattr(layer, field) or 0) or None})
+        length = getattr(layer, field)
+        return replace(layer, **{field: length and min(size, length)})
 
-    for field in LENGTHS:
+    for field in (*LENGTHS, "window_right", "topk"):
         sizes = _smaller(_SMALL_SIZES, None, most(field))
         trial.first_of(edited(partial(shortened, field), trial.best, size) for size in sizes)
     fewer = partial(edited, lambda e, n: edits.with_heads(e, min(n, e.kv_heads), e.group))

@@ -96,6 +96,6 @@ def _value(feature: Feature, layer: Layer, incident: Incident) -> Any:
             return own[: layer.q_heads]
         return usual_values(feature.field, layer.q_heads, layer.id)
     # The libraries' own ways to say "off": -1 for a count of keys, and 0 for a real number.
-    if feature.fact_is_number and given == (-1 if isinstance(given, int) else 0):
+    if feature.limits and not feature.per_head and given == (-1 if isinstance(given, int) else 0):
         return feature.off
     return own if given is None else given

@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import transformers
 from msgspec.structs import replace
@@ -24,7 +24,7 @@ from pagefuzz._store.model_keys import (
 from pagefuzz._store.model_trace import Trace
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import BY_FIELD
-from pagefuzz.scenario._types import DType
+from pagefuzz.scenario._types import SERVED_DTYPES
 from pagefuzz.scenario._validate import MAX_HEAD_DIM, MAX_LAYERS, validate_layer
 
 _LIBRARY = f"transformers {transformers.__version__}"
@@ -111,7 +111,7 @@ def _layout(
     absorbed = tuple(_absorbed(layer, latents.get(layer.id)) for layer in layers) if fits else ()
     names = (each.get(key) for each in (_text(table), table) for key in ("dtype", "torch_dtype"))
     dtype, cacheless = next(filter(None, names), None), len(layers) - len(attending)
-    is_run = dtype in get_args(DType)
+    is_run = dtype in SERVED_DTYPES
     notes = {
         "MLA has a prefill shape, and absorbed decode on the latent cache: --model runs "
         "those that the backend takes, and an incident the second only with latent = true": fits,
@@ -120,7 +120,7 @@ def _layout(
             layer.sinks for layer in layers
         ),
         f"{cacheless} of {len(layers)} layers have no KV cache and are not run": cacheless,
-        f"the model's dtype, {dtype}, is not one that pagefuzz runs": dtype and not is_run,
+        f"the model's dtype, {dtype}, is not one that GPUs serve it in": dtype and not is_run,
         "its own code (auto_map) is not run": table.get("auto_map"),
     }
     told = tuple(note for note, applies in notes.items() if applies)

@@ -88,10 +88,14 @@ class Trace:
 
         is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         refuse_unless(is_causal, "attends in both directions")
-        if others.get("indices") is not None:
-            top = getattr(module.config, "index_topk", "few")
-            refuse_unless(False, f"has sparse attention, over the top {top} keys")
-        is_plain = cache is None or _PLAIN_CACHES.fullmatch(type(cache).__name__)
+        topk = None
+        if (indices := others.pop("indices", None)) is not None:
+            topk = getattr(module.config, "index_topk", None)
+            lists_keys = topk and indices.shape == (1, _TOKENS, min(topk, _TOKENS))
+            refuse_unless(lists_keys, "has sparse attention that is not over a query's top keys")
+        # The indexer's own keys, which its cache also holds, are no part of attention.
+        kind = type(cache).__name__.replace("Indexed", "" if topk else "Indexed")
+        is_plain = cache is None or _PLAIN_CACHES.fullmatch(kind)
         refuse_unless(is_plain, f"has a sparse or compressed cache ({type(cache).__name__})")
         refuse_unless(k.shape[2] == q.shape[2], "attends to more keys than it has tokens")
         extras = [n for n, v in others.items() if v is not None and not _BOOKKEEPING.fullmatch(n)]
@@ -127,6 +131,7 @@ class Trace:
             scale=_scale(module, scaling, head_dim),
             window=window,
             chunk=chunk,
+            topk=topk,
             softcap=float(softcap) if softcap else None,
             sinks=None if s_aux is None else usual_values("sinks", q_heads, index),
             shares_cache=owner,

@@ -12,7 +12,7 @@ from pagefuzz.scenario._facts import Facts, all_call_facts, call_facts
 # These say what went wrong only once they are diagnosed.
 DIAGNOSED_CHECKS = ("output", "lse", "cache")
 UNDIAGNOSED = "undiagnosed"
-_PARTICULARS = re.compile(r"b?float16|\bhalf\b|0x[0-9a-f]+|\(while [a-z ]+\)$")
+_PARTICULARS = re.compile(r"b?float(?:16|32)|\bhalf\b|0x[0-9a-f]+|\(while [a-z ]+\)$")
 
 
 @dataclass(frozen=True, eq=False)

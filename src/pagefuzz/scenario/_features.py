@@ -31,6 +31,8 @@ class Feature:
     limits: tuple[float, float] | None = None
     # Fields that must be off wherever this is on.
     conflicts: tuple[str, ...] = ()
+    # Fields that must be on wherever this is.
+    needs: tuple[str, ...] = ()
     # Whether libraries agree on the LSE of a call with it.
     judges_lse: bool = True
     # The field of `Supports` that declares it, and its kinds if that lists some.
@@ -59,7 +61,8 @@ class Feature:
 
     @property
     def fact_is_number(self) -> bool:
-        return self.limits is not None and not self.per_head
+        """Otherwise 0 could not stand for off."""
+        return self.limits is not None and self.limits[0] > 0 and not self.per_head
 
     @property
     def condition(self) -> str:
@@ -70,6 +73,10 @@ class Feature:
 
     def example(self, q_heads: int, number: int = 0) -> Any:
         return (self.examples[number],) * q_heads if self.per_head else self.examples[number]
+
+    def setting(self, value: Any) -> dict[str, Any]:
+        """The fields of a layer that has it with this value."""
+        return {name: BY_FIELD[name].examples[0] for name in self.needs} | {self.field: value}
 
     def is_on(self, layer: Layer) -> bool:
         return not self.per_row and getattr(layer, self.field) is not self.off
@@ -125,6 +132,30 @@ FEATURES = (
         switch="non_causal",
         arguments=(("causal", "is_causal"),),
         rule="With `causal=False`, each query sees to the end of its row's context.",
+    ),
+    Feature(
+        field="window_right",
+        label="a right edge",
+        plural="right edges",
+        examples=(1, 0, 64),
+        limits=(0, MAX_CONTEXT),
+        needs=("causal",),
+        arguments=(("window_right", "window_size_right"),),
+        rule="With `causal=False`, the query at `p` sees no key after `p + window_right`.",
+    ),
+    Feature(
+        field="topk",
+        label="a selection",
+        plural="sparse attention",
+        examples=(3, 64, 2048),
+        limits=(1, 2**14),
+        # A selection is the whole rule, and gives no distances.
+        conflicts=("mask", "window", "chunk", "window_right", "alibi"),
+        switch="sparse",
+        compile_axis="sparse",
+        arguments=(("selected", "indices", "topk_indices", "sparse_indices"),),
+        rule="`selected[token]` lists the positions in its row that a query sees, in any order, "
+        "with -1 anywhere for none. It is the whole rule.",
     ),
     Feature(
         field="softcap",
@@ -195,6 +226,8 @@ FEATURES = (
 )
 BY_FIELD = {feature.field: feature for feature in FEATURES}
 OPTIONS = tuple(feature for feature in FEATURES if feature.is_option)
+# With the size of a selection, which adapters and the oracle see only in `selected`.
+LAYER_OPTIONS = (*OPTIONS, BY_FIELD["topk"])
 # Options that are a number of tokens, and so are drawn and shrunk together with the contexts.
 LENGTHS = tuple(option.field for option in OPTIONS if option.limits == (1, MAX_CONTEXT))
 PER_HEAD = tuple(feature.field for feature in FEATURES if feature.per_head)

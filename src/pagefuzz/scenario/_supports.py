@@ -1,10 +1,11 @@
 """What a backend takes. What it takes and gets wrong belongs in the ledger instead."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import TypeGuard, get_args
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, TypeGuard, get_args
 
-from pagefuzz.scenario._features import FEATURES, MAX_CONTEXT, features_of
+from pagefuzz.scenario._features import BY_FIELD, FEATURES, LAYER_OPTIONS, MAX_CONTEXT, features_of
 from pagefuzz.scenario._geometry import (
     buffer_tokens,
     cached_layers,
@@ -15,6 +16,7 @@ from pagefuzz.scenario._geometry import (
 )
 from pagefuzz.scenario._logits import largest_logit
 from pagefuzz.scenario._types import (
+    SERVED_DTYPES,
     DType,
     Layer,
     Layout,
@@ -45,6 +47,10 @@ _CHOICES = {
     "tolerates": JUNK_LEVELS,
     "compiles_on": COMPILE_AXES,
 }
+_LAYER_LIMITS = (
+    *("dtypes", "head_dims", "head_dim_pairs", "latent_dims", "cache_dtypes"),
+    *("q_heads", "kv_heads", "groups"),
+)
 _NEVER_EMPTY = ("devices", "dtypes", "layouts", "storages")
 # Below this no query can single out one key, so a search would see little.
 _LEAST_MAX_LOGIT = 10
@@ -55,7 +61,7 @@ class Supports:
     """Sizes are collections or ranges, and `None` means any. See docs/reference/adapters.md."""
 
     devices: Collection[str] = _CHOICES["devices"]
-    dtypes: Collection[object] = _CHOICES["dtypes"]
+    dtypes: Collection[object] = SERVED_DTYPES
     head_dims: Collection[int] | None = None
     head_dim_pairs: Collection[tuple[int, int]] = ()
     latent_dims: Collection[tuple[int, int]] = ()
@@ -81,11 +87,14 @@ class Supports:
     window: bool = False
     chunk: bool = False
     non_causal: bool = False
+    window_right: bool = False
+    sparse: bool = False
     softcap: bool = False
     sinks: bool = False
     alibi: bool = False
     masks: Collection[str] = ()
     shared_cache: bool = False
+    limits_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     tolerates: Collection[str] = ()
     knobs: Mapping[str, Sequence[int]] = field(default_factory=dict)
     compiles_on: Collection[str] = ()
@@ -131,12 +140,36 @@ class Supports:
         for name in (each.name for each in fields(self) if each.type is bool):
             if not isinstance(switch := getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {switch!r}")
+        for feature in FEATURES:
+            for other in (BY_FIELD[name].switch for name in feature.needs):
+                if getattr(self, feature.switch) and not getattr(self, other):
+                    raise ValueError(f"{feature.switch}=True needs {other}=True")
         if not isinstance(self.knobs, Mapping) or not all(type(k) is str for k in self.knobs):
             raise ValueError(f"knobs must map names to lists of integers, not {self.knobs!r}")
         for name, values in self.knobs.items():
             if not _lists_integers(values):
                 raise ValueError(f"knobs[{name!r}] must list integers, not {values!r}")
         object.__setattr__(self, "knobs", {name: tuple(v) for name, v in self.knobs.items()})
+        limits = self._with_feature.values()
+        if not set(get_args(DType)).intersection(*(each.dtypes for each in limits)):
+            raise ValueError("limits_with must leave a dtype that all its features take")
+
+    @cached_property
+    def _with_feature(self) -> dict[str, "Supports"]:
+        """By the switch of a feature: what else a layer with it must keep within."""
+        switches, narrower = [each.switch for each in LAYER_OPTIONS], {}
+        given = self.limits_with
+        if not (isinstance(given, Mapping) and all(isinstance(e, Mapping) for e in given.values())):
+            raise ValueError("limits_with must be as in {'sinks': {'dtypes': ['bfloat16']}}")
+        for switch, limits in given.items():
+            if switch not in switches:
+                choices = ", ".join(switches)
+                raise ValueError(f"limits_with has {switch!r}; the choices are {choices}")
+            for name in sorted(limits.keys() - ({*_LAYER_LIMITS, *switches} - {switch})):
+                raise ValueError(f"limits_with[{switch!r}] has {name!r}, which it cannot limit")
+            wider: dict[str, Any] = {"dtypes": get_args(DType), "limits_with": {}}
+            narrower[switch] = replace(self, **wider | dict(limits))
+        return narrower
 
 
 def _pairs(name: str, given: object) -> tuple[tuple[int, ...], ...]:
@@ -234,6 +267,8 @@ def _demands(supports: Supports, scenario: Scenario) -> Iterator[tuple[str, bool
         yield f"a pool of {tokens} tokens", _within(supports.max_pool_tokens, tokens)
     for layer in cached_layers(scenario):
         yield from _layer_demands(supports, layer)
+        for label, narrower in _limits_on(supports, layer):
+            yield f"{label} with dtype {scenario.dtype}", scenario.dtype in narrower.dtypes
     for step in scenario.steps:
         yield from _step_demands(supports, step)
     if supports.max_logit is not None:
@@ -255,6 +290,21 @@ def _layer_demands(supports: Supports, layer: Layer) -> Iterator[tuple[str, bool
     yield f"a {layer.cache_dtype} cache", layer.cache_dtype in (None, *supports.cache_dtypes)
     for feature in features_of(layer):
         yield feature.label, bool(getattr(supports, feature.switch))
+    for label, narrower in _limits_on(supports, layer):
+        for what, is_taken in _layer_demands(narrower, layer):
+            yield f"{label} with {what}", is_taken
+
+
+def _limits_on(supports: Supports, layer: Layer) -> Iterator[tuple[str, Supports]]:
+    for feature in features_of(layer) if supports.limits_with and layer.kv_heads else ():
+        if narrower := supports._with_feature.get(feature.switch):
+            yield feature.label, narrower
+
+
+def dtypes_with(supports: Supports, layers: Iterable[Layer]) -> list[object]:
+    """Those that the backend takes with these layers' features."""
+    limits = [narrower for layer in layers for _, narrower in _limits_on(supports, layer)]
+    return [dtype for dtype in supports.dtypes if all(dtype in each.dtypes for each in limits)]
 
 
 def _step_demands(supports: Supports, step: Step) -> Iterator[tuple[str, bool]]:

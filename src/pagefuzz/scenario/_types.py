@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-DType = Literal["float16", "bfloat16"]
+DType = Literal["float16", "bfloat16", "float32"]
 CacheDType = Literal["float8_e4m3fn", "float8_e5m2"]
 Layout = Literal["NHD", "HND"]
 Storage = Literal["separate", "interleaved", "padded", "fused"]
@@ -23,6 +23,8 @@ Flaw = Literal[
     "short_max_kv_len",
 ]
 
+# What GPUs serve models in. A backend takes float32 only if it says so.
+SERVED_DTYPES: tuple[DType, ...] = ("float16", "bfloat16")
 EVICTED = -1
 NO_SCALE = 1.0
 
@@ -44,6 +46,9 @@ class Layer(Record, frozen=True, kw_only=True):
     window: int | None = None
     chunk: int | None = None
     causal: bool = True
+    window_right: int | None = None
+    # Sparse attention: each query sees at most this many keys, which the batch lists.
+    topk: int | None = None
     softcap: float | None = None
     sinks: tuple[float, ...] | None = None
     alibi: tuple[float, ...] | None = None

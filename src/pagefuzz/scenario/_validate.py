@@ -63,7 +63,10 @@ def _validate_totals(scenario: Scenario) -> None:
     context = sum(row.kv_len for step in scenario.steps for row in step.rows)
     in_range("steps", context, 1, MAX_CONTEXT_TOKENS, "context tokens")
     limit, entries, mask_entries = context_limit(scenario), 0, 0
-    width = sum(each.q_heads * (each.head_dim + each.value_dim) for each in cached_layers(scenario))
+    width = sum(
+        each.q_heads * (each.head_dim + each.value_dim) + 2 * (each.topk or 0)
+        for each in cached_layers(scenario)
+    )
     masked = masked_steps(scenario)
     for index, step in enumerate(scenario.steps):
         in_range(f"steps[{index}]", query_tokens(step.rows), 1, MAX_STEP_TOKENS, "query tokens")
@@ -144,6 +147,9 @@ def validate_layer(layer: Layer) -> None:
             require(fits, feature.field, cause)
         elif feature.limits:
             in_range(feature.field, value, *feature.limits)
+        for needed in (BY_FIELD[name] for name in feature.needs):
+            cause = f"{feature.label} needs {needed.label} ({needed.condition})"
+            require(needed.is_on(layer), feature.field, cause)
         for other in feature.conflicts:
             require(not BY_FIELD[other].is_on(layer), feature.field, _clash(feature.field, other))
     in_range("k_scale", layer.k_scale, 2**-12, 2**6)

@@ -30,6 +30,8 @@ def reference(
     queries, keys = torch.arange(kv_len - len(q), kv_len)[:, None], torch.arange(kv_len)
     if step.masks:
         seen = torch.tensor(step.masks[layer.id][tokens])[:, :kv_len] == 1
+    elif layer.topk:
+        seen = (torch.tensor(step.selected[layer.id][tokens])[..., None] == keys).any(1)
     else:
         seen = visible(layer, queries, keys, kv_len)
     logits, magnitudes, hidden = layer.scale * q @ k.T, layer.scale * q.abs() @ k.abs().T, ~seen

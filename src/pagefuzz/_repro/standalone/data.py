@@ -111,6 +111,9 @@ def layer_inputs(
             inputs["k"][new_slots < 0] = inputs["v"][new_slots < 0] = case.padding_value
     if step.masks:
         inputs["mask"] = torch.tensor(step.masks[layer.id], dtype=torch.bool, device=case.device)
+    if layer.topk:
+        lists = step.selected[layer.id]
+        inputs["selected"] = torch.tensor(lists, dtype=torch.int32, device=case.device)
     return inputs
 
 
@@ -127,7 +130,11 @@ def batch_inputs(case: Case, step: Step) -> dict[str, Any]:
     return shared
 
 
-def batch_of(case: Case, step: Step, shared: dict[str, Any], masks: dict[int, Tensor]) -> Batch:
+def batch_of(case: Case, step: Step, shared: dict[str, Any], inputs: dict[Any, Any]) -> Batch:
+    """`inputs` has each layer's, by its id."""
+    masks = {x.id: inputs[x.id]["mask"] for x in case.layers} if step.masks else {}
+    if "selected" in case.reads:
+        shared = shared | {"selected": {x: inputs[x]["selected"] for x in step.selected}}
     rows = rows_of(case, step) if "rows" in case.reads else ()
     return Batch(rows=rows, masks=masks, **shared, **step.host)
 

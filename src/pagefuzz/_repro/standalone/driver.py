@@ -77,7 +77,7 @@ def run_one_call(case: Case, adapter: Any, generator: torch.Generator) -> None:
         model = model_of(case)
         adapter = adapter(model, {layer.id: KVCache(*cache)}, case.limits)
         shared = batch_inputs(case, step)
-        batch = batch_of(case, step, shared, {layer.id: inputs["mask"]} if step.masks else {})
+        batch = batch_of(case, step, shared, {layer.id: inputs})
         adapter.plan(batch)
     result = attend(case, step, layer, adapter, cache, inputs)
     if case.device.type == "cuda":
@@ -114,8 +114,7 @@ def run_steps(case: Case, adapter: Any, generator: torch.Generator) -> None:
             torch.cuda._sleep(100_000_000)  # the device is busy, so the host runs ahead of it
         given = staged(case, step, inputs, buffers) if case.has_buffers else deepcopy(inputs)
         if case.is_class:
-            masks = {x.id: given[x.id]["mask"] for x in case.layers} if step.masks else {}
-            batch = batch_of(case, step, given["batch"], masks)
+            batch = batch_of(case, step, given["batch"], given)
             adapter.plan(batch)
         if step.number is None:
             work = partial(forward, case, step, adapter, caches, given)

@@ -30,6 +30,7 @@ class KernelArgs:
     out: Tensor
     lse: Tensor
     mask: Tensor | None = None
+    selected: Tensor | None = None
 
 
 class KernelRow(NamedTuple):
