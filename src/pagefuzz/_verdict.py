@@ -12,6 +12,7 @@ FATAL_CHECKS = ("crash", "hang")
 PROTOCOL = "protocol"
 # Whether to map the errors of a wrong answer, and to diagnose it.
 Explain = bool | Literal["without diagnosis"]
+_PLAIN_RATIO = 8.0
 FLAWS: dict[Flaw, str] = {
     "int64_table": "an int64 page table",
     "int64_lengths": "int64 lengths",
@@ -60,8 +61,19 @@ class Failure(Record, frozen=True, kw_only=True):
     log: str | None = None
     # How many elements past the end of a tensor of its own the backend wrote.
     overrun: int | None = None
+    # The error in `message`, as a multiple of the bound.
+    ratio: float | None = None
+    # Over the call's live tokens: the largest error, and the largest right output.
+    largest: tuple[float, float] | None = None
     # The worst error of each row and head, as a share of the bound.
     errors: tuple[tuple[float, ...], ...] | None = None
+
+    def is_as_plain_as(self, other: "Failure") -> bool:
+        """Whether it is far enough past the bound to stand for `other`.
+
+        Otherwise a large error could be traded for a slight one, which may have another cause.
+        """
+        return not (self.ratio and other.ratio) or self.ratio >= min(_PLAIN_RATIO, other.ratio / 4)
 
 
 class Verdict(Record, frozen=True, kw_only=True):

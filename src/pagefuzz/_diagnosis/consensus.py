@@ -18,8 +18,16 @@ _PARTIAL_VIEWS = {
     "wrong_merge": {"missed_keys", "counted_twice"},
     "wrong_scale": {"missed_keys", "equal_weights"},
     "wrong_query": {"missed_keys"},
+    "lost_precision": {"wrong_merge", "wrong_scale"},
 }
-_HEDGES = ("at least", "at least one", "another query", "parts of its context", ", or used")
+_HEDGES = (
+    "at least",
+    "at least one",
+    "another query",
+    "parts of its context",
+    ", or used",
+    "as when",
+)
 
 
 def consensus(diagnoses: Sequence[Diagnosis | None]) -> int | None:
@@ -36,6 +44,9 @@ def consensus(diagnoses: Sequence[Diagnosis | None]) -> int | None:
 def _agreed_kind(diagnoses: Sequence[Diagnosis | None]) -> str | None:
     """The kind that accounts for them all. One fit among several failures may be chance."""
     votes = Counter(each.kind for each in diagnoses if each)
+    # Any fault looks like lost precision on data that barely shows it.
+    if votes["lost_precision"] <= len(diagnoses) / 2:
+        del votes["lost_precision"]
     for kind, count in votes.items():
         is_repeated = count > 1 or len(diagnoses) <= 2
         if is_repeated and votes.keys() <= {kind, *_PARTIAL_VIEWS.get(kind, ())}:

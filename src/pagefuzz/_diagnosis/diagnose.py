@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 from torch import Tensor
 
-from pagefuzz._diagnosis import logits, masks, operands, tables
+from pagefuzz._diagnosis import logits, masks, operands, precision, tables
 from pagefuzz._diagnosis.key_errors import fits_any_weight, key_diagnosis
 from pagefuzz._diagnosis.key_search import searched_keys
 from pagefuzz._diagnosis.lse import miscomputed_lse, misplaced_lse
@@ -40,6 +40,7 @@ _OF_OPERANDS: tuple[Guesser, ...] = (
     operands.wrong_kv_heads,
     operands.wrong_layouts,
     operands.wrong_queries,
+    precision.rounded_logits,
 )
 # Some guess would fit by chance if an LSE is only a little off, or the head size is tiny.
 _LEAST_LSE_ERROR, _FEWEST_CHANNELS = 25.0, 8
@@ -90,12 +91,11 @@ def _of_output(row: FailedRow, failed: Flags) -> Diagnosis | None:
     found, any_fit = _by_guessing(row)
     if any_fit or (found := wrong_merge(row)):
         return found
-    if len(set(row.tokens[row.wrong])) == 1 or len(row.keys) > _MOST_KEYS_FOR_A_SECOND_TRY:
-        return None
-    # Each query may have a wrong mask of its own.
-    token, head = int(row.tokens[0]), int(row.heads[0])
-    found, _ = _by_guessing(FailedRow(row.call, token, head, failed, one_token=True))
-    return found if found and found.kind in (MISSED, MASKED) else None
+    if len(set(row.tokens[row.wrong])) > 1 and len(row.keys) <= _MOST_KEYS_FOR_A_SECOND_TRY:
+        # Each query may have a wrong mask of its own.
+        token, head = int(row.tokens[0]), int(row.heads[0])
+        found, _ = _by_guessing(FailedRow(row.call, token, head, failed, one_token=True))
+    return found if found and found.kind in (MISSED, MASKED) else precision.rounded_sums(row)
 
 
 def _by_guessing(row: FailedRow) -> tuple[Diagnosis | None, bool]:

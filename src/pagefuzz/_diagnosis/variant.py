@@ -24,6 +24,10 @@ def as_floats(tensor: Tensor) -> Floats:
     return tensor.cpu().double().numpy()
 
 
+def rounded(numbers: Floats, dtype: torch.dtype | None) -> Floats:
+    return as_floats(torch.from_numpy(numbers).to(dtype)) if dtype else numbers
+
+
 class KV:
     """Keys and values, `[slots, kv_heads, dim]`, and the positions that they were read for."""
 
@@ -81,6 +85,8 @@ class Variant:
     k_heads: Ints
     v_heads: Ints
     v_scale: float = 1.0
+    # What q·k is rounded to, before and after the scale.
+    roundings: tuple[torch.dtype | None, torch.dtype | None] = (None, None)
 
     def counting(self, counts: Ints, *others: Read) -> "Variant":
         return replace(self, reads=(Read(self.reads[0].kv, counts), *others))
@@ -97,14 +103,21 @@ class Variant:
         """Equal for variants that are the same, as most guesses at a short row are."""
         reads = [(kv, hash(counts.tobytes()), logit) for kv, counts, logit in self.reads]
         arrays = (self.q, self.positions, self.k_heads, self.v_heads)
-        return (*reads, *(each.tobytes() for each in arrays), self.layer, self.v_scale)
+        return (
+            *reads,
+            *(each.tobytes() for each in arrays),
+            self.layer,
+            self.v_scale,
+            self.roundings,
+        )
 
     def head_of(self, sample: int) -> Layer:
         return head_group(self.layer, slice(self.heads[sample], self.heads[sample] + 1))
 
     def products(self, kv: KV, sample: int) -> Floats:
         """`[2, keys]`: scale·q·k and scale·|q|·|k|."""
-        return kv.dots(self.q[sample], int(self.k_heads[sample])) * self.layer.scale
+        dots, (before, after) = kv.dots(self.q[sample], int(self.k_heads[sample])), self.roundings
+        return rounded(rounded(dots, before) * self.layer.scale, after)
 
     def logits(self, kv: KV, sample: int) -> Floats:
         """Keys that have no position are taken to be at the query's."""

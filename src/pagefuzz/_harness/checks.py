@@ -182,5 +182,7 @@ def _wrong_answer(run: Review, wrong: WrongCall) -> Failure:
         position=position,
         head=head,
         diagnosis=diagnosis,
+        ratio=float(f"{min(wrong.ratios.max(), _LARGEST_REPORTED_RATIO):.3g}"),
+        largest=run.largest(wrong) if run.explain and check == "output" else None,
         errors=errors,
     )

@@ -3,6 +3,7 @@
 Each is computed for the whole stretch on the device, and read back with one sync.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pagefuzz._data.upload import upload
 from pagefuzz._harness.answers import WrongElement, wrong_element
 from pagefuzz._harness.buffers import UNWRITTEN_BITS
 from pagefuzz._harness.caches import GuardedCache
@@ -57,6 +59,8 @@ class WrongCall(NamedTuple):
     head: int
     element: WrongElement
     ratios: np.ndarray
+    # The step's.
+    actual: Tensor
 
 
 class Answers(NamedTuple):
@@ -138,7 +142,19 @@ class Review:
         token, supports = own.start + offset, self.recording.supports
         actual = each.actual[token - start, head]
         element = wrong_element(self.inputs.on_cpu, supports, each.layer, token, head, actual)
-        return element and WrongCall(each.subject, step, each.layer, token, head, element, ratios)
+        of_step = each.actual[own.start - start : own.stop - start]
+        place = (each.subject, step, each.layer, token, head)
+        return element and WrongCall(*place, element, ratios, of_step)
+
+    def largest(self, wrong: WrongCall) -> tuple[float, float] | None:
+        """The call's largest error and output. The element furthest past its bound may be tiny."""
+        inputs, layer = self.inputs, wrong.layer
+        tokens = inputs.rows.tokens(range(wrong.step, wrong.step + 1))
+        call = inputs.oracle_call(layer, tokens, inputs.queries(layer, tokens))
+        live = upload(inputs.rows.of_token[tokens] >= 0, inputs.device)
+        exact = evaluate(call, self.recording.supports).out[live]
+        error, output = (float(each.abs().max()) for each in (wrong.actual[live] - exact, exact))
+        return (float(f"{error:.3g}"), float(f"{output:.3g}")) if math.isfinite(error) else None
 
     @cached_property
     def _tokens(self) -> slice:

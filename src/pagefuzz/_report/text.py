@@ -73,6 +73,9 @@ def evidence(fixture: Fixture, failure: Failure) -> Iterator[str]:
     if failure.diagnosis:
         yield f"What it did: {failure.diagnosis.text}."
     yield f"{f'In {where}: ' * bool(where)}{failure.message}"
+    if failure.largest:
+        error, output = failure.largest
+        yield f"The call's largest error is {error:g}, on outputs of up to {output:g}."
     if fixture.needs:
         any_one = "any one of: " * (len(fixture.needs) > 1)
         yield f"It passes without {any_one}{'; '.join(fixture.needs)}."

@@ -46,6 +46,7 @@ class Trial:
         # What `best` was seen to pass without.
         self.needs: set[str] = set()
         self._start, self._fails, self._deadline = scenario, fails, deadline
+        self._plainest = failure
         self._spent = {_key(scenario)}  # has been the best, or could not be run
         self._passed: set[bytes] = set()
         self._thresholds: set[int] = set()
@@ -105,9 +106,12 @@ class Trial:
         except Untestable:
             self._spent.add(key)
             return False
+        if failure and not failure.is_as_plain_as(self._plainest):
+            failure = None
         (self._spent if failure else self._passed).add(key)
         if failure:
             self.best, self.failure, self.needs = candidate, failure, set()
+            self._plainest = max(self._plainest, failure, key=lambda each: each.ratio or 0)
         return bool(failure)
 
     def _variants(self, candidate: Scenario) -> Iterator[Scenario]:

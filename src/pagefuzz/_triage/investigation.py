@@ -143,7 +143,8 @@ class Investigation:
             if case.preceded_by:
                 self._start_after(case.preceded_by)
             with suppress(Untestable):
-                if failure := self._failure(other, explain=True):
+                failure = self._failure(other, explain=True)
+                if failure and failure.is_as_plain_as(case.failure):
                     yield replace(case, scenario=other, failure=failure)
 
     def _most_runs(self) -> int:
