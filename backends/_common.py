@@ -28,6 +28,11 @@ def window_left(layer: Layer) -> int:
     return layer.window - 1 if layer.window else -1
 
 
+def window_size(layer: Layer) -> tuple[int, int]:
+    """As FlashAttention takes it."""
+    return window_left(layer), -1 if layer.window_right is None else layer.window_right
+
+
 def kv_scales(layer: Layer) -> tuple[float, float]:
     return (layer.k_scale, layer.v_scale) if layer.cache_dtype else (1.0, 1.0)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
-from pagefuzz.backends._common import per_head, window_left
+from pagefuzz.backends._common import per_head, window_size
 
 COMMON = Supports(
     devices=["cuda"],
@@ -18,6 +18,7 @@ COMMON = Supports(
     graphs=True,
     window=True,
     non_causal=True,
+    window_right=True,
     softcap=True,
     alibi=True,
     shared_cache=True,
@@ -45,7 +46,7 @@ class Varlen:
             max_seqlen_k=batch.max_kv_len,
             softmax_scale=layer.scale,
             causal=layer.causal,
-            window_size=(window_left(layer), -1),
+            window_size=window_size(layer),
             softcap=layer.softcap or 0.0,
             alibi_slopes=self.slopes.get(layer.id),
             return_attn_probs=True,
@@ -88,7 +89,7 @@ class WithKVCache:
             block_table=batch.page_tables[layer.pool],
             softmax_scale=layer.scale,
             causal=layer.causal,
-            window_size=(window_left(layer), -1),
+            window_size=window_size(layer),
             softcap=layer.softcap or 0.0,
             alibi_slopes=self.slopes.get(layer.id),
             num_splits=self.num_splits,

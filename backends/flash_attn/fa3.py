@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
-from pagefuzz.backends._common import attention_layers, per_head, window_left
+from pagefuzz.backends._common import attention_layers, per_head, window_size
 
 # The knob `schedule`: no scheduler_metadata, or ahead-of-time metadata for the batch's max_kv_len,
 # or for its longest live row. vLLM does the last: it captures for max_model_len, and replays less.
@@ -40,6 +40,7 @@ class FlashAttention3:
         graphs=True,
         window=True,
         non_causal=True,
+        window_right=True,
         softcap=True,
         sinks=True,
         shared_cache=True,
@@ -73,7 +74,7 @@ class FlashAttention3:
                 headdim_v=layer.value_dim,
                 page_size=model.pools[layer.pool].page_size,
                 causal=layer.causal,
-                window_size=(window_left(layer), -1),
+                window_size=window_size(layer),
                 has_softcap=layer.softcap is not None,
             )
             for layer in attention_layers(model)
@@ -123,7 +124,7 @@ class FlashAttention3:
             seqused_k=batch.kv_lens,
             softmax_scale=layer.scale,
             causal=layer.causal,
-            window_size=(window_left(layer), -1),
+            window_size=window_size(layer),
             softcap=layer.softcap or 0.0,
             block_table=batch.page_tables[layer.pool],
             return_softmax_lse=True,
