@@ -30,10 +30,11 @@ class Dense:
         graphs=True,
         non_causal=True,
         shared_cache=True,
+        knobs={"allocates_out": (0, 1)},
     )
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.cache = cache
+        self.cache, self.allocates_out = cache, model.knobs["allocates_out"]
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
@@ -52,7 +53,7 @@ class Dense:
             tile_scheduler_metadata=schedule,
             softmax_scale=layer.scale,
             causal=layer.causal,
-            out=out.unflatten(0, by_row),
+            out=None if self.allocates_out else out.unflatten(0, by_row),
         )
         return result.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)
 

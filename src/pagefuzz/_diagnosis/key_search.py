@@ -23,6 +23,7 @@ def searched_keys(row: FailedRow) -> Iterator[Guess]:
     search, pool = _Search(row), _pool_sample(row)
     yield from search.moved_edges()
     yield from search.gaps_and_overlaps()
+    yield from search.rule_by_part()
     yield from search.foreign_slots(pool)
     if len(row.keys) * len(row.channels) <= _MOST_ELEMENTS:
         yield from _scattered_keys(row, pool)
@@ -123,6 +124,22 @@ class _Search:
             counts = self.row.visible.copy()
             counts[:, min(end, start) : max(end, start)] *= 0 if end < start else 2
             yield self.row.counting(counts)
+
+    def rule_by_part(self) -> Iterator[Guess]:
+        """The first pages were attended to apart, with the window counted from their own end."""
+        row, page = self.row, self.row.call.pool.page_size
+        cuts = np.arange(page, row.context + 1, page)
+        if not (self.low and len(cuts)):
+            return
+
+        def first_before(cut: Ints, offsets: Ints) -> Ints:
+            return key_range(row.layer, (cut - row.q_len + offsets).clip(0), cut)[0]
+
+        sums = prefix_sums(self.terms)
+        parts = sums[cuts] - sums[first_before(cuts, row.offsets[:1])] + self.after[cuts, 0]
+        for cut in cuts[nearest(_distances(parts, self.sink))]:
+            part = row.between(first_before(cut, row.offsets), cut - 1)
+            yield row.counting(part + row.visible * (row.keys >= cut))
 
     def foreign_slots(self, pool: KV) -> Iterator[Guess]:
         """One page, or the first, last or heaviest key, was read from elsewhere in the pool."""

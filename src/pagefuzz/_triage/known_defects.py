@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
+from operator import attrgetter
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -98,13 +100,32 @@ class KnownDefects:
     ) -> dict[Failure, Signature]:
         """The failures that are recognised as an entry's defect, up to the first that is not."""
         found: dict[Failure, Signature] = {}
+        in_place = self._recognised_in_place(scenario, failures)
         for failure in failures:
             defect = next((each for f, each in found.items() if follows_from(f, failure)), None)
+            defect = defect or in_place.get(failure)
             defect = defect or self.recognised(scenario, failure, supports).defect
             if not defect:
                 break
             found[failure] = defect
         return found
+
+    def _recognised_in_place(
+        self, scenario: Scenario, failures: Sequence[Failure]
+    ) -> dict[Failure, Signature]:
+        """A defect often strikes every call, and one run diagnoses them all."""
+        undiagnosed = (each for each in failures if each.check in DIAGNOSED_CHECKS)
+        suspected = list(takewhile(partial(self.suspects, scenario), undiagnosed))
+        if len({(each.step, each.layer) for each in suspected}) < 2:
+            return {}
+        call_of = attrgetter("check", "step", "layer", "row", "head")
+        seen = {call_of(each): each for each in self._runner.run(scenario, True).failures}
+        return {
+            failure: suspect
+            for failure in suspected
+            for suspect in reversed(self.suspects(scenario, failure))
+            if call_of(failure) in seen and suspect.explains(scenario, seen[call_of(failure)])
+        }
 
     def recognised(self, scenario: Scenario, failure: Failure, supports: Supports) -> Recognition:
         """The last answer is kept, since a failure that is not excused is shrunk from there."""
