@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 FLOAT32_ROUNDING = 2.0**-24
-# In float32, an approximate exp is coarser than any rounding.
-FINEST_UNIT = 2.0**-20
 LSE_SLACK = 0.002
 MERGE_ROUNDINGS = 16
 
@@ -38,7 +36,7 @@ def bounded(
     rounded_sum: bool = False,
 ) -> Reference:
     """`weights` is `[..., queries, keys]`; `lse`, `keys` and `delta` are `[..., queries, 1]`."""
-    unit = max(torch.finfo(dtype).eps / 2, FINEST_UNIT)
+    unit = max(torch.finfo(dtype).eps / 2, 2**-20)  # in float32, for an approximate exp
     underflow = unit * torch.finfo(dtype).tiny
     out, magnitude = weights @ v, v.abs()
     rounding = torch.add(4 * unit, keys, alpha=FLOAT32_ROUNDING) * weights

@@ -108,7 +108,7 @@ def test_a_right_adapter_is_clean(pagefuzz, tmp_path):  # noqa: F811
     write(tmp_path, {"kernel.py": ADAPTER.format(defect="")})
     status, output = pagefuzz("fuzz", BACKEND, "--seed=1", "--examples=40")
     assert status == 0, output
-    assert "sparse attention: " in output
+    assert "sparse layers: " in output
 
 
 def test_a_hole_that_is_read_is_found_and_scripted(pagefuzz, tmp_path):  # noqa: F811

@@ -80,7 +80,7 @@ def test_a_refusal_keeps_its_reason(host):
         ({"head_dims": [1024]}, "no size within pagefuzz's limit, 576"),
         ({"head_dim_pairs": (192, 128)}, r"must list \(QK, V\) sizes"),
         ({"head_dim_pairs": None}, r"must list \(QK, V\) sizes"),
-        ({"dtypes": [torch.float32]}, "dtypes has 'float32'; the choices are float16, bfloat16"),
+        ({"dtypes": [torch.float64]}, "dtypes has 'float64'; the choices are float16, bfloat16"),
         ({"max_q_len": 0}, "max_q_len must be a positive integer"),
         ({"graphs": "no"}, "graphs must be True or False"),
         ({"window": 128}, "window must be True or False"),

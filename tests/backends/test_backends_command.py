@@ -94,8 +94,8 @@ def test_every_backend_is_listed_and_broken_ones_spoil_nothing(acme, capsys):
     assert list(features) == [name for name in status if status[name].startswith("yes")]
     assert features["acme"] == "- yes" + " -" * (len(SWITCHES) + 1)
     assert features["tiled"].startswith("yes yes yes yes yes")
-    assert "192/128" in printed["unequal"]["tiled"]
-    assert "acme" not in printed["unequal"]
+    assert "192/128" in printed["masks"]["tiled"]
+    assert "acme" not in printed["masks"]
     assert sizes["acme"] == "fp16, bf16 48 16-128 by 16 any 1"
 
 
@@ -142,11 +142,11 @@ def test_every_feature_fits_on_one_line_a_backend():
     printed = tables(text)
 
     assert printed["graphs"] == {
-        name: "yes " * len(switches) + "any any",
-        "mla": "- " * len(switches) + "tree -",
+        name: " ".join(["yes"] * len(switches)),
+        "mla": " ".join(["-"] * len(switches)),
     }
     assert len(text.split("\n\n")[1].splitlines()) == 4
-    assert printed["unequal"] == {"mla": "- 576/512"}
+    assert printed["masks"] == {name: "any any - -", "mla": "tree - - 576/512"}
     assert printed["dtypes"]["mla"] == "fp16, bf16 - any any any"
 
 

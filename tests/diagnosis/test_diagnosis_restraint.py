@@ -22,7 +22,7 @@ def scaled(factor):
 
 
 UNEXPLAINED = {
-    "slight noise": {"out": noisy(0.002)},
+    "more noise than rounding makes": {"out": noisy(0.02)},
     "garbage": {"out": noisy(100)},
     "noisy logits": {"logits": noisy(0.5)},
     "two faults": {"scale": always(0.2), "keys": without((7, 7))},
@@ -36,6 +36,10 @@ UNEXPLAINED = {
 @pytest.mark.parametrize("name", UNEXPLAINED)
 def test_what_no_guess_reproduces_gets_no_diagnosis(name):
     assert said(batch((2, 40), data=PLAIN), **UNEXPLAINED[name]) is None
+
+
+def test_slight_noise_is_what_rounded_sums_give():
+    assert said(batch((2, 40), data=PLAIN), out=noisy(0.002))[0] == "lost_precision"
 
 
 def test_a_lost_key_and_a_large_scale_are_told_apart_only_by_the_lse():

@@ -46,8 +46,9 @@ def test_it_finds_a_fault_that_moves_many_keys(answers):
 
 def test_it_runs_every_case_of_a_backend_that_rounds_differently(answers):
     run = run_baseline("planted/correct-late-scales", "cpu", answers, 60)
-    # No planted backend takes chunked local attention.
-    taken = [scenario for scenario in grid() if not scenario.layers[0].chunk]
+    # It takes neither chunks nor right edges.
+    layers = [scenario.layers[0] for scenario in grid()]
+    taken = [each for each in layers if not each.chunk and each.window_right is None]
     assert (run.cases, run.failure) == (len(taken), None)
 
 

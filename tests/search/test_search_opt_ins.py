@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from pagefuzz._report.text import status_of, summary_text
 
-WRONG_ON_INT64 = "scale *= 1 + (page_table.element_size() == 8)"
+WRONG_ON_INT64 = "lse_error = 0.7 * (page_table.element_size() == 8)"
 ABORTS_ON_INT64 = "kv_lens.element_size() == 8 and os.abort()"
 
 

@@ -39,7 +39,7 @@ def test_bad_arguments_are_rejected_before_any_draw(strategy, arguments, message
 @pytest.mark.parametrize(
     ("declared", "message"),
     [
-        ({"dtypes": ["float32"]}, "dtypes has 'float32'; the choices are float16, bfloat16"),
+        ({"dtypes": ["float64"]}, "dtypes has 'float64'; the choices are float16, bfloat16"),
         ({"dtypes": []}, "dtypes is empty"),
         ({"tolerates": ["nan"]}, "tolerates has 'nan'"),
         ({"page_sizes": []}, "page_sizes must hold positive integers"),

@@ -71,20 +71,19 @@ def _padding(supports: Supports) -> str:
     return "all" if takes_all else _listed(kinds)
 
 
-# Those that are on or off, then those with kinds. A feature that lists sizes has a table below.
-_FEATURES = [
-    *(each for each in FEATURES if getattr(Supports(), each.switch) is False),
-    *(each for each in FEATURES if each.kinds),
-]
+# Those that are on or off. Those that list kinds or sizes are in the next table.
+_SWITCHED = [each for each in FEATURES if getattr(Supports(), each.switch) is False]
+_WITH_KINDS = [each for each in FEATURES if each.kinds]
 _TABLES: list[dict[str, Callable[[Supports], str]]] = [
     {
         "graphs": lambda supports: _yes(supports.graphs),
         **{
             each.plural.replace(" ", "\n").replace("-", "-\n"): partial(_taken, each)
-            for each in _FEATURES
+            for each in _SWITCHED
         },
     },
     {
+        **{each.plural: partial(_taken, each) for each in _WITH_KINDS},
         "unequal QK/V sizes": lambda supports: _pairs(supports.head_dim_pairs),
         "latent caches": lambda supports: _pairs(supports.latent_dims),
     },
@@ -99,7 +98,7 @@ _TABLES: list[dict[str, Callable[[Supports], str]]] = [
 ]
 # Every other field of `Supports` is listed where it differs from its default.
 _FIELDS_IN_TABLES = {
-    *(each.switch for each in _FEATURES),
+    *(each.switch for each in (*_SWITCHED, *_WITH_KINDS)),
     *("devices", "graphs", "head_dim_pairs", "latent_dims"),
     *("dtypes", "head_dims", "page_sizes", "groups", "max_q_len", "uniform_q_len"),
     *("padding", "padding_tokens", "tolerates"),

@@ -15,6 +15,7 @@ from pagefuzz._onboarding.plain import (
     scenario_of,
 )
 from pagefuzz.scenario import Data, Scenario, Supports
+from pagefuzz.scenario._features import BY_FIELD
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits, refusal
 from pagefuzz.scenario._types import CacheDType, DType, Layout, Storage
@@ -41,12 +42,16 @@ class Edge(NamedTuple):
     compile_axis: str | None = None
     # An adapter that reads none of these names cannot pass the option on.
     options: tuple[str, ...] = ()
+    # Switches that must be on with it.
+    needs: tuple[str, ...] = ()
 
     def widened(self, supports: Supports) -> Supports:
         value, declared = self.value, getattr(supports, self.field)
         if isinstance(value, str | tuple):
             value = declared if value in declared else (*declared, value)
-        return dataclasses.replace(supports, **{self.field: value})
+        return dataclasses.replace(
+            supports, **dict.fromkeys(self.needs, True) | {self.field: value}
+        )
 
 
 def base_case(supports: Supports) -> Case:
@@ -164,7 +169,8 @@ def _padding() -> Iterator[Edge]:
 
 def _options() -> Iterator[Edge]:
     for option, changes in EXAMPLES.items():
-        yield Edge(option.label, option.switch, True, changes, option.compile_axis, (option.field,))
+        names, needs = option.arguments[0][:1], tuple(BY_FIELD[e].switch for e in option.needs)
+        yield Edge(option.label, option.switch, True, changes, option.compile_axis, names, needs)
     for kind, mask in (("tree", ("100", "110", "101")), ("custom", ("0101", "1010", "0011"))):
         changes = [{"mask": mask, "lengths": ((3, kv_len), (3, 5))} for kv_len in (7, 70)]
         yield Edge(f"{kind} masks", "masks", kind, changes, "masks", ("mask", "masks"))

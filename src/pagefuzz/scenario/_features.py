@@ -146,7 +146,7 @@ FEATURES = (
     Feature(
         field="topk",
         label="a selection",
-        plural="sparse attention",
+        plural="sparse layers",
         examples=(3, 64, 2048),
         limits=(1, 2**14),
         # A selection is the whole rule, and gives no distances.
