@@ -109,3 +109,33 @@ class Owner(Engine):
 
     def __init__(self, model, cache, limits):
         super().__init__(model, {id: pagefuzz.KVCache(*cache[id].read()) for id in cache}, limits)
+
+
+class Planned:
+    """All its work is the library's."""
+
+    supports = pagefuzz.Supports(devices=["cpu"], padding=[], window=True)
+
+    def __init__(self, model, cache, limits):
+        self.cache, self.wrappers = cache, {each: kernels.Wrapper("NHD") for each in model.layers}
+
+    def plan(self, batch):
+        self.slots = batch.slots
+        for layer, wrapper in self.wrappers.items():
+            table = batch.page_tables[layer.pool]
+            wrapper.plan(table, batch.kv_lens, batch.q_indptr, layer.scale, layer.window)
+
+    def write(self, layer, k, v):
+        kernels.append(k, v, tuple(self.cache[layer.id]), self.slots[layer.pool])
+
+    def attend(self, layer, q, out):
+        out, lse = self.wrappers[layer].run(q, tuple(self.cache[layer.id]), out)
+        return out, lse.T / 2
+
+
+def featured(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, sinks, softcap, chunk):
+    out = torch.empty_like(q)
+    for pages, n, a, b in zip(page_table, kv_lens, q_indptr, q_indptr[1:], strict=False):
+        k, v = (half[pages].flatten(0, 1)[:n, 0].float() for half in (k_cache, v_cache))
+        out[a:b] = kernels.one_row(scale * q[a:b].float() @ k.T, v, sinks, softcap, chunk)
+    return kernels.finish(q, k_cache, out, None)[0]

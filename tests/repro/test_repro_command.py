@@ -30,7 +30,7 @@ def offer(monkeypatch, *texts):
 def test_it_writes_a_proven_script(tmp_path, capsys):
     assert main(COMMAND) == 0
     printed = capsys.readouterr().out
-    assert "FAILED output: row 0" in printed
+    assert "FAILED output: row 1" in printed
     assert f"PYTHONPATH={ADAPTERS.parent} python repro_my_case.py" in printed
     assert "def attention(q, k_cache" in (tmp_path / "repro_my_case.py").read_text()
 

@@ -2,28 +2,36 @@
 
 import ast
 import inspect
+import platform
 import sys
+from collections.abc import Iterable
+from functools import cache
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from pagefuzz._errors import UsageError
 from pagefuzz._repro.cutter.extract import Extract
-from pagefuzz._repro.cutter.modules import INSTALLED, STAND_INS, Modules
+from pagefuzz._repro.cutter.modules import INSTALLED, STAND_INS, Module, Modules
 from pagefuzz.backends import _registry
 from pagefuzz.backends._function import read_signature
 from pagefuzz.backends._protocol import Batch, Limits
 from pagefuzz.scenario import Layer, Pool, Row
 
+_providers = cache(packages_distributions)
 _RECORDS = (Layer, Pool, Row, Batch, Limits)
 _EVERY_FIELD = {name for record in _RECORDS for name in (*dir(record), *record.__annotations__)}
 
 
 class Adapter:
-    def __init__(self, spec: str, faithful: bool) -> None:
+    def __init__(self, spec: str, faithful: bool, reserved: Iterable[str] = ()) -> None:
         """Unless it is `faithful`, a class is given only the fields that its code names."""
         backend = _registry.load(spec)
         self.spec, self.supports = spec, backend.supports
+        self._reserved = ["CASE", "EARLIER", "FOUND", *reserved]
         source: Any = backend.source
         self.source, self.is_class = source, inspect.isclass(source)
         self.modules = Modules(self._places()[0][0])
@@ -38,7 +46,7 @@ class Adapter:
     def _copy(self, keeps_supports: bool) -> None:
         """Sets `expression`, which stands for the adapter in the script."""
         # A class may hash or `replace` the records that it is given. A function sees none.
-        reserved = ["CASE", "EARLIER", "FOUND", *["struct"] * (not self.is_class)]
+        reserved = [*self._reserved, *["struct"] * (not self.is_class)]
         self.extract = Extract(reserved, keeps_supports)
         if self.is_class:
             self.extract.take(STAND_INS, "struct")  # first, since literals use this very name
@@ -71,6 +79,21 @@ class Adapter:
         texts = (text for kept in self.extract.kept.values() for text in kept.values())
         nodes = (node for text in texts for node in ast.walk(ast.parse(text)))
         return {str(getattr(node, fields[type(node)])) for node in nodes if type(node) in fields}
+
+    @staticmethod
+    def files_of(copied: Iterable[Module]) -> list[str]:
+        """Those of the user's own."""
+        return [str(each.path) for each in copied if not each.name.startswith("pagefuzz.")]
+
+    def versions(self) -> dict[str, str]:
+        """Of the installed libraries that it imports, and of what they run on."""
+        packages = {source.package for source, *_ in self.extract.imports}
+        packages |= {"triton"} & sys.modules.keys()
+        providers = _providers()
+        names = sorted({name for each in packages for name in providers.get(each, ())} - {"torch"})
+        versions = {name: version(name) for name in names} | {"torch": str(torch.__version__)}
+        versions |= {"CUDA": torch.version.cuda or "", "ROCm": torch.version.hip or ""}
+        return {k: v for k, v in versions.items() if v} | {"Python": platform.python_version()}
 
     def python_path(self) -> list[str]:
         """Loading an adapter puts its folder or the current one on the path. A script must too,

@@ -62,9 +62,9 @@ def run_script(script: Script, seconds: float) -> Ending:
         return Ending(status, log.read().decode(errors="replace"))
 
 
-def shown_by(ending: Ending, failure: Failure) -> str | None:
+def shown_by(ending: Ending, failure: Failure, says: str | None = None) -> str | None:
     """The line of the script's output that shows this failure, if there is one."""
-    if not ending.status:
+    if not ending.status or (says and says not in ending.output.splitlines()):
         return None
     if failure.check == "crash" and failure.message.startswith("the process"):
         raised = ending.status == 1 and "Traceback (most recent call last)" in ending.output

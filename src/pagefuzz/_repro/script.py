@@ -10,7 +10,7 @@ import torch
 
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._harness.staging import Stage
-from pagefuzz._report.text import evidence, title
+from pagefuzz._report.text import title
 from pagefuzz._repro.adapter import Adapter
 from pagefuzz._repro.case import Case, exact_elements
 from pagefuzz._repro.cutter.branches import Branches, annotations
@@ -22,7 +22,7 @@ from pagefuzz._repro.literals import literal
 from pagefuzz._repro.order import ATTEMPTS, Attempt, Order, Script
 from pagefuzz._repro.standalone import driver
 
-_HEADER = (
+HEADER = (
     '"""A case from pagefuzz: it fails while the defect is there, and passes once it is fixed."""'
 )
 # Exact tensors past this many elements would not fit in a bug report.
@@ -62,10 +62,14 @@ class Writer:
 
         fields = {*re.findall(r"\.(\w+)", driver_code), *adapter.reads}
         fields |= {name for each in cases for name in each.per_head}
-        values = {"FOUND": self._found(), **({"EARLIER": earlier} if earlier else {}), "CASE": case}
+        values = {
+            "FOUND": found(self.order),
+            **({"EARLIER": earlier} if earlier else {}),
+            "CASE": case,
+        }
         arguments = f"CASE, {adapter.expression}" + ", EARLIER" * bool(earlier)
         sections = [
-            f"{_HEADER}\n\n{import_block(imports, _environment())}\n\n{stand_ins}"
+            f"{HEADER}\n\n{import_block(imports, environment())}\n\n{stand_ins}"
             + "\n".join(f"{k} = {literal(v, fields, used=len(k) + 3)}" for k, v in values.items()),
             "# The code under test\n" + "\n\n\n".join(copied.values()) if copied else "",
             "# The driver\n" + re.sub("\n{4,}", "\n\n\n", driver_code.strip()),
@@ -75,17 +79,16 @@ class Writer:
         return Script(
             text="\n\n\n".join(filter(None, sections)) + "\n",
             data="the fixture's exact tensors" if attempt.exact else generated,
-            copied_files=[str(m.path) for m in copied if not m.name.startswith("pagefuzz.")],
+            copied_files=adapter.files_of(copied),
             python_path=adapter.python_path(),
+            versions=adapter.versions(),
         )
 
-    def _found(self) -> list[str]:
-        fixture, failure = self.fixture, self.failure
-        name = " ".join(filter(None, (fixture.backend, fixture.version)))
-        # The script's data is its own, so the fixture's wrong value would only mislead.
-        stale = failure.check in ("output", "lse")
-        lines = [x for x in evidence(fixture, failure) if not (stale and failure.message in x)]
-        return [f"{title(name, failure)} on {fixture.device}, torch {fixture.torch}", *lines]
+
+def found(order: Order) -> list[str]:
+    fixture, failure = order.fixture, order.failure
+    name = " ".join(filter(None, (fixture.backend, fixture.version)))
+    return [f"{title(name, failure)} on {fixture.device}, torch {fixture.torch}", *order.evidence()]
 
 
 def _bindings(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
@@ -95,7 +98,7 @@ def _bindings(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
             yield {"case": case, "step": step, "layer": layer, "device": case.device}
 
 
-def _environment() -> str:
+def environment() -> str:
     """A finding under Triton's interpreter needs it, wherever the script is run."""
     if os.environ.get("TRITON_INTERPRET") != "1" or "triton" not in sys.modules:
         return ""

@@ -84,3 +84,34 @@ def finish(q, k_cache, out, lse):
     if has("guards"):
         out.as_strided((1,), (1,), out.storage_offset() + out.numel()).fill_(3)
     return out, lse
+
+
+class Wrapper:
+    """Planned once and then run, as FlashInfer's are."""
+
+    def __init__(self, layout="NHD"):
+        assert layout == "NHD"
+
+    def plan(self, page_table, kv_lens, q_indptr, scale, window=None):
+        self.arguments = page_table, kv_lens, q_indptr, scale, window
+
+    def run(self, q, cache, out):
+        out, lse = paged_attention(q, *cache, *self.arguments, out)
+        return out, lse.T * 2
+
+
+def append(k, v, cache, slots):
+    if has("append"):
+        raise RuntimeError("too many threads")
+    for half, new in zip(cache, (k, v), strict=True):
+        half[slots // half.shape[1], slots % half.shape[1]] = new
+
+
+def one_row(logits, v, sinks, softcap, chunk):
+    """`logits` is [queries, heads, keys]."""
+    keys = torch.arange(len(v))
+    queries, chunk = keys[-len(logits) :, None, None], chunk or len(v)
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    weights = logits.exp() * (keys <= queries) * (keys // chunk == queries // chunk)
+    extra = 0 if sinks is None else sinks.exp()[:, None]
+    return weights / (weights.sum(-1, keepdim=True) + extra) @ v

@@ -1,0 +1,185 @@
+"""Runs the adapter on a few plain inputs, and writes down the run that shows the failure best."""
+
+import keyword
+import re
+import sys
+from contextlib import ExitStack
+from functools import partial
+from itertools import product
+from textwrap import wrap
+from typing import Any, NamedTuple, cast
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from pagefuzz._data.inputs import Inputs
+from pagefuzz._errors import UsageError
+from pagefuzz._harness.staging import Stage
+from pagefuzz._report.text import printable
+from pagefuzz._repro.adapter import Adapter
+from pagefuzz._repro.cutter.layout import import_block, laid_out
+from pagefuzz._repro.cutter.modules import Import
+from pagefuzz._repro.order import Order, Script
+from pagefuzz._repro.script import HEADER, environment, found
+from pagefuzz._repro.short.parts import NAMES, Parts
+from pagefuzz._repro.short.statements import written
+from pagefuzz._repro.short.tracing import Library, Statement, Trace, stand_in
+from pagefuzz.backends._function import CORE_ARGUMENTS, FEATURE_ARGUMENTS, FunctionAdapter
+from pagefuzz.backends._protocol import KVCache, Limits, Model
+from pagefuzz.oracle import reference
+
+# An error of this many times the tolerance is plain to a reader, so no other data is tried.
+_PLAINLY_WRONG = 10
+_SLACK = ("logit_error", "tanh_error", "rounded_sum")
+_NOT_LIBRARIES = {"torch", "triton", "numpy", "msgspec", *sys.stdlib_module_names}
+
+
+class Shown(NamedTuple):
+    # The error as a share of the tolerance.
+    excess: float
+    sections: list[list[str]]
+    says: str | None = None
+
+
+def scripts(order: Order) -> list[Script]:
+    """This runs the backend. It raises UsageError, with the reason, if there is no short script."""
+    with torch.no_grad():
+        return [ShortWriter(order).script()]
+
+
+class ShortWriter:
+    def __init__(self, order: Order) -> None:
+        self.order, self.failure = order, order.failure
+        self.adapter = Adapter(order.spec, faithful=False, reserved=NAMES[1:])
+        if hasattr(self.adapter.source, "allocate_caches"):
+            raise UsageError("the adapter owns its cache")
+        self.stage = Stage(Inputs(order.fixture.scenario, torch.device(order.device)))
+        self.parts = Parts(self.stage, self.failure)
+        self.staged = self.stage.steps[0]
+        self.staged.refresh()
+
+    def script(self) -> Script:
+        best, reason = None, "random data does not show the failure"
+        appends = (False, True) if hasattr(self.adapter.source, "write") else (False,)
+        for is_appending, inputs in product(appends, self.parts.inputs()):
+            try:
+                shown = self._tried([*inputs, *(self.parts.new_tokens() if is_appending else ())])
+            except UsageError as unfit:
+                reason = str(unfit)
+                continue
+            if shown.excess > (best.excess if best else 1):
+                best = shown
+            if best and best.excess >= _PLAINLY_WRONG:
+                break
+        if best is None:
+            raise UsageError(reason)
+        return self._assembled(best)
+
+    def _tried(self, inputs: list[str]) -> Shown:
+        parts, values = self.parts, dict[str, Any](torch=torch)
+        exec("\n".join(inputs), values)
+        tensors = {name: each for name, each in values.items() if torch.is_tensor(each)}
+        trace = Trace(tensors, self.stage.device)
+        if self.failure.check == "error":
+            try:
+                self._run(trace, values)
+            except Exception as error:
+                is_same = self.failure.message.partition(":")[0] == type(error).__name__
+                if is_same and trace.raised_in_library:
+                    return Shown(torch.inf, [inputs, self._calls(trace)])
+                raise UsageError(f"the adapter raised {error!r} on its way there") from None
+            return Shown(0, [])
+
+        exact, bound = self._oracle(values)
+        try:
+            got = self._run(trace, values)
+        except Exception as error:
+            raise UsageError(f"the adapter's calls could not be recorded: {error}") from None
+        if got is None or not trace.library_calls:
+            raise UsageError("the adapter is a class that calls no library")
+        code = trace.source(got, "lse" if self.failure.check == "lse" else "result")
+        trace.statements.append(Statement([], f"got = {code}{parts.of_row}.cpu().double()", True))
+        values["got"] = got[parts.tokens].cpu().double()
+
+        expected = list(parts.reference())
+        exec("\n".join(expected), values)
+        if not ((values["expected"] - exact).abs() <= bound / 100).all():
+            raise UsageError("its reference has no lines for one of the case's features")
+        # Rounded up, so that a right kernel passes.
+        tolerance = float(f"{1.06 * float(bound.max()):.2g}")
+        comparison = list(parts.comparison(tolerance))
+        try:
+            exec("\n".join(comparison), values)
+        except SystemExit as stop:
+            sections = [inputs, self._calls(trace), expected, comparison]
+            return Shown(float(values["error"].max()) / tolerance, sections, str(stop))
+        return Shown(0, [])
+
+    def _setting(self, values: dict[str, Any]) -> tuple[Model, dict[int, KVCache], Limits]:
+        caches = {self.parts.layer.id: KVCache(values["k_cache"], values["v_cache"])}
+        return self.stage.model(self.adapter.supports), caches, self.stage.limits()
+
+    def _oracle(self, values: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        names = [*CORE_ARGUMENTS, *FEATURE_ARGUMENTS]
+        given = FunctionAdapter(lambda: None, names, *self._setting(values))
+        given.plan(self.staged.batch)
+        slack = {name: getattr(self.adapter.supports, name) for name in _SLACK}
+        answer = reference(**given.arguments(self.parts.layer, values["q"], values["out"]), **slack)
+        exact, bound = answer[self.failure.check == "lse" :: 2]
+        return exact[self.parts.tokens].cpu(), bound[self.parts.tokens].cpu()
+
+    def _run(self, trace: Trace, values: dict[str, Any]) -> Tensor | None:
+        """Returns the tensor that failed its check."""
+        adapter, layer, factory = self.adapter, self.parts.layer, self.adapter.source
+        setting = self._setting(values)
+        with ExitStack() as undo:
+            if adapter.is_class:
+                for source, name, module, _ in self._library_imports():
+                    own = next(x for x, all in module.imports.items() if source in dict(all))
+                    target = stand_in(trace, vars(module.loaded)[own], name)
+                    undo.enter_context(patch.dict(vars(module.loaded), {own: target}))
+            else:
+                # A function is short and plain already, so the script calls a copy of it.
+                function = Library(trace, adapter.source, adapter.expression)
+                factory = partial(FunctionAdapter, function, adapter.arguments)
+            undo.enter_context(trace)
+            running = factory(*setting)
+            running.plan(self.staged.batch)
+            if "k_new" in values:
+                running.write(layer, values["k_new"], values["v_new"])
+            result = running.attend(layer, values["q"], values["out"])
+        out, lse = result if isinstance(result, tuple | list) else (result, None)
+        out = values["out"] if out is None or self.failure.origin == "out" else out
+        return cast(Tensor | None, lse if self.failure.check == "lse" else out)
+
+    def _library_imports(self) -> list[Any]:
+        imports = self.adapter.extract.imports
+        return [x for x in imports if x[0].package not in _NOT_LIBRARIES and x[1] != "*"]
+
+    def _calls(self, trace: Trace) -> list[str]:
+        # `lse` is free, since the reference does not use it.
+        taken = {*NAMES, *self.adapter.extract.owners, *keyword.kwlist} - {"lse"}
+        return list(written(trace.statements, trace.names, taken, self.failure.check == "error"))
+
+    def _assembled(self, shown: Shown) -> Script:
+        inputs, *rest = shown.sections
+        later = "\n".join(line for section in rest for line in section)
+        words = set(re.findall(r"\b\w+\b(?!=)", later))
+        # Inputs that nothing turned out to need.
+        inputs = [x for x in inputs if x.split()[0] not in {"out", "i32"} - words]
+        imports, code = laid_out(self.adapter.extract)
+        if self.adapter.is_class:
+            imports, code = [each[:2] for each in self._library_imports() if each[1] in words], {}
+        imports.append((Import("torch", binds_root=True), "torch"))
+        comments = (f"# {x}" for line in found(self.order) for x in wrap(printable(line), 98))
+        head = "\n\n".join([HEADER, "\n".join(comments), import_block(imports, environment())])
+        body = "\n\n".join("\n".join(each) for each in [inputs, *rest]) + '\nprint("passed")\n'
+        return Script(
+            text=("\n\n\n" if code else "\n\n").join([head, *code.values(), body]),
+            data="random tensors",
+            copied_files=self.adapter.files_of(code),
+            python_path=self.adapter.python_path(),
+            versions=self.adapter.versions(),
+            says=shown.says,
+        )
