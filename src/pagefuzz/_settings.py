@@ -18,6 +18,11 @@ from pagefuzz.scenario._validate import MAX_HEAD_DIM
 
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 DTYPE_NAMES = {name: name for name in _SHORT_DTYPES.values()} | _SHORT_DTYPES
+CACHE_DTYPE_NAMES = {
+    **dict.fromkeys(("fp8", "fp8_e4m3", "e4m3"), "float8_e4m3fn"),
+    **dict.fromkeys(("fp8_e5m2", "e5m2"), "float8_e5m2"),
+    "auto": None,
+}
 DEFAULT_SECONDS = 60.0
 DEFAULT_TIMEOUT = 60.0
 OPT_IN_COMPILES = (

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from pagefuzz._errors import UsageError
 from pagefuzz._report.text import command, printable, with_advice
 from pagefuzz._store.fixture import Fixture, load_fixture, model_notes
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._triage.replay import Outcome, replay
-from pagefuzz._verdict import PROTOCOL, Failure
+from pagefuzz._verdict import PROTOCOL
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec
 from pagefuzz._worker.worker import Worker
@@ -32,14 +34,14 @@ def opened_case(arguments: Namespace) -> Iterator[tuple[Fixture, Worker]]:
         raise UsageError(f"{spec} cannot run here: {reason}") from None
 
 
-def failure_now(worker: Worker, fixture: Fixture, path: Path, ledger: Ledger) -> Failure | None:
-    """How the backend fails here, whatever the file recorded. None only if it ran and passed."""
+def as_it_fails(worker: Worker, fixture: Fixture, path: Path, ledger: Ledger) -> Fixture:
+    """With its failure here, whatever the file recorded. It has none only if it ran and passed."""
     result, name = replay(worker, fixture, path, ledger), worker.info.name
     if result.outcome in (Outcome.SKIPPED, Outcome.UNJUDGED):
         raise UsageError(f"{path} was not run on {name}: {with_advice(result).detail}")
     if result.failure and result.failure.origin == PROTOCOL:
         raise UsageError(f"{name} does not follow the adapter protocol: {result.failure.message}")
-    return result.failure
+    return replace(result.case(fixture), failure=result.failure)
 
 
 def own_backend(path: Path, fixture: Fixture, verb: str, trusted: Iterable[str]) -> str:

@@ -10,7 +10,8 @@ from pagefuzz._cli.cases import own_backend, print_model_notes
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import UsageError
 from pagefuzz._report.text import not_replayed, plural, printable, replay_text, with_advice
-from pagefuzz._store.fixture import fixture_paths, load_fixture
+from pagefuzz._store.fixture import Fixture, fixture_paths, load_fixture
+from pagefuzz._store.incident_faults import MetadataFault
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
 from pagefuzz._triage.replay import Outcome, Replayed, replay
 from pagefuzz._triage.runner import Runner
@@ -22,8 +23,14 @@ from pagefuzz._worker.worker import Worker
 def run(arguments: Namespace) -> Exit:
     named = list(dict.fromkeys(map(checked_spec, arguments.backend)))
     places = arguments.paths or [Path(arguments.settings.regressions)]
-    fixtures = {path: load_fixture(path) for path in fixture_paths(places)}
-    if not fixtures:
+    fixtures, outcomes, errors = dict[Path, Fixture](), Counter[Outcome](), list[str]()
+    for path in fixture_paths(places):
+        try:
+            fixtures[path] = load_fixture(path)
+        except MetadataFault as fault:
+            outcomes[Outcome.UNSOUND] += 1
+            print(printable(str(fault)))
+    if not (fixtures or outcomes):
         raise UsageError(f"no fixtures (*.json, *.toml) under {', '.join(map(str, places))}")
     folders = {path: ledger_folder_of(path) for path in fixtures}
     ledgers = {folder: load_ledger(folder) for folder in set(folders.values())}
@@ -34,8 +41,6 @@ def run(arguments: Namespace) -> Exit:
         for spec in specs or [own_backend(path, fixture, "replay", configured)]:
             work.setdefault(spec, []).append(path)
         print_model_notes(path)
-
-    outcomes, errors = Counter[Outcome](), list[str]()
 
     def show(spec: str, path: Path, result: Replayed) -> None:
         outcomes[result.outcome] += 1
@@ -64,7 +69,7 @@ def run(arguments: Namespace) -> Exit:
         errors.append("nothing was checked, since every fixture was skipped")
     if errors:
         raise UsageError("\n".join(errors))
-    failed = outcomes[Outcome.FAILED] or outcomes[Outcome.UNEXPECTEDLY_PASSED]
+    failed = outcomes.keys() & {Outcome.FAILED, Outcome.UNEXPECTEDLY_PASSED, Outcome.UNSOUND}
     return Exit.FINDING if failed else Exit.CLEAN
 
 

@@ -9,7 +9,7 @@ from textwrap import indent
 
 from msgspec.structs import replace
 
-from pagefuzz._cli.cases import failure_now, opened_case
+from pagefuzz._cli.cases import as_it_fails, opened_case
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._report.text import plural, printable, title
@@ -75,8 +75,8 @@ def _proven(order: Order, writer: str) -> tuple[Script, str]:
 def _confirmed(arguments: Namespace, ledger: Ledger) -> Order:
     path = arguments.path
     with opened_case(arguments) as (fixture, worker):
-        failure, info = failure_now(worker, fixture, path, ledger), worker.info
-    if failure is None:
+        fixture, info = as_it_fails(worker, fixture, path, ledger), worker.info
+    if (failure := fixture.failure) is None:
         raise UsageError(f"{path} on {info.name}: passed, so there is no failure to show")
     if failure.check in OPT_IN_CHECKS:
         raise UsageError(f"{path}: scripts do not make the opt-in check `{failure.check}`")
@@ -86,7 +86,6 @@ def _confirmed(arguments: Namespace, ledger: Ledger) -> Order:
         version=info.version,
         device=info.device_name,
         torch=info.torch_version,
-        failure=failure,
     )
     if info.name != fixture.backend:
         seen = replace(seen, needs=(), shrunk=False)

@@ -4,7 +4,7 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from pagefuzz._cli.cases import failure_now, opened_case
+from pagefuzz._cli.cases import as_it_fails, opened_case
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
 from pagefuzz._report.text import finding_text, printable
@@ -25,7 +25,8 @@ def run(arguments: Namespace) -> Exit:
         with opened_case(arguments) as (fixture, worker), Progress() as progress:
             spec = worker.info.name
             worker.on_compile = lambda what: progress.show(f"{spec}: compiling or loading: {what}")
-            if failure := failure_now(worker, fixture, path, ledger):
+            fixture = as_it_fails(worker, fixture, path, ledger)
+            if failure := fixture.failure:
                 known = KnownDefects(worker, ledger)
                 store = FindingStore(regressions, findings)
                 triage = Triage(worker, known, store, lambda what: progress.show(f"{spec}: {what}"))

@@ -11,14 +11,15 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import asdict, replace
 
-from pagefuzz._errors import BadField, UsageError, within
+from pagefuzz._errors import BadField, UsageError, require, within
 from pagefuzz._logs import encodable
 from pagefuzz._spelling import closest
 from pagefuzz._store.compact import CompactScenario, Table, compacted, expanded
 from pagefuzz._store.decoding import convert, require_format
 from pagefuzz._store.files import blaming, read_table, write_atomically
-from pagefuzz._store.incident import Incident, parse_incident
-from pagefuzz._store.incident_scenario import scenario_of
+from pagefuzz._store.incident import Incident
+from pagefuzz._store.incident_faults import MetadataFault
+from pagefuzz._store.incident_scenario import read_incident
 from pagefuzz._store.ledger import LEDGER_NAME
 from pagefuzz._store.model_config import read_model
 from pagefuzz._verdict import Failure
@@ -55,6 +56,10 @@ class Fixture(Record, frozen=True, kw_only=True):
         return (*self.preceded_by, self.scenario)
 
 
+class IncidentCase(Fixture, frozen=True, kw_only=True):
+    """Its data is only a stand-in for the engine's, so a replay tries several sets."""
+
+
 class _CompactFixture(Fixture, frozen=True, kw_only=True):
     format: Literal[2]  # type: ignore[assignment]
     preceded_by: tuple[CompactScenario, ...] = ()
@@ -75,15 +80,29 @@ def load_fixture(path: Path) -> Fixture:
                 "in a folder of fixtures, name it config.json or NAME.config.json"
             )
         if is_incident:
-            incident = parse_incident(table)
-            scenario = scenario_of(incident, path.parent)
-            return Fixture(format=FORMAT, backend=incident.backend, scenario=scenario)
+            try:
+                return _of_incident(table, path.parent)
+            except MetadataFault as fault:
+                raise MetadataFault(f"{path}: {fault}") from None
         is_compact = table.get("format") == 2
         fixture = convert(table, _CompactFixture if is_compact else Fixture)
         if is_compact:
             fixture = convert(_map_scenarios(table, expanded) | {"format": FORMAT}, Fixture)
         _map_scenarios(asdict(fixture), validate)
     return _without_stale_place(fixture)
+
+
+def _of_incident(table: Table, folder: Path) -> IncidentCase:
+    incident, scenario = read_incident(table, folder)
+    earlier = []
+    for index, each in enumerate(incident.preceded_by):
+        with within(f"preceded_by[{index}]."):
+            require("preceded_by" not in each, "preceded_by", "list them all at the top level")
+            earlier.append(read_incident(each, folder)[1])
+    with within("intermittent."):
+        rate = None if incident.intermittent is None else convert(incident.intermittent, Recurrence)
+    history: Table = {"preceded_by": tuple(earlier), "intermittent": rate}
+    return IncidentCase(format=FORMAT, backend=incident.backend, scenario=scenario, **history)
 
 
 def _map_scenarios(fixture: Table, function: Callable[[Any], Any]) -> Table:

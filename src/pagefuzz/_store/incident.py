@@ -1,113 +1,136 @@
 """An incident: a batch as a person writes it down. Keys and defaults never change meaning."""
 
-from typing import TYPE_CHECKING, Any, Literal, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_type_hints
 
 import msgspec
+from msgspec.structs import fields, replace
 
-from pagefuzz._settings import DTYPE_NAMES
-from pagefuzz._store.decoding import convert
-from pagefuzz.scenario._features import FEATURES, OPTIONS
-from pagefuzz.scenario._types import DType, Filler, Layer, Layout, PaddingKind, Record
+from pagefuzz.scenario._features import FEATURES
+from pagefuzz.scenario._types import (
+    Data,
+    DType,
+    Filler,
+    Layer,
+    Layout,
+    PaddingKind,
+    Record,
+    Scenario,
+    Storage,
+)
 
 # Each is a key, and sets that field in every layer. The other features also choose the layers.
 LAYER_FEATURES = tuple(
     each for each in FEATURES if not each.per_row and each.field not in ("latent", "shares_cache")
 )
-
-# What flash-attn, FlashInfer, vLLM and Transformers call the same things.
-_SYNONYMS = {
-    name: key
-    for key, names in {
-        "kv_lens": "seq_lens seqlens cache_seqlens seqused_k context_lens lengths",
-        "q_lens": "query_lens seqlens_q extend_lens",
-        "page_table": "block_table block_tables pages",
-        "page_size": "block_size",
-        "pool_pages": "num_blocks num_pages",
-        "q_heads": "heads num_heads num_qo_heads num_attention_heads",
-        "kv_heads": "num_kv_heads num_key_value_heads",
-        "head_dim": "head_size",
-        "scale": "sm_scale softmax_scale",
-        "cache_dtype": "kv_cache_dtype kv_data_type",
-        "k_scale": "k_descale",
-        "v_scale": "v_descale",
-        "latent": "mla absorbed",
-        "masks": "mask custom_mask tree_mask attn_mask",
-        "layout": "kv_layout",
-        "graph_rows": "graph cuda_graph",
-        "note": "comment description",
-    }.items()
-    for name in names.split()
-} | {name: option.field for option in OPTIONS for name in option.arguments[0]}
-_CACHE_DTYPE_NAMES = {
-    **dict.fromkeys(("fp8", "fp8_e4m3", "e4m3"), "float8_e4m3fn"),
-    **dict.fromkeys(("fp8_e5m2", "e5m2"), "float8_e5m2"),
-    "auto": None,
-}
+# Keys that mean just what they do in a scenario.
+SWITCHES = tuple(
+    each
+    for each in fields(Scenario)
+    if each.name not in ("dtype", "layers", "pools", "steps", "knobs", "data", "filler")
+)
+Ints = tuple[int, ...]
+Table = tuple[Ints, ...]
+R = TypeVar("R", bound=Record)
 
 
 class Batch(Record, frozen=True, kw_only=True):
-    kv_lens: tuple[int, ...] | None = None
-    q_lens: tuple[int, ...] | int | None = None
-    page_table: tuple[tuple[int, ...], ...] | None = None
-    requests: tuple[int, ...] | None = None
+    kv_lens: Ints | None = None
+    q_lens: Ints | int | None = None
+    page_table: Table | None = None
+    page_tables: tuple[Table, ...] | None = None
+    requests: Ints | None = None
     masks: tuple[tuple[str, ...], ...] | None = None
     graph_rows: int | None = None
     graph_tokens: int | None = None
+    graph_max_q_len: int | None = None
+    # The same in other forms.
+    q_indptr: Ints | None = None
+    cu_seqlens_k: Ints | None = None
+    paged_kv_indptr: Ints | None = None
+    paged_kv_indices: Ints | None = None
+    paged_kv_last_page_len: Ints | None = None
+    # These follow from the rest, and are checked against it.
+    slot_mapping: Ints | None = None
+    slot_mappings: Table | None = None
+    positions: Ints | None = None
+    max_q_len: int | None = None
+    max_kv_len: int | None = None
 
 
-def _with_feature_keys() -> type:
-    """A key that is left out is None. One with a number for each head may be `true` or `false`."""
-    types = get_type_hints(Layer)
-    keys = [
-        (each.field, types[each.field] | (bool if each.per_head else None) | None, None)
-        for each in LAYER_FEATURES
-    ]
-    return msgspec.defstruct("FeatureKeys", keys, bases=(Batch,), frozen=True, kw_only=True)
+class PoolKeys(Record, frozen=True, kw_only=True):
+    page_size: int | None = None
+    pool_pages: int | None = None
+    layout: Layout | None = None
+    storage: Storage | None = None
+    pages_per_block: int | None = None
+    scratch_page: int | None = None
 
 
-if TYPE_CHECKING:
-    _FeatureKeys = Batch
-else:
-    _FeatureKeys = _with_feature_keys()
-
-
-class Incident(_FeatureKeys, frozen=True, kw_only=True):
-    format: Literal[1] = 1
-    note: str = ""
-    backend: str | None = None
-    page_size: int
-    model: str | None = None
-    layers: tuple[int, ...] | None = None
+class _Shape(Record, frozen=True, kw_only=True):
     q_heads: int | None = None
     kv_heads: int | None = None
     head_dim: int | None = None
     v_head_dim: int | None = None
-    dtype: DType | None = None
     scale: float | None = None
     k_scale: float | None = None
     v_scale: float | None = None
-    latent: bool = False
+    latent: bool | None = None
+    window_left: int | None = None
+
+
+def _extended(base: type, name: str, keys: dict[str, Any]) -> type:
+    """A key that is left out is None."""
+    optional = [(key, kind | None, None) for key, kind in keys.items()]
+    return msgspec.defstruct(name, optional, bases=(base,), frozen=True, kw_only=True)
+
+
+if TYPE_CHECKING:
+    LayerKeys = _Shape
+
+    class _AllKeys(Batch, PoolKeys, _Shape, frozen=True):
+        spare_context: int | None = None
+
+else:
+    _types = get_type_hints(Layer)
+    # One with a number for each head may be `true` or `false`.
+    _features = {x.field: _types[x.field] | (bool if x.per_head else None) for x in LAYER_FEATURES}
+    LayerKeys = _extended(_Shape, "LayerKeys", _features)
+    _others = (*fields(PoolKeys), *fields(LayerKeys), *SWITCHES)
+    _AllKeys = _extended(Batch, "AllKeys", {each.name: each.type for each in _others})
+
+
+class OwnLayer(LayerKeys, frozen=True, kw_only=True):
+    id: int | None = None
+    pool: int = 0
+    shares_cache: int | None = None
+
+
+class Incident(_AllKeys, frozen=True, kw_only=True):
+    """The keys of a layer or a pool stand for every layer or pool that does not give its own."""
+
+    format: Literal[1] = 1
+    note: str = ""
+    backend: str | None = None
+    model: str | None = None
+    layers: tuple[int | OwnLayer, ...] | None = None
+    pools: tuple[PoolKeys, ...] | None = None
+    dtype: DType | None = None
     shared_cache: bool = False
-    layout: Layout = "NHD"
-    pool_pages: int | None = None
     filler: Filler | None = None
     padding: PaddingKind = "dummy_page"
     knobs: dict[str, int] = {}  # noqa: RUF012
-    seed: int = 0
+    seed: int | None = None
+    data: Data = Data()
     steps: tuple[Batch, ...] | None = None
+    # As in a fixture, but each earlier one is an incident.
+    intermittent: dict[str, int] | None = None
+    preceded_by: tuple[dict[str, Any], ...] = ()
 
     @property
     def batches(self) -> tuple[Batch, ...]:
         return self.steps or (self,)
 
-    @property
-    def has_table(self) -> bool:
-        return self.batches[0].page_table is not None
-
-
-def parse_incident(table: dict[str, Any]) -> Incident:
-    for key, names in (("dtype", DTYPE_NAMES), ("cache_dtype", _CACHE_DTYPE_NAMES)):
-        if isinstance(given := table.get(key), str):
-            name = given.lower().removeprefix("torch.")
-            table = table | {key: names.get(name, name)}
-    return convert(table, Incident, _SYNONYMS)
+    def completing(self, part: R) -> R:
+        """With the top level's value for each key that the part leaves out."""
+        left_out = (key for key in part.__struct_fields__ if getattr(part, key) is None)
+        return replace(part, **{key: getattr(self, key, None) for key in left_out})

@@ -5,15 +5,19 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 
+from msgspec.structs import replace as with_fields
+
 from pagefuzz._errors import UsageError
 from pagefuzz._spelling import closest
-from pagefuzz._store.fixture import Fixture
+from pagefuzz._store.fixture import Fixture, IncidentCase
 from pagefuzz._store.ledger import Defect, Ledger
 from pagefuzz._triage.known_defects import KnownDefects, is_as_recorded
 from pagefuzz._triage.runner import Runner, run_fixture
 from pagefuzz._triage.signature import follows_from
+from pagefuzz._triage.variants import variants
 from pagefuzz._verdict import Failure
 from pagefuzz._worker.messages import BackendInfo
+from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._supports import refusal
 
 
@@ -24,6 +28,7 @@ class Outcome(Enum):
     UNEXPECTEDLY_PASSED = "passed, but the ledger expects a failure"
     SKIPPED = "skipped"
     UNJUDGED = "could not be judged"
+    UNSOUND = "with faulty metadata"
 
 
 @dataclass(frozen=True)
@@ -31,18 +36,41 @@ class Replayed:
     outcome: Outcome
     detail: str = ""
     failure: Failure | None = None
+    # What failed, if that is an incident on other data or pages than its own.
+    variant: Scenario | None = None
+
+    def case(self, fixture: Fixture) -> Fixture:
+        return with_fields(fixture, scenario=self.variant or fixture.scenario)
 
 
 def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger) -> Replayed:
     ignored = list(_ignored_knobs(fixture, path, runner.info))
-    result = _judged(runner, fixture, path, KnownDefects(runner, ledger))
+    known = KnownDefects(runner, ledger)
+    result = _judged(runner, fixture, path, known)
+    if isinstance(fixture, IncidentCase) and result.outcome is Outcome.PASSED:
+        result = _of_variants(runner, fixture, path, known)
     if result.outcome in (Outcome.SKIPPED, Outcome.UNJUDGED):
         return result
-    remarks: list[str | None] = [result.detail, *ignored]
+    remarks: list[str | None] = [*ignored, result.detail]
     if result.outcome is not Outcome.PASSED:
         listing = (each for each in ledger.defects if each.lists(path))
         remarks += [_mismatch(each, fixture, runner.info) for each in listing]
     return replace(result, detail="; ".join(filter(None, remarks)))
+
+
+def _of_variants(runner: Runner, incident: Fixture, path: Path, known: KnownDefects) -> Replayed:
+    """One that the backend refuses or the ledger forbids is left out, and is not counted."""
+    passed, excused = 1, None
+    for what, scenario in variants(incident.scenario, runner.info.supports):
+        other = with_fields(incident, scenario=scenario)
+        result = _judged(runner, other, path, known, in_fresh_process=False)
+        detail = "; ".join(filter(None, (f"not as written, but with {what}", result.detail)))
+        result = replace(result, detail=detail, variant=scenario)
+        if result.outcome is Outcome.FAILED:
+            return result
+        excused = excused or (result if result.outcome is Outcome.KNOWN else None)
+        passed += result.outcome is Outcome.PASSED
+    return excused or Replayed(Outcome.PASSED, f"sets of data and pages tried: {passed}")
 
 
 def _ignored_knobs(fixture: Fixture, path: Path, backend: BackendInfo) -> Iterator[str]:
@@ -67,7 +95,9 @@ def _mismatch(defect: Defect, fixture: Fixture, backend: BackendInfo) -> str | N
     return None
 
 
-def _judged(runner: Runner, fixture: Fixture, path: Path, known: KnownDefects) -> Replayed:
+def _judged(
+    runner: Runner, fixture: Fixture, path: Path, known: KnownDefects, in_fresh_process: bool = True
+) -> Replayed:
     own = [defect for defect in known.defects.values() if defect.lists(path)]
     is_canary = any(defect.never_run and defect.canary == str(path.resolve()) for defect in own)
     for scenario in fixture.scenarios:
@@ -76,7 +106,8 @@ def _judged(runner: Runner, fixture: Fixture, path: Path, known: KnownDefects) -
         if not is_canary and (forbidding := known.forbidding(scenario)):
             return Replayed(Outcome.SKIPPED, f"the ledger says never to run {forbidding}")
 
-    runner.refresh()
+    if in_fresh_process:
+        runner.refresh()
     verdict = run_fixture(runner, fixture, any(defect.intermittent for defect in own))
     if verdict.out_of_memory:
         return Replayed(Outcome.UNJUDGED, f"it ran out of memory: {verdict.shortage}")

@@ -1,0 +1,111 @@
+"""Reads an incident under the names that the engines and libraries have for its keys."""
+
+import re
+from typing import Any
+
+from pagefuzz._errors import require, within
+from pagefuzz._settings import CACHE_DTYPE_NAMES, DTYPE_NAMES
+from pagefuzz._store.decoding import convert
+from pagefuzz._store.incident import Incident
+
+_ALIASES = {
+    name: key
+    for key, names in {
+        "kv_lens": "seq_lens seq_lens_cpu seqlens cache_seqlens seqused_k kv_len_arr",
+        "q_lens": "query_lens seqlens_q extend_lens extend_seq_lens",
+        "q_indptr": "query_start_loc query_start_loc_cpu cu_seqlens_q qo_indptr",
+        "page_table": "block_table block_table_tensor",
+        "slot_mapping": "out_cache_loc",
+        "requests": "req_pool_indices",
+        "max_q_len": "max_query_len max_seqlen_q",
+        "max_kv_len": "max_seq_len max_seqlen_k",
+        "page_size": "block_size",
+        "pool_pages": "num_blocks num_gpu_blocks num_pages",
+        "layout": "kv_layout kv_cache_layout",
+        "q_heads": "num_heads num_qo_heads num_attention_heads tp_q_head_num",
+        "kv_heads": "num_kv_heads num_key_value_heads tp_k_head_num",
+        "head_dim": "head_size head_dim_qk qk_head_dim",
+        "v_head_dim": "head_size_v head_dim_vo",
+        "scale": "sm_scale softmax_scale scaling",
+        "dtype": "q_data_type torch_dtype",
+        "cache_dtype": "kv_cache_dtype kv_data_type",
+        "k_scale": "k_descale",
+        "v_scale": "v_descale",
+        "window": "sliding_window",
+        "window_left": "sliding_window_size",
+        "chunk": "attention_chunk attention_chunk_size",
+        "topk": "index_topk",
+        "causal": "is_causal",
+        "softcap": "logits_soft_cap logit_cap attn_logit_softcapping",
+        "sinks": "s_aux",
+        "alibi": "alibi_slopes",
+    }.items()
+    for name in names.split()
+}
+# These mean different things in different places, so they are suggested and not accepted.
+_LOOKALIKES = {
+    name: key
+    for key, names in {
+        "kv_lens": "context_lens lengths",
+        "page_table": "pages",
+        "paged_kv_indptr": "kv_indptr indptr",
+        "paged_kv_indices": "kv_indices",
+        "paged_kv_last_page_len": "last_page_len kv_last_page_len",
+        "q_heads": "heads",
+        "window": "window_size",
+        "latent": "mla absorbed",
+        "masks": "mask custom_mask tree_mask attn_mask",
+        "graph_rows": "graph cuda_graph",
+        "note": "comment description",
+    }.items()
+    for name in names.split()
+}
+_PARTS = ("steps", "layers", "pools")
+
+
+class Spelling(dict[str, str]):
+    """The file's own name for each key that it spells in another way."""
+
+    def parsed(self, table: dict[str, Any]) -> Incident:
+        table = self._translated(table)
+        for key in (key for key in _PARTS if isinstance(table.get(key), list)):
+            parts = table[key] = list(table[key])
+            for index, part in enumerate(parts):
+                with within(f"{key}[{index}]."):
+                    parts[index] = self._translated(part) if isinstance(part, dict) else part
+        return convert(table, Incident, _ALIASES | _LOOKALIKES)
+
+    def respelt(self, message: str) -> str:
+        field, colon, cause = message.partition(": ")
+        return re.sub(r"\w+", lambda word: self.get(word[0], word[0]), field) + colon + cause
+
+    def _translated(self, table: dict[str, Any]) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        names: dict[str, str] = {}
+        for name, given in table.items():
+            for key, value in _entries(name, given, table).items():
+                first = names.setdefault(key, name)
+                cause = f"it is another name for {first}, and their values differ"
+                require(first == name or own[key] == value, name, cause)
+                own[key] = value
+        self.update({key: name for key, name in names.items() if key != name})
+        return own
+
+
+def _entries(name: str, value: Any, table: dict[str, Any]) -> dict[str, Any]:
+    key = _ALIASES.get(name, name)
+    match name, value:
+        case "window_size" | "sliding_window", [left, right]:
+            # As FlashAttention takes it. A causal mask leaves no keys to the right.
+            is_causal = table.get("causal", table.get("is_causal", True))
+            return {"window_left": left} | ({} if is_causal else {"window_right": right})
+        case "block_tables", [[[*_], *_], *_]:
+            return {"page_tables": value}
+        case "block_tables", _:
+            return {"page_table": value}
+        case _, str() if key in ("dtype", "cache_dtype"):
+            word = value.lower().removeprefix("torch.")
+            if word in DTYPE_NAMES:  # A cache of 16 bits has the queries' dtype.
+                return {"dtype": DTYPE_NAMES[word]}
+            return {key: CACHE_DTYPE_NAMES.get(word, word) if key == "cache_dtype" else word}
+    return {key if key in Incident.__struct_fields__ else name: value}
