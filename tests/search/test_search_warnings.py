@@ -13,7 +13,7 @@ MOSTLY = "if kv_lens.max() > 8: "
     ("defect", "ledger", "cause"),
     [
         (MOSTLY + "raise pagefuzz.Unsupported('long')", [], "refused by the adapter"),
-        ("pass", ["max_kv_len > 8"], "left out to avoid known defects"),
+        ("pass", ["max_kv_len > 8"], "lost all steps to avoid known defects"),
     ],
 )
 def test_a_run_that_left_most_scenarios_unchecked(defect, ledger, cause):
@@ -69,3 +69,11 @@ def test_what_was_asked_for_and_is_not_taken():
 def test_a_given_case_is_told_who_rules_it_out(head_dim, dtypes, cause):
     case = scenario(eager(row(0, 1, 3, [1])), layers=[layer(head_dim=head_dim)])
     assert cause in search(around=case, dtypes=dtypes).error
+
+
+def test_a_scenario_is_counted_once_among_those_avoided():
+    ledger = [known("long", "max_kv_len > 8", checks=("hang",), never_run=True)]
+    report = search(ledger=ledger, examples=4, checks=["repeat"])
+    assert 0 < report.dropped <= report.avoided["long"] <= report.dropped + report.scenarios
+    assert f"({report.dropped} lost all steps to" in summary_text([report])
+    assert "lost some or all steps to avoid known defects: long: " in summary_text([report])

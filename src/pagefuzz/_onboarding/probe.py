@@ -104,7 +104,8 @@ class Probe:
             self._deadline = math.inf
 
     def _declaration(self) -> dict[str, Any] | None:
-        base = self._case_that_runs()
+        # To keep a backend to the shapes on which it is wrong would mend nothing.
+        base = self._case_that_runs(_is_answered_rightly)
         if base is None:
             return None
         while True:
@@ -141,7 +142,7 @@ class Probe:
             choices[axis] = [size for size in listed if admits(declared, size)]
         return choices
 
-    def _case_that_runs(self) -> Case | None:
+    def _case_that_runs(self, suits: Callable[[Verdict], bool] = lambda _: True) -> Case | None:
         """Changes one thing at a time. A new error means that an earlier check was passed."""
         first = plain_case(self.supports, 2, plain_case(self.supports)["group"])
         choices = {**self._choices(), "lengths": _BATCHES, "kv_heads": (1, 8)}
@@ -155,10 +156,12 @@ class Probe:
         for case in chain(alone, together):
             if verdict := self._verdict(case):
                 site = _raised(verdict)
-                if site is None:
+                if site is None and suits(verdict):
                     return case
+                if _is_fatal(verdict):
+                    break
                 # Errors that differ every time would never end this.
-                if site not in sites and len(sites) < len(choices):
+                if site and site not in sites and len(sites) < len(choices):
                     sites.add(site)
                     starts.append(case)
         return None
@@ -226,6 +229,10 @@ class Probe:
 
 def _raised(verdict: Verdict) -> str | None:
     return next((error_site(each) for each in verdict.failures if each.check == "error"), None)
+
+
+def _is_answered_rightly(verdict: Verdict) -> bool:
+    return all(each.check == "lse" or each.overrun for each in verdict.failures)
 
 
 def _is_fatal(verdict: Verdict | None) -> bool:

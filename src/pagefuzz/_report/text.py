@@ -171,9 +171,9 @@ def _summary(report: BackendReport) -> str:
 
 def tallies_of(report: BackendReport) -> dict[str, dict[str, int]]:
     tallies = {
-        "covered": report.covered,
+        "covered": report.covered if report.calls else {},
         "refused by the adapter": report.refused,
-        "scenarios cut short to avoid known defects": report.avoided,
+        "scenarios that lost some or all steps to avoid known defects": report.avoided,
         "failures excused as known defects": report.excused,
     }
     return {heading: each for heading, each in tallies.items() if each}
@@ -183,12 +183,15 @@ def details(report: BackendReport, tallies: bool = True) -> Iterator[str]:
     if problem := report.problem():
         yield problem
     yield from (f"warning: {warning}" for warning in report.warnings())
-    if report.scenarios:
+    if report.scenarios and not report.calls:
+        ran = plural(report.scenarios, "scenario")
+        yield f"ran {ran}, and each failed before any output was judged"
+    elif report.scenarios:
+        worst = f"; the worst passing output used {report.worst_ratio:.2f} of the bound"
         lse = f"{report.lse_calls:,} with their LSE" if report.lse_calls else "no LSE"
         yield (
             f"checked {plural(report.scenarios, 'scenario')} in {report.seconds:.1f} s: "
-            f"{plural(report.calls, 'call')}, {lse}; "
-            f"the worst passing output used {report.worst_ratio:.2f} of the bound"
+            f"{plural(report.calls, 'call')}, {lse}{worst * bool(report.worst_ratio)}"
         )
     if report.largest:
         yield f"largest sizes: {_LARGEST.format_map(report.largest)}"

@@ -89,7 +89,7 @@ class BackendReport(Counts, frozen=True, kw_only=True):
 
     def not_tested(self) -> str:
         """One line. It goes by what checked scenarios held, not by what was meant to be drawn."""
-        if not self.scenarios:
+        if not self.calls:
             return "anything"
         gaps = dict.fromkeys(CLASSES, "in no checked scenario") | self.out_of_reach
         gaps = {what: why for what, why in gaps.items() if what not in self.covered}
@@ -108,7 +108,7 @@ class BackendReport(Counts, frozen=True, kw_only=True):
     def _unchecked(self) -> tuple[int, str]:
         causes = {
             "refused by the adapter": sum(self.refused.values()),
-            "left out to avoid known defects": self.dropped,
+            "lost all steps to avoid known defects": self.dropped,
             "with no call to judge": self.unjudged,
             "out of memory": self.out_of_memory,
         }

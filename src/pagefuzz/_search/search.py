@@ -180,10 +180,13 @@ class Search:
 
     def _prepared(self, drawn: Scenario) -> Scenario | None:
         """With its opt-in check, and without the steps that a known defect rules out."""
+        before = self.known.avoided.copy()
         scenario = self.known.without_unsafe_steps(self._opt_ins.added_to(drawn))
         if not scenario and self.settings.checks:
             # A known failure of an opt-in check must not cost the other checks their scenario.
+            once, self.known.avoided = self.known.avoided, before
             scenario = self.known.without_unsafe_steps(drawn)
+            self.known.avoided |= once
         return scenario if scenario and not refusal(self.supports, scenario) else None
 
     def _submit(self, scenario: Scenario | None) -> Iterator[Event]:
