@@ -11,6 +11,7 @@ from pagefuzz._errors import UsageError, require, within
 from pagefuzz._settings import BackendSettings, Settings, declared
 from pagefuzz._store.decoding import convert
 from pagefuzz._store.files import blaming, read_table
+from pagefuzz._store.model_hub import anchored_model
 from pagefuzz._worker.specs import checked_spec
 
 _PATHS = [each.name for each in declared() if each.about.metavar in ("FILE", "DIR")]
@@ -28,7 +29,7 @@ def load_settings(root: Path, flags: dict[str, Any], cwd: Path) -> Settings:
         spec: {name: value for name, value in own.items() if name not in flags}
         for spec, own in table.by_backend.items()
     }
-    values = {name: getattr(table, name) for name in _PATHS}
+    values = {name: getattr(table, name) for name in (*_PATHS, "model")}
     values = _anchored(values, root) | _anchored(flags, cwd)
     settings = replace(table, by_backend=by_backend, **values)
     number, _, count = settings.shard.partition("/")
@@ -36,6 +37,10 @@ def load_settings(root: Path, flags: dict[str, Any], cwd: Path) -> Settings:
         raise UsageError(f"shard: {settings.shard!r} is not I/N with I from 1 to N, such as 2/4")
     if settings.model and settings.around:
         raise UsageError("`model` and `around` each choose the layers; give only one of them")
+    for name in ("tensor_parallel_size", "cache_dtype"):
+        # `--around` replaces the table's model, and so what the table says of it.
+        if not settings.model and getattr(settings, name) and (name in flags or not table.model):
+            raise UsageError(f"{name.replace('_', '-')} describes a model; name one with `model`")
     return settings
 
 
@@ -58,6 +63,8 @@ def with_checked_tables(settings: Settings, root: Path) -> Settings:
 
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    if values.get("model"):
+        values = values | {"model": anchored_model(values["model"], folder)}
     return values | {name: str(folder / values[name]) for name in _PATHS if values.get(name)}
 
 

@@ -46,6 +46,12 @@ def narrowed(supports: Supports, settings: Settings) -> tuple[Supports, dict[str
         if supports.head_dims != (dim,) or unequal:
             left_out[f"head sizes other than {dim}"] = "another compile: --head-dim"
 
+    if size := settings.page_size:
+        if not admits(supports.page_sizes, size):
+            raise Unavailable(f"it does not take pages of {size}")
+        changes["page_sizes"], costly = [size], [each for each in costly if each != "page_size"]
+        left_out[f"page sizes other than {size}"] = "not asked for"
+
     for axis in (each for each in costly if each not in settings.compile):
         why = f"another compile: --compile {axis}"
         if (feature := _OPT_IN.get(axis)) and getattr(supports, feature.switch):

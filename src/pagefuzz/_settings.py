@@ -12,8 +12,8 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from pagefuzz.scenario._features import FEATURES
-from pagefuzz.scenario._types import DType, OptInCheck, Record
+from pagefuzz.scenario._features import FEATURES, MAX_CONTEXT
+from pagefuzz.scenario._types import CacheDType, DType, OptInCheck, Record
 from pagefuzz.scenario._validate import MAX_HEAD_DIM
 
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
@@ -32,8 +32,10 @@ OPT_IN_COMPILES = (
 
 if TYPE_CHECKING:
     OptInCompile = str
+    CacheDTypeName = str
 else:
     OptInCompile = Literal[OPT_IN_COMPILES]
+    CacheDTypeName = Literal[("auto", "fp8", "fp8_e4m3", "fp8_e5m2", *get_args(CacheDType))]
 Seconds = Annotated[float, Meta(gt=0, le=10**12)]
 Count = Annotated[int, Meta(ge=1)]
 
@@ -120,7 +122,19 @@ class Settings(BackendSettings, frozen=True, kw_only=True):
         Seconds, About("S", "seconds for each 16 steps, after which a scenario counts as hung")
     ] = DEFAULT_TIMEOUT
     model: Annotated[
-        str | None, About("FILE", "only the layers of this Hugging Face config.json")
+        str | None,
+        About("MODEL", "only the layers of this Hugging Face model: a config.json or a hub id"),
+    ] = None
+    tensor_parallel_size: Annotated[
+        Count | None,
+        About("N", "with a model, the heads of one of N ranks", "each of 1, 2, 4, 8 and 16"),
+    ] = None
+    cache_dtype: Annotated[
+        CacheDTypeName | None,
+        About("T", "with a model, the dtype of its cache", "auto, which is the model's dtype"),
+    ] = None
+    page_size: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_CONTEXT)] | None, About("N", "only this page size", "all")
     ] = None
     around: Annotated[str | None, About("FILE", "only scenarios near this incident or fixture")] = (
         None

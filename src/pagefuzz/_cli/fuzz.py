@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from pagefuzz._cli.cases import own_backend
 from pagefuzz._cli.exits import Exit
+from pagefuzz._cli.model_table import model_table
 from pagefuzz._cli.progress import Progress
 from pagefuzz._config import with_checked_tables
 from pagefuzz._errors import UsageError
@@ -18,15 +19,16 @@ from pagefuzz._search.events import Busy, Errored, Event, Found, Skipped
 from pagefuzz._search.job import Job, load_jobs
 from pagefuzz._search.jobs import run_jobs, shared_out
 from pagefuzz._search.merging import Merger, stored_names
+from pagefuzz._search.model import declared_fit
 from pagefuzz._search.report import BackendReport
 from pagefuzz._search.sweep import Sweep
 from pagefuzz._settings import Settings
 from pagefuzz._store.fixture import load_fixture
 from pagefuzz._store.ledger import load_ledger
 from pagefuzz._worker.gpu_slots import gpus
-from pagefuzz._worker.messages import Target
+from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec
-from pagefuzz._worker.worker import why_absent
+from pagefuzz._worker.worker import Worker
 from pagefuzz.backends._registry import registered
 
 
@@ -50,7 +52,7 @@ def run(arguments: Namespace) -> Exit:
     try:
         print(f"seed {settings.seed}", flush=True)
         with printer.progress:
-            jobs = [job for job in jobs if job.required or _loads(job.target, printer)]
+            jobs = [job for job in jobs if job.required or _loads(job, printer)]
             run = partial(run_jobs, at_once=settings.jobs, ledger=ledger, merger=merger)
             if sweep:
                 has_stopped = sweep.run(jobs, run, printer.show)
@@ -108,13 +110,17 @@ class _Printer:
         self._advice_by_path = {path: finding.advice for path, finding in findings.items()}
 
 
-def _loads(target: Target, printer: _Printer) -> bool:
-    """Only backends that load get a share of the time. A broken one must not stop the rest."""
+def _loads(job: Job, printer: _Printer) -> bool:
+    """Only backends that can run get a share of the time. A broken one must not stop the rest."""
+    target = job.target
     printer.progress.show(f"looking for {target.spec}")
     try:
-        if (reason := why_absent(target)) is None:
-            return True
-        printer.merger.record(target, target.spec, Skipped(reason))
+        with Worker(target) as worker:
+            if job.model:
+                declared_fit(job, worker.info.supports)
+        return True
+    except Unavailable as reason:
+        printer.merger.record(target, target.spec, Skipped(str(reason)))
     except UsageError as error:
         printer.merger.record(target, target.spec, Errored(str(error)))
     return False
@@ -140,6 +146,8 @@ def _conclude(settings: Settings, printer: _Printer, stopped: Exit | None) -> Ex
     save_results(settings, printer.merger, reports, problems, status)
     printer.announce()
     print(f"\n{summary_text(reports)}", flush=True)
+    if settings.model and len(reports) > 1:
+        print(f"\n{model_table(reports)}", flush=True)
     if problems:
         raise UsageError("\n".join(problems))
     return status()

@@ -208,4 +208,6 @@ def details(report: BackendReport, tallies: bool = True) -> Iterator[str]:
         yield f"counted as duplicates of the findings: {plural(duplicates, 'more failure')}"
     if report.out_of_memory:
         yield f"not judged, since memory ran out: {plural(report.out_of_memory, 'scenario')}"
+    for risk in report.model.known_defects if report.model else ():
+        yield f"the model can meet the known defect {risk}: {risk.summary}"
     yield from report.notes

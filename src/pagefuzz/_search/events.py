@@ -11,6 +11,25 @@ class _Event(msgspec.Struct, frozen=True, kw_only=True, tag=True, omit_defaults=
     pass
 
 
+class KnownRisk(msgspec.Struct, frozen=True):
+    """A ledger entry that a model can meet, with the conditions that are left to the batch."""
+
+    id: str
+    summary: str
+    when: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return self.id + f" if {' and '.join(self.when)}" * bool(self.when)
+
+
+class ModelFacts(msgspec.Struct, frozen=True):
+    """What is known of a backend and the user's model, before any search."""
+
+    known_defects: tuple[KnownRisk, ...]
+    # What the backend leaves to another kernel.
+    limits: tuple[str, ...]
+
+
 class Started(_Event, frozen=True, kw_only=True):
     """The backend has loaded."""
 
@@ -19,6 +38,7 @@ class Started(_Event, frozen=True, kw_only=True):
     graphs: Literal["cuda", "recorder"] | None
     # What this search cannot reach, and why.
     out_of_reach: dict[str, str]
+    model: ModelFacts | None = None
 
 
 class Counts(_Event, frozen=True, kw_only=True):

@@ -1,13 +1,16 @@
 """One search to run: a backend, its settings, and a stream of scenarios of its own."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from pagefuzz._settings import Settings
+from pagefuzz._settings import CACHE_DTYPE_NAMES, Settings
 from pagefuzz._store.fixture import load_fixture, model_notes
-from pagefuzz._store.model_config import read_model
+from pagefuzz._store.model_config import ModelLayout, read_model
+from pagefuzz._store.model_fit import by_tensor_parallel_size
+from pagefuzz._store.model_hub import config_of
 from pagefuzz._worker.messages import Target
 from pagefuzz.scenario import Layer, Scenario
 
@@ -46,7 +49,7 @@ class Job:
 
 def load_jobs(settings: Settings, targets: list[Target], required: bool) -> list[Job]:
     """One for each target. Reads the files that the settings name."""
-    model = read_model(Path(settings.model)) if settings.model else None
+    model = _model(settings.model, settings) if settings.model else None
     if model and model.dtype and not settings.dtypes:
         settings = replace(settings, dtypes=(model.dtype,))
     around, notes = None, model.notes if model else ()
@@ -65,3 +68,12 @@ def load_jobs(settings: Settings, targets: list[Target], required: bool) -> list
         )
         for target in targets
     ]
+
+
+def _model(name: str, settings: Settings) -> ModelLayout:
+    path, notes = config_of(name)
+    dtype = CACHE_DTYPE_NAMES.get(settings.cache_dtype or "auto", settings.cache_dtype)
+    model = read_model(path).with_cache_dtype(dtype)
+    # Heads that do not split are the user's mistake, and no backend's limit.
+    by_tensor_parallel_size(model.layers, settings.tensor_parallel_size)
+    return dataclasses.replace(model, notes=(*notes, *model.notes))

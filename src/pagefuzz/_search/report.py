@@ -8,7 +8,17 @@ from msgspec import field
 from msgspec.structs import asdict, replace
 
 from pagefuzz._search.coverage import CLASSES
-from pagefuzz._search.events import Counts, Errored, Event, Finished, Found, Note, Skipped, Started
+from pagefuzz._search.events import (
+    Counts,
+    Errored,
+    Event,
+    Finished,
+    Found,
+    ModelFacts,
+    Note,
+    Skipped,
+    Started,
+)
 from pagefuzz._triage.finding import Finding
 
 Status = Literal["error", "findings", "skipped", "inconclusive", "clean"]
@@ -22,6 +32,7 @@ class BackendReport(Counts, frozen=True, kw_only=True):
     device: str | None = None
     graphs: Literal["cuda", "recorder"] | None = None
     out_of_reach: dict[str, str] = field(default_factory=dict)
+    model: ModelFacts | None = None
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 

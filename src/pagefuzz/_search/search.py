@@ -17,10 +17,10 @@ from pagefuzz._onboarding.probe import Probe, as_advice
 from pagefuzz._search.coverage import classes_of, largest_sizes, never_judged, undeclared
 from pagefuzz._search.events import Counts, Event, Found, Note, Started
 from pagefuzz._search.job import Job
+from pagefuzz._search.model import model_facts, tried_fit
 from pagefuzz._search.opt_ins import OptIns
 from pagefuzz._search.producer import ScenarioProducer
 from pagefuzz._store.ledger import Ledger
-from pagefuzz._store.model_fit import fit_model
 from pagefuzz._triage.finding import Finding
 from pagefuzz._triage.finding_store import FindingStore
 from pagefuzz._triage.known_defects import KnownDefects
@@ -94,7 +94,8 @@ class Search:
         info, supports, job = self.worker.info, self.supports, self.job
         gaps = dict.fromkeys(undeclared(info.supports), "not declared")
         gaps |= self._left_out | job.left_out
-        fit = fit_model(job.model, supports, info.supports) if job.model else None
+        with self._clock_stopped():
+            fit = tried_fit(self.worker, job, self.known.is_off_limits) if job.model else None
         if fit:
             gaps["layers other than the model's"] = "not asked for"
             gaps |= dict(each.split(": ", 1) for each in fit.not_tested)
@@ -107,6 +108,7 @@ class Search:
             device=info.device_name,
             graphs=("cuda" if info.device == "cuda" else "recorder") if supports.graphs else None,
             out_of_reach=gaps | never_judged(info),
+            model=fit and model_facts(fit, self.known.defects.values(), supports, job),
         )
         yield Counts(opt_in_made=dict.fromkeys(self.settings.checks, 0))
         yield from map(Note, job.notes)

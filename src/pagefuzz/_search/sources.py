@@ -32,7 +32,8 @@ def scenarios_for(supports: Supports, job: Job, backend: BackendInfo) -> Iterato
         yield from around(key, job.around, supports)
     huge = job.huge_pools and backend.free_bytes > _FREE_BYTES_FOR_HUGE_POOLS
     budget = replace(BUDGETS[backend.device], huge_pools=huge)
-    models = fit_model(job.model, supports, backend.supports).models if job.model else ()
+    size = job.settings.tensor_parallel_size
+    models = fit_model(job.model, supports, backend.supports, size).models if job.model else ()
     tiers = Tiers(supports, budget, models, job.serving_sizes)
     if models or "shapes" not in supports.compiles_on:
         yield from tiers.scenarios(key)

@@ -65,5 +65,11 @@ def parse(text: str) -> Callable[[Facts], bool]:
     raise BadField(f"{text!r}: {right!r} is neither a number nor a numeric fact")
 
 
+def facts_in(text: str) -> set[str]:
+    """The facts that a valid comparison names."""
+    left, right = _FORM.findall(text)[0][::3]
+    return {left} | ({right} & example_facts().keys())
+
+
 def all_hold(conditions: Iterable[str], facts: Facts) -> bool:
     return all(parse(text)(facts) for text in conditions)

@@ -15,6 +15,9 @@ from pagefuzz._worker.process import call
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._types import DType
 
+# With four significant bits, a scale times an FP8 number is exact in 16 bits.
+_STAND_IN_SCALES = (0.4375, 0.75)
+
 
 @dataclass(frozen=True)
 class ModelLayout:
@@ -31,6 +34,18 @@ class ModelLayout:
         """The ways in which engines run it. A kernel may take just one."""
         unshared = tuple(replace(layer, shares_cache=None) for layer in self.layers)
         return tuple(dict.fromkeys(filter(None, (self.layers, unshared, self.absorbed))))
+
+    def with_cache_dtype(self, dtype: str | None) -> "ModelLayout":
+        if dtype is None:
+            return self
+
+        def cast(layer: Layer) -> Layer:
+            k_scale, v_scale = _STAND_IN_SCALES[0], _STAND_IN_SCALES[not layer.latent]
+            return replace(layer, cache_dtype=dtype, k_scale=k_scale, v_scale=v_scale)
+
+        layers, absorbed = (tuple(map(cast, each)) for each in (self.layers, self.absorbed))
+        note = "the cache's scales are weights, which a config does not hold, so stand-ins are used"
+        return ModelLayout(layers, self.dtype, (*self.notes, note), absorbed)
 
 
 def read_model(path: Path, for_incident: bool = False) -> ModelLayout:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pagefuzz._errors import UsageError
+from pagefuzz._errors import UsageError, require
 from pagefuzz.scenario import Layer, Supports
 from pagefuzz.scenario._features import PER_HEAD, features_of
 from pagefuzz.scenario._supports import layer_refusal
@@ -23,18 +23,21 @@ class Fit(NamedTuple):
     not_tested: tuple[str, ...]
 
 
-def fit_model(forms: Sequence[Layers], supports: Supports, declared: Supports) -> Fit:
+def fit_model(
+    forms: Sequence[Layers], supports: Supports, declared: Supports, only_size: int | None = None
+) -> Fit:
     """`supports` is what the search keeps of what the backend has `declared`."""
     models, tested, not_tested = [], [], []
     for form in forms:
-        name, ranks = _name(form, forms), _by_tensor_parallel_size(form)
+        name, ranks = _name(form, forms), by_tensor_parallel_size(form, only_size)
         refusals = {size: _refusal(each, supports, declared) for size, each in ranks.items()}
         if not (taken := [size for size in ranks if not refusals[size]]):
-            not_tested.append(f"{name}: {refusals[1]}")
+            not_tested.append(f"{name}: {refusals[min(ranks)]}")
             continue
         models += [ranks[size] for size in taken]
         sizes = ", ".join(map(str, taken))
-        tested += [f"{name}, at tensor-parallel sizes {sizes}:", *_descriptions(form)]
+        heading = f"{name}, at tensor-parallel size{'s' * (not only_size)} {sizes}:"
+        tested += [heading, *_descriptions(ranks[only_size] if only_size else form)]
         not_tested += [
             f"{name} at tensor-parallel size {size}: {why}" for size, why in refusals.items() if why
         ]
@@ -63,7 +66,7 @@ def _refusal(layers: Layers, supports: Supports, declared: Supports) -> str | No
     return None
 
 
-def _by_tensor_parallel_size(layers: Layers) -> dict[int, Layers]:
+def by_tensor_parallel_size(layers: Layers, only_size: int | None = None) -> dict[int, Layers]:
     """The first rank's share of the heads. Fewer heads also make long contexts affordable."""
 
     def splits(layer: Layer, size: int) -> bool:
@@ -76,7 +79,12 @@ def _by_tensor_parallel_size(layers: Layers) -> dict[int, Layers]:
         cut = {field: values[:q_heads] for field in PER_HEAD if (values := getattr(layer, field))}
         return replace(layer, q_heads=q_heads, kv_heads=kv_heads, **cut)
 
-    sizes = [n for n in _TENSOR_PARALLEL_SIZES if all(splits(layer, n) for layer in layers)]
+    for layer in layers if only_size else ():
+        heads = f"{layer.q_heads} query and {layer.kv_heads} KV heads"
+        cause = f"the {heads} of layer {layer.id} do not split over {only_size} ranks"
+        require(splits(layer, only_size or 1), "tensor-parallel-size", cause)
+    wanted = (only_size,) if only_size else _TENSOR_PARALLEL_SIZES
+    sizes = [n for n in wanted if all(splits(layer, n) for layer in layers)]
     return {size: tuple(share(layer, size) for layer in layers) for size in sizes}
 
 
