@@ -133,9 +133,8 @@ class Planned:
         return out, lse.T / 2
 
 
-def featured(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, sinks, softcap, chunk):
-    out = torch.empty_like(q)
-    for pages, n, a, b in zip(page_table, kv_lens, q_indptr, q_indptr[1:], strict=False):
-        k, v = (half[pages].flatten(0, 1)[:n, 0].float() for half in (k_cache, v_cache))
-        out[a:b] = kernels.one_row(scale * q[a:b].float() @ k.T, v, sinks, softcap, chunk)
-    return kernels.finish(q, k_cache, out, None)[0]
+def featured(
+    q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale,
+    sinks, softcap, chunk, causal, window_right, selected,
+):  # fmt: skip
+    return kernels.finish(q, k_cache, kernels.exact(**locals()).to(q.dtype), None)[0]

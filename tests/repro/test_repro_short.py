@@ -86,7 +86,15 @@ def test_it_fails_until_the_library_is_fixed(spec, defect, case, monkeypatch):
     assert execute(script) == Ending(0, "")
 
 
-@pytest.mark.parametrize("fields", [{"sinks": (1.0, 2.0), "softcap": 1.0}, {"chunk": 3}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"sinks": (1.0, 2.0), "softcap": 1.0},
+        {"chunk": 3},
+        {"causal": False, "window_right": 0},
+        {"topk": 3},
+    ],
+)
 def test_the_reference_has_the_layers_features(fields, monkeypatch):
     monkeypatch.setenv("DEFECT", "output")
     (script,) = scripts(writer_for(f"{ADAPTERS}:featured", with_layer(**fields)).order)

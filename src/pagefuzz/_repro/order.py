@@ -24,7 +24,7 @@ class Order(msgspec.Struct):
 
     def evidence(self) -> list[str]:
         """A script's data is its own, so the fixture's wrong value would only mislead."""
-        failure = self.failure
+        failure = msgspec.structs.replace(self.failure, largest=None)
         stale = failure.check in ("output", "lse")
         return [x for x in evidence(self.fixture, failure) if not (stale and failure.message in x)]
 

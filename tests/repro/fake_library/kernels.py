@@ -1,6 +1,7 @@
 """A library under test, with the defect that $DEFECT names. Scripts import it."""
 
 import ctypes
+import importlib
 import itertools
 import os
 import signal
@@ -107,11 +108,5 @@ def append(k, v, cache, slots):
         half[slots // half.shape[1], slots % half.shape[1]] = new
 
 
-def one_row(logits, v, sinks, softcap, chunk):
-    """`logits` is [queries, heads, keys]."""
-    keys = torch.arange(len(v))
-    queries, chunk = keys[-len(logits) :, None, None], chunk or len(v)
-    logits = softcap * (logits / softcap).tanh() if softcap else logits
-    weights = logits.exp() * (keys <= queries) * (keys // chunk == queries // chunk)
-    extra = 0 if sinks is None else sinks.exp()[:, None]
-    return weights / (weights.sum(-1, keepdim=True) + extra) @ v
+def exact(**arguments):
+    return importlib.import_module("pagefuzz.oracle").paged_attention(**arguments)[0]

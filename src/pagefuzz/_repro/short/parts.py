@@ -135,7 +135,13 @@ class Parts:
             seen = mask[self.tokens, : row.kv_len].astype(int).tolist()
             yield f"logits[:, torch.tensor({literal(seen)}) == 0] = -torch.inf"
             return
+        if layer.topk:
+            listed = self.stage.steps[0].batch.selected[layer.id][self.tokens].tolist()
+            yield f"j = torch.tensor({literal(listed)})  # the keys that each query sees"
+            yield f"logits[:, (j[..., None] != torch.arange({row.kv_len})).all(1)] = -torch.inf"
+            return
         rules = {
+            f"j > i + {layer.window_right}": layer.window_right is not None,
             "j > i": layer.causal and row.q_len > 1,
             f"j <= i - {layer.window}": layer.window,
             f"j // {layer.chunk} != i // {layer.chunk}": layer.chunk,

@@ -61,6 +61,8 @@ class ShortWriter:
 
     def script(self) -> Script:
         best, reason = None, "random data does not show the failure"
+        # A slight error in place of a large one may have another cause.
+        least = max(1.0, min(4.0, (self.failure.ratio or 0) / 8))
         appends = (False, True) if hasattr(self.adapter.source, "write") else (False,)
         for is_appending, inputs in product(appends, self.parts.inputs()):
             try:
@@ -68,7 +70,7 @@ class ShortWriter:
             except UsageError as unfit:
                 reason = str(unfit)
                 continue
-            if shown.excess > (best.excess if best else 1):
+            if shown.excess > (best.excess if best else least):
                 best = shown
             if best and best.excess >= _PLAINLY_WRONG:
                 break
