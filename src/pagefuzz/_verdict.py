@@ -87,6 +87,8 @@ class Verdict(Record, frozen=True, kw_only=True):
     calls: int = 0
     lse_calls: int = 0
     worst_ratio: float = 0.0
+    # Of the bits of every live output, if the `Target` asks for it.
+    digest: int = 0
     backend_seconds: float = 0.0
     compile_seconds: float = 0.0
     # How the scenario's opt-in check ended, if it was made and did not fail.

@@ -4,8 +4,10 @@ Each is computed for the whole stretch on the device, and read back with one syn
 """
 
 import math
+import zlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -155,6 +157,14 @@ class Review:
         exact = evaluate(call, self.recording.supports).out[live]
         error, output = (float(each.abs().max()) for each in (wrong.actual[live] - exact, exact))
         return (float(f"{error:.3g}"), float(f"{output:.3g}")) if math.isfinite(error) else None
+
+    def digest(self, earlier: int) -> int:
+        """A checksum of the live outputs, which goes on from that of the stretches before."""
+        for step, layer in product(self._steps, self.inputs.layers):
+            live = self.inputs.rows.of_token[self.inputs.rows.tokens(range(step, step + 1))] >= 0
+            bits = self.observed[step].out(layer.id).view(torch.uint8).cpu().numpy()
+            earlier = zlib.crc32(bits[live].tobytes(), earlier)
+        return earlier
 
     @cached_property
     def _tokens(self) -> slice:

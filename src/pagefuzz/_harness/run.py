@@ -29,6 +29,7 @@ def run_scenario(
     explain: bool = False,
     diagnose: Diagnose | None = None,
     on_phase: Callable[[Phase], None] = lambda phase: None,
+    digests: bool = False,
 ) -> Verdict:
     """With `explain`, a wrong answer comes with a map of its errors and a diagnosis."""
 
@@ -39,7 +40,7 @@ def run_scenario(
         with torch.no_grad():
             inputs = Inputs(scenario, device)
             driver = Driver(Stage(inputs), factory, supports, explain)
-            verdict = replace(_verdict(reviews(driver)), backend_seconds=driver.seconds)
+            verdict = replace(_verdict(reviews(driver), digests), backend_seconds=driver.seconds)
             del driver
             if not (scenario.opt_in and _is_right(verdict)):
                 return verdict
@@ -65,7 +66,7 @@ def _is_right(verdict: Verdict) -> bool:
     return verdict.checked and all(each.overrun for each in verdict.failures)
 
 
-def _verdict(reviews: Iterator[Review]) -> Verdict:
+def _verdict(reviews: Iterator[Review], digests: bool) -> Verdict:
     """Ends with the first stretch that goes wrong."""
     verdict = Verdict()
     for run in reviews:
@@ -81,6 +82,7 @@ def _verdict(reviews: Iterator[Review]) -> Verdict:
             calls=verdict.calls + own.calls,
             lse_calls=verdict.lse_calls + own.lse_calls,
             worst_ratio=max(verdict.worst_ratio, own.worst_ratio),
+            digest=run.digest(verdict.digest) if digests else 0,
             poisoned=own.poisoned,
         )
         if not _is_right(verdict):

@@ -31,7 +31,7 @@ from pagefuzz.scenario._simple import one_step
 class Host:
     def __init__(self, target: Target, source: object = None) -> None:
         """`source` is the function or class itself, if it is already in this process."""
-        self._repeats = Repeats()
+        self._repeats, self._digests = Repeats(), target.digests
         entry = _registry.registered().get(target.spec)
         has_gpu = target.device != "cpu" and devices.gpu_count() > 0
         if target.device == "cuda" and not has_gpu:
@@ -94,6 +94,7 @@ class Host:
                 explain=bool(explain),
                 diagnose=diagnose if explain is True else None,
                 on_phase=on_phase,
+                digests=self._digests,
             )
         if verdict.suspect:
             verdict = weighed(verdict, scenario, self._memory_that_ran_out(verdict.shortage or ""))

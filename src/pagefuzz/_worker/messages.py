@@ -14,6 +14,7 @@ class Target:
     device: str | None = None
     gpu: int | None = None  # torch's current one, if None
     folder: str = "."  # what a relative spec starts from
+    digests: bool = False  # whether verdicts have a `digest`
 
 
 class Gpu(NamedTuple):
