@@ -147,3 +147,13 @@ def test_a_fault_that_needs_other_pages_is_found_and_shrunk(run):
     assert run("shrink", "faulty.py:attention", kv_lens=[6])[0] == 1
     (saved,) = Path("regressions").iterdir()
     assert load_fixture(saved).scenario.steps[0].rows[0].pages[0][0] == 1
+
+
+def test_a_listed_incident_that_fails_on_other_pages_is_not_called_fixed(run):
+    Path("faulty.py").write_text(SECOND_PAGE)
+    entry = 'id = "a"\nsummary = ""\nbackends = ["faulty.py:attention"]\nchecks = ["output"]\n'
+    Path("ledger.toml").write_text(f'[[defect]]\n{entry}when = []\nfixtures = ["incident.json"]')
+    status, output = run("replay", "faulty.py:attention", kv_lens=[6])
+    assert (status, "so list the fixture that `pagefuzz shrink` saves" in output) == (1, True)
+    status, output = run("replay", "faulty.py:attention", kv_lens=[3])
+    assert (status, "if a is fixed, delete its entry" in output) == (1, True)

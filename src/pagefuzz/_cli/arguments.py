@@ -39,6 +39,9 @@ def build_parser() -> ArgumentParser:
     running = ("device", "timeout")
     everything = sorted(_SETTINGS, key=lambda name: name != "backends")
     command("fuzz", "search for histories on which a backend is wrong", *everything)
+    shared = (x for x in _SETTINGS if x not in ("backends", "sweep", "jobs", "report"))
+    summary = "run the same scenarios on an old and a new backend, and say what changed"
+    _compare(command("compare", summary, *shared))
     _replay(command("replay", "run saved fixtures again", *running))
     summary = "shrink a failing incident or fixture, and save the result"
     _one_case(command("shrink", summary, *running, "regressions"))
@@ -54,6 +57,17 @@ def build_parser() -> ArgumentParser:
 
 def _repeated(parser: ArgumentParser, flag: str, metavar: str, summary: str, **more: Any) -> None:
     parser.add_argument(flag, action="append", default=[], metavar=metavar, help=summary, **more)
+
+
+def _compare(parser: ArgumentParser) -> None:
+    parser.add_argument("old", metavar="OLD", help=_SPEC)
+    parser.add_argument("new", metavar="NEW", nargs="?", help="the same (default: OLD)")
+    for side in ("old", "new"):
+        parser.add_argument(
+            f"--{side}-python",
+            metavar="PYTHON",
+            help=f"run the {side} side under this interpreter or environment (default: this one)",
+        )
 
 
 def _replay(parser: ArgumentParser) -> None:

@@ -30,7 +30,7 @@ class Adapter:
     def __init__(self, spec: str, faithful: bool, reserved: Iterable[str] = ()) -> None:
         """Unless it is `faithful`, a class is given only the fields that its code names."""
         backend = _registry.load(spec)
-        self.spec, self.supports = spec, backend.supports
+        self.spec, self.supports, self._version = spec, backend.supports, backend.version
         self._reserved = ["CASE", "EARLIER", "FOUND", *reserved]
         source: Any = backend.source
         self.source, self.is_class = source, inspect.isclass(source)
@@ -89,9 +89,11 @@ class Adapter:
         """Of the installed libraries that it imports, and of what they run on."""
         packages = {source.package for source, *_ in self.extract.imports}
         packages |= {"triton"} & sys.modules.keys()
-        providers = _providers()
-        names = sorted({name for each in packages for name in providers.get(each, ())} - {"torch"})
-        versions = {name: version(name) for name in names} | {"torch": str(torch.__version__)}
+        names = {name for each in packages for name in _providers().get(each, ())} - {"torch"}
+        # Not every distribution lists its packages.
+        entry = _registry.registered().get(self.spec)
+        versions = {(entry and entry.distribution) or "adapter": self._version or ""}
+        versions |= {x: version(x) for x in sorted(names)} | {"torch": str(torch.__version__)}
         versions |= {"CUDA": torch.version.cuda or "", "ROCm": torch.version.hip or ""}
         return {k: v for k, v in versions.items() if v} | {"Python": platform.python_version()}
 

@@ -31,6 +31,9 @@ class Outcome(Enum):
     UNSOUND = "with faulty metadata"
 
 
+_PASSES = (Outcome.PASSED, Outcome.UNEXPECTEDLY_PASSED)
+
+
 @dataclass(frozen=True)
 class Replayed:
     outcome: Outcome
@@ -47,8 +50,8 @@ def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger) -> Repl
     ignored = list(_ignored_knobs(fixture, path, runner.info))
     known = KnownDefects(runner, ledger)
     result = _judged(runner, fixture, path, known)
-    if isinstance(fixture, IncidentCase) and result.outcome is Outcome.PASSED:
-        result = _of_variants(runner, fixture, path, known)
+    if isinstance(fixture, IncidentCase) and result.outcome in _PASSES:
+        result = _of_variants(runner, fixture, path, known, result)
     if result.outcome in (Outcome.SKIPPED, Outcome.UNJUDGED):
         return result
     remarks: list[str | None] = [*ignored, result.detail]
@@ -58,7 +61,9 @@ def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger) -> Repl
     return replace(result, detail="; ".join(filter(None, remarks)))
 
 
-def _of_variants(runner: Runner, incident: Fixture, path: Path, known: KnownDefects) -> Replayed:
+def _of_variants(
+    runner: Runner, incident: Fixture, path: Path, known: KnownDefects, first: Replayed
+) -> Replayed:
     """One that the backend refuses or the ledger forbids is left out, and is not counted."""
     passed, excused = 1, None
     for what, scenario in variants(incident.scenario, runner.info.supports):
@@ -70,6 +75,10 @@ def _of_variants(runner: Runner, incident: Fixture, path: Path, known: KnownDefe
             return result
         excused = excused or (result if result.outcome is Outcome.KNOWN else None)
         passed += result.outcome is Outcome.PASSED
+    if first.outcome is Outcome.UNEXPECTEDLY_PASSED:
+        # A search runs an entry's files only as they are written.
+        advice = "it fails on other data, so list the fixture that `pagefuzz shrink` saves instead"
+        return replace(excused, outcome=first.outcome, detail=advice) if excused else first
     return excused or Replayed(Outcome.PASSED, f"sets of data and pages tried: {passed}")
 
 
@@ -125,7 +134,9 @@ def _judged(
         # On another device, it may look as one of the entry's other fixtures does.
         is_shown |= any(each.name == defect.id for each in excuses.values())
         if not (is_shown or (defect.intermittent and known.signature(defect).symptoms)):
-            advice = f"if {defect.id} is fixed, end its `versions` before {runner.info.version}"
+            version = runner.info.version
+            remedy = f"end its `versions` before {version}" if version else "delete its entry"
+            advice = f"if {defect.id} is fixed, {remedy}"
             return Replayed(Outcome.UNEXPECTEDLY_PASSED, advice)
     defects = shown or {failure: known.defects[each.name] for failure, each in excuses.items()}
     for failure, defect in defects.items():

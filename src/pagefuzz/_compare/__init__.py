@@ -1,0 +1,1 @@
+"""Runs the same scenarios on an old and a new backend, and says what changed."""
