@@ -45,7 +45,7 @@ def build_parser() -> ArgumentParser:
     _replay(command("replay", "run saved fixtures again", *running))
     summary = "shrink a failing incident or fixture, and save the result"
     _one_case(command("shrink", summary, *running, "regressions"))
-    _repro(command("repro", "write a standalone script that shows a fixture's failure", *running))
+    _repro(command("repro", "write a standalone script and a bug report for a failure", *running))
     summary = "show which backends run here, and what each takes"
     _backends(command("backends", summary, *running, "regressions"))
     summary = "measure the search on planted faults, beside a fixed grid"

@@ -37,6 +37,8 @@ def run(arguments: Namespace) -> Exit:
     why_long = order.why_long()
     try:
         proof = None if why_long else _proven(order, "short.script")
+    except _NotShown:
+        proof, why_long = None, "run alone, it did not give the result that the adapter gives"
     except (UsageError, ToolError) as unfit:
         proof, why_long = None, str(unfit)
     try:

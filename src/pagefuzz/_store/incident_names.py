@@ -108,4 +108,4 @@ def _entries(name: str, value: Any, table: dict[str, Any]) -> dict[str, Any]:
             if word in DTYPE_NAMES:  # A cache of 16 bits has the queries' dtype.
                 return {"dtype": DTYPE_NAMES[word]}
             return {key: CACHE_DTYPE_NAMES.get(word, word) if key == "cache_dtype" else word}
-    return {key if key in Incident.__struct_fields__ else name: value}
+    return {key: value}
