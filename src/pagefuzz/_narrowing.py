@@ -24,7 +24,8 @@ def narrowed(supports: Supports, settings: Settings) -> tuple[Supports, dict[str
     if settings.dtypes:
         changes["dtypes"] = [dtype for dtype in supports.dtypes if dtype in settings.dtypes]
         if not changes["dtypes"]:
-            raise Unavailable(f"it takes only {_listed(supports.dtypes)}")
+            asked = " or ".join(settings.dtypes)
+            raise Unavailable(f"it takes only {_listed(supports.dtypes)}, not {asked}")
         others = (str(dtype) for dtype in supports.dtypes if dtype not in settings.dtypes)
         left_out |= dict.fromkeys(others, "not asked for")
     elif "dtype" in supports.compiles_on and not settings.around and len(supports.dtypes) > 1:

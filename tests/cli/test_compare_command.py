@@ -137,6 +137,7 @@ def test_one_backend_in_two_environments(pagefuzz, tmp_path):
     venv.create(tmp_path / "before", symlinks=True)
     (packages,) = tmp_path.glob("before/lib/*/site-packages")
     write(packages, {"shared.pth": "\n".join(site.getsitepackages()), "old_library.py": ""})
+    write(packages, {"rich-0.1.dist-info/METADATA": "Name: rich\nVersion: 0.1\n"})
     code = f"if not importlib.util.find_spec('old_library'): {THREE_ROWS}"
     adapter = "import importlib.util\n" + ADAPTER.format(code=code, declared="compiles_on='window'")
     write(tmp_path, {"mine.py": adapter})
@@ -144,6 +145,7 @@ def test_one_backend_in_two_environments(pagefuzz, tmp_path):
     status, output = pagefuzz("compare", "mine.py:attention", *flags)
     assert (status, "AssertionError: no room" in output) == (1, True)
     assert f"under {tmp_path}/before/bin/python" in output
+    assert "packages whose versions differ: rich 0.1 -> " in output
 
 
 @pytest.mark.parametrize(
@@ -172,3 +174,14 @@ def test_only_what_both_take_is_drawn():
     assert common_supports(old, new) == both
     with pytest.raises(UsageError, match=r"(?s)no scenario in common.*head_dims: \(64, 100\) -> "):
         common_supports(new, Supports(head_dims=[32]))
+
+
+def test_two_sides_that_always_raise_are_not_clean(compare, monkeypatch):
+    monkeypatch.setattr("pagefuzz._compare.comparison._GIVE_UP_AFTER_UNCOMPARED", 5)
+    status, output, results = compare(["1 / 0"], ["1 / 0"])
+    assert (status, results["status"], checks(results["both"]["findings"])) == (
+        2,
+        "inconclusive",
+        ["error"],
+    )
+    assert "not compared, since both sides fail them: " in output

@@ -17,6 +17,7 @@ VLLM = {
     **{"seq_lens": [9, 6], "query_start_loc": [0, 1, 4], "block_table": [[8, 9, 4], [7, 3]]},
     **{"slot_mapping": [16, 31, 12, 13, -1], "positions": [8, 3, 4, 5], "sliding_window": [4, 0]},
     **{"max_query_len": 3, "max_seq_len": 9, "kv_cache_dtype": "auto"},
+    **{"num_reqs": 2, "num_actual_tokens": 4},
 }
 FLASHINFER = {
     **{"qo_indptr": [0, 1, 4], "paged_kv_indptr": [0, 3, 5], "paged_kv_indices": [8, 9, 4, 7, 3]},
@@ -105,6 +106,7 @@ FAULTS = [
     (VLLM | {"slot_mapping": [16, 31]}, "it has 2 entries, but the batch has 4", BUILDER),
     (VLLM | {"positions": [9, 3, 4, 5]}, "positions[0]: it is 9", BUILDER),
     (VLLM | {"max_seq_len": 8}, "max_seq_len: it is 8, but a row's kv_len is 9", BUILDER),
+    (VLLM | {"num_actual_tokens": 3}, "it is 3, but the live tokens are 4", BUILDER),
     (VLLM | {"query_start_loc": [0, 4, 1]}, "query_start_loc[2]: it falls from 4 to 1", BUILDER),
     (FLASHINFER | {"paged_kv_last_page_len": [0, 2]}, "holds 1 to 4 tokens, not 0", BUILDER),
     (FLASHINFER | {"kv_len_arr": [9, 7]}, "gives kv_lens = [9, 6], but they are [9, 7]", BUILDER),

@@ -61,6 +61,9 @@ def run(arguments: Namespace) -> Exit:
         except Unavailable as reason:
             raise UsageError(f"of what both backends take, {reason}") from None
         report, is_interrupted = _compared(comparison, job, progress)
+    for finding in report.findings if pythons[1] else ():
+        where = f"It broke under {pythons[1]}, so replay it in that environment."
+        finding.advice = "\n".join(filter(None, (finding.advice, where)))
     changes = comparison.changes(report, pythons)
     status = Exit.INTERRUPTED if is_interrupted else _EXITS.get(changes.status, Exit.ERROR)
     try:

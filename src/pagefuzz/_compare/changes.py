@@ -84,6 +84,8 @@ class Changes(msgspec.Struct, kw_only=True):
     both: Group
     numerics: Numerics | None
     declarations: list[str]
+    # Those that both environments have, in other versions: (old, new).
+    packages: dict[str, tuple[str, str]]
     # Scenarios that the new backend failed and the old one refused or had no memory for.
     failed_alone: int
 

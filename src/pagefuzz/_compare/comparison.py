@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from pagefuzz._compare.changes import Changes, Drift, Group, Side
 from pagefuzz._compare.common import common_supports, differences, off_limits
+from pagefuzz._compare.remote import RemoteWorker, installed
 from pagefuzz._compare.views import Pair, View, is_unshared
 from pagefuzz._search.events import Counts, Event, Note
 from pagefuzz._search.job import Job
@@ -81,7 +82,11 @@ class Comparison(Search):
             )
             for info, python in zip((self.old.info, self.new.info), pythons, strict=True)
         )
+        sides = (self.old, self.new)
+        before, after = (x.installed if isinstance(x, RemoteWorker) else installed() for x in sides)
+        names = sorted(before.keys() & after.keys() - {"pagefuzz"})
         return Changes(
+            packages={x: (before[x], after[x]) for x in names if before[x] != after[x]},
             old=old,
             new=new,
             report=report,

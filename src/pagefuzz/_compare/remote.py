@@ -12,13 +12,14 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from importlib.metadata import distributions
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._worker.messages import BackendInfo, Target, Unavailable
+from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario
 
@@ -53,7 +54,7 @@ class RemoteWorker:
                 raise UsageError(f"{python}: {error.strerror}") from None
             undo.callback(self._stop)
             theirs.close()
-            self.info: BackendInfo = self._ask(target, timeout)
+            self.info, self.installed = self._ask(target, timeout)
             self.close = undo.pop_all().close
 
     def keep_warm_ups_off(self, is_off_limits: Callable[[Scenario], bool]) -> None:
@@ -90,6 +91,11 @@ class RemoteWorker:
         self._process.wait()
 
 
+def installed() -> dict[str, str]:
+    """This environment's versions. Of two copies, the first on the path is the one imported."""
+    return {each.name: each.version for each in reversed([*distributions()]) if each.name}
+
+
 def _led_by(**firsts: str) -> dict[str, str]:
     lists = {name: filter(None, (first, os.environ.get(name))) for name, first in firsts.items()}
     return {name: os.pathsep.join(each) for name, each in lists.items()}
@@ -104,7 +110,7 @@ def _serve(parent: Connection) -> None:
         with Worker(*parent.recv()) as worker:
             worker.on_compile = partial(call_back, "on_compile")
             worker.keep_warm_ups_off(partial(call_back, "is_off_limits"))
-            answer = worker.info
+            answer = worker.info, installed()
             while True:
                 parent.send((None, answer, worker.setup_seconds))
                 method, args, kwargs = parent.recv()

@@ -57,6 +57,11 @@ def _details(changes: Changes) -> Iterator[str]:
         yield f"compared {scenarios} in {report.seconds:.1f} s: {calls}"
     if changes.numerics:
         yield from _numerics(changes.numerics)
+    if report.unjudged:
+        yield f"not compared, since both sides fail them: {plural(report.unjudged, 'scenario')}"
+    if changes.old.python != changes.new.python:
+        moved = [f"{name} {old} -> {new}" for name, (old, new) in changes.packages.items()]
+        yield f"packages whose versions differ: {', '.join(moved) or 'none'}"
     if changes.declarations:
         yield "their declarations differ, and only what both take was compared:"
         yield from (f"  {each}" for each in changes.declarations)

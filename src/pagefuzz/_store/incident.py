@@ -55,6 +55,8 @@ class Batch(Record, frozen=True, kw_only=True):
     positions: Ints | None = None
     max_q_len: int | None = None
     max_kv_len: int | None = None
+    num_reqs: int | None = None
+    num_actual_tokens: int | None = None
 
 
 class PoolKeys(Record, frozen=True, kw_only=True):

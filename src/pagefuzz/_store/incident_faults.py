@@ -68,10 +68,17 @@ def _of_sharing(scenario: Scenario, cause: str, step: int, pool: int, *where: in
 
 def check_derived(batch: Batch, step: Step, scenario: Scenario) -> None:
     """The keys that follow from the others."""
-    for key, size in (("max_q_len", "q_len"), ("max_kv_len", "kv_len")):
-        given, longest = getattr(batch, key), max(getattr(row, size) for row in live_rows(step))
-        cause = f"it is {given}, but a row's {size} is {longest}"
-        require_sound(given is None or given >= longest, key, cause)
+    live = live_rows(step)
+    # Padding may make each of these larger.
+    least = {
+        "max_q_len": ("a row's q_len is", max(row.q_len for row in live)),
+        "max_kv_len": ("a row's kv_len is", max(row.kv_len for row in live)),
+        "num_reqs": ("the live rows are", len(live)),
+        "num_actual_tokens": ("the live tokens are", query_tokens(live)),
+    }
+    for key, (what, size) in least.items():
+        given = getattr(batch, key)
+        require_sound(given is None or given >= size, key, f"it is {given}, but {what} {size}")
     if batch.positions is not None:
         for token, number, position in _tokens("positions", batch.positions, step):
             row, given = step.rows[number], batch.positions[token]

@@ -163,4 +163,4 @@ class Parts:
         yield "at = tuple(map(int, torch.unravel_index(error.argmax(), error.shape)))"
         yield f"if error[at] > {tolerance:.2g}:  # more than rounding can explain"
         yield f'    raise SystemExit(f"FAILED {check}: row {self.number}, ({axes}) = {{at}}: "'
-        yield '                     f"got {got[at]:.4g}, expected {expected[at]:.4g}")'
+        yield '                     f"got {got[at]:.6g}, expected {expected[at]:.6g}")'
