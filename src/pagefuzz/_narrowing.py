@@ -24,7 +24,8 @@ def narrowed(supports: Supports, settings: Settings) -> tuple[Supports, dict[str
     if settings.dtypes:
         changes["dtypes"] = [dtype for dtype in supports.dtypes if dtype in settings.dtypes]
         if not changes["dtypes"]:
-            raise Unavailable(f"it takes only {_listed(supports.dtypes)}")
+            asked = " or ".join(settings.dtypes)
+            raise Unavailable(f"it takes only {_listed(supports.dtypes)}, not {asked}")
         others = (str(dtype) for dtype in supports.dtypes if dtype not in settings.dtypes)
         left_out |= dict.fromkeys(others, "not asked for")
     elif "dtype" in supports.compiles_on and not settings.around and len(supports.dtypes) > 1:
@@ -45,6 +46,12 @@ def narrowed(supports: Supports, settings: Settings) -> tuple[Supports, dict[str
         unequal = supports.head_dim_pairs or supports.latent_dims
         if supports.head_dims != (dim,) or unequal:
             left_out[f"head sizes other than {dim}"] = "another compile: --head-dim"
+
+    if size := settings.page_size:
+        if not admits(supports.page_sizes, size):
+            raise Unavailable(f"it does not take pages of {size}")
+        changes["page_sizes"], costly = [size], [each for each in costly if each != "page_size"]
+        left_out[f"page sizes other than {size}"] = "not asked for"
 
     for axis in (each for each in costly if each not in settings.compile):
         why = f"another compile: --compile {axis}"

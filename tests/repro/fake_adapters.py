@@ -109,3 +109,32 @@ class Owner(Engine):
 
     def __init__(self, model, cache, limits):
         super().__init__(model, {id: pagefuzz.KVCache(*cache[id].read()) for id in cache}, limits)
+
+
+class Planned:
+    """All its work is the library's."""
+
+    supports = pagefuzz.Supports(devices=["cpu"], padding=[], window=True)
+
+    def __init__(self, model, cache, limits):
+        self.cache, self.wrappers = cache, {each: kernels.Wrapper("NHD") for each in model.layers}
+
+    def plan(self, batch):
+        self.slots = batch.slots
+        for layer, wrapper in self.wrappers.items():
+            table = batch.page_tables[layer.pool]
+            wrapper.plan(table, batch.kv_lens, batch.q_indptr, layer.scale, layer.window)
+
+    def write(self, layer, k, v):
+        kernels.append(k, v, tuple(self.cache[layer.id]), self.slots[layer.pool])
+
+    def attend(self, layer, q, out):
+        out, lse = self.wrappers[layer].run(q, tuple(self.cache[layer.id]), out)
+        return out, lse.T / 2
+
+
+def featured(
+    q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale,
+    sinks, softcap, chunk, causal, window_right, selected,
+):  # fmt: skip
+    return kernels.finish(q, k_cache, kernels.exact(**locals()).to(q.dtype), None)[0]

@@ -8,7 +8,17 @@ from msgspec import field
 from msgspec.structs import asdict, replace
 
 from pagefuzz._search.coverage import CLASSES
-from pagefuzz._search.events import Counts, Errored, Event, Finished, Found, Note, Skipped, Started
+from pagefuzz._search.events import (
+    Counts,
+    Errored,
+    Event,
+    Finished,
+    Found,
+    ModelFacts,
+    Note,
+    Skipped,
+    Started,
+)
 from pagefuzz._triage.finding import Finding
 
 Status = Literal["error", "findings", "skipped", "inconclusive", "clean"]
@@ -22,6 +32,7 @@ class BackendReport(Counts, frozen=True, kw_only=True):
     device: str | None = None
     graphs: Literal["cuda", "recorder"] | None = None
     out_of_reach: dict[str, str] = field(default_factory=dict)
+    model: ModelFacts | None = None
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
@@ -89,7 +100,7 @@ class BackendReport(Counts, frozen=True, kw_only=True):
 
     def not_tested(self) -> str:
         """One line. It goes by what checked scenarios held, not by what was meant to be drawn."""
-        if not self.scenarios:
+        if not self.calls:
             return "anything"
         gaps = dict.fromkeys(CLASSES, "in no checked scenario") | self.out_of_reach
         gaps = {what: why for what, why in gaps.items() if what not in self.covered}
@@ -108,7 +119,7 @@ class BackendReport(Counts, frozen=True, kw_only=True):
     def _unchecked(self) -> tuple[int, str]:
         causes = {
             "refused by the adapter": sum(self.refused.values()),
-            "left out to avoid known defects": self.dropped,
+            "lost all steps to avoid known defects": self.dropped,
             "with no call to judge": self.unjudged,
             "out of memory": self.out_of_memory,
         }
