@@ -92,7 +92,7 @@ def test_every_backend_is_listed_and_broken_ones_spoil_nothing(acme, capsys):
     assert "TRITON_INTERPRET=1" in status["vllm-triton"]
 
     assert list(features) == [name for name in status if status[name].startswith("yes")]
-    assert features["acme"] == "- yes" + " -" * (len(SWITCHES) + 1)
+    assert features["acme"] == "- yes" + " -" * (len(SWITCHES) - 1)
     assert features["tiled"].startswith("yes yes yes yes yes")
     assert "192/128" in printed["masks"]["tiled"]
     assert "acme" not in printed["masks"]

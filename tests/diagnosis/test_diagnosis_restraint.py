@@ -71,7 +71,7 @@ FAULTS = [
     ({"kv_heads": scaled(0)}, {"wrong_kv_head"}, {"q_heads": 2, "kv_heads": 2}),
     ({"q": lambda q, row: q.flip(1)}, {"wrong_query"}, {"q_heads": 2}),
     ({"logits": noisy(1)}, set(), {}),
-    ({"out": noisy(0.02)}, set(), {}),
+    ({"out": noisy(0.2)}, set(), {}),
 ]
 
 
