@@ -185,3 +185,11 @@ def test_two_sides_that_always_raise_are_not_clean(compare, monkeypatch):
         ["error"],
     )
     assert "not compared, since both sides fail them: " in output
+
+
+def test_what_either_side_rules_out_with_a_feature_is_not_compared():
+    old = Supports(sinks=True, limits_with={"sinks": {"q_heads": [1, 2], "dtypes": ["float16"]}})
+    new = Supports(sinks=True, limits_with={"sinks": {"q_heads": [2, 4]}, "softcap": {}})
+    both = {"sinks": {"q_heads": [2], "dtypes": ["float16"]}, "softcap": {}}
+    assert common_supports(old, new).limits_with == both
+    assert common_supports(old, Supports(sinks=True)).limits_with == old.limits_with

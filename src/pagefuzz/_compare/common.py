@@ -1,7 +1,7 @@
 """What may be run on both of two backends."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -33,6 +33,8 @@ def _common(name: str, old: Any, new: Any) -> Any:
         # Each backend ignores the knobs that it lacks.
         merged = old | new | {x: _common(x, old[x], new[x]) for x in old.keys() & new.keys()}
         return {knob: values for knob, values in merged.items() if values}
+    if isinstance(old, Mapping):
+        return {**old, **new} | {x: _common(x, old[x], new[x]) for x in old.keys() & new.keys()}
     if name == "compiles_on":
         return {*old, *new}
     if isinstance(old, int | float):
