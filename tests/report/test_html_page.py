@@ -68,7 +68,7 @@ def test_text_from_adapters_and_fixtures_stays_text():
     report = report_of(replace(CASE, knobs={text: 1}), failure, text, "\udcff\x1b", needs=(text,))
     tally = {text: 1}
     report = replace(report, version=text, device=text, error=text, notes=[text], scenarios=1)
-    report = replace(report, covered=tally, refused=tally, avoided=tally)
+    report = replace(report, calls=1, covered=tally, refused=tally, avoided=tally)
     report.findings[0].advice = text
     body = body_of(report, BackendReport(backend=text, skipped=text))
     assert not {"script", "img"} & {each.tag for each in body.iter()}
