@@ -1,8 +1,14 @@
 """What the vLLM and SGLang adapters need in order to run under Triton's interpreter."""
 
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from importlib.machinery import ModuleSpec
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
@@ -36,6 +42,24 @@ def prepare_interpreter(layers: list[Layer]) -> None:
             raise Unsupported(f"over {MAX_INTERPRETED_HEADS} heads are too slow to interpret")
         make_launches_recordable()
         cast_to_e4m3_as_gpus_do()
+
+
+@contextmanager
+def without_torchvision() -> Iterator[None]:
+    """SGLang imports it for images, and its wheels do not load beside a CPU build of torch."""
+    names = ["torchvision", "torchvision.transforms", "torchvision.transforms.functional"]
+    if not INTERPRETED or importlib.util.find_spec(names[0]):
+        yield
+        return
+    from transformers.utils import is_torchvision_available
+
+    is_torchvision_available()  # It keeps this answer.
+    sys.modules.update({name: mock.MagicMock(__spec__=ModuleSpec(name, None)) for name in names})
+    try:
+        yield
+    finally:
+        for name in names:
+            del sys.modules[name]
 
 
 @cache

@@ -26,6 +26,10 @@ class Unsupported(Exception):
     """Raise it, with the reason, to refuse a scenario. Refusals are counted and shown."""
 
 
+class DoesNotFit(Exception):
+    """An engine says that one of its backends cannot run on this machine, so it is skipped."""
+
+
 class CacheStorage(Protocol):
     """One layer's cache, in any form. Both methods use the cache's dtype, and keep every bit."""
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from packaging.version import Version
 
@@ -94,6 +94,21 @@ _TRITON = {
 }
 
 
+class _Engine(NamedTuple):
+    entry: Entry
+    releases: tuple[str, ...]
+
+
+# `ENGINE/NAME` is the backend that the engine's own registry has under that name.
+_ENGINES = {
+    "vllm": _Engine(_vllm("declared:adapter", gpu_only=False), ("0.35", "0.36")),
+    "sglang": _Engine(_sglang("declared:adapter", gpu_only=False), ("0.5.23", "1.0")),
+}
+_ENGINE_BACKEND = re.compile(rf"({'|'.join(_ENGINES)})/([\w-]+)")
+# An engine takes long to import, and these are known to need a GPU without that.
+_GPU_KERNELS = re.compile(r"flash_attn|flashinfer|fa[34]|flashmla")
+
+
 def _with_interpreter(entry: Entry) -> Entry:
     """Triton's interpreter runs a kernel on a CPU, but so slowly that the user must ask for it."""
     if os.environ.get("TRITON_INTERPRET") == "1":
@@ -142,8 +157,14 @@ def _target_of(entry_point_value: str) -> str:
     return entry_point_value.partition("[")[0].replace(" ", "")
 
 
+def entry_of(spec: str) -> Entry | None:
+    if spec not in registered() and (named := _ENGINE_BACKEND.fullmatch(spec)):
+        return replace(_ENGINES[named[1]].entry, gpu_only=bool(_GPU_KERNELS.fullmatch(named[2])))
+    return registered().get(spec)
+
+
 def is_registered(spec: str) -> bool:
-    return spec in registered() or (spec.startswith(PLANTED_PREFIX) and ":" not in spec)
+    return bool(entry_of(spec)) or (spec.startswith(PLANTED_PREFIX) and ":" not in spec)
 
 
 @dataclass(frozen=True)
@@ -156,8 +177,10 @@ class Loaded:
 
 def load(spec: str, source: object = None) -> Loaded:
     """Raises what importing the backend raises, or AdapterMistake. A `source` needs no import."""
-    entry = registered().get(spec)
-    if source is None and entry is None and is_registered(spec):
+    entry = entry_of(spec)
+    if source is None and entry and spec not in registered():
+        source = _engine_backend(*spec.split("/"))
+    elif source is None and entry is None and is_registered(spec):
         # By name, so that the backends do not depend on the selftest.
         source = importlib.import_module("pagefuzz._selftest.planted").by_name(spec)
     elif source is None:
@@ -167,6 +190,21 @@ def load(spec: str, source: object = None) -> Loaded:
         version = _installed_version(entry)
     factory, supports = _as_factory(source)
     return Loaded(factory, supports, None if version is None else str(version), source)
+
+
+def _engine_backend(engine: str, name: str) -> object:
+    entry, releases = _ENGINES[engine]
+    version = _installed_version(entry)
+    try:
+        adapter: Any = _resolve(entry.target)
+        return adapter(name)
+    except (ImportError, AttributeError, TypeError) as error:
+        if version is None or f"{version}.".startswith(tuple(f"{each}." for each in releases)):
+            raise
+        raise AdapterMistake(
+            f"pagefuzz drives {engine} {' and '.join(releases)}, and the private interfaces of "
+            f"{version} do not fit: {type(error).__name__}: {error}"
+        ) from error
 
 
 def _resolve(target: str) -> object:

@@ -1,106 +1,43 @@
-"""vLLM's attention layer on its TRITON_ATTN backend, called as its model runner calls it.
+"""vLLM's attention layer on any of its backends, called as its model runner calls it.
 
-vLLM keeps the block tables, maps tokens to slots, groups the layers, builds their metadata and
-writes the cache. pagefuzz stands in for the scheduler, the checkpoint and the cache's allocation.
+vLLM orders the rows, keeps the block tables, maps tokens to slots, groups the layers, builds their
+metadata, lays out the cache and writes it. pagefuzz stands in for the scheduler and the checkpoint.
 """
 
-import os
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from itertools import count
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pagefuzz import Batch, KVCache, Layer, Limits, Model, Unsupported
-from pagefuzz.backends._common import attention_layers, offsets
-from pagefuzz.backends._interpreter import INTERPRETED, prepare_interpreter
+from pagefuzz import Batch, Layer, Limits, Model, Unsupported
+from pagefuzz.backends._blocks import EngineCache, empty_caches
+from pagefuzz.backends._common import attention_layers
+from pagefuzz.backends._runner import Runner, draft_row_in_graphs
+from pagefuzz.backends.vllm import private
+from pagefuzz.backends.vllm.caches import Cache, LatentCache, allocate, cache_groups
+from pagefuzz.backends.vllm.model import COPIES, HEAD_DIM, attention_module, engine_config, name_of
 from pagefuzz.backends.vllm.triton_kernels import (
     UnifiedAttention,
     pretend_hopper,
     refuse_other_conventions,
 )
+from pagefuzz.scenario import Bucket, Row
 
-with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED else {}):
-    from vllm.config import (
-        CacheConfig,
-        CUDAGraphMode,
-        DeviceConfig,
-        VllmConfig,
-        set_current_vllm_config,
-    )
-    from vllm.forward_context import set_forward_context
-    from vllm.model_executor.layers.attention import attention
-    from vllm.utils.torch_utils import set_default_torch_dtype
-    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
-    from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
-    from vllm.v1.worker.cpu.buffer_utils import UvaBuffer as HostBuffer
-    from vllm.v1.worker.gpu import attn_utils, buffer_utils
-    from vllm.v1.worker.gpu.block_table import BlockTables
-
-KERNEL = UnifiedAttention.supports
-CACHE_DTYPES = {None: "auto", "float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}
-# The scheduler runs no further ahead, and vLLM's pinned buffers rely on that.
-STEPS_IN_FLIGHT = 2
-
-if INTERPRETED:
-    # As vLLM's CPU worker does: without a GPU, no memory can be pinned.
-    buffer_utils.UvaBuffer = HostBuffer
-
-
-def name_of(layer_id: int) -> str:
-    return f"model.layers.{layer_id}.self_attn.attn"
-
-
-def engine_config(model: Model, limits: Limits) -> Any:
-    """vLLM's defaults, with the little that attention reads of a checkpoint and a draft model."""
-    config = VllmConfig(device_config=DeviceConfig(model.device.type))
-    config.model_config = SimpleNamespace(
-        dtype=model.dtype, max_model_len=limits.max_kv_len, is_mm_prefix_lm=False, rswa_window=None
-    )
-    if drafts := model.knobs["draft_tokens"]:
-        config.speculative_config = SimpleNamespace(
-            num_speculative_tokens=drafts,
-            speculator_config=SimpleNamespace(parallel_drafting=False),
-        )
-    config.scheduler_config.max_num_seqs = limits.max_rows
-    sizes = sorted({bucket.tokens for bucket in limits.buckets})
-    config.compilation_config.cudagraph_capture_sizes = sizes
-    config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL if sizes else CUDAGraphMode.NONE
-    return config
-
-
-def attention_layer(layer: Layer) -> Any:
-    module = attention.Attention(
-        layer.q_heads,
-        layer.head_dim,
-        layer.scale,
-        layer.kv_heads,
-        alibi_slopes=layer.alibi and list(layer.alibi),
-        cache_config=CacheConfig(cache_dtype=CACHE_DTYPES[layer.cache_dtype]),
-        logits_soft_cap=layer.softcap,
-        per_layer_sliding_window=layer.window,
-        prefix=name_of(layer.id),
-        kv_sharing_target_layer_name=(
-            None if layer.shares_cache is None else name_of(layer.shares_cache)
-        ),
-        attn_backend=TritonAttentionBackend,
-        sinks=layer.sinks and torch.tensor(layer.sinks, dtype=torch.float32),
-    )
-    module._k_scale.fill_(layer.k_scale)
-    module._v_scale.fill_(layer.v_scale)
-    return module
-
-
-def vllm_cache_view(cache: KVCache) -> Tensor:
-    """`[pages, heads, slots, K and V]`, and as bytes if it is FP8."""
-    k = cache.k.transpose(1, 2)
-    fused = k.as_strided((*k.shape[:3], 2 * k.shape[3]), k.stride())
-    return fused.view(torch.uint8) if fused.itemsize == 1 else fused
+KNOBS = {
+    # With drafts, rows of several queries take the decode paths too.
+    "draft_tokens": (0, 3, 7),
+    # cudagraph_mode is FULL, or the default FULL_AND_PIECEWISE.
+    "mixed_graphs": (1, 0),
+    "blocks_outermost": (0, 1),
+    "recurrent_state": (0, 1),
+}
 
 
 def check_kv_sharing(layers: list[Layer]) -> None:
@@ -113,151 +50,256 @@ def check_kv_sharing(layers: list[Layer]) -> None:
                 raise Unsupported("a layer sees further than the one whose cache it reads")
 
 
-class Engine:
-    supports = replace(
-        KERNEL,
-        # It refuses both kinds of FP8 on a GPU that lacks e4m3.
-        cache_dtypes=["float8_e4m3fn", "float8_e5m2"] if KERNEL.cache_dtypes else [],
-        storages=["fused"],
-        masks=[],
-        # With drafts, rows of several queries may take the split path too.
-        knobs={"draft_tokens": (0, 3, 7)},
-    )
+class ModelRunner(Runner):
+    """A subclass has the name of its backend in vLLM's registry."""
 
-    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        layers = attention_layers(model)
-        prepare_interpreter(layers)
-        check_kv_sharing(layers)
-        self.device, self.config = model.device, engine_config(model, limits)
-        with set_current_vllm_config(self.config), set_default_torch_dtype(model.dtype):
-            with model.device:
-                self.modules = modules = {
-                    name_of(layer.id): attention_layer(layer) for layer in layers
-                }
-            owners = [layer for layer in layers if layer.shares_cache is None]
-            groups = self.cache_groups(model, owners, modules)
-            self.cache_config = KVCacheConfig(max(pool.pages for pool in model.pools), [], groups)
-            self.attention_groups, *_ = attn_utils.init_attn_backend(
-                self.cache_config, self.config, model.device
+    STEPS_IN_FLIGHT = 2
+
+    @staticmethod
+    def allocate_caches(model: Model) -> dict[int, EngineCache]:
+        return empty_caches(model, LatentCache if attention_layers(model)[0].latent else Cache)
+
+    def __init__(self, model: Model, cache: Mapping[int, Cache], limits: Limits) -> None:
+        super().__init__(model, limits)
+        check_kv_sharing(self.layers)
+        drafts = model.knobs["draft_tokens"]
+        self.decode_len = (drafts and draft_row_in_graphs(limits)) or 1 + drafts
+        self.config = engine_config(model, limits, self.decode_len - 1)
+        self.size_graphs()
+        private.load_general_plugins()
+        if not private.is_workspace_manager_initialized():
+            private.init_workspace_manager(self.device)
+        with private.set_current_vllm_config(self.config):
+            try:
+                self.start(private.AttentionBackendEnum[self.backend_name()].get_class(), cache)
+            except NotImplementedError as refusal:
+                raise Unsupported(f"vLLM says: {refusal}") from refusal
+        self.start_tables()
+
+    def backend_name(self) -> str:
+        return type(self).__name__.upper()
+
+    def size_graphs(self) -> None:
+        graphs, modes = self.config.compilation_config, private.CUDAGraphMode
+        sizes = {each.tokens for each in self.limits.buckets}
+        sizes |= {
+            each.rows * each.max_q_len for each in self.limits.buckets if self.is_decode(each)
+        }
+        graphs.cudagraph_capture_sizes = sorted(sizes)
+        graphs.max_cudagraph_capture_size = max(sizes, default=0)
+        mode = modes.FULL if self.model.knobs["mixed_graphs"] else modes.FULL_AND_PIECEWISE
+        graphs.cudagraph_mode = mode if sizes else modes.NONE
+
+    def is_decode(self, bucket: Bucket) -> bool:
+        return bucket.max_q_len in (1, self.decode_len)
+
+    def start(self, backend: Any, cache: Mapping[int, Cache]) -> None:
+        model, config = self.model, self.config
+        with private.set_default_torch_dtype(model.dtype), self.device, pretend_hopper():
+            self.modules = {
+                name_of(each.id): attention_module(backend, each, model, config)
+                for each in self.layers
+            }
+        owners = [layer for layer in self.layers if layer.shares_cache is None]
+        self.groups = cache_groups(backend, model, owners, config)
+        self.kv_cache_config = private.KVCacheConfig(
+            config.cache_config.num_gpu_blocks, [], [group.vllm for group in self.groups]
+        )
+        with self.context_chunks():
+            self.attn_groups, graphs, kernel_blocks = private.init_attn_backend(
+                self.kv_cache_config, config, self.device
             )
-        caches = {name_of(layer.id): vllm_cache_view(cache[layer.id]) for layer in owners}
-        every_group = [group for groups in self.attention_groups for group in groups]
-        attn_utils.bind_kv_caches(caches, modules, self.cache_config, self.config, every_group)
+        self.graph_support = graphs.min_cg_support.value
+        every_group = [group for groups in self.attn_groups for group in groups]
+        for group in every_group:
+            options = getattr(group.get_metadata_builder(), "global_hyperparameters", None)
+            if options and not options.has_same_all_params:
+                raise Unsupported("it plans alike for a layer and the one whose cache it reads")
+        views: dict[str, Tensor] = {}
+        for group, kernel_block in zip(self.groups, kernel_blocks, strict=True):
+            views |= allocate(group, kernel_block, config, cache)
+        private.bind_kv_caches(views, self.modules, self.kv_cache_config, config, every_group)
 
-        self.tables = BlockTables(
+    def context_chunks(self) -> Any:
+        """MLA reads a prefill's context in chunks of up to 64k tokens, which few scenarios fill."""
+        if not self.model.knobs.get("short_chunks"):
+            return nullcontext()
+        block = max(group.ids.size for group in self.groups)
+        size = (self.limits.max_kv_len // 2 // block + 1) * block
+        method = "determine_chunked_prefill_workspace_size"
+        return mock.patch.object(private.MLACommonMetadataBuilder, method, return_value=size)
+
+    def start_tables(self) -> None:
+        rows, groups = self.limits.max_rows, self.kv_cache_config.kv_cache_groups
+        tokens = self.config.scheduler_config.max_num_batched_tokens
+        longest = self.config.model_config.max_model_len
+        self.tables = private.BlockTables(
             block_sizes=[group.block_size for group in groups],
-            max_num_reqs=limits.max_rows,
-            max_num_batched_tokens=limits.max_tokens,
+            max_num_reqs=rows,
+            max_num_batched_tokens=tokens,
             max_num_blocks_per_group=[
-                group.block_table_width(self.config, limits.max_kv_len) for group in groups
+                each.block_table_width(self.config, longest) for each in groups
             ],
-            device=model.device,
+            device=self.device,
             sliding_window_reach=[group.sliding_window_reach for group in groups],
         )
-        # Each request's row in vLLM's tables, and the blocks that each row was sent.
-        self.req_indices: dict[int | None, int] = {}
-        self.sent: dict[int, list[tuple[int, ...]]] = {}
-        self.seq_lens = torch.zeros(limits.max_rows, dtype=torch.int32, device=model.device)
-        self.in_flight: deque[torch.Event] = deque()
+        self.buffers = private.InputBuffers(rows, tokens, self.device)
+        self.state = state = SimpleNamespace(max_model_len=longest, mm_prefix_ranges=None)
+        state.prepare_attn = partial(private.default_state.DefaultModelState.prepare_attn, state)
+        # The blocks that each row of the tables was sent, and where each row of drafts ended.
+        self.sent: dict[int, list[list[int]]] = {}
+        self.draft_ends: dict[int | None, int] = {}
 
-    def cache_groups(self, model: Model, owners: list[Layer], modules: dict[str, Any]) -> list[Any]:
-        """Layers that can have one block table and one causal flag."""
-        alike: dict[tuple[int, bool, int | None], dict[str, Any]] = {}
-        for layer in owners:
-            self.config.cache_config.block_size = model.pools[layer.pool].page_size
-            group = alike.setdefault((layer.pool, layer.causal, layer.window), {})
-            group[name_of(layer.id)] = modules[name_of(layer.id)].get_kv_cache_config(self.config)
-        self.pools = [pool for pool, _, _ in alike]
-        self.causal = {index: causal for index, (_, causal, _) in enumerate(alike)}
-        return [KVCacheGroup.from_layers(group) for group in alike.values()]
+    def graph_shape(self, bucket: Bucket | None) -> tuple[int, int, int | None] | None:
+        """The rows and tokens of the bucket's graph, and each row's queries if they are fixed."""
+        if not bucket:
+            return None
+        support, levels = self.graph_support, private.AttentionCGSupport
+        if self.model.knobs["mixed_graphs"] and support == levels.ALWAYS.value:
+            return min(bucket.tokens, self.limits.max_rows), bucket.tokens, None
+        is_plain = self.decode_len == 1 and not self.config.attention_config.use_non_causal
+        needed = levels.UNIFORM_SINGLE_TOKEN_DECODE if is_plain else levels.UNIFORM_BATCH
+        if self.is_decode(bucket) and support >= needed.value:
+            return bucket.rows, bucket.rows * bucket.max_q_len, bucket.max_q_len
+        return None
 
-    def plan(self, batch: Batch) -> None:
-        self.batch, rows = batch, len(batch.rows)
-        self.tokens = len(batch.slots[0])
-        if batch.is_capture:
-            tables = self.tables.get_dummy_block_tables(rows)
-            slots = self.tables.get_dummy_slot_mappings(self.tokens)
-        else:
-            self.wait_for_old_steps()
-            tables, slots = self.tables_and_slots(batch)
-        self.slots = attn_utils.build_slot_mappings_by_layer(slots, self.cache_config)
-        self.seq_lens[:rows] = batch.kv_lens
-        self.metadata = attn_utils.build_attn_metadata(
-            self.attention_groups,
-            num_reqs=rows,
-            num_tokens=self.tokens,
-            query_start_loc_gpu=batch.q_indptr,
-            query_start_loc_cpu=offsets(row.q_len for row in batch.rows),
-            max_query_len=batch.max_q_len,
-            seq_lens=self.seq_lens,
-            max_seq_len=batch.max_kv_len,
-            block_tables=tables,
-            slot_mappings=slots,
-            kv_cache_config=self.cache_config,
-            for_cudagraph_capture=batch.is_capture,
-            causal=self.causal,
+    def capture(self, batch: Batch) -> int | None:
+        if not (shape := self.graph_shape(batch.bucket)):
+            return None
+        rows, self.tokens, q_len = shape
+        with private.set_current_vllm_config(self.config), self.causal_groups():
+            self.metadata, self.slots = private.prepare_inputs_to_capture(
+                rows,
+                self.tokens,
+                self.state,
+                self.buffers,
+                self.tables,
+                self.attn_groups,
+                self.kv_cache_config,
+                full_cudagraph=True,
+                max_query_len=q_len,
+            )
+        return self.tokens
+
+    def causal_groups(self) -> Any:
+        """A draft model's runner says which groups are causal. The target's has no such flag."""
+        causal = {index: group.layers[0].causal for index, group in enumerate(self.groups)}
+        build = partial(private.default_state.build_attn_metadata, causal=causal)
+        return mock.patch.object(private.default_state, "build_attn_metadata", build)
+
+    def has_drafts(self, row: Row) -> bool:
+        return 1 < row.q_len <= self.decode_len and row.kv_len > row.q_len
+
+    def ordered(self, rows: Sequence[Row]) -> list[Row]:
+        by_request = {row.request: row for row in rows}
+        order = private.sort_batch_req_ids(
+            {row.request: row.q_len for row in rows},
+            {row.request: self.has_drafts(row) for row in rows},
+            self.decode_len,
         )
+        return [by_request[request] for request in order]
 
-    def wait_for_old_steps(self) -> None:
-        if self.device.type == "cuda":
-            # This event follows the last step's work.
-            self.in_flight.append(torch.Event(self.device))
-            self.in_flight[-1].record()
-            if len(self.in_flight) == STEPS_IN_FLIGHT:
-                self.in_flight.popleft().synchronize()
+    def prepare(self, batch: Batch, rows: Sequence[Row]) -> int:
+        for layer in self.layers:
+            refuse_other_conventions(layer, batch)
+        shape, tokens = self.graph_shape(batch.bucket), sum(row.q_len for row in rows)
+        padded = batch.bucket.tokens if batch.bucket else tokens
+        padded_rows, self.tokens, q_len = shape or (len(rows), padded, None)
+        if q_len and any(row.q_len != q_len for row in rows):
+            raise Unsupported("a graph that verifies drafts has rows of unlike lengths")
+        self.reads_new_tokens = self.layers[0].latent and any(row.q_len > 1 for row in rows)
 
-    def tables_and_slots(self, batch: Batch) -> tuple[tuple[Tensor, ...], Tensor]:
-        req_indices = self.send_blocks(batch)
-        computed = [0] * self.tables.max_num_reqs
-        positions: list[int] = []
-        for row, index in zip(batch.rows, req_indices, strict=True):
-            if not row.is_padding:
-                computed[index] = row.kv_len - row.q_len
-            positions += range(row.kv_len - row.q_len, row.kv_len)
-        # A padding row is no request's. It may read any row's blocks, and gets no slots.
+        self.send_blocks(rows)
+        inputs, buffers = self.input_batch(rows, padded_rows), self.buffers
+        computed = np.zeros(self.limits.max_rows, dtype=np.int32)
+        computed[inputs.idx_mapping_np] = [row.kv_len - row.q_len for row in rows]
+        indices, on_device = self.upload(inputs.idx_mapping_np), self.upload(computed, torch.int32)
+        starts = inputs.query_start_loc
+        private.prepare_pos_seq_lens(
+            indices, starts, on_device, buffers.positions, buffers.seq_lens
+        )
         tables = self.tables.gather_block_tables(
-            self.upload([max(0, index) for index in req_indices]),
-            num_reqs_padded=len(req_indices),
-            num_computed_tokens=self.upload(computed),
+            indices, padded_rows, num_computed_tokens=on_device
         )
-        slots = self.tables.compute_slot_mappings(
-            self.upload(req_indices),
-            batch.q_indptr,
-            self.upload(positions, torch.int64),
-            self.tokens,
-        )
-        return tables, slots
+        slots = self.tables.compute_slot_mappings(indices, starts, inputs.positions, self.tokens)
+        self.slots = private.build_slot_mappings_by_layer(slots, self.kv_cache_config)
+        mode = private.CUDAGraphMode.FULL if shape else private.CUDAGraphMode.NONE
+        with private.set_current_vllm_config(self.config), self.causal_groups():
+            self.metadata = self.state.prepare_attn(
+                inputs, mode, tables, slots, self.attn_groups, self.kv_cache_config
+            )
+        return self.tokens
 
-    def send_blocks(self, batch: Batch) -> list[int]:
-        """A request that stays keeps its row in vLLM's tables, and is sent only new blocks."""
-        live = [row for row in batch.rows if not row.is_padding]
-        staying = self.req_indices.keys() & {row.request for row in live}
-        self.req_indices = {request: self.req_indices[request] for request in staying}
-        free = (index for index in count() if index not in self.req_indices.values())
-        for row in live:
-            if row.request not in staying:
-                self.req_indices[row.request] = next(free)
-            index, blocks = self.req_indices[row.request], [row.pages[pool] for pool in self.pools]
+    def input_batch(self, rows: Sequence[Row], padded_rows: int) -> Any:
+        """What attention reads of vLLM's `InputBatch`."""
+        q_lens = np.array([row.q_len for row in rows], dtype=np.int32)
+        starts = np.pad(q_lens, (1, self.limits.max_rows - len(rows))).cumsum(dtype=np.int32)
+        self.buffers.query_start_loc.copy_(torch.from_numpy(starts), non_blocking=True)
+        prefills = [row.q_len == row.kv_len or row.q_len > self.decode_len for row in rows]
+        # The host does not know yet how many of the last step's drafts were rejected.
+        hoped = [
+            max(row.kv_len, row.q_len + self.draft_ends.get(row.request, 0) * (not is_prefill))
+            for row, is_prefill in zip(rows, prefills, strict=True)
+        ]
+        self.draft_ends = {row.request: row.kv_len for row in rows if self.has_drafts(row)}
+        upper_bounds = torch.tensor(hoped + [0] * (padded_rows - len(rows)), dtype=torch.int32)
+        return SimpleNamespace(
+            num_reqs=len(rows),
+            num_reqs_after_padding=padded_rows,
+            num_tokens=int(starts[-1]),
+            num_tokens_after_padding=self.tokens,
+            num_scheduled_tokens=q_lens,
+            idx_mapping_np=np.array([self.request_rows[row.request] for row in rows]),
+            query_start_loc=self.buffers.query_start_loc[: padded_rows + 1],
+            query_start_loc_np=starts[: padded_rows + 1],
+            seq_lens=self.buffers.seq_lens[:padded_rows],
+            seq_lens_cpu_upper_bound=upper_bounds.clamp(max=self.state.max_model_len),
+            positions=self.buffers.positions[: self.tokens],
+            is_prefilling_np=np.array(prefills),
+            **dict.fromkeys(("max_query_len", "pcp", "dcp_local_seq_lens"), None),
+            **dict.fromkeys(("prompt_lens", "fast_prefill"), None),
+        )
+
+    def send_blocks(self, rows: Sequence[Row]) -> None:
+        """A request that stays is sent only its new blocks."""
+        for row in rows:
+            index = self.request_rows[row.request]
+            blocks = [group.blocks(row.pages, row.kv_len) for group in self.groups]
             pairs = list(zip(self.sent.get(index, blocks), blocks, strict=True))
-            grows = row.request in staying and all(now[: len(old)] == old for old, now in pairs)
-            new = tuple(list(now[len(old) if grows else 0 :]) for old, now in pairs)
+            grows = row.request in self.staying and all(
+                now[: len(old)] == old for old, now in pairs
+            )
+            new = tuple(now[len(old) if grows else 0 :] for old, now in pairs)
             self.tables.append_block_ids(index, new, overwrite=not grows)
             self.sent[index] = blocks
         self.tables.apply_staged_writes()
-        return [self.req_indices.get(row.request, -1) for row in batch.rows]
 
-    def upload(self, values: list[int], dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.tensor(values, dtype=dtype).to(self.device, non_blocking=True)
-
-    def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
-        self.new_kv = k.flatten(1), v.flatten(1)
-
-    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Tensor:
-        refuse_other_conventions(layer, self.batch)
-        k, v = self.new_kv if layer.shares_cache is None else (None, None)
-        forward_pass = set_forward_context(
+    def forward(self, layer: Layer, q: Tensor, *new_kv: Tensor) -> Tensor:
+        module, (k, v) = self.modules[name_of(layer.id)], new_kv or (None, None)
+        forward_pass = private.set_forward_context(
             self.metadata, self.config, self.tokens, slot_mapping=self.slots
         )
-        with forward_pass, pretend_hopper():
-            result: Tensor = self.modules[name_of(layer.id)](q.flatten(1), k, v)
-        return result.view(out.shape)
+        with private.set_current_vllm_config(self.config), forward_pass, pretend_hopper():
+            if not layer.latent:
+                return module(q, k, v)  # type: ignore[no-any-return]
+            latent, rope = new_kv[0].split(HEAD_DIM, 1)
+            shape = (len(q), layer.q_heads * HEAD_DIM)
+            q = q.unflatten(1, (layer.q_heads, -1))
+            return module(q, latent.repeat(1, COPIES), rope[:, None], shape)  # type: ignore[no-any-return]
+
+
+class Engine(ModelRunner):
+    """`vllm-engine`: TRITON_ATTN, declared without asking vLLM, and with any padding and junk."""
+
+    supports = replace(
+        UnifiedAttention.supports,
+        # It refuses both kinds of FP8 on a GPU that lacks e4m3.
+        cache_dtypes=["float8_e4m3fn", "float8_e5m2"]
+        * bool(UnifiedAttention.supports.cache_dtypes),
+        storages=["fused"],
+        masks=[],
+        knobs=KNOBS,
+    )
+
+    def backend_name(self) -> str:
+        return "TRITON_ATTN"

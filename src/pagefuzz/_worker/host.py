@@ -23,7 +23,7 @@ from pagefuzz._worker.memory import Memory, Repeats, host_memory, weighed
 from pagefuzz._worker.messages import BackendInfo, Target, Unavailable
 from pagefuzz.backends import _registry
 from pagefuzz.backends._function import FunctionAdapter, unpassed_arguments
-from pagefuzz.backends._protocol import AdapterMistake
+from pagefuzz.backends._protocol import AdapterMistake, DoesNotFit
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._simple import one_step
 
@@ -32,7 +32,7 @@ class Host:
     def __init__(self, target: Target, source: object = None) -> None:
         """`source` is the function or class itself, if it is already in this process."""
         self._repeats = Repeats()
-        entry = _registry.registered().get(target.spec)
+        entry = _registry.entry_of(target.spec)
         has_gpu = target.device != "cpu" and devices.gpu_count() > 0
         if target.device == "cuda" and not has_gpu:
             raise UsageError("--device cuda: torch sees no CUDA GPU on this machine")
@@ -124,6 +124,8 @@ def _require_working_interpreter() -> None:
 def _load(spec: str, source: object) -> _registry.Loaded:
     try:
         return _registry.load(spec, source)
+    except DoesNotFit as reason:
+        raise Unavailable(str(reason)) from None
     except AdapterMistake as mistake:
         raise UsageError(f"{spec}: {mistake}") from None
     except (Exception, SystemExit) as error:
