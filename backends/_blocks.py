@@ -42,8 +42,12 @@ class EngineCache:
 
     def load(self, pages: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
         places = self.ids.of_slots(pages * self.ids.pool.page_size + slots)
+        # In the mode that backends run in, a GPU would sort the places and copy the whole cache.
+        mode = torch.get_deterministic_debug_mode()
+        torch.set_deterministic_debug_mode("default")
         for half, tokens in zip(self.halves, (k, v), strict=True):
             half.index_put_((places // self.size, places % self.size), tokens)
+        torch.set_deterministic_debug_mode(mode)
 
     def read(self) -> tuple[Tensor, Tensor]:
         shape = (self.ids.pool.pages, self.ids.pool.page_size)

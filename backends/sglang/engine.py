@@ -147,6 +147,7 @@ class ModelRunner(Runner):
             server.pools.assign(batch, *by_row)
             forward_batch = private.ForwardBatch(
                 **fields,
+                spec_algorithm=server.algorithm,
                 out_cache_loc=server.pools.requests.req_to_token[tokens].long(),
                 spec_info=server.verify_input(mask) if mode.is_target_verify() else None,
             )

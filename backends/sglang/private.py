@@ -31,7 +31,7 @@ with without_torchvision():
     from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
     from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
     from sglang.srt.plugins import load_plugins
-    from sglang.srt.runtime_context import get_context
+    from sglang.srt.runtime_context import get_context, get_parallel
     from sglang.srt.speculative.eagle_info import EagleVerifyInput
     from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pagefuzz import Layer, Model
+from pagefuzz import Layer, Model, Unsupported
 from pagefuzz.backends._interpreter import INTERPRETED
 from pagefuzz.backends.sglang import private
 from pagefuzz.backends.sglang.pools import Pools
@@ -117,6 +117,7 @@ class Server:
     def __init__(self, name: str, model: Model, pools: Pools, drafts: Drafts) -> None:
         self.name, self.model, self.pools, self.drafts = name, model, pools, drafts
         like, algorithms = pools.layers[0], private.SpeculativeAlgorithm
+        self.algorithm = algorithms.EAGLE if drafts.tokens else algorithms.NONE
         # Its constructor loads a checkpoint, and starts the distributed runtime.
         runner = object.__new__(private.ModelRunner)
         vars(runner).update(
@@ -139,7 +140,7 @@ class Server:
             use_mla_backend=like.latent,
             prefill_attention_backend_str=name,
             decode_attention_backend_str=name,
-            spec_algorithm=algorithms.EAGLE if drafts.tokens else algorithms.NONE,
+            spec_algorithm=self.algorithm,
             is_draft_worker=False,
             init_new_workspace=False,
         )
@@ -191,6 +192,7 @@ class Server:
             **{name: slot.slice_for(rows, rows * width) for name, slot in self.slots.items()},
             forward_mode=self.mode,
             batch_size=rows,
+            spec_algorithm=self.algorithm,
             seq_lens_sum=rows * self.padding_len,
             spec_info=self.verify_input(self.capture_mask) if self.drafts.tokens else None,
         )
@@ -229,9 +231,17 @@ class Server:
     @contextmanager
     def running(self, is_capture: bool) -> Iterator[None]:
         self.activate()
-        context = private.forward_context(private.ForwardContext(attn_backend=self.backend))
-        with context, private.model_capture_mode() if is_capture else nullcontext():
-            yield
+        with (
+            private.get_parallel().override(attn_dcp_rank=0),
+            private.forward_context(private.ForwardContext(attn_backend=self.backend)),
+            private.model_capture_mode() if is_capture else nullcontext(),
+        ):
+            try:
+                yield
+            except AssertionError as error:
+                if "doesn't support" in str(error):
+                    raise Unsupported(f"SGLang says: {error}") from error
+                raise
 
     def forward(
         self, module: Any, layer: Layer, qkv: Sequence[Tensor], is_capture: bool, **options: Tensor
