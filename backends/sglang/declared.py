@@ -17,7 +17,7 @@ from pagefuzz.backends._interpreter import INTERPRETED, on_interpreter
 from pagefuzz.backends._protocol import DoesNotFit
 from pagefuzz.backends._runner import kernel_traits, named_adapter, unknown_backend
 from pagefuzz.backends.sglang import private
-from pagefuzz.backends.sglang.engine import KNOBS, ModelRunner
+from pagefuzz.backends.sglang.engine import KNOBS, SGLangRunner
 from pagefuzz.backends.sglang.pools import Pools
 from pagefuzz.backends.sglang.server import Drafts, Server, use_arguments
 from pagefuzz.scenario import Pool
@@ -38,7 +38,7 @@ def adapter(name: str) -> type:
     supports = declared(name)
     if INTERPRETED:
         supports = on_interpreter(supports, max_q_len=70, max_kv_len=140)
-    return named_adapter(name, ModelRunner, supports)
+    return named_adapter(name, SGLangRunner, supports)
 
 
 def page_sizes(name: str) -> list[int]:

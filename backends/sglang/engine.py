@@ -38,7 +38,7 @@ def tree_of(row: Row) -> NDArray[np.bool_]:
     return np.array([[flag == "1" for flag in line] for line in row.mask])
 
 
-class ModelRunner(Runner):
+class SGLangRunner(Runner):
     """A subclass has the name of its backend in SGLang's registry."""
 
     @staticmethod

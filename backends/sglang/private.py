@@ -43,3 +43,8 @@ def slot_translator(runner: Any) -> Any:
         return runner.kv_index_translator
     runner.init_runner_ids()
     return runner.runner_ids
+
+
+def only_rank() -> Any:
+    """A context that stands in for the process groups, which are never started."""
+    return get_parallel().override(attn_dcp_rank=0)

@@ -11,7 +11,7 @@ from pagefuzz.backends._interpreter import INTERPRETED, on_interpreter
 from pagefuzz.backends._protocol import DoesNotFit
 from pagefuzz.backends._runner import kernel_traits, named_adapter, unknown_backend
 from pagefuzz.backends.vllm import private
-from pagefuzz.backends.vllm.engine import KNOBS, ModelRunner
+from pagefuzz.backends.vllm.engine import KNOBS, VllmRunner
 from pagefuzz.backends.vllm.model import (
     CACHE_DTYPES,
     HEAD_DIM,
@@ -40,7 +40,7 @@ def adapter(name: str) -> type:
     if INTERPRETED:
         on_cpu = on_interpreter(supports, max_q_len=20, max_kv_len=100)
         supports = replace(on_cpu, cache_dtypes=supports.cache_dtypes)
-    return named_adapter(name, ModelRunner, supports)
+    return named_adapter(name, VllmRunner, supports)
 
 
 def declared(backend: Any, name: str) -> Supports:

@@ -50,7 +50,7 @@ def check_kv_sharing(layers: list[Layer]) -> None:
                 raise Unsupported("a layer sees further than the one whose cache it reads")
 
 
-class ModelRunner(Runner):
+class VllmRunner(Runner):
     """A subclass has the name of its backend in vLLM's registry."""
 
     STEPS_IN_FLIGHT = 2
@@ -288,7 +288,7 @@ class ModelRunner(Runner):
             return module(q, latent.repeat(1, COPIES), rope[:, None], shape)  # type: ignore[no-any-return]
 
 
-class Engine(ModelRunner):
+class Engine(VllmRunner):
     """`vllm-engine`: TRITON_ATTN, declared without asking vLLM, and with any padding and junk."""
 
     supports = replace(
