@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagefuzz import Batch, Layer, Limits, Model, Supports
+from pagefuzz import Batch, Layer, Limits, Model, Supports, Unsupported
 from pagefuzz.backends._common import attention_layers, to_fp8
 from pagefuzz.backends._interpreter import prepare_interpreter
 from pagefuzz.backends._protocol import AdapterMistake
@@ -21,15 +21,20 @@ from pagefuzz.scenario import Bucket, Row
 
 # Longer rows are prefills, unless they carry a tree.
 MAX_DRAFT_ROW = 16
+FLASH_ATTENTION = ("flash_attn", "fa3")
 
 
 def kernel_traits(backend: str) -> dict[str, Any]:
     """Fields of `Supports` that no engine declares, since they belong to the kernel's library."""
     if "triton" in backend or "flex" in backend:
         return {"compiles_on": ["dtype", "shapes"]}
-    axes = ["dtype", "head_dim", "page_size", "group", "window", "softcap", "sinks", "fp8", "masks"]
-    # The hardware's tanh.approx
-    return {"compiles_on": axes if "flashinfer" in backend else [], "tanh_error": 2**-11}
+    traits: dict[str, Any] = {"compiles_on": [], "tanh_error": 2**-11}  # the hardware's tanh.approx
+    if "flashinfer" in backend:
+        sizes = ["dtype", "head_dim", "page_size", "group"]
+        traits["compiles_on"] = [*sizes, "window", "softcap", "sinks", "fp8", "masks"]
+    elif backend in FLASH_ATTENTION:
+        traits["limits_with"] = {"sinks": {"dtypes": ["bfloat16"], "q_heads": range(1, 65)}}
+    return traits
 
 
 def named_adapter(name: str, runner: type, supports: Supports) -> type:
@@ -61,6 +66,9 @@ class Runner:
         self.model, self.limits, self.device = model, limits, model.device
         self.layers = attention_layers(model)
         prepare_interpreter(self.layers)
+        for layer in self.layers if type(self).__name__ in FLASH_ATTENTION else ():
+            if layer.cache_dtype and (model.dtype != torch.bfloat16 or layer.head_dim % 16):
+                raise Unsupported("its FP8 needs bfloat16, and a multiple of 16 as the head size")
         self.orders: dict[Bucket | None, TokenOrder] = {}
         # For the buckets whose attention the engine keeps out of its graphs, by layer.
         self.piecewise_inputs: dict[Bucket, dict[int, tuple[Tensor, ...]]] = {}

@@ -73,6 +73,8 @@ def declared(name: str) -> Supports:
     backend = type(next(iter(backends.values())))
     has_graphs = backend.init_cuda_graph_state is not private.AttentionBackend.init_cuda_graph_state
     traits, is_plain = kernel_traits(name), PLAIN in backends
+    # Its cache write is compiled for each width of a token.
+    traits["compiles_on"].append("shapes")
     supports = Supports(
         devices=["cuda"],
         dtypes=DTYPES,
@@ -91,8 +93,7 @@ def declared(name: str) -> Supports:
         sinks=is_plain and "sinks" in inspect.signature(backend.forward_decode).parameters,
         masks=["tree"] * (has_graphs and len(sizes) == len(PAGE_SIZES)),
         knobs=KNOBS | ({} if has_graphs else {"drafts": (0,)}),
-        # Its cache write is compiled for each width of a token.
-        **traits | {"compiles_on": [*traits["compiles_on"], "shapes"]},
+        **traits,
     )
     if name != "triton":
         return supports

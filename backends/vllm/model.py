@@ -95,7 +95,9 @@ def objections(backend: Any, layer: Layer, dtype: torch.dtype, block_size: int |
         use_sparse=False,
         use_mm_prefix=False,
         use_per_head_quant_scales=False,
-        device_capability=(not INTERPRETED and private.current_platform.get_device_capability())
+        device_capability=(
+            not INTERPRETED and private.platforms.current_platform.get_device_capability()
+        )
         or hopper,
         attn_type="decoder",
         has_sliding_window=bool(layer.window),

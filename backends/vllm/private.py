@@ -14,6 +14,7 @@ os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")
 
 # Finding no GPU driver, vLLM replaces Triton by a stub, unless the GPUs were hidden on purpose.
 with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED else {}):
+    from vllm import platforms
     from vllm.config import (
         CompilationConfig,
         CUDAGraphMode,
@@ -24,7 +25,6 @@ with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED els
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.layers.attention import Attention, MLAAttention
     from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
-    from vllm.platforms import current_platform
     from vllm.platforms.interface import DeviceCapability
     from vllm.plugins import load_general_plugins
     from vllm.utils.torch_utils import set_default_torch_dtype
