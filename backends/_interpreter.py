@@ -1,4 +1,4 @@
-"""What the vLLM and SGLang adapters need in order to run under Triton's interpreter."""
+"""What the vLLM and SGLang adapters need in order to run on a CPU, under Triton's interpreter."""
 
 import importlib.util
 import sys
@@ -48,7 +48,7 @@ def prepare_interpreter(layers: list[Layer]) -> None:
 def without_torchvision() -> Iterator[None]:
     """SGLang imports it for images, and its wheels do not load beside a CPU build of torch."""
     names = ["torchvision", "torchvision.transforms", "torchvision.transforms.functional"]
-    if not INTERPRETED or importlib.util.find_spec(names[0]):
+    if importlib.util.find_spec(names[0]):
         yield
         return
     from transformers.utils import is_torchvision_available

@@ -101,12 +101,13 @@ class _Engine(NamedTuple):
 
 # `ENGINE/NAME` is the backend that the engine's own registry has under that name.
 _ENGINES = {
-    "vllm": _Engine(_vllm("declared:adapter", gpu_only=False), ("0.35", "0.36")),
-    "sglang": _Engine(_sglang("declared:adapter", gpu_only=False), ("0.5.23", "1.0")),
+    "vllm": _Engine(_vllm("declared:adapter"), ("0.35", "0.36")),
+    "sglang": _Engine(_sglang("declared:adapter"), ("0.5.23", "1.0")),
 }
 _ENGINE_BACKEND = re.compile(rf"({'|'.join(_ENGINES)})/([\w-]+)")
 # An engine takes long to import, and these are known to need a GPU without that.
-_GPU_KERNELS = re.compile(r"flash_attn|flashinfer|fa[34]|flashmla")
+_GPU_KERNELS = re.compile(r"(flash_attn|flashinfer|triton|triton_attn)(_mla)?|fa[34]|flashmla")
+_INTERPRETABLE = ("vllm/triton_attn", "sglang/triton")
 
 
 def _with_interpreter(entry: Entry) -> Entry:
@@ -158,9 +159,10 @@ def _target_of(entry_point_value: str) -> str:
 
 
 def entry_of(spec: str) -> Entry | None:
-    if spec not in registered() and (named := _ENGINE_BACKEND.fullmatch(spec)):
-        return replace(_ENGINES[named[1]].entry, gpu_only=bool(_GPU_KERNELS.fullmatch(named[2])))
-    return registered().get(spec)
+    if (entry := registered().get(spec)) or not (named := _ENGINE_BACKEND.fullmatch(spec)):
+        return entry
+    entry = replace(_ENGINES[named[1]].entry, gpu_only=bool(_GPU_KERNELS.fullmatch(named[2])))
+    return _with_interpreter(entry) if spec in _INTERPRETABLE else entry
 
 
 def is_registered(spec: str) -> bool:

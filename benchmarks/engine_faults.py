@@ -136,7 +136,8 @@ def search(host, fault, scenarios, seconds):
         if failures and (plain := host.run_once(scenario)).calls and not plain.failures:
             return round(time.monotonic() - start, 1), count, failures[0].check
         if time.monotonic() - start > seconds:
-            return None
+            break
+    return None
 
 
 def main():
