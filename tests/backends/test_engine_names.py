@@ -34,7 +34,7 @@ class Elsewhere(Narrow):
 
 @pytest.fixture
 def vllm_registry(stand_ins, monkeypatch):  # noqa: F811
-    from pagefuzz.backends.vllm import private
+    from pagefuzz.backends.vllm.declared import private
 
     members = {each.__name__.upper(): mock.Mock(get_class=each) for each in (Narrow, Elsewhere)}
     monkeypatch.setattr(private, "AttentionBackendEnum", SimpleNamespace(__members__=members))
