@@ -14,6 +14,11 @@ _EXITS = (
 )
 _SETTINGS = {each.name: each for each in declared()}
 _SPEC = _SETTINGS["backends"].help
+_ENGINE = "vllm, transformers, module:Class or path/file.py:Class"
+_OF_ENGINES = (
+    *("model", "time", "min_scenarios", "extra_time", "examples", "seed", "shard", "timeout"),
+    *("exitfirst", "regressions", "json"),
+)
 
 
 def build_parser() -> ArgumentParser:
@@ -39,6 +44,8 @@ def build_parser() -> ArgumentParser:
     running = ("device", "timeout")
     everything = sorted(_SETTINGS, key=lambda name: name != "backends")
     command("fuzz", "search for histories on which a backend is wrong", *everything)
+    summary = "search for requests on which a whole engine's attention is wrong"
+    _engine(command("engine", summary, *_OF_ENGINES))
     _replay(command("replay", "run saved fixtures again", *running))
     summary = "shrink a failing incident or fixture, and save the result"
     _one_case(command("shrink", summary, *running, "regressions"))
@@ -56,6 +63,11 @@ def _repeated(parser: ArgumentParser, flag: str, metavar: str, summary: str, **m
     parser.add_argument(flag, action="append", default=[], metavar=metavar, help=summary, **more)
 
 
+def _engine(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s ENGINE [options] [-- the engine's own flags]"
+    parser.add_argument("engine", metavar="ENGINE", help=_ENGINE)
+
+
 def _replay(parser: ArgumentParser) -> None:
     parser.add_argument(
         "paths",
@@ -65,6 +77,7 @@ def _replay(parser: ArgumentParser) -> None:
         help="files or folders (default: the regressions folder)",
     )
     _repeated(parser, "--backend", "SPEC", f"{_SPEC} (default: each fixture's own)")
+    parser.add_argument("--engine", help=f"for saved workloads: {_ENGINE} (default: their own)")
     parser.add_argument(
         "--in-process", action="store_true", help="no child process, for pdb and compute-sanitizer"
     )

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pagefuzz._cli.cases import own_backend, print_model_notes
+from pagefuzz._cli.engine import replay_on_engine
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import UsageError
 from pagefuzz._report.text import not_replayed, plural, printable, replay_text, with_advice
@@ -23,7 +24,8 @@ def run(arguments: Namespace) -> Exit:
     named = list(dict.fromkeys(map(checked_spec, arguments.backend)))
     places = arguments.paths or [Path(arguments.settings.regressions)]
     fixtures = {path: load_fixture(path) for path in fixture_paths(places)}
-    if not fixtures:
+    workloads = [] if named else fixture_paths(places, of_engines=True)
+    if not (fixtures or workloads):
         raise UsageError(f"no fixtures (*.json, *.toml) under {', '.join(map(str, places))}")
     folders = {path: ledger_folder_of(path) for path in fixtures}
     ledgers = {folder: load_ledger(folder) for folder in set(folders.values())}
@@ -54,6 +56,12 @@ def run(arguments: Namespace) -> Exit:
                 show(spec, path, Replayed(Outcome.SKIPPED, str(reason)))
         except UsageError as error:
             # One broken library must not keep the other backends from being checked.
+            errors.append(str(error))
+
+    for path in workloads:
+        try:
+            outcomes[replay_on_engine(path, arguments.engine, arguments.settings.timeout)] += 1
+        except UsageError as error:
             errors.append(str(error))
 
     if outcomes:

@@ -27,6 +27,8 @@ from pagefuzz.scenario._types import Record
 from pagefuzz.scenario._validate import validate
 
 FORMAT: Literal[1] = 1
+# A whole engine's fixture, and its steps as an incident, which is replayed only by name.
+WORKLOAD_SUFFIX, STEPS_SUFFIX = ".workload.json", ".workload-steps.json"
 # A scenario of no more bytes than this reads best in full.
 _SHORT_BYTES = 2000
 
@@ -63,6 +65,8 @@ class _CompactFixture(Fixture, frozen=True, kw_only=True):
 
 def load_fixture(path: Path) -> Fixture:
     """From a saved fixture, or from an incident."""
+    if path.name.endswith(WORKLOAD_SUFFIX):
+        raise UsageError(f"{path}: it is a whole engine's workload, which only `replay` takes")
     table = read_table(path)
     is_incident = _is_incident(table)
     with blaming(path):
@@ -127,14 +131,15 @@ def model_notes(path: Path) -> tuple[str, ...]:
     return read_model(path.parent / model, for_incident=True).notes if model is not None else ()
 
 
-def fixture_paths(paths: Iterable[Path]) -> list[Path]:
+def fixture_paths(paths: Iterable[Path], of_engines: bool = False) -> list[Path]:
     """Files stand for themselves, and folders for the fixtures and incidents under them."""
     found: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
             raise UsageError(f"{path}: no such file or folder")
         for file in sorted(_cases_under(path)) if path.is_dir() else [path]:
-            found.setdefault(file.resolve(), file)
+            if file.name.endswith(WORKLOAD_SUFFIX) == of_engines:
+                found.setdefault(file.resolve(), file)
     return list(found.values())
 
 
@@ -160,7 +165,8 @@ def _cases_under(folder: Path) -> Iterator[Path]:
 def _is_case(path: Path) -> bool:
     # A model's config may lie beside the incident that names it.
     other = path.name == LEDGER_NAME or re.fullmatch(r"(.*\.)?config\.json", path.name)
-    return path.suffix.lower() in (".json", ".toml") and not other
+    is_steps = path.name.endswith(STEPS_SUFFIX)
+    return path.suffix.lower() in (".json", ".toml") and not (other or is_steps)
 
 
 def file_name(fixture: Fixture) -> str:

@@ -1,0 +1,90 @@
+"""`pagefuzz engine`, and `pagefuzz replay` of the workloads that it saves."""
+
+import json
+import random
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pagefuzz._cli.exits import Exit
+from pagefuzz._cli.progress import Progress
+from pagefuzz._engines.fixture import load_workload
+from pagefuzz._engines.protocol import ENGINES
+from pagefuzz._engines.replay import replay_workload
+from pagefuzz._engines.search import Report, Search
+from pagefuzz._engines.session import Session, checked_engine
+from pagefuzz._engines.text import as_json, finding_text, replay_command, summary_text
+from pagefuzz._engines.triage import Finding
+from pagefuzz._errors import UsageError
+from pagefuzz._report.text import plural, printable
+from pagefuzz._settings import Settings
+from pagefuzz._store.files import require_writable_file, write_atomically
+from pagefuzz._triage.replay import Outcome
+from pagefuzz._worker.messages import Unavailable
+
+_EXITS = {"clean": Exit.CLEAN, "findings": Exit.FINDING}
+
+
+def run(arguments: Namespace) -> Exit:
+    settings, spec = arguments.settings, checked_engine(arguments.engine)
+    if settings.seed is None:
+        settings = replace(settings, seed=random.randrange(10**6))
+    if settings.json:
+        require_writable_file(Path(settings.json))
+    print(f"seed {settings.seed}", flush=True)
+    try:
+        with Session(spec, tuple(arguments.flags), settings.timeout) as session:
+            search = Search(session, settings, draws_flags=not arguments.flags)
+            _follow(search, settings)
+    except Unavailable as reason:
+        raise UsageError(f"{spec} cannot run here: {reason}") from None
+    return _EXITS.get(search.report.status, Exit.ERROR)
+
+
+def _follow(search: Search, settings: Settings) -> None:
+    report, shown = search.report, list[Finding]()
+
+    def tell(activity: str) -> None:
+        counts = f"{plural(report.tokens, 'token')} in {report.seconds:.0f} s"
+        progress.show(f"{report.engine}: {counts}, {plural(len(shown), 'finding')}; {activity}")
+
+    try:
+        with Progress() as progress:
+            for finding in search.run(tell):
+                shown.append(finding)
+                progress.print(f"\n{finding_text(finding)}")
+    finally:
+        # A run that is cut short still tells what it found.
+        if report.workloads:
+            _conclude(report, settings, report.findings[len(shown) :])
+
+
+def _conclude(report: Report, settings: Settings, unshown: Sequence[Finding]) -> None:
+    if settings.json:
+        results = {"seed": settings.seed} | as_json(report)
+        write_atomically(Path(settings.json), json.dumps(results, indent=2) + "\n")
+    for finding in unshown:
+        print(f"\n{finding_text(finding)}")
+    print(f"\n{summary_text(report)}", flush=True)
+
+
+def replay_on_engine(path: Path, named: str | None, timeout: float) -> Outcome:
+    fixture = load_workload(path)
+    if not named and fixture.engine not in ENGINES:
+        raise UsageError(
+            f"{path} names {fixture.engine}, which is not a registered engine. "
+            f"If you trust that code, run: {replay_command(fixture, str(path))}"
+        )
+    spec = checked_engine(named or fixture.engine)
+    try:
+        failure = replay_workload(spec, fixture, path, timeout)
+    except Unavailable as reason:
+        if named:
+            raise UsageError(f"{spec} cannot run here: {reason}") from None
+        print(printable(f"{path} on {spec}: skipped ({reason})"), flush=True)
+        return Outcome.SKIPPED
+    text = f"failed\n{failure}\n" if failure else "passed"
+    print(printable(f"{path} on {spec}: {text}"), flush=True)
+    return Outcome.FAILED if failure else Outcome.PASSED

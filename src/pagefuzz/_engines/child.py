@@ -1,0 +1,94 @@
+"""Imports an engine once, which is slow, and forks a fresh process for each start of it."""
+
+import gc
+import os
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import cast
+
+import torch
+
+from pagefuzz._engines.drive import run_workload
+from pagefuzz._engines.protocol import ENGINES, Description, Engine, Setup
+from pagefuzz._errors import UsageError
+from pagefuzz._logs import portable
+from pagefuzz._verdict import Phase
+from pagefuzz._worker.compiles import CompileWatch
+from pagefuzz._worker.messages import Unavailable
+from pagefuzz.backends._registry import _resolve
+
+# No engine may call out, or listen anywhere but on the loopback address.
+_OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "0",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+_SECONDS_BETWEEN_BEATS = 0.1
+
+
+def serve(connection: Connection, spec: str, folder: str, flags: list[str]) -> None:
+    """Sends a description. Then, for each setup: the fork's id, its messages, and its status."""
+    os.chdir(folder)
+    os.environ.update(_OFFLINE)
+    torch.set_num_threads(1)
+    kind = _load(spec)
+    declared = kind.choices, kind.head_dims, kind.features, kind.workloads_per_start
+    connection.send(Description(*declared, *kind.sort_flags(flags)))
+    gc.freeze()
+    while True:
+        # Anything else was meant for a fork that has died.
+        if isinstance(setup := connection.recv(), Setup):
+            if not (pid := os.fork()):
+                connection.send(os.getpid())
+                return _serve_workloads(connection, kind, setup)
+            connection.send(("ended", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+
+
+def _load(spec: str) -> type[Engine]:
+    try:
+        return cast(type[Engine], _resolve(ENGINES.get(spec, spec)))
+    except Unavailable:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == spec:
+            raise Unavailable(f"{spec} is not installed") from None
+        raise UsageError(f"{spec} could not be imported:\n{_described(error)}") from None
+
+
+def _serve_workloads(connection: Connection, kind: type[Engine], setup: Setup) -> None:
+    os.ftruncate(1, 0)
+    try:
+        engine = kind(setup)
+    except (UsageError, Unavailable):
+        raise
+    except Exception as error:
+        raise UsageError(_described(error)) from None
+    connection.send(engine.facts)
+    compiles = CompileWatch(lambda on: connection.send(Phase.COMPILER if on else Phase.BACKEND))
+    while True:
+        workload, tell = connection.recv(), _teller(connection)
+        os.ftruncate(1, 0)
+        with torch.no_grad():
+            connection.send(run_workload(engine, workload, tell))
+        compiles.take_seconds()
+
+
+def _teller(connection: Connection) -> Callable[[Phase], None]:
+    """Sends each change of phase, and a sign of life now and then."""
+    last, when = Phase.ORACLE, 0.0
+
+    def tell(phase: Phase) -> None:
+        nonlocal last, when
+        if phase is not last or time.monotonic() - when > _SECONDS_BETWEEN_BEATS:
+            last, when = phase, time.monotonic()
+            connection.send(phase)
+
+    return tell
+
+
+def _described(error: Exception) -> str:
+    return portable("".join(traceback.format_exception(error, limit=-4)).rstrip())

@@ -1,0 +1,66 @@
+"""Reads vLLM's layers, and its runner's batches without changing or waiting for them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from pagefuzz._engines.protocol import Batch
+from pagefuzz._errors import UsageError
+from pagefuzz.scenario._geometry import ceil_div
+from pagefuzz.scenario._types import CacheDType
+
+_CACHE_DTYPES: dict[str, CacheDType | None] = {
+    **dict.fromkeys(("auto", "float16", "bfloat16")),
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
+_BACKENDS = {"TRITON_ATTN": "vllm-engine"}
+
+
+def cache_dtype_of(attention: Any) -> CacheDType | None:
+    if attention.kv_cache_dtype not in _CACHE_DTYPES:
+        raise UsageError(f"pagefuzz has no oracle for a cache of {attention.kv_cache_dtype}")
+    return _CACHE_DTYPES[attention.kv_cache_dtype]
+
+
+def backend_of(attention: Any) -> str | None:
+    """The registered backend that runs this attention layer without the engine."""
+    return _BACKENDS.get(attention.attn_backend.get_name())
+
+
+def watch(runner: Any, on_batch: Callable[[Batch], None]) -> None:
+    """Calls `on_batch` once the runner's buffers are ready, just before the model or its graph."""
+    prepare = runner.model_state.prepare_attn
+
+    def watched(batch: Any, mode: Any, tables: Any, slots: Tensor, *more: Any, **named: Any) -> Any:
+        metadata = prepare(batch, mode, tables, slots, *more, **named)
+        # Dummy batches have made-up requests.
+        if batch.req_ids[0] in runner.req_states.req_id_to_index:
+            on_batch(_copied(batch, mode.name, tables, slots, runner.block_tables.block_sizes))
+        return metadata
+
+    runner.model_state.prepare_attn = watched
+
+
+def _copied(batch: Any, mode: str, tables: Any, slots: Tensor, page_sizes: list[int]) -> Batch:
+    def to_host(tensor: Tensor) -> Tensor:
+        return tensor.to("cpu", non_blocking=True, copy=True)
+
+    rows, drafts = batch.num_reqs, batch.num_draft_tokens_per_req
+    longest = int(batch.seq_lens_cpu_upper_bound.max())
+    padded = batch.num_reqs_after_padding, batch.num_tokens_after_padding
+    return Batch(
+        names=list(batch.req_ids),
+        q_lens=batch.num_scheduled_tokens.tolist(),
+        drafts=[0] * rows if drafts is None else drafts.tolist(),
+        kv_lens=to_host(batch.seq_lens[:rows]),
+        tables=[
+            to_host(table[:rows, : ceil_div(longest, size)])
+            for table, size in zip(tables, page_sizes, strict=True)
+        ],
+        slots=list(to_host(slots)),
+        replayed=mode != "NONE",
+        graph=padded if mode == "FULL" else None,
+    )
