@@ -1,4 +1,4 @@
-"""Every token of a workload, answers too, before it runs. Stored workloads rest on these numbers."""
+"""Every token of a workload, answers too. Changing a number here changes what fixtures mean."""
 
 import numpy as np
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from random import Random
 
 from pagefuzz._engines.fixture import WorkloadFixture
+from pagefuzz._engines.known import known_defect
 from pagefuzz._engines.protocol import ACTIVITIES, Activity, Result, Setup
 from pagefuzz._engines.session import Refused, Session
 from pagefuzz._engines.setups import Setups
@@ -38,6 +39,8 @@ class Report:
     activities: Counter[Activity] = field(default_factory=Counter)
     # Those that the settings of some start allowed.
     expected: set[Activity] = field(default_factory=set)
+    # Workloads that a known defect struck. They count for nothing else.
+    known: Counter[str] = field(default_factory=Counter)
     setups: list[Setup] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -78,7 +81,7 @@ class Search:
         self.report = Report(session.spec, least, notes=self._setups.notes)
 
     def run(self, tell: Callable[[str], None] = lambda activity: None) -> Iterator[Finding]:
-        """Yields each finding once it is investigated. Starting and shrinking take no search time."""
+        """Yields each finding once it is investigated. Only workloads count as search time."""
         session, report = self._session, self.report
         while not self._is_done():
             tell("starting")
@@ -91,6 +94,11 @@ class Search:
                 workload = drawn_workload(choices, facts.max_context, facts.max_tokens, page_size)
                 result = session.run(setup, workload)
                 report.seconds += time.monotonic() - started
+                if known := result.failure and known_defect(
+                    session.spec, facts.version, setup, workload, result.failure
+                ):
+                    report.known[known] += 1
+                    break
                 report.count(workload, result)
                 if result.failure and not self._is_repeat(result):
                     case = WorkloadFixture(
@@ -139,7 +147,8 @@ class Search:
 
     def _is_done(self) -> bool:
         settings, report = self._settings, self.report
-        if (report.findings and settings.exitfirst) or report.workloads == settings.examples:
+        counts = report.workloads, report.known.total()
+        if (report.findings and settings.exitfirst) or settings.examples in counts:
             return True
         if settings.time is None or report.seconds < settings.time:
             return False

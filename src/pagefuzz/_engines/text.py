@@ -95,6 +95,8 @@ def _details(report: Report) -> Iterator[str]:
     if (rest := len(report.setups) - _MOST_SETUPS) > 0:
         yield f"and with {plural(rest, 'more setting')}"
     yield from (f"note: {note}" for note in report.notes)
+    for summary, count in report.known.items():
+        yield f"known defect, in {plural(count, 'workload')}: {summary}"
     if absent := [each for each in ACTIVITIES if not report.activities[each]]:
         yield f"not tested: {', '.join(absent)}"
     for finding in report.findings:
@@ -113,5 +115,5 @@ def as_json(report: Report) -> Any:
         | encodable(each.fixture)
         for each in report.findings
     ]
-    own = {"activities": dict(report.activities), "expected": sorted(report.expected)}
-    return encodable({"status": report.status} | vars(report) | own | {"findings": findings})
+    own = {"activities": dict(report.activities), "known": dict(report.known)}
+    return encodable({"status": report.status} | vars(report) | own | {"expected": sorted(report.expected)} | {"findings": findings})

@@ -13,7 +13,18 @@ from pagefuzz._errors import UsageError
 
 # Only these: others need weights, more GPUs or the network, or hold secrets, and fixtures store
 # the flags.
-_APPLIED = ["dtype", "max-model-len", "enforce-eager", "optimization-level", "performance-mode", "compilation-config", "cudagraph-capture-sizes", "max-cudagraph-capture-size", "kernel-config", "enable-flashinfer-autotune", "attention-backend", "attention-config", "block-size", "kv-cache-dtype", "kv-cache-dtype-skip-layers", "enable-prefix-caching", "prefix-caching-hash-algo", "prefix-cache-retention-interval", "prefix-match-unit", "disable-hybrid-kv-cache-manager", "max-num-batched-tokens", "max-num-scheduled-tokens", "max-num-seqs", "max-num-active-seqs", "enable-chunked-prefill", "long-prefill-token-threshold", "long-prefill-token-threshold-adaptive", "scheduling-policy", "scheduler-reserve-full-isl", "watermark", "cache-aware-admission-window", "cache-aware-admission-threshold", "async-scheduling", "async-scheduling-depth", "stream-interval"]
+_NAMES = """
+    dtype max-model-len enforce-eager optimization-level performance-mode compilation-config
+    cudagraph-capture-sizes max-cudagraph-capture-size kernel-config enable-flashinfer-autotune
+    attention-backend attention-config block-size kv-cache-dtype kv-cache-dtype-skip-layers
+    enable-prefix-caching prefix-caching-hash-algo prefix-cache-retention-interval
+    prefix-match-unit disable-hybrid-kv-cache-manager max-num-batched-tokens
+    max-num-scheduled-tokens max-num-seqs max-num-active-seqs enable-chunked-prefill
+    long-prefill-token-threshold long-prefill-token-threshold-adaptive scheduling-policy
+    scheduler-reserve-full-isl watermark cache-aware-admission-window
+    cache-aware-admission-threshold async-scheduling async-scheduling-depth stream-interval
+"""
+_APPLIED = _NAMES.split()
 _DRAFTS = ("speculative-config", "spec-tokens")
 _SHORT = {"cc": "compilation-config", "ac": "attention-config", "sc": "speculative-config"}
 _SHORT |= dict.fromkeys(("O", "O0", "O1", "O2", "O3"), "optimization-level")

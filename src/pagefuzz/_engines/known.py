@@ -1,0 +1,45 @@
+"""Defects of engines' releases, which would otherwise be every run's findings."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pagefuzz._engines.protocol import Setup
+from pagefuzz._verdict import Failure
+from pagefuzz.scenario._workload import Workload
+
+
+class Defect(NamedTuple):
+    engine: str
+    versions: tuple[str, ...]
+    summary: str
+    # A failure is excused only if it has this origin, and the case has what the defect takes.
+    origin: str
+    when: Callable[[Setup, Workload, Failure], bool]
+
+
+DEFECTS = (
+    Defect(
+        "transformers",
+        ("5.19.0",),
+        "a window of 1 is taken for none",
+        "attention",
+        lambda setup, _, failure: any(x.window == 1 for x in setup.layers if x.id == failure.layer),
+    ),
+    Defect(
+        "transformers",
+        ("5.19.0",),
+        "a fork with one prompt token left makes a row with no queries",
+        "IndexError in model_runner.py, _forward_process_and_sample",
+        lambda _, workload, __: any(each.forks > 1 for each in workload.requests),
+    ),
+)
+
+
+def known_defect(
+    engine: str, version: str, setup: Setup, workload: Workload, failure: Failure
+) -> str | None:
+    for each in DEFECTS:
+        is_alike = engine == each.engine and failure.origin == each.origin
+        if is_alike and version in each.versions and each.when(setup, workload, failure):
+            return each.summary
+    return None
