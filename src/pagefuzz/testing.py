@@ -3,6 +3,7 @@
 `suite` makes pytest tests that fuzz and replay. `check` and `step_tensors` are for a `@given` test.
 """
 
+import shlex
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import validate
 
-__all__ = ["check", "step_tensors", "suite", "supports_of"]
+__all__ = ["check", "engine_suite", "step_tensors", "suite", "supports_of"]
 
 Backend = str | Callable[..., Any]
 
@@ -115,3 +116,24 @@ def suite(*backends: str) -> tuple[Callable[..., None], Callable[..., None]]:
         pagefuzz_case.run(request.node)
 
     return test_fuzz, test_replay
+
+
+def engine_suite(
+    engine: str, flags: str = "", *, model: str | None = None
+) -> tuple[Callable[..., None], Callable[..., None]]:
+    """A test that fuzzes a whole engine, and one that replays the workloads saved for it.
+
+    `flags` are the engine's own, as on its command line. With none, settings are drawn. Paths start
+    from the test's folder.
+    """
+    words = tuple(shlex.split(flags))
+
+    @pytest.mark.pagefuzz
+    def test_engine(pagefuzz_engine: Any) -> None:
+        pagefuzz_engine.search(engine, words, model)
+
+    @pytest.mark.pagefuzz
+    def test_workloads(pagefuzz_engine: Any) -> None:
+        pagefuzz_engine.replay(engine)
+
+    return test_engine, test_workloads

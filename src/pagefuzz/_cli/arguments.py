@@ -1,5 +1,6 @@
 """Every command and flag."""
 
+import sys
 from argparse import ArgumentParser
 from importlib.metadata import version
 from pathlib import Path
@@ -21,8 +22,18 @@ _OF_ENGINES = (
 )
 
 
+class _Parser(ArgumentParser):
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """What follows `engine ... --` is the engine's, which argparse would mix with ours."""
+        words = list(sys.argv[1:] if args is None else args)
+        end = words.index("--") if words[:1] == ["engine"] and "--" in words else len(words)
+        arguments = super().parse_args(words[:end], namespace)
+        arguments.engine_flags = tuple(words[end + 1 :])
+        return arguments
+
+
 def build_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = _Parser(
         prog="pagefuzz",
         description="A differential fuzzer for paged-KV attention. Flags override the table "
         "[tool.pagefuzz] in ./pyproject.toml.",

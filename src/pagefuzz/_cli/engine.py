@@ -35,8 +35,8 @@ def run(arguments: Namespace) -> Exit:
         require_writable_file(Path(settings.json))
     print(f"seed {settings.seed}", flush=True)
     try:
-        with Session(spec, tuple(arguments.flags), settings.timeout) as session:
-            search = Search(session, settings, draws_flags=not arguments.flags)
+        with Session(spec, arguments.engine_flags, settings.timeout) as session:
+            search = Search(session, settings, draws_flags=not arguments.engine_flags)
             _follow(search, settings)
     except Unavailable as reason:
         raise UsageError(f"{spec} cannot run here: {reason}") from None

@@ -22,10 +22,7 @@ _SECONDS_BETWEEN_INTERRUPTS = 2
 
 def main(argv: Sequence[str] | None = None) -> int:
     _prepare_output()
-    words = list(sys.argv[1:] if argv is None else argv)
-    end = words.index("--") if words[:1] == ["engine"] and "--" in words else len(words)
-    arguments = build_parser().parse_args(words[:end])
-    arguments.flags = words[end + 1 :]
+    arguments = build_parser().parse_args(argv)
     try:
         with _interruptible():
             _require_temporary_folder()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pagefuzz._engines.protocol import Setup
+from pagefuzz._engines.protocol import Facts, Setup
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario._workload import Workload
 
@@ -35,11 +35,9 @@ DEFECTS = (
 )
 
 
-def known_defect(
-    engine: str, version: str, setup: Setup, workload: Workload, failure: Failure
-) -> str | None:
+def known_defect(facts: Facts, setup: Setup, workload: Workload, failure: Failure) -> str | None:
     for each in DEFECTS:
-        is_alike = engine == each.engine and failure.origin == each.origin
-        if is_alike and version in each.versions and each.when(setup, workload, failure):
+        is_alike = facts.name == each.engine and failure.origin == each.origin
+        if is_alike and facts.version in each.versions and each.when(setup, workload, failure):
             return each.summary
     return None

@@ -41,6 +41,7 @@ class Setup(Record, frozen=True, kw_only=True):
 class Facts(NamedTuple):
     """Of an engine that has started."""
 
+    name: str
     version: str
     # By layer, the index of its page table. By table, its page size.
     pools: tuple[int, ...]

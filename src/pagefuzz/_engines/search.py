@@ -94,9 +94,7 @@ class Search:
                 workload = drawn_workload(choices, facts.max_context, facts.max_tokens, page_size)
                 result = session.run(setup, workload)
                 report.seconds += time.monotonic() - started
-                if known := result.failure and known_defect(
-                    session.spec, facts.version, setup, workload, result.failure
-                ):
+                if known := result.failure and known_defect(facts, setup, workload, result.failure):
                     report.known[known] += 1
                     break
                 report.count(workload, result)

@@ -116,4 +116,10 @@ def as_json(report: Report) -> Any:
         for each in report.findings
     ]
     own = {"activities": dict(report.activities), "known": dict(report.known)}
-    return encodable({"status": report.status} | vars(report) | own | {"expected": sorted(report.expected)} | {"findings": findings})
+    return encodable(
+        {"status": report.status}
+        | vars(report)
+        | own
+        | {"expected": sorted(report.expected)}
+        | {"findings": findings}
+    )

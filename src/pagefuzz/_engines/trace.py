@@ -80,19 +80,25 @@ class Trace:
         return places[self.is_judged]
 
     def history(self, last_step: int, wrong_row: int | None, pool: int) -> tuple[str, ...]:
-        """The last rows up to a step, as a table."""
-        lines, size = [], self.facts.page_sizes[pool]
-        rows = np.flatnonzero(self.steps <= last_step)
-        end = len(rows) if wrong_row is None else min(len(rows), wrong_row + _MOST_LINES // 2)
-        for row in range(max(0, end - _MOST_LINES), end):
-            batch, index = self.batches[self.steps[row]], self.index_in_step[row]
+        """The last rows up to a step, as a table, without those that go on as their last did."""
+        size, before, lines = self.facts.page_sizes[pool], dict[int, object](), list[str]()
+        end = int(self.steps.searchsorted(last_step, side="right"))
+        end = end if wrong_row is None else min(end, wrong_row + _MOST_LINES // 2)
+        for row in range(end):
+            step, index, sequence = self.steps[row], self.index_in_step[row], self.sequences[row]
+            batch = self.batches[step]
             kv_len, table = int(batch.kv_lens[index]), batch.tables[pool]
             pages = [] if table is None else table[index, : -(-kv_len // size)].tolist()
-            shown = " ".join(map(str, pages[:_MOST_PAGES])) + " ..." * (len(pages) > _MOST_PAGES)
             mode = "graph" if batch.graph else "pieces" if batch.replayed else "eager"
-            name = self.scripts.name(self.sequences[row]).removeprefix("request ")
+            state = mode, len(batch.names), self.q_lens[row], pages
+            if before.get(sequence) == state and step != last_step:
+                continue
+            before[sequence] = state
+            if len(pages) > _MOST_PAGES:
+                pages = [*pages[: _MOST_PAGES // 2], "...", *pages[-_MOST_PAGES // 2 :]]
+            name = self.scripts.name(sequence).removeprefix("request ")
             lines.append(
-                f"{self.steps[row]:<5} {mode:<7} {name:<11} {self.q_lens[row]:<6} {kv_len:<7} "
-                f"{shown}{'  <- wrong' * bool(row == wrong_row)}".rstrip()
+                f"{step:<5} {mode:<7} {name:<12} {self.q_lens[row]:<6} {kv_len:<7} "
+                f"{' '.join(map(str, pages))}{'  <- wrong' * bool(row == wrong_row)}".rstrip()
             )
-        return (f"step  run as  request     q_len  kv_len  pages of {size}", *lines)
+        return (f"step  run as  request      q_len  kv_len  pages of {size}", *lines[-_MOST_LINES:])

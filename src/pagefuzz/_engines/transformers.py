@@ -130,6 +130,7 @@ class Transformers:
             off.add("reused pages")
         longest = max(_MAX_CONTEXT, 4 * size)
         self.facts = Facts(
+            name="transformers",
             version=transformers.__version__,
             pools=tuple(kinds.index(_kind(layer)) for layer in setup.layers),
             page_sizes=(size,) * len(kinds),

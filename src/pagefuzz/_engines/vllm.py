@@ -197,6 +197,7 @@ class Vllm:
         builders = [each.get_metadata_builder() for g in self._runner.attn_groups for each in g]
         query_dtypes = [getattr(each, "q_data_type_prefill", self.probe.dtype) for each in builders]
         return Facts(
+            name="vllm",
             version=vllm.__version__,
             pools=tuple(pools[each.layer_name] for each in modules),
             page_sizes=tuple(self._runner.block_tables.block_sizes),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pagefuzz._engines.protocol import Batch
 from pagefuzz._errors import UsageError
+from pagefuzz.backends._registry import is_registered
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._types import CacheDType
 
@@ -16,7 +17,6 @@ _CACHE_DTYPES: dict[str, CacheDType | None] = {
     "fp8_e4m3": "float8_e4m3fn",
     "fp8_e5m2": "float8_e5m2",
 }
-_BACKENDS = {"TRITON_ATTN": "vllm-engine"}
 
 
 def cache_dtype_of(attention: Any) -> CacheDType | None:
@@ -27,7 +27,9 @@ def cache_dtype_of(attention: Any) -> CacheDType | None:
 
 def backend_of(attention: Any) -> str | None:
     """The registered backend that runs this attention layer without the engine."""
-    return _BACKENDS.get(attention.attn_backend.get_name())
+    name = attention.attn_backend.get_name().lower()
+    spec = "vllm-engine" if name == "triton_attn" else f"vllm/{name}"
+    return spec if is_registered(spec) else None
 
 
 def watch(runner: Any, on_batch: Callable[[Batch], None]) -> None:

@@ -28,6 +28,14 @@ def pytest_configure(config: pytest.Config) -> None:
         settings_of(config)
 
 
+@pytest.fixture
+def pagefuzz_engine(request: pytest.FixtureRequest) -> object:
+    """What the tests of `engine_suite` run."""
+    from pagefuzz._pytest.engines import EngineTests
+
+    return EngineTests(request.node)
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("pagefuzz")
     if marker and marker.args:

@@ -1,0 +1,100 @@
+"""From the command, and from pytest, to a fixture that replays."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from engine_runs import BROKEN, FLAGS, HERE, needs_transformers
+
+from pagefuzz._cli.main import main
+
+CONFIG = {"model_type": "llama", "num_hidden_layers": 5, "hidden_size": 128}
+CONFIG |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+FIXTURE = {
+    "format": 1,
+    "engine": "transformers",
+    "setup": {
+        "dtype": "float16",
+        "layers": [{"id": 0, "q_heads": 2, "kv_heads": 1, "head_dim": 32, "scale": 0.2}],
+    },
+    "workload": {"requests": [{"id": 0, "prompt": 5}]},
+}
+
+
+@pytest.fixture(autouse=True)
+def in_a_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@needs_transformers
+def test_a_finding_fails_its_replay_until_the_engine_is_fixed(tmp_path, capsys, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    options = ["-x", "--seed", "1", "--examples", "100", "--model", ".", "--json", "results.json"]
+    assert main(["engine", BROKEN, *options, "--", "hash_without_last_token", *FLAGS]) == 1
+    printed = capsys.readouterr().out
+    (finding,) = json.loads((tmp_path / "results.json").read_text())["findings"]
+    assert f"What it did: {finding['failure']['diagnosis']['text']}." in printed
+    assert "of 5 layers, these were run: 0, 1" in printed
+
+    assert main(["replay"]) == 2
+    assert (
+        f"If you trust that code, run: pagefuzz replay {finding['path']}" in capsys.readouterr().err
+    )
+    assert main(["replay", "--engine", BROKEN]) == 1
+    monkeypatch.setenv("ENGINE_IS_FIXED", "1")
+    assert main(["replay", "--engine", BROKEN]) == 0
+    (steps,) = (tmp_path / "regressions").glob("*.workload-steps.json")
+    assert main(["replay", str(steps), "--backend", "tiled"]) == 0
+
+
+@needs_transformers
+def test_from_pytest(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\n")
+    (tmp_path / "engine.py").write_text((HERE / "broken_transformers.py").read_text())
+    (tmp_path / "test_it.py").write_text(
+        "from pagefuzz.testing import engine_suite\n"
+        "test_engine, test_workloads = engine_suite('engine.py:Broken', 'fork_raises')\n"
+    )
+    command = [sys.executable, "-m", "pytest", "--fuzz-seed", "1", "--fuzz-examples", "5"]
+    ran = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "2 failed" in ran.stdout
+    assert ran.stdout.count("\n  KeyError: 'no such block'") == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["engine", "vlm"], "did you mean vllm?"),
+        pytest.param(
+            ["engine", "transformers", "--", "--page", "4"],
+            "takes no --page; its flags are",
+            marks=needs_transformers,
+        ),
+    ],
+)
+def test_mistakes_in_the_command(words, message, capsys):
+    assert main(words) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "format 2 is newer"),
+        ({"workload": {"requests": []}}, "workload.requests: a total of 0"),
+        ({"workload": {"requests": [{"id": 0, "promt": 5}]}}, "did you mean prompt?"),
+        ({"workload": {"requests": [{"id": 0, "prompt": 5, "changed": 5}]}}, "[0].changed: 5 is"),
+        ({"workload": {"requests": [{"id": 0, "prompt": 5}] * 2}}, "two have the same id"),
+    ],
+)
+def test_mistakes_in_a_fixture(tmp_path, change, message, capsys):
+    (tmp_path / "a.workload.json").write_text(json.dumps(FIXTURE | change))
+    assert main(["replay", "a.workload.json"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_other_commands_say_what_a_workload_is(tmp_path, capsys):
+    (tmp_path / "a.workload.json").write_text(json.dumps(FIXTURE))
+    assert main(["shrink", "a.workload.json", "--backend", "tiled"]) == 2
+    assert "a whole engine's workload" in capsys.readouterr().err

@@ -1,0 +1,99 @@
+"""Faults in a real engine's scheduler and cache manager become small findings that replay."""
+
+import re
+
+import pytest
+from engine_runs import BROKEN, FLAGS, needs_transformers, searched, setup_of
+
+from pagefuzz._engines.fixture import load_workload, steps_path
+from pagefuzz._engines.session import Session
+from pagefuzz._engines.text import summary_text
+from pagefuzz._engines.triage import Triage, run_fixture, signature
+from pagefuzz._store.fixture import load_fixture
+from pagefuzz.scenario._workload import Request, Workload
+
+pytestmark = needs_transformers
+
+
+@pytest.fixture(scope="module")
+def session():
+    with Session(BROKEN, (), timeout=60) as session:
+        yield session
+
+
+def finding_of(session, folder, fault):
+    (finding,) = searched(
+        session, folder, setup_of(fault, *FLAGS), examples=100, exitfirst=True
+    ).findings
+    return finding
+
+
+@pytest.mark.parametrize(
+    ("fault", "most_requests", "words"),
+    [
+        ("hash_without_parent", 2, r"read position \d+ from (position \d+ of )?request"),
+        ("hash_without_last_token", 2, r"read position \d+ from request"),
+        ("page_given_away", 3, r"read position \d+ from (position \d+ of )?request"),
+        ("fork_not_copied", 1, r"\(fork 2\) read position 0 from a slot that nothing wrote"),
+        ("preemption_loses_a_token", 2, r"gave the model token \d+ at position"),
+        ("answer_out_of_order", 2, r"token 0 of the answer .* but the model chose"),
+        ("abort_blocks_new_requests", 2, r"runs no batch, but request \d+ is unanswered"),
+        ("fork_raises", 1, "KeyError: 'no such block'"),
+        ("fork_crashes", 1, "died of SIGSEGV"),
+    ],
+)
+def test_a_fault_is_found_shrunk_and_named(session, tmp_path, fault, most_requests, words):
+    finding = finding_of(session, tmp_path, fault)
+    fixture = load_workload(finding.path)
+    failure = fixture.failure
+    assert fixture == finding.fixture
+    assert fixture.shrunk
+    assert len(fixture.workload.requests) <= most_requests
+    assert re.search(words, failure.diagnosis.text if failure.diagnosis else failure.message)
+    assert list(tmp_path.glob("*.workload.json")) == [finding.path]
+    assert signature(run_fixture(session, fixture).failure) == signature(failure)
+    if fault == "hash_without_last_token":
+        assert fixture.needs == ("prefix hits",)
+
+
+def test_a_failure_that_needs_an_earlier_workload_keeps_it(session, tmp_path):
+    fixture = finding_of(session, tmp_path, "fork_not_copied_once_worn").fixture
+    assert fixture.preceded_by
+    assert not fixture.intermittent
+    assert run_fixture(session, fixture).failure
+
+
+def test_a_step_that_never_ends_is_a_hang_with_its_stack(session, monkeypatch):
+    monkeypatch.setattr(session, "timeout", 2)
+    setup, plain = setup_of("fork_hangs", *FLAGS), Request(id=0, prompt=6)
+    failure = session.run(setup, Workload(requests=(Request(id=0, prompt=6, forks=2),))).failure
+    assert failure.check == "hang"
+    assert "fork_hangs" in failure.log
+    monkeypatch.undo()
+    assert session.run(setup, Workload(requests=(plain,))).tokens == 6
+
+
+def test_a_run_that_reaches_no_prefix_hit_is_not_clean(session, tmp_path):
+    report = searched(session, tmp_path, setup_of("never_hits", *FLAGS), examples=12)
+    assert report.status == "inconclusive"
+    assert report.missing == ["prefix hits"]
+    assert "a clean verdict needs prefix hits" in summary_text(report)
+
+
+@pytest.mark.parametrize(
+    ("backend", "words"),
+    [("tiled", "points to the scheduler"), ("planted/atom-1412-write", "points to the backend")],
+)
+def test_the_next_depth_down_says_whose_fault_it_is(session, tmp_path, backend, words):
+    finding = finding_of(session, tmp_path, "fork_not_copied")
+    session.start(finding.fixture.setup)
+    session.facts = session.facts._replace(backend=backend)
+    graphs = {"graph_rows": 4}
+    result = finding.result._replace(incident=finding.result.incident | graphs)
+    triage = Triage(session, finding.fixture, result, tmp_path)
+    triage._go_down()
+    assert words in triage.finding.next_depth
+    assert (
+        len(load_fixture(steps_path(finding.path)).scenario.steps)
+        == finding.fixture.failure.step + 1
+    )
