@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from pagefuzz._errors import in_range
 from pagefuzz.scenario._features import MAX_CONTEXT
+from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._workload import MAX_ARRIVAL, Request, Workload
 from pagefuzz.strategies._choices import Choices, drawn
 
@@ -40,26 +41,28 @@ def workload(choices: Choices, longest: int, tokens: int, page_size: int) -> Wor
 
     def request(choices: Choices, earlier: list[Request]) -> Request:
         rng = choices.rng
-        text = choices.integer(0, _TEXTS - 1, rng.randrange(texts))
         answer = choices.integer(1, longest - 1, _spread(rng, 1, 2 * usual_answer))
-        own, model = _spread(rng, 1, usual), rng.choice(earlier) if earlier else None
-        likely, likely_shared = rng.choice(
-            [
-                (own, 0),
-                (rng.randint(1, usual), 0),
-                (prefixes[text] + own // 4, prefixes[text]),
-                (prefixes[text] + own, prefixes[text]),
-                # Repeats, and later turns of a conversation, whose prompts hold earlier answers.
-                (model.prompt if model else own, longest),
-                (model.length + own // 4 if model else own, longest),
-            ]
-        )
-        prompt = choices.length(1, longest - answer, _near_edge(rng, likely, page_size), page_size)
+        own, text, place = _spread(rng, 1, usual), rng.randrange(texts), None
+        if earlier and rng.random() < 0.35:
+            # A repeat, or the next turn of a conversation, whose prompt holds the last answer.
+            model = rng.choice(earlier)
+            likely = rng.choice((model.prompt, model.length + own // 4))
+            text, likely_shared, place = model.text, model.shared, model.changed
+        else:
+            likely = rng.choice((own, rng.randint(1, usual), prefixes[text] + own // 4))
+            likely_shared = rng.choice((0, prefixes[text], longest))
+            likely = _near_edge(rng, likely, page_size)
+            if rng.random() < 0.4:
+                # An answer that needs a new page changes a graph's table, and may preempt another.
+                likely = ceil_div(likely, page_size) * page_size - rng.randrange(answer)
+        text = choices.integer(0, _TEXTS - 1, text)
+        prompt = choices.length(1, longest - answer, likely, page_size)
         shared = choices.length(0, prompt + answer, likely_shared, page_size)
+        if place is None and shared and rng.random() < 0.25:
+            place = _near_edge(rng, rng.randrange(min(prompt, shared)), page_size)
         changed = abort_after = None
-        if choices.flag(shared and rng.random() < 0.25):
-            place = _near_edge(rng, rng.randrange(min(prompt, shared) or 1), page_size)
-            changed = choices.length(0, prompt - 1, place, page_size)
+        if choices.flag(place is not None):
+            changed = choices.length(0, prompt - 1, place or 0, page_size)
         if choices.flag(rng.random() < 0.1):
             abort_after = choices.integer(0, MAX_ARRIVAL, _spread(rng, 1, 2 * answer + 2) - 1)
         return Request(

@@ -1,6 +1,7 @@
 """Imports an engine once, which is slow, and forks a fresh process for each start of it."""
 
 import gc
+import multiprocessing
 import os
 import time
 import traceback
@@ -35,6 +36,8 @@ def serve(connection: Connection, spec: str, folder: str, flags: list[str]) -> N
     os.chdir(folder)
     os.environ.update(_OFFLINE)
     torch.set_num_threads(1)
+    # An engine's locks then have no names, which a killed fork would leave behind.
+    multiprocessing.set_start_method("fork", force=True)
     kind = _load(spec)
     declared = kind.choices, kind.head_dims, kind.features, kind.workloads_per_start
     connection.send(Description(*declared, *kind.sort_flags(flags)))

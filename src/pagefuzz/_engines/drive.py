@@ -31,9 +31,9 @@ def run_workload(engine: Engine, workload: Workload, tell: Callable[[Phase], Non
     engine.reset(workload.longest, workload.spare_cache)
     clients = _Clients(engine, scripts)
     try:
-        failure = clients.play(tell)
+        stall = clients.play(tell)
         if not probe.batches:
-            return Result(failure)
+            return Result(clients.wrong_answer or stall)
         trace = Trace(probe, scripts, facts)
     except Exception as error:
         # A fault on the device surfaces at any later call, ours too.
@@ -47,12 +47,12 @@ def run_workload(engine: Engine, workload: Workload, tell: Callable[[Phase], Non
     activities = trace.activities()
     activities["aborts"] += clients.aborts
     result = Result(
-        verdict.failure or failure,
+        verdict.failure or clients.wrong_answer or stall,
         int(trace.is_judged.sum()),
         len(trace.batches),
         +activities,
         verdict.worst_ratio,
-        is_drained=failure is None,
+        is_drained=stall is None,
     )
     return _with_steps(result, trace, verdict) if result.failure else result
 
@@ -60,10 +60,12 @@ def run_workload(engine: Engine, workload: Workload, tell: Callable[[Phase], Non
 class _Clients:
     def __init__(self, engine: Engine, scripts: Scripts) -> None:
         self._engine, self._scripts, self.aborts = engine, scripts, 0
+        self.wrong_answer: Failure | None = None
         # By sequence that is still owed tokens, how many it has.
         self._owed: dict[int, int] = {}
 
     def play(self, tell: Callable[[Phase], None]) -> Failure | None:
+        """Until every request is answered, or the engine stalls."""
         engine, workload = self._engine, self._scripts.workload
         events = [(each.arrival, 0, index) for index, each in enumerate(workload.requests)]
         events += [
@@ -83,8 +85,7 @@ class _Clients:
                 idle = fruitless = 0
             batches, before = len(engine.probe.batches), dict(self._owed)
             for sequence, answer in engine.step():
-                if failure := self._receive(sequence, answer):
-                    return failure
+                self._receive(sequence, answer)
             step += 1
             idle = idle + 1 if len(engine.probe.batches) == batches else 0
             fruitless = fruitless + 1 if self._owed == before else 0
@@ -104,20 +105,19 @@ class _Clients:
             self.aborts += 1
             self._engine.abort(sequences)
 
-    def _receive(self, sequence: int, answer: Sequence[int]) -> Failure | None:
+    def _receive(self, sequence: int, answer: Sequence[int]) -> None:
         request, _ = self._scripts.owners[sequence]
         right = self._scripts.of(sequence)[request.prompt :]
-        if list(answer) != right[: len(answer)]:
+        if list(answer) != right[: len(answer)] and not self.wrong_answer:
             pairs = enumerate(zip(answer, [*right, None], strict=False))
             at, (got, due) = next(each for each in pairs if each[1][0] != each[1][1])
             message = f"token {at} of the answer to {self._scripts.name(sequence)} is {got}, "
             message += f"past its limit of {at}" if due is None else f"but the model chose {due}"
-            return Failure(check="output", origin="answer", message=message)
-        if len(answer) == len(right):
+            self.wrong_answer = Failure(check="output", origin="answer", message=message)
+        if len(answer) >= len(right):
             self._owed.pop(sequence, None)
         elif sequence in self._owed:
             self._owed[sequence] = len(answer)
-        return None
 
     def _stalled(self, symptom: str) -> Failure:
         owed = self._scripts.name(min(self._owed)) if self._owed else None

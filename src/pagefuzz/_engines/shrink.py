@@ -1,6 +1,6 @@
 """Makes a failing workload small: fewer requests, and then plainer and shorter ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 
 from msgspec.structs import replace
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from pagefuzz.scenario._workload import Request, Workload
 
 Edit = Callable[[Workload, int], Workload]
+_ALL = range(2**16 + 1)
 
 
 def smaller(start: Workload, fails: Callable[[Workload], bool], page: int) -> Iterator[Workload]:
@@ -33,6 +34,8 @@ def smaller(start: Workload, fails: Callable[[Workload], bool], page: int) -> It
 
     # With room for all, no request is there only to fill the cache. Without, the less the better.
     is_roomy = adopts(replace(best, spare_cache=best.tokens)) or best.spare_cache == best.tokens
+    # Steps are what each later try costs.
+    yield from lowered(partial(_less, "answer", _ALL), max(each.answer for each in best.requests))
     before = None
     while before is not best:
         before = best
@@ -45,14 +48,14 @@ def smaller(start: Workload, fails: Callable[[Workload], bool], page: int) -> It
                 if kept and adopts(replace(best, requests=kept)):
                     yield best
         # Lengths often have to fall together, and by whole pages.
-        yield from lowered(partial(_shorter_starts, page), best.longest // page)
-        for ids in (range(2**16 + 1), *([each.id] for each in best.requests)):
+        for ids in (_ALL, *([each.id] for each in best.requests)):
+            yield from lowered(partial(_later_start, page, ids), best.longest // page)
             for field in ("abort_after", "changed"):
-                if adopts(_edited(best, ids.__contains__, partial(_without, field))):
+                if adopts(_edited(best, ids, partial(_without, field))):
                     yield best
             for field in ("forks", "answer", "arrival", "abort_after", "prompt", "shared", "text"):
                 most = max(getattr(each, field) or 0 for each in best.requests if each.id in ids)
-                yield from lowered(partial(_less, field, ids.__contains__), most)
+                yield from lowered(partial(_less, field, ids), most)
 
 
 def _less_cache(workload: Workload, amount: int) -> Workload:
@@ -63,30 +66,30 @@ def _without(field: str, request: Request) -> Request:
     return replace(request, **{field: None})
 
 
-def _less(field: str, is_chosen: Callable[[int], bool], workload: Workload, by: int) -> Workload:
+def _less(field: str, ids: Container[int], workload: Workload, by: int) -> Workload:
     def edit(request: Request) -> Request:
         value, least = getattr(request, field), int(field in ("forks", "answer", "prompt"))
         return request if value is None else replace(request, **{field: max(least, value - by)})
 
-    return _edited(workload, is_chosen, edit)
+    return _edited(workload, ids, edit)
 
 
-def _shorter_starts(page: int, workload: Workload, pages: int) -> Workload:
+def _later_start(page: int, ids: Container[int], workload: Workload, pages: int) -> Workload:
     def edit(request: Request) -> Request:
         cut = page * min(pages, (request.prompt - 1) // page)
         changed = request.changed and max(request.changed % page, request.changed - cut)
         shared = max(0, request.shared - cut)
         return replace(request, prompt=request.prompt - cut, shared=shared, changed=changed)
 
-    return _edited(workload, lambda _: True, edit)
+    return _edited(workload, ids, edit)
 
 
 def _edited(
-    workload: Workload, is_chosen: Callable[[int], bool], edit: Callable[[Request], Request]
+    workload: Workload, ids: Container[int], edit: Callable[[Request], Request]
 ) -> Workload:
     def repaired(request: Request) -> Request:
         changed = request.changed if (request.changed or 0) < request.prompt else None
         return replace(request, shared=min(request.shared, request.length), changed=changed)
 
-    requests = (repaired(edit(each)) if is_chosen(each.id) else each for each in workload.requests)
+    requests = (repaired(edit(each)) if each.id in ids else each for each in workload.requests)
     return replace(workload, requests=tuple(requests))

@@ -57,10 +57,15 @@ def _attention(layer: Layer, config: Any, name: str) -> Any:
     if layer.chunk:
         return ChunkedLocalAttention(*shape, layer.chunk, **named)
     if layer.sinks:
-        named["sinks"] = torch.tensor(layer.sinks)
+        named["sinks"] = torch.tensor(layer.sinks, dtype=config.model_config.dtype)
     return Attention(
         *shape, logits_soft_cap=layer.softcap, per_layer_sliding_window=layer.window, **named
     )
+
+
+def _as_built(layer: Layer, module: Any, dtype: torch.dtype) -> Layer:
+    sinks = layer.sinks and tuple(torch.tensor(layer.sinks, dtype=dtype).tolist())
+    return replace(layer, cache_dtype=cache_dtype_of(module), sinks=sinks)
 
 
 @support_torch_compile(dynamic_arg_dims={"input_ids": 0, "positions": 0})
@@ -74,12 +79,10 @@ class ProbeModel(torch.nn.Module):
             _attention(layer, vllm_config, f"model.layers.{index}.self_attn.attn")
             for index, layer in enumerate(self.wanted)
         )
+        dtype = vllm_config.model_config.dtype
         self.probe = Probe(
-            [
-                replace(layer, cache_dtype=cache_dtype_of(module))
-                for layer, module in zip(self.wanted, self.layers, strict=True)
-            ],
-            vllm_config.model_config.dtype,
+            [_as_built(*each, dtype) for each in zip(self.wanted, self.layers, strict=True)],
+            dtype,
             torch.empty(0).device,
             vllm_config.scheduler_config.max_num_batched_tokens,
         )
