@@ -9,8 +9,10 @@ os.environ.update(VLLM_TARGET_DEVICE="cpu", TRITON_INTERPRET="1", CUDA_VISIBLE_D
 
 import torch
 import vllm.v1.worker.cpu.shm
+from triton.language.semantic import TritonSemantic
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends import triton_attn
+from vllm.v1.worker.gpu.sample import sampler
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu_worker import Worker, init_worker_distributed_environment
 
@@ -66,6 +68,9 @@ def configure(config):
 
 triton_attn.unified_attention, triton_attn.triton_reshape_and_cache_flash = attention, write
 NgramGPUSpeculator.propose = propose
+sampler.gumbel_sample = lambda logits, *_, **__: logits.argmax(-1)
+# A quarter of the interpreter's time.
+TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
 Worker.init_device = init_device
 Worker.determine_available_memory = lambda self: self.cache_config.kv_cache_memory_bytes
 Worker._compile_or_warm_up_model = lambda self: vllm.v1.worker.worker_base.CompilationTimes(0, 0)

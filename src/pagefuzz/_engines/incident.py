@@ -24,7 +24,7 @@ def incident_of(
 ) -> Table:
     """For one layer. Requests become numbers, so that it holds nothing of their users'."""
     numbers: dict[Any, int] = {}
-    steps = []
+    steps: list[Table] = []
     for batch in batches:
         kv_lens, table = batch.kv_lens.tolist()[: len(batch.names)], batch.tables[pool]
         requests = [numbers.setdefault(name, len(numbers)) for name in batch.names]

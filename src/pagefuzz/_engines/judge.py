@@ -67,7 +67,7 @@ def _outputs(trace: Trace, index: int, tokens: Ints) -> Tensor:
     layers = trace.probe.layers
     start, end = NOTES + offsets([each.q_heads * each.head_dim for each in layers])[index:][:2]
     rows = trace.hidden[:, start:end][upload(tokens, trace.hidden.device)]
-    return rows.unflatten(1, (layers[index].q_heads, -1))
+    return rows.view(len(tokens), layers[index].q_heads, -1)
 
 
 def _reference(

@@ -58,7 +58,7 @@ class Session:
         self._process.send(setup)
         self._pid, self._setup = self._receive(OWN_WORK_SECONDS), setup
         try:
-            self.facts = self._receive(OWN_WORK_SECONDS)
+            facts: Facts = self._receive(OWN_WORK_SECONDS)
         except _Ended as ending:
             raise Refused(f"{describe_exit(*ending.args)}\n{self._process.log_tail()}") from None
         except UsageError as error:
@@ -66,7 +66,8 @@ class Session:
             raise Refused(str(error)) from None
         except TimeoutError:
             raise ToolError(f"{self.spec} took over {OWN_WORK_SECONDS} s to start") from None
-        return self.facts
+        self.facts = facts
+        return facts
 
     def stop(self) -> None:
         self._signal(signal.SIGKILL)

@@ -31,7 +31,7 @@ class Setups:
             (q_heads, kv_heads), dim = rng.choice(_HEADS), rng.choice(engine.head_dims)
             full = Layer(id=0, q_heads=q_heads, kv_heads=kv_heads, head_dim=dim, scale=dim**-0.5)
             local = replace(full, window=rng.choice(_WINDOWS))
-            mixes = [(full, full)] * 4
+            mixes: list[tuple[Layer, ...]] = [(full, full)] * 4
             if "window" in engine.features:
                 mixes += [(local, full), (full, local, local), (local, local)]
             layers = tuple(replace(each, id=n) for n, each in enumerate(rng.choice(mixes)))

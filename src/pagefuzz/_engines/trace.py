@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from pagefuzz._data.rows import offsets, ragged
+from pagefuzz._data.tokens import Ints
 from pagefuzz._engines.probe import Probe, read_notes
 from pagefuzz._engines.protocol import Activity, Facts
 from pagefuzz._engines.scripts import Scripts
@@ -66,17 +67,17 @@ class Trace:
         for pool, size in enumerate(self.facts.page_sizes):
             written = [b.slots[pool] for b in self.batches]
             if paged := [slots for slots in written if slots is not None]:
-                slots = torch.cat(paged).numpy()[self._is_written(pool)]
+                slots = torch.cat(paged).numpy()[self._judged_slots(pool)]
                 begun = slots[(slots >= 0) & (slots % size == 0)]
                 counts["reused pages"] += len(begun) - len(np.unique(begun))
         return +counts
 
-    def _is_written(self, pool: int) -> np.ndarray:
+    def _judged_slots(self, pool: int) -> Ints:
         """Of the slots of all steps, those of judged tokens."""
         widths = [len(s) for batch in self.batches if (s := batch.slots[pool]) is not None]
         steps = self.steps[self.rows]
         first = steps.searchsorted(steps)
-        places = offsets(widths)[steps] + np.arange(len(steps)) - first
+        places: Ints = offsets(widths)[steps] + np.arange(len(steps)) - first
         return places[self.is_judged]
 
     def history(self, last_step: int, wrong_row: int | None, pool: int) -> tuple[str, ...]:

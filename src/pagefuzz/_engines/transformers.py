@@ -50,7 +50,7 @@ def _options(flags: Sequence[str]) -> dict[str, Any]:
     return vars(options) | {"allow_block_sharing": json.loads(options.allow_block_sharing)}
 
 
-class _Model(torch.nn.Module):  # type: ignore[misc]
+class _Model(torch.nn.Module):
     """What the manager asks of a model."""
 
     _supports_flash_attn = False
