@@ -71,10 +71,18 @@ def new_page_repeated(real, tables, row, blocks, overwrite):
     return real(tables, row, blocks, overwrite)
 
 
-@replaces(BlockPool, "touch")
-def page_given_away(real, pool, blocks):
-    """A hit on a page that is in use takes no reference, so its first owner frees it."""
-    return real(pool, [block for block in blocks if block.ref_cnt <= 0])
+@replaces(BlockPool, "free_blocks")
+def page_given_away(real, pool, blocks, *more, **named):
+    """A shared page is freed with its first owner, and the others' frees are ignored."""
+    given, freed = vars(pool).setdefault("given", []), []
+    for block in (each for each in blocks if not each.is_null):
+        if block.block_id in given:
+            given.remove(block.block_id)
+            continue
+        given += [block.block_id] * (block.ref_cnt - 1)
+        block.ref_cnt = 1
+        freed.append(block)
+    return real(pool, freed, *more, **named)
 
 
 @replaces(BlockPool, "_maybe_evict_cached_block")

@@ -34,9 +34,8 @@ def finding_of(session, folder, fault):
         ("hash_without_parent", 2, r"read position \d+ from (position \d+ of )?request"),
         ("hash_without_last_token", 2, r"read position \d+ from request"),
         ("page_given_away", 3, r"read position \d+ from (position \d+ of )?request"),
-        ("fork_not_copied", 1, r"\(fork 2\) read position 0 from a slot that nothing wrote"),
-        ("preemption_loses_a_token", 2, r"gave the model token \d+ at position"),
-        ("answer_out_of_order", 2, r"token 0 of the answer .* but the model chose"),
+        ("preemption_loses_a_token", 3, r"gave the model token \d+ at position"),
+        ("answer_out_of_order", 3, r"token 0 of the answer .* but the model chose"),
         ("abort_blocks_new_requests", 2, r"runs no batch, but request \d+ is unanswered"),
         ("fork_raises", 1, "KeyError: 'no such block'"),
         ("fork_crashes", 1, "died of SIGSEGV"),
@@ -80,20 +79,21 @@ def test_a_run_that_reaches_no_prefix_hit_is_not_clean(session, tmp_path):
     assert "a clean verdict needs prefix hits" in summary_text(report)
 
 
-@pytest.mark.parametrize(
-    ("backend", "words"),
-    [("tiled", "points to the scheduler"), ("planted/atom-1412-write", "points to the backend")],
-)
-def test_the_next_depth_down_says_whose_fault_it_is(session, tmp_path, backend, words):
+def test_the_next_depth_down_says_whose_fault_it_is(session, tmp_path):
     finding = finding_of(session, tmp_path, "fork_not_copied")
-    session.start(finding.fixture.setup)
-    session.facts = session.facts._replace(backend=backend)
-    graphs = {"graph_rows": 4}
-    result = finding.result._replace(incident=finding.result.incident | graphs)
-    triage = Triage(session, finding.fixture, result, tmp_path)
-    triage._go_down()
-    assert words in triage.finding.next_depth
     assert (
-        len(load_fixture(steps_path(finding.path)).scenario.steps)
-        == finding.fixture.failure.step + 1
+        "(fork 2) read position 0 from a slot that nothing" in finding.result.failure.diagnosis.text
     )
+    assert "No registered backend" in finding.next_depth
+    steps = load_fixture(steps_path(finding.path)).scenario.steps
+    assert len(steps) == finding.fixture.failure.step + 1
+    (tmp_path / "wrong.py").write_text(
+        "def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale):\n"
+        "    return q * 0\n"
+    )
+    blame = {"tiled": "the scheduler", f"{tmp_path}/wrong.py:attention": "the backend"}
+    for backend, culprit in blame.items():
+        session.facts = session.facts._replace(backend=backend)
+        triage = Triage(session, finding.fixture, finding.result, tmp_path)
+        triage._go_down()
+        assert f"points to {culprit}" in triage.finding.next_depth

@@ -62,8 +62,9 @@ def init_device(self):
 
 
 def configure(config):
-    if config.parallel_config.worker_cls == "auto":
-        config.parallel_config.worker_cls = "vllm.v1.worker.gpu_worker.Worker"
+    config.parallel_config.worker_cls = "vllm.v1.worker.gpu_worker.Worker"
+    if "PAGEFUZZ_RECORD" in os.environ:
+        config.parallel_config.worker_cls = "pagefuzz.recorder.VllmWorker"
 
 
 triton_attn.unified_attention, triton_attn.triton_reshape_and_cache_flash = attention, write

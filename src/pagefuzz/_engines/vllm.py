@@ -43,6 +43,9 @@ from pagefuzz._worker.messages import Unavailable
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._geometry import ceil_div
 
+if current_platform.is_unspecified():
+    raise Unavailable("it sees no GPU")
+
 _USUAL_CONTEXT, _MAX_CONTEXT = 4096, 16384
 
 
@@ -165,8 +168,6 @@ class Vllm:
     sort_flags = staticmethod(vllm_flags.sort_flags)
 
     def __init__(self, setup: Setup) -> None:
-        if current_platform.is_unspecified():
-            raise Unavailable("it sees no GPU")
         ProbeModel.wanted = setup.layers
         ModelRegistry.register_model("ProbeModel", ProbeModel)
         with tempfile.TemporaryDirectory() as folder:
