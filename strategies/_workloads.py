@@ -43,9 +43,12 @@ def workload(choices: Choices, longest: int, tokens: int, page_size: int) -> Wor
         rng = choices.rng
         answer = choices.integer(1, longest - 1, _spread(rng, 1, 2 * usual_answer))
         own, text, place = _spread(rng, 1, usual), rng.randrange(texts), None
+        arrival = rng.randint(0, arrivals)
         if earlier and rng.random() < 0.35:
-            # A repeat, or the next turn of a conversation, whose prompt holds the last answer.
-            model = rng.choice(earlier)
+            # A retry, a repeat, or a conversation's next turn, whose prompt holds the last answer.
+            aborted = [each for each in earlier if each.abort_after is not None]
+            model = rng.choice(rng.choice((aborted or earlier, earlier)))
+            arrival = rng.choice((arrival, model.arrival + (model.abort_after or model.answer)))
             likely = rng.choice((model.prompt, model.length + own // 4))
             text, likely_shared, place = model.text, model.shared, model.changed
         else:
@@ -69,7 +72,7 @@ def workload(choices: Choices, longest: int, tokens: int, page_size: int) -> Wor
             id=len(earlier),
             prompt=prompt,
             answer=answer,
-            arrival=choices.integer(0, MAX_ARRIVAL, rng.randint(0, arrivals)),
+            arrival=choices.integer(0, MAX_ARRIVAL, arrival),
             text=text,
             shared=shared,
             changed=changed,

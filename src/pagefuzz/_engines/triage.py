@@ -122,7 +122,7 @@ class Triage:
         try:
             steps = load_fixture(path)
         except UsageError as error:
-            cause = str(error).removeprefix(f"{path}: ")
+            cause = str(error).removeprefix(f"{path}: ").partition("; ")[0]
             finding.next_depth = f"The engine's own batches are not valid: {cause}."
             return
         if not backend:
