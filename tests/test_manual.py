@@ -58,7 +58,9 @@ def test_every_command_parses():
         build_parser().parse_args(shlex.split(line, comments=True))
 
 
-@pytest.mark.parametrize("verb", ["fuzz", "replay", "shrink", "repro", "backends", "selftest"])
+@pytest.mark.parametrize(
+    "verb", ["fuzz", "engine", "replay", "shrink", "repro", "backends", "selftest"]
+)
 def test_the_reference_lists_every_flag(verb, capsys):
     with pytest.raises(SystemExit):
         main([verb, "--help"])

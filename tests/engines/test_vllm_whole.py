@@ -3,6 +3,7 @@
 import json
 import shlex
 import time
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import psutil
@@ -16,8 +17,9 @@ from pagefuzz._store.fixture import load_fixture
 from pagefuzz.scenario._workload import Request, Workload
 
 pytestmark = pytest.mark.skipif(
-    not all(map(find_spec, ("vllm", "openai_harmony", "compressed_tensors"))),
-    reason="vLLM's engine is not installed",
+    not all(map(find_spec, ("vllm", "openai_harmony", "compressed_tensors")))
+    or version("vllm") != "0.36.0",
+    reason="the stand-in is for vLLM 0.36.0, with what its engine imports",
 )
 PRODUCTION = """
     org/model --port 8000 --api-key SECRET --hf-token=SECRET -tp 4 --enforce_eager --block-size 16
