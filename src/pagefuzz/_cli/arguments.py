@@ -1,5 +1,6 @@
 """Every command and flag."""
 
+import sys
 from argparse import ArgumentParser
 from importlib.metadata import version
 from pathlib import Path
@@ -14,10 +15,25 @@ _EXITS = (
 )
 _SETTINGS = {each.name: each for each in declared()}
 _SPEC = _SETTINGS["backends"].help
+_ENGINE = "vllm, transformers, module:Class or path/file.py:Class"
+_OF_ENGINES = (
+    *("model", "time", "min_scenarios", "extra_time", "examples", "seed", "shard", "timeout"),
+    *("exitfirst", "regressions", "json"),
+)
+
+
+class _Parser(ArgumentParser):
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """What follows `engine ... --` is the engine's, which argparse would mix with ours."""
+        words = list(sys.argv[1:] if args is None else args)
+        end = words.index("--") if words[:1] == ["engine"] and "--" in words else len(words)
+        arguments = super().parse_args(words[:end], namespace)
+        arguments.engine_flags = tuple(words[end + 1 :])
+        return arguments
 
 
 def build_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+    parser = _Parser(
         prog="pagefuzz",
         description="A differential fuzzer for paged-KV attention. Flags override the table "
         "[tool.pagefuzz] in ./pyproject.toml.",
@@ -42,6 +58,8 @@ def build_parser() -> ArgumentParser:
     shared = (x for x in _SETTINGS if x not in ("backends", "sweep", "jobs", "report"))
     summary = "run the same scenarios on an old and a new backend, and say what changed"
     _compare(command("compare", summary, *shared))
+    summary = "search for requests on which a whole engine's attention is wrong"
+    _engine(command("engine", summary, *_OF_ENGINES))
     _replay(command("replay", "run saved fixtures again", *running))
     summary = "shrink a failing incident or fixture, and save the result"
     _one_case(command("shrink", summary, *running, "regressions"))
@@ -70,6 +88,11 @@ def _compare(parser: ArgumentParser) -> None:
         )
 
 
+def _engine(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s ENGINE [options] [-- the engine's own flags]"
+    parser.add_argument("engine", metavar="ENGINE", help=_ENGINE)
+
+
 def _replay(parser: ArgumentParser) -> None:
     parser.add_argument(
         "paths",
@@ -79,6 +102,7 @@ def _replay(parser: ArgumentParser) -> None:
         help="files or folders (default: the regressions folder)",
     )
     _repeated(parser, "--backend", "SPEC", f"{_SPEC} (default: each fixture's own)")
+    parser.add_argument("--engine", help=f"for saved workloads: {_ENGINE} (default: their own)")
     parser.add_argument(
         "--in-process", action="store_true", help="no child process, for pdb and compute-sanitizer"
     )
