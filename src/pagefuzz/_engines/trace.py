@@ -77,8 +77,8 @@ class Trace:
         widths = [len(s) for batch in self.batches if (s := batch.slots[pool]) is not None]
         steps = self.steps[self.rows]
         first = steps.searchsorted(steps)
-        places: Ints = offsets(widths)[steps] + np.arange(len(steps)) - first
-        return places[self.is_judged]
+        places: Ints = (offsets(widths)[steps] + np.arange(len(steps)) - first)[self.is_judged]
+        return places
 
     def history(self, last_step: int, wrong_row: int | None, pool: int) -> tuple[str, ...]:
         """The last rows up to a step, as a table, without those that go on as their last did."""

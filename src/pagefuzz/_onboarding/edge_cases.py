@@ -49,9 +49,8 @@ class Edge(NamedTuple):
         value, declared = self.value, getattr(supports, self.field)
         if isinstance(value, str | tuple):
             value = declared if value in declared else (*declared, value)
-        return dataclasses.replace(
-            supports, **dict.fromkeys(self.needs, True) | {self.field: value}
-        )
+        changes: dict[str, Any] = dict.fromkeys(self.needs, True) | {self.field: value}
+        return dataclasses.replace(supports, **changes)
 
 
 def base_case(supports: Supports) -> Case:
