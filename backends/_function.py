@@ -30,6 +30,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 CORE_ARGUMENTS = ("q", "k_cache", "v_cache", "page_table", "kv_lens", "q_indptr", "scale")
 EXTRA_ARGUMENTS = ("max_q_len", "max_kv_len", "out")
 FEATURE_ARGUMENTS = {names[0]: feature for feature in FEATURES for names in feature.arguments}
+# These say how a context is stored, which changes no answer.
+STORAGE_ARGUMENTS = ("k_scale_cache", "v_scale_cache", "cp_size", "cp_rank")
+ORACLE_ARGUMENTS = {k: v for k, v in FEATURE_ARGUMENTS.items() if k not in STORAGE_ARGUMENTS}
 ARGUMENTS = (*CORE_ARGUMENTS, *EXTRA_ARGUMENTS, *FEATURE_ARGUMENTS)
 # What libraries call the same arguments.
 _OTHER_NAMES = {
@@ -243,12 +246,15 @@ class FunctionAdapter:
                 if layer.kv_heads and (per_head := values[name]):
                     values[name] = torch.tensor(per_head, dtype=torch.float32, device=model.device)
             values["k_scale"], values["v_scale"] = cache_scales(layer)
+            values |= {"cp_size": layer.cp_size or 1, "cp_rank": 0}
+            for name in ("k_scale_cache", "v_scale_cache"):
+                values[name] = getattr(cache.get(layer.id), name, None)
             self.layer_arguments[layer.id] = {**model.knobs, **values, "scale": layer.scale}
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
 
-    def arguments(self, layer: Layer, q: Tensor, out: Tensor) -> dict[str, Any]:
+    def arguments(self, layer: Layer, q: Tensor, out: Tensor, **own: Any) -> dict[str, Any]:
         everything = {
             **self.layer_arguments[layer.id],
             "q": q,
@@ -262,10 +268,13 @@ class FunctionAdapter:
             "out": out,
             "mask": self.batch.masks.get(layer.id),
             "selected": self.batch.selected.get(layer.id),
+            **own,
         }
         return {name: everything[name] for name in self.names}
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Result:
+        if layer.cp_size:
+            return self._attend_over_ranks(layer, q, out)
         result = self.function(**self.arguments(layer, q, out))
         if result is None and "out" not in self.names:
             raise AdapterMistake(
@@ -273,3 +282,15 @@ class FunctionAdapter:
                 "and fill it"
             )
         return result
+
+    def _attend_over_ranks(self, layer: Layer, q: Tensor, out: Tensor) -> Result:
+        from pagefuzz.backends._ranks import over_ranks
+
+        def on_rank(rank: int, k: Tensor, v: Tensor) -> Result:
+            given = self.arguments(layer, q, out, cp_rank=rank, k_cache=k, v_cache=v)
+            result = self.function(**given)
+            if "out" in given and isinstance(result, tuple):
+                return out, result[1]  # As in any call, `out` is what a caller reads.
+            return result
+
+        return over_ranks(on_rank, layer.cp_size or 1, *self.cache[layer.id], out)

@@ -68,6 +68,7 @@ _SHIPPED = {
     "fa2-kvcache": _fa2("fa2:WithKVCache"),
     "fa3": _fa3("fa3:FlashAttention3"),
     "fa3-chunked": _fa3("fa3_chunked:ChunkedPrefill"),
+    "fa3-context-parallel": _fa3("fa3:ContextParallel"),
     "flashmla": _fa3("flashmla:Dense", least_version="0.35"),
     "flashmla-sparse": _fa3("flashmla:Sparse", least_version="0.35"),
     "flashinfer-decode": _flashinfer("decode:Decode"),

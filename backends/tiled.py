@@ -5,11 +5,12 @@ graph: its loops are bounded by the host limits `max_q_len` and `max_kv_len`.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz import Batch, Layer, Limits, Model, Supports, Unsupported
 
 MIN_TILE = 16
 MAX_TILES = 4
@@ -23,6 +24,8 @@ class Tiled:
         head_dim_pairs=[(192, 128)],
         latent_dims=[(576, 512)],
         cache_dtypes=["float8_e4m3fn", "float8_e5m2"],
+        token_scales=["int8", "float8_e4m3fn"],
+        context_parallel=True,
         graphs=True,
         window=True,
         chunk=True,
@@ -38,7 +41,7 @@ class Tiled:
         scratch_page=True,
     )
 
-    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+    def __init__(self, model: Model, cache: Mapping[int, Any], limits: Limits) -> None:
         self.pools, self.cache = model.pools, cache
         self.sinks, self.slopes = (
             {
@@ -61,11 +64,12 @@ class Tiled:
             largest = torch.finfo(self.cache[layer.id].k.dtype).max
             k = (k.float() / layer.k_scale).clamp(-largest, largest)
             v = (v.float() / layer.v_scale).clamp(-largest, largest)
-        for cache, new in zip(self.cache[layer.id], (k, v), strict=True):
-            cache[slots // pool.page_size, slots % pool.page_size] = new.to(cache.dtype)
+            k, v = (each.to(self.cache[layer.id].k.dtype) for each in (k, v))
+        self.cache[layer.id].load(slots // pool.page_size, slots % pool.page_size, k, v)
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        batch, (k_cache, v_cache) = self.batch, self.cache[layer.id]
+        batch, cache = self.batch, self.cache[layer.id]
+        k_cache, v_cache = cache.k, cache.v
         per_key = layer.q_heads * batch.max_q_len + layer.kv_heads * layer.head_dim
         limit = MAX_GRAPH_ELEMENTS if batch.bucket else MAX_ELEMENTS
         if len(batch.rows) * batch.max_kv_len * per_key > limit:
@@ -95,13 +99,19 @@ class Tiled:
             row_max, row_sum = row_max.maximum(self.sinks[layer.id]), row_sum + 1
         acc = padded_q.new_zeros((*row_max.shape, layer.value_dim))
         tile = max(MIN_TILE, -(-batch.max_kv_len // MAX_TILES))
-        for start in range(0, batch.max_kv_len, tile):
-            keys = torch.arange(start, min(start + tile, batch.max_kv_len), device=q.device)
+        positions_of_keys = torch.arange(batch.max_kv_len, device=q.device)
+        # Each rank has tiles of its own, and the online softmax merges them all.
+        ranks = min(layer.cp_size or 1, batch.max_kv_len)
+        tiles = [x for rank in range(ranks) for x in positions_of_keys[rank::ranks].split(tile)]
+        for keys in tiles:
             owned = (keys < kv_lens) & (keys >= first_key)
             pages, slots = table[:, keys // page_size].clamp(min=0), keys % page_size
-            k = k_cache[pages, slots].float()
+            k, v = k_cache[pages, slots].float(), v_cache[pages, slots].float()
+            if layer.token_scales:
+                k = k * cache.k_scale_cache[pages, slots][..., None]
+                v = v * cache.v_scale_cache[pages, slots][..., None]
             # Unowned slots may hold NaN, which a weight of zero would not remove.
-            v = v_cache[pages, slots].float().masked_fill(~owned[..., None, None], 0)
+            v = v.masked_fill(~owned[..., None, None], 0)
 
             logits = torch.einsum("rhgqd,rkhd->rhgqk", padded_q, k)
             if layer.softcap:

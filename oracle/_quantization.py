@@ -31,6 +31,26 @@ def off_grid(tokens: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
     return torch.where(is_safe, moved, tokens)
 
 
+def with_token_scales(tokens: Tensor, kind: str, spread: bool = False) -> Tensor:
+    """Nearby vectors that a cache of `kind` holds exactly, at a scale of absmax / its largest.
+
+    Each scale is a power of two. With `spread`, it is half or twice the nearest for some vectors,
+    so that a kernel which takes another vector's scale is wrong.
+    """
+    largest, bits = (127, 7) if kind == "int8" else (448, 9)
+    size, channel = tokens.float().abs().max(-1, keepdim=True)
+    fraction, exponent = torch.frexp(size)
+    exponent -= (fraction == 0.5).int()
+    if spread:
+        exponent += (tokens > 0).sum(-1, keepdim=True) % 3 - 1
+    # Within float16, and above the floor that kernels put under a scale.
+    scale = ((exponent.clamp(bits - 19, 15) - bits + 127) << 23).view(torch.float32)
+    numbers = (tokens / scale).clamp(-largest, largest)
+    numbers = numbers.round() if kind == "int8" else numbers.to(torch.float8_e4m3fn).float()
+    numbers.scatter_(-1, channel, tokens.gather(-1, channel).sign().float() * largest)
+    return (numbers * scale).to(tokens.dtype) + 0.0  # An integer has no negative zero.
+
+
 def dequantized(stored: Tensor, scale: float) -> Tensor:
     """The keys or values that stored numbers stand for, in float64."""
     vectors = stored.to(torch.float64, memory_format=torch.contiguous_format)

@@ -150,6 +150,10 @@ def _draw_shape(choose: Choices, supports: Supports, likely: Layer) -> Layer:
     scales = (sizes.head_dim**-0.5, *_odd_scales(sizes.head_dim), _UNABSORBED_MLA_SCALE)
     scale = choose.pick([*scales, *(each * _SIBLING_SCALE_FACTOR for each in scales)], likely.scale)
     layer = Layer(id=0, q_heads=kv_heads * group, kv_heads=kv_heads, scale=scale, **sizes._asdict())
+    if supports.token_scales and not sizes.latent:
+        kinds: list[Any] = [None, *supports.token_scales]
+        if kind := choose.pick(kinds, likely.token_scales):
+            return replace(layer, token_scales=kind)
     if not supports.cache_dtypes:
         return layer
     dtype = choose.pick([None, *supports.cache_dtypes], likely.cache_dtype)
@@ -279,15 +283,16 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
     respects = [
         ("q_heads", "kv_heads", *PER_HEAD),
         ("head_dim", "v_head_dim", "scale", "latent"),
-        (*LENGTHS, "topk"),
+        (*LENGTHS, "topk", "cp_size"),
         tuple(each.field for each in OPTIONS if each.field not in PER_HEAD + LENGTHS),
     ]
     changed = rng.sample(respects, rng.choice((0, 1, 1, 2, 4)))
-    fp8 = ("cache_dtype", "k_scale", "v_scale")
+    fp8 = ("cache_dtype", "k_scale", "v_scale", "token_scales")
+    is_quantized = any(each.cache_dtype or each.token_scales for each in (first, other))
     if first.latent or other.latent:
         # A latent cache ties these together.
         changed += [*respects[:2], fp8] if {*changed} & {*respects[:2]} else []
-    elif (first.cache_dtype or other.cache_dtype) and rng.random() < 0.7:
+    elif is_quantized and rng.random() < 0.7:
         changed.append(fp8)
     layer = replace(first, **{name: getattr(other, name) for names in changed for name in names})
     return (
@@ -360,7 +365,9 @@ def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> 
     if is_on(Habit.ODD_SCALES):
         scale = rng.choice(_odd_scales(sizes.head_dim))
     layer = Layer(id=0, q_heads=kv_heads * group, kv_heads=kv_heads, scale=scale, **sizes._asdict())
-    if space.supports.cache_dtypes and "cache_dtype" in space.swarm:
+    if space.supports.token_scales and not layer.latent and is_on("token_scales"):
+        layer = replace(layer, token_scales=rng.choice(list(space.supports.token_scales)))
+    elif space.supports.cache_dtypes and "cache_dtype" in space.swarm:
         # A checkpoint has its scales even where the engine keeps the cache in 16 bits.
         dtype = rng.choice(list(space.supports.cache_dtypes)) if rng.random() < 0.85 else None
         layer = _with_fp8(layer, dtype, rng.choice(CACHE_SCALES), rng.choice(CACHE_SCALES))

@@ -12,7 +12,7 @@ from pagefuzz._errors import UsageError
 from pagefuzz.scenario import Data, Layer, Pool, Scenario, Supports
 from pagefuzz.scenario._geometry import context_limit, pool_elements
 from pagefuzz.scenario._logits import within_logits
-from pagefuzz.scenario._supports import dtypes_with
+from pagefuzz.scenario._supports import admits, dtypes_with
 from pagefuzz.scenario._types import DType
 from pagefuzz.strategies._choices import Choices, drawn
 from pagefuzz.strategies._costs import HUGE_POOL_BYTES, Budget
@@ -76,6 +76,8 @@ def seeded_scenarios(
 def _draw_scenario(choose: Choices, space: Space, models: ModelSet = ()) -> Scenario:
     supports, budget = space.supports, space.budget
     layers, pools = draw_from(choose, space, models) if models else _draw_model(choose, space)
+    if supports.context_parallel:
+        layers, pools = _dealt_out(supports, layers, pools)
     run = draw_steps(choose, space, layers, pools)
     scenario = Scenario(
         dtype=cast(DType, choose.any_of(_dtypes_for(supports, layers, run.pools))),
@@ -108,6 +110,27 @@ def _draw_model(choose: Choices, space: Space) -> tuple[tuple[Layer, ...], list[
     pools = choose.several(draw, 1, 3, likely)
     layers, used = with_dense_pools(draw_layers(choose, space, [pool.page_size for pool in pools]))
     return layers, [pools[index] for index in used]
+
+
+def _dealt_out(
+    supports: Supports, layers: Sequence[Layer], pools: Sequence[Pool]
+) -> tuple[tuple[Layer, ...], list[Pool]]:
+    """A page spans its layers' ranks. A layer keeps those that leave it a page that is taken."""
+    spanning = []
+    for index, pool in enumerate(pools):
+        ranks, *others = {e.cp_size or 1 for e in layers if e.kv_heads and e.pool == index}
+        size = pool.page_size * (1 if others or supports.max_pool_tokens else ranks)
+        spanning.append(replace(pool, page_size=size))
+
+    def fitted(layer: Layer) -> Layer:
+        size, rest = divmod(spanning[layer.pool].page_size, layer.cp_size or 1)
+        return (
+            layer
+            if admits(supports.page_sizes, size) and not rest
+            else replace(layer, cp_size=None)
+        )
+
+    return tuple(map(fitted, layers)), spanning
 
 
 def _has_fp8(scenario: Scenario) -> bool:

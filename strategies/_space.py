@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hypothesis.errors import InvalidArgument
 
 from pagefuzz.scenario import Layer, Supports
-from pagefuzz.scenario._features import FEATURES, LENGTHS, MAX_CONTEXT, conflicts_of
+from pagefuzz.scenario._features import BY_FIELD, FEATURES, LENGTHS, MAX_CONTEXT, conflicts_of
 from pagefuzz.strategies._choices import Choices
 from pagefuzz.strategies._costs import BUDGETS, Budget
 from pagefuzz.strategies._sizes import QUICK_TIERS, Sizing, Tier
@@ -89,9 +89,10 @@ def space_of(
         # With few layers, a local one may be all there is, and then no query sees a long context.
         chances = chances | dict.fromkeys(LENGTHS, 2 / 5)
     swarm = {each for each, chance in chances.items() if rng.random() < chance}
-    if supports.sparse and "topk" in swarm and rng.random() < 0.7:
-        # Otherwise one of these would nearly always take its place.
-        swarm -= conflicts_of("topk")
+    for feature in (BY_FIELD["topk"], BY_FIELD["cp_size"]):
+        if getattr(supports, feature.switch) and feature.field in swarm and rng.random() < 0.7:
+            # Otherwise one of these would nearly always take its place.
+            swarm -= conflicts_of(feature.field)
     if large and rng.random() < budget.wide_share:
         large = tuple(dict.fromkeys((*large, "heads", "head_dim")))
         swarm.add(Habit.POPULAR_SIZES)

@@ -24,6 +24,8 @@ WITH_OPERANDS = Supports(
     **EVERY_FEATURE,
     latent_dims=[(72, 64)],
     cache_dtypes=["float8_e4m3fn", "float8_e5m2"],
+    token_scales=["int8", "float8_e4m3fn"],
+    context_parallel=True,
     chunk=True,
     window_right=True,
     sparse=True,

@@ -9,6 +9,7 @@ from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
 from pagefuzz.backends._common import attention_layers, per_head, window_size
+from pagefuzz.backends._ranks import over_ranks
 
 # The knob `schedule`: no scheduler_metadata, or ahead-of-time metadata for the batch's max_kv_len,
 # or for its longest live row. vLLM does the last: it captures for max_model_len, and replays less.
@@ -135,3 +136,52 @@ class FlashAttention3:
             fa_version=3,
         )
         return result, lse.T
+
+
+class ContextParallel:
+    """Each rank's share of a context, as vLLM's FLASH_ATTN_MLA passes it."""
+
+    supports = Supports(
+        devices=["cuda"],
+        head_dims=range(8, 257, 8),
+        latent_dims=[(576, 512)],
+        graphs=True,
+        context_parallel=True,
+        knobs={"num_splits": (0, 1, 2, 7)},
+    )
+
+    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+        self.cache, self.num_splits = cache, model.knobs["num_splits"]
+
+    def plan(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+        batch, size = self.batch, layer.cp_size or 1
+        q_v, q = (
+            (q[..., : layer.value_dim], q[..., layer.value_dim :]) if layer.latent else (None, q)
+        )
+
+        def on_rank(rank: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+            result, lse = flash_attn_varlen_func(
+                q,
+                k[..., layer.value_dim :] if layer.latent else k,
+                v,
+                q_v=q_v,
+                max_seqlen_q=batch.max_q_len,
+                cu_seqlens_q=batch.q_indptr,
+                max_seqlen_k=-(-batch.max_kv_len // size),
+                seqused_k=(batch.kv_lens + size - 1 - rank) // size,
+                softmax_scale=layer.scale,
+                causal=True,
+                block_table=batch.page_tables[layer.pool],
+                return_softmax_lse=True,
+                num_splits=self.num_splits,
+                fa_version=3,
+                cp_world_size=size,
+                cp_rank=rank,
+                cp_tot_seqused_k=batch.kv_lens if size > 1 else None,
+            )
+            return result, lse.T
+
+        return over_ranks(on_rank, size, *self.cache[layer.id], out)

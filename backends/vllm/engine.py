@@ -298,6 +298,7 @@ class Engine(VllmRunner):
         * bool(UnifiedAttention.supports.cache_dtypes),
         storages=["fused"],
         masks=[],
+        token_scales=[],
         knobs=KNOBS,
     )
 

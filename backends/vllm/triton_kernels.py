@@ -11,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz import Batch, Layer, Limits, Model, Supports, Unsupported
 from pagefuzz.backends._common import attention_layers, per_head
 from pagefuzz.backends._gpu import DTYPES, TRITON_E4M3
 from pagefuzz.backends._interpreter import INTERPRETED, on_interpreter, prepare_interpreter
@@ -19,7 +19,10 @@ from pagefuzz.backends._interpreter import INTERPRETED, on_interpreter, prepare_
 # Finding no GPU driver, vLLM replaces Triton by a stub, unless the GPUs were hidden on purpose.
 with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED else {}):
     from vllm.platforms import current_platform
-    from vllm.v1.attention.ops.triton_reshape_and_cache_flash import triton_reshape_and_cache_flash
+    from vllm.v1.attention.ops.triton_reshape_and_cache_flash import (
+        triton_reshape_and_cache_flash,
+        triton_reshape_and_cache_flash_per_token_head_quant,
+    )
     from vllm.v1.attention.ops.triton_unified_attention import MAX_3D_QUERY_LEN, unified_attention
     from vllm.v1.kv_cache_interface import KVQuantMode
 
@@ -32,6 +35,7 @@ ON_GPU = Supports(
     dtypes=DTYPES,
     head_dims=range(32, 513, 8),
     cache_dtypes=TRITON_E4M3,
+    token_scales=["int8", *TRITON_E4M3],
     page_sizes=range(16, 2**16, 16),
     graphs=True,
     window=True,
@@ -43,7 +47,7 @@ ON_GPU = Supports(
     shared_cache=True,
     tolerates=["nan_free_pages", "nan_tails"],
     knobs={"split": (1, 0)},
-    compiles_on=["dtype", "shapes"],
+    compiles_on=["dtype", "shapes", "token_scales"],
 )
 
 
@@ -67,6 +71,12 @@ def pretend_hopper() -> Iterator[None]:
         yield
 
 
+def quant_mode(layer: Layer) -> Any:
+    if layer.token_scales:
+        return KVQuantMode[f"{'INT8' if layer.token_scales == 'int8' else 'FP8'}_PER_TOKEN_HEAD"]
+    return KVQuantMode.FP8_PER_TENSOR if layer.cache_dtype else KVQuantMode.NONE
+
+
 def common_tree(batch: Batch) -> Tensor:
     """Which new tokens each new token sees. The kernel takes one such mask for all rows."""
     tree = torch.ones(batch.max_q_len, batch.max_q_len, dtype=torch.bool).tril()
@@ -87,7 +97,7 @@ def common_tree(batch: Batch) -> Tensor:
 class UnifiedAttention:
     supports = on_interpreter(ON_GPU, max_q_len=20, max_kv_len=100) if INTERPRETED else ON_GPU
 
-    def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
+    def __init__(self, model: Model, cache: Mapping[int, Any], limits: Limits) -> None:
         self.cache, self.device, self.max_kv_len = cache, model.device, limits.max_kv_len
         self.layers = layers = attention_layers(model)
         prepare_interpreter(layers)
@@ -132,10 +142,15 @@ class UnifiedAttention:
 
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
         slots, kind = self.batch.slots[layer.pool], "fp8" if layer.cache_dtype else "auto"
+        cache, mode = self.cache[layer.id], quant_mode(layer)
         with pretend_hopper():
-            triton_reshape_and_cache_flash(
-                k, v, *self.cache[layer.id], slots, kind, *self.scales[layer.id]
-            )
+            if layer.token_scales:
+                scales = cache.k_scale_cache, cache.v_scale_cache
+                triton_reshape_and_cache_flash_per_token_head_quant(
+                    k, v, *cache, *scales, slots, mode
+                )
+            else:
+                triton_reshape_and_cache_flash(k, v, *cache, slots, kind, *self.scales[layer.id])
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Tensor:
         batch = self.batch
@@ -157,7 +172,9 @@ class UnifiedAttention:
             q_descale=None,
             k_descale=k_scale.expand(len(batch.rows), layer.kv_heads),
             v_descale=v_scale.expand(len(batch.rows), layer.kv_heads),
-            kv_quant_mode=KVQuantMode.FP8_PER_TENSOR if layer.cache_dtype else KVQuantMode.NONE,
+            kv_quant_mode=quant_mode(layer),
+            k_scale_cache=getattr(self.cache[layer.id], "k_scale_cache", None),
+            v_scale_cache=getattr(self.cache[layer.id], "v_scale_cache", None),
             alibi_slopes=self.slopes.get(layer.id),
             qq_bias=self.tree_biases[batch.max_q_len] if batch.masks else None,
             sinks=self.sinks.get(layer.id),

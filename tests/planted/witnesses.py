@@ -225,6 +225,18 @@ WITNESSES = {
     "right-edge-cut-to-window": one_row(
         3, 3, model={"causal": False, "window": 2, "window_right": 2}
     ),
+    # token scales
+    "token-scales-of-head-0": one_row(
+        1, 1, model={"token_scales": "int8", "q_heads": 8, "kv_heads": 8}
+    ),
+    "token-scales-by-page": one_row(
+        1, 2, model={"token_scales": "int8", "q_heads": 8, "kv_heads": 8}
+    ),
+    "token-scale-stale-in-decode": one_row(1, 1, model={"token_scales": "int8"}),
+    # context parallelism
+    "rank-lengths-round-down": one_row(1, 3, model={"cp_size": 2}),
+    "empty-rank-has-lse-0": one_row(1, 1, model={"cp_size": 2}),
+    "ranks-merged-in-base-2": one_row(1, 2, model={"cp_size": 2}),
     # trees and custom masks
     "tree-window-by-index": history([masked(3, siblings(2))], model={"window": 2}),
     "tree-in-32-bits": history([masked(33, siblings(33))]),

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pagefuzz._data.tokens import NAN, Ints
 from pagefuzz._data.upload import upload
-from pagefuzz.oracle._quantization import quantized
+from pagefuzz.oracle._quantization import quantized, with_token_scales
 from pagefuzz.scenario import Data, Layer
 from pagefuzz.scenario._geometry import cache_owner, cache_scales, ceil_div
 from pagefuzz.scenario._types import EVEN_QUERIES
@@ -118,15 +118,19 @@ class Vectors:
             keys.sign_()
         if self.anchor:
             keys[..., 0] = self.anchor
-        return self._as_cached(keys, self.k_scale)
+        # A comb and a shift need all keys to be of one size.
+        is_even = self.data.queries == "comb" or bool(self.anchor)
+        return self._as_cached(keys, self.k_scale, spread=not is_even)
 
     def stored(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values as the cache holds them."""
         dtype = self.cache_dtype
         return quantized(k, dtype, self.k_scale), quantized(v, dtype, self.v_scale)
 
-    def _as_cached(self, vectors: Tensor, scale: float) -> Tensor:
-        """Moves them to where FP8 holds them, so that no cache write meets a tie in rounding."""
+    def _as_cached(self, vectors: Tensor, scale: float, spread: bool = True) -> Tensor:
+        """Moves them to where 8 bits hold them, so that no cache write meets a tie in rounding."""
+        if self.layer.token_scales:
+            return with_token_scales(vectors, self.layer.token_scales, spread)
         if not self.layer.cache_dtype:
             return vectors
         return quantized(vectors, self.cache_dtype, scale).float().mul_(scale).to(self.dtype)

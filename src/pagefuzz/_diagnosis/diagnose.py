@@ -14,7 +14,7 @@ from pagefuzz._diagnosis.merges import wrong_merge
 from pagefuzz._diagnosis.outputs import misplaced_output, zeros_or_nans
 from pagefuzz._diagnosis.recorded import RecordedCall
 from pagefuzz._diagnosis.row import LARGEST_ROW, FailedRow
-from pagefuzz._diagnosis.scales import wrong_scales
+from pagefuzz._diagnosis.scales import wrong_scales, wrong_token_scales
 from pagefuzz._diagnosis.variant import Flags, Guess
 from pagefuzz._diagnosis.wording import MASKED, MISSED
 from pagefuzz._harness.recording import Recording
@@ -27,6 +27,7 @@ _OF_KEYS: tuple[Guesser, ...] = (
     masks.misapplied_mask,
     masks.misread_mask,
     masks.misread_selection,
+    masks.lost_ranks,
     masks.wrong_options,
     masks.tile_edges,
     masks.finite_mask_values,
@@ -37,6 +38,7 @@ _OF_OPERANDS: tuple[Guesser, ...] = (
     logits.wrong_options,
     logits.wrong_softmax,
     wrong_scales,
+    wrong_token_scales,
     operands.wrong_kv_heads,
     operands.wrong_layouts,
     operands.wrong_queries,

@@ -94,6 +94,15 @@ def misread_mask(row: FailedRow) -> Iterator[Guess]:
         yield row.counting(row.as_counts(lines))
 
 
+def lost_ranks(row: FailedRow) -> Iterator[Guess]:
+    size = row.layer.cp_size or 0
+    for rank in range(size):
+        is_own = row.keys % size == rank
+        yield row.counting(row.visible * is_own, text=f"the keys of rank {rank} alone")
+        if size > 2:
+            yield row.counting(row.visible * ~is_own, text=f"no keys from rank {rank}")
+
+
 def misread_selection(row: FailedRow) -> Iterator[Guess]:
     """Entries of the list were dropped or taken for keys, or the list is another query's."""
     call, width = row.call, row.layer.topk

@@ -37,6 +37,10 @@ def _wrong_weights(row: FailedRow) -> str | None:
         if is_conclusive(whole) or (end - first == 1 and not row.layer.sinks):
             return f"returned {samples[0].shares(whole)[0][0]:.3g} times the right answer"
         return None
+    if (size := row.layer.cp_size) and size < len(row.channels) // 2:
+        ranks, by_rank = np.arange(size), [_Splits(row, each, size) for each in row.wrong[:4]]
+        if all(x.fits(ranks) for x in by_rank) and any(x.is_conclusive(ranks) for x in by_rank):
+            return f"merged its {size} ranks with the wrong weights"
     cuts = [cut for cut in samples[0].likely_cuts() if fits(np.array([cut]))]
     if cuts:
         if not is_conclusive(np.array(cuts[:1])):
@@ -75,11 +79,15 @@ def _even_cuts(row: FailedRow) -> Iterator[Ints]:
 class _Splits:
     """One sample's output as a weighted sum of the answers for runs of its keys."""
 
-    def __init__(self, row: FailedRow, sample: int) -> None:
+    def __init__(self, row: FailedRow, sample: int, ranks: int | None = None) -> None:
+        """With `ranks`, a key goes by its rank and not its position, so a run is one rank's."""
         self.row, self.sample = row, sample
         self.keys = np.flatnonzero(row.visible[sample])
         self.out, (_, bound) = row.out[sample, row.channels], row.answer(row.correct, sample)
         weights, values, _ = row.correct.softmax(sample, row.channels)
+        if ranks:
+            order = np.argsort(self.keys % ranks, kind="stable")
+            self.keys, weights, values = self.keys[order] % ranks, weights[order], values[order]
         self.weights = weights.clip(min=1e-130)
         self.terms = self.weights[:, None] * values
         self.sizes = np.abs(self.terms)

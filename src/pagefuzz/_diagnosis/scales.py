@@ -7,6 +7,8 @@ from functools import cache
 from itertools import product
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from pagefuzz._diagnosis.row import MANY_BITS, FailedRow
 from pagefuzz._diagnosis.variant import Guess, Variant
@@ -22,6 +24,34 @@ def wrong_scales(row: FailedRow) -> Iterator[Guess]:
     # A wrong K scale is a wrong scale too, and says more about it.
     of_cache = _wrong_cache_scales(row)
     yield from filter(None, [_wrong_scale(row, named_only=of_cache is not None), of_cache])
+
+
+def wrong_token_scales(row: FailedRow) -> Iterator[Guess]:
+    """At most one guess, which says what all those that fit have in common."""
+    if not row.layer.token_scales:
+        return
+    halves = row.kv.k.double(), row.kv.v.double()
+    own = [half.abs().amax(-1, keepdim=True) for half in halves]
+    largest = 127 if row.layer.token_scales == "int8" else 448
+    first_of_page = torch.from_numpy(row.keys - row.keys % row.call.pool.page_size)
+    sources: dict[str, list[Tensor]] = {
+        "no scales": [torch.full_like(each, largest) for each in own],
+        "the scales of KV head 0": [each[:, :1] for each in own],
+        "the scales of each page's first slot": [each[first_of_page] for each in own],
+        "the scales of position 0": [each[:1] for each in own],
+        "the other half's scales": own[::-1],
+    }
+    guesses = []
+    for (source, used), which in product(sources.items(), ("K", "V", "K and V")):
+        k, v = (
+            half * used[n] / own[n] if "KV"[n] in which else half for n, half in enumerate(halves)
+        )
+        text = f"used {source} for {which}"
+        guesses.append(Guess(row.correct.holding(k, v), "wrong_scale", text))
+    if fits := row.best_fitting(guesses):
+        alike = {each.text.partition(" for ")[0] for each in fits}
+        text = alike.pop() if len(alike) == 1 else "used the wrong token scales"
+        yield fits[0] if len(fits) == 1 else fits[0]._replace(text=text)
 
 
 def _wrong_scale(row: FailedRow, named_only: bool) -> Guess | None:

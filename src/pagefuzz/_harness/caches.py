@@ -11,6 +11,7 @@ from pagefuzz._harness.backend_code import backend_code
 from pagefuzz._harness.buffers import FLOAT_CANARY, aligned, carve, differs
 from pagefuzz._harness.results import checked
 from pagefuzz.backends._protocol import CacheStorage, KVCache
+from pagefuzz.backends._scaled import ScaledKVCache
 from pagefuzz.scenario import Layer, Pool
 from pagefuzz.scenario._geometry import page_strides
 
@@ -69,7 +70,7 @@ class Caches(dict[int, "GuardedCache"]):
 
 
 class GuardedCache:
-    """`actual` is the backend's cache, or a copy of it if the adapter owns the `storage`."""
+    """`actual` is the backend's cache, or a copy of it if `storage` has another form."""
 
     def __init__(self, layer: Layer, pool: Pool, dtype: torch.dtype, words: Tensor) -> None:
         """`words` has a row for the actual cache, and one for the expected."""
@@ -80,6 +81,8 @@ class GuardedCache:
         self._expected_memory = carve(words, start + apart, size, dtype)
         self.actual, self.expected = self.views(self.memory), self.views(self._expected_memory)
         self.storage: CacheStorage = self.actual
+        if layer.token_scales:
+            self.storage = ScaledKVCache(layer, pool, dtype, words.device)
         # `[pages, page_size, 2, kv_heads, dim]`, so that one operator writes both.
         apart //= dtype.itemsize
         both = carve(words, start, apart + size, dtype)

@@ -103,6 +103,9 @@ def _conventions(supports: Supports) -> Iterator[_Convention]:
     for dtype in supports.cache_dtypes:
         case = plain | {"cache_dtype": dtype, "k_scale": 0.5, "v_scale": 0.5}
         yield _Convention(fp8.label, case, fp8.rule, kinds)
+    scaled = BY_FIELD["token_scales"]
+    for dtype in supports.token_scales if not plain["latent"] else ():
+        yield _Convention(scaled.label, several | {"token_scales": dtype}, scaled.rule, kinds)
     case = plain | {"lengths": ((3, 7),), "mask": mask.examples[0]}
     yield _Convention(mask.label, case, mask.rule)
 

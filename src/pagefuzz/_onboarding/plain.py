@@ -89,6 +89,7 @@ def scenario_of(
     layer = Layer(id=0, q_heads=q_heads, scale=scale, **own)
     layers = (layer, replace(layer, id=1, shares_cache=0)) if shared_cache else (layer,)
 
+    fields["page_size"] *= layer.cp_size or 1
     counts = [ceil_div(kv_len, fields["page_size"]) for _, kv_len in lengths]
     # A pool of a given size is used to its end. In any other, a spare last page turns a small
     # overrun into a wrong answer, which says more.

@@ -55,6 +55,10 @@ def _describe_feature(feature: Feature, layer: Layer) -> str:
         return f"reads the cache of layer {value}"
     if feature.field == "cache_dtype":
         return f"{value} cache"
+    if feature.field == "token_scales":
+        return f"{value} cache with token scales"
+    if feature.field == "cp_size":
+        return f"dealt out over {value} ranks"
     return f"{name} {value:.7g}" if feature.fact_is_number else name
 
 

@@ -66,6 +66,7 @@ class Case:
         self.arguments = " ".join(adapter.arguments)
         self.writes = adapter.is_class and hasattr(adapter.source, "write")
         self.owns_caches = hasattr(adapter.source, "allocate_caches")
+        self.has_token_scales = any(layer.token_scales for layer in layers)
         self.per_head = [name for name in PER_HEAD if any(getattr(x, name) for x in layers)]
         self.logit_error, self.tanh_error = supports.logit_error, supports.tanh_error
         self.rounded_sum = supports.rounded_sum
@@ -83,6 +84,7 @@ class Case:
         self.runs = max(order.runs, _RUNS_OF_A_RACE * self.overlap)
         needs_loops = self.has_buffers or self.overlap or self.owns_caches or self.has_history
         is_alone = len(self.steps) == len(layers) == len(self.pools) == 1
+        needs_loops |= self.has_token_scales
         self.is_one_call = is_alone and not needs_loops and self.check != "inputs"
 
         # A check waits for the device, which a host that runs ahead does not do.

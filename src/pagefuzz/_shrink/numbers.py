@@ -10,7 +10,7 @@ from pagefuzz._shrink.chunks import simplify_most, some
 from pagefuzz._shrink.trial import Trial
 from pagefuzz.scenario import Layer, Row, Scenario, Step
 from pagefuzz.scenario import _edits as edits
-from pagefuzz.scenario._features import LENGTHS, OPTIONS
+from pagefuzz.scenario._features import LAYER_OPTIONS, LENGTHS
 from pagefuzz.scenario._geometry import cached_layers, ceil_div, live_rows, query_tokens
 from pagefuzz.scenario._simple import preferred, usual_head_sizes
 from pagefuzz.scenario._supports import admits
@@ -18,8 +18,8 @@ from pagefuzz.scenario._supports import admits
 USUAL_PAGE_SIZE = 16
 _SMALL_SIZES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 _HEAD_DIMS = (8, 16, 24, 32, 40, 48, 72, 80, 96, 128, 160, 192, 256, 320)
-_PLAIN_OPTIONS: dict[str, Any] = {option.field: option.off for option in OPTIONS}
-_PLAIN_OPTIONS |= {"topk": None, "cache_dtype": None, "k_scale": 1.0, "v_scale": 1.0}
+_PLAIN_OPTIONS: dict[str, Any] = {option.field: option.off for option in LAYER_OPTIONS}
+_PLAIN_OPTIONS |= {"cache_dtype": None, "k_scale": 1.0, "v_scale": 1.0, "token_scales": None}
 _LARGEST_MERGED_ROW = 2**25  # queries times keys
 
 
@@ -184,7 +184,7 @@ def _shrink_together(trial: Trial, ids: list[int]) -> None:
         length = getattr(layer, field)
         return replace(layer, **{field: length and min(size, length)})
 
-    for field in (*LENGTHS, "window_right", "topk"):
+    for field in (*LENGTHS, "window_right", "topk", "cp_size"):
         sizes = _smaller(_SMALL_SIZES, None, most(field))
         trial.first_of(edited(partial(shortened, field), trial.best, size) for size in sizes)
     fewer = partial(edited, lambda e, n: edits.with_heads(e, min(n, e.kv_heads), e.group))

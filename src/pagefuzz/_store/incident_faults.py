@@ -109,6 +109,8 @@ def _positions(row: Row) -> range:
 
 
 def _check_slots(key: str, slots: Sequence[int], step: Step, scenario: Scenario, pool: int) -> None:
+    cause = "with context parallelism it holds only one rank's slots, so leave it out"
+    require(not any(layer.cp_size for layer in scenario.layers), key, cause)
     size, padding = scenario.pools[pool].page_size, dict(enumerate(slots))
     holders = {page: row.request for row in live_rows(step) for page in row.pages[pool]}
 

@@ -35,6 +35,7 @@ _ALIASES = {
         "window_left": "sliding_window_size",
         "chunk": "attention_chunk attention_chunk_size",
         "topk": "index_topk",
+        "cp_size": "decode_context_parallel_size dcp_size dcp_world_size cp_world_size",
         "causal": "is_causal",
         "softcap": "logits_soft_cap logit_cap attn_logit_softcapping",
         "sinks": "s_aux",
@@ -60,6 +61,7 @@ _LOOKALIKES = {
     }.items()
     for name in names.split()
 }
+_WITH_TOKEN_SCALES = {"int8_per_token_head": "int8", "fp8_per_token_head": "float8_e4m3fn"}
 _PARTS = ("steps", "layers", "pools")
 
 
@@ -103,6 +105,10 @@ def _entries(name: str, value: Any, table: dict[str, Any]) -> dict[str, Any]:
             return {"page_tables": value}
         case "block_tables", _:
             return {"page_table": value}
+        case _, 1 if key == "cp_size":
+            return {}
+        case _, str() if key == "cache_dtype" and value in _WITH_TOKEN_SCALES:
+            return {"token_scales": _WITH_TOKEN_SCALES[value]}
         case _, str() if key in ("dtype", "cache_dtype"):
             word = value.lower().removeprefix("torch.")
             if word in DTYPE_NAMES:  # A cache of 16 bits has the queries' dtype.

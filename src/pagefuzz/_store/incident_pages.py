@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pagefuzz._errors import in_range, require, within
 from pagefuzz._store.incident import Incident, PoolKeys
-from pagefuzz.scenario import Pool, Row, Scenario
+from pagefuzz.scenario import Layer, Pool, Row, Scenario
 from pagefuzz.scenario._edits import all_rows, map_rows, with_pages
 from pagefuzz.scenario._features import MAX_CONTEXT
 from pagefuzz.scenario._geometry import ceil_div, evictable_pages, pool_elements, pool_window
@@ -18,7 +18,8 @@ from pagefuzz.scenario._validate import MAX_CACHE_ELEMENTS, MAX_CONTEXT_TOKENS
 _SPARE_BLOCKS = 3
 
 
-def pool_keys(incident: Incident, needed: int) -> list[PoolKeys]:
+def pool_keys(incident: Incident, layers: Sequence[Layer]) -> list[PoolKeys]:
+    needed = 1 + max(layer.pool for layer in layers)
     given = (PoolKeys(),) * needed if incident.pools is None else incident.pools
     require(len(given) == needed, "pools", f"the layers use {needed}, and it has {len(given)}")
     pools = list(map(incident.completing, given))
@@ -28,6 +29,9 @@ def pool_keys(incident: Incident, needed: int) -> list[PoolKeys]:
             in_range("page_size", keys.page_size or 0, 1, MAX_CONTEXT)
             if keys.pages_per_block is not None:
                 in_range("pages_per_block", keys.pages_per_block, 1, MAX_CONTEXT)
+        # An engine gives each rank's page size, and a table's entry spans all the ranks.
+        ranks = max((layer.cp_size or 1 for layer in layers if layer.pool == index), default=1)
+        pools[index] = replace(keys, page_size=(keys.page_size or 0) * ranks)
     return pools
 
 

@@ -43,7 +43,7 @@ def read_incident(table: dict[str, Any], folder: Path) -> tuple[Incident, Scenar
 
 def _scenario(incident: Incident, folder: Path) -> Scenario:
     layers, dtype = layers_of(incident, folder)
-    pools = pool_keys(incident, 1 + max(layer.pool for layer in layers))
+    pools = pool_keys(incident, layers)
     batches = batches_of(incident, [each.page_size or 0 for each in pools])
     steps = steps_of(batches, len(pools), incident.padding)
     draft = Scenario(dtype=dtype, layers=layers, pools=(), steps=steps, knobs=incident.knobs)

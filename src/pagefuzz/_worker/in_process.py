@@ -17,7 +17,8 @@ from pagefuzz._worker.specs import checked_spec
 from pagefuzz.backends._function import (
     ARGUMENTS,
     CORE_ARGUMENTS,
-    FEATURE_ARGUMENTS,
+    ORACLE_ARGUMENTS,
+    STORAGE_ARGUMENTS,
     FunctionAdapter,
 )
 from pagefuzz.scenario import Layer, Scenario, Supports
@@ -41,6 +42,8 @@ def arguments_of(
     for name in also:
         if name not in ARGUMENTS:
             raise ValueError(f"there is no argument {name!r}{did_you_mean(name, ARGUMENTS)}")
+        if name in STORAGE_ARGUMENTS:
+            raise ValueError(f"{name} is not given: the caches are whole, and in the model's dtype")
     stage, owner = Stage(Inputs(scenario, torch.device(device))), cache_owner(layer)
     stretch, caches = stage.stretch(range(step + 1)), Caches(stage.inputs)
     caches.fill(stretch.decoys)
@@ -53,7 +56,7 @@ def arguments_of(
     is_masked = bool(staged.batch.masks)
     in_use = [
         name
-        for name, feature in FEATURE_ARGUMENTS.items()
+        for name, feature in ORACLE_ARGUMENTS.items()
         if (is_masked if feature.per_row else feature.is_on(layer))
     ]
     names, model = [*CORE_ARGUMENTS, *in_use, *also], stage.model(Supports())

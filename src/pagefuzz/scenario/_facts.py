@@ -14,6 +14,7 @@ from pagefuzz.scenario._geometry import (
     masked_steps,
     page_strides,
     query_tokens,
+    rank_page_size,
 )
 from pagefuzz.scenario._types import EVICTED, Layer, Row, Scenario, Step
 
@@ -157,7 +158,7 @@ def layer_facts(scenario: Scenario, layer: Layer) -> Facts:
         **{each.fact: _feature_fact(each, layer) for each in FEATURES if not each.per_row},
         "cache_dtype": layer.cache_dtype or "same",
         "cache_scales": (layer.k_scale, layer.v_scale) != (1, 1),
-        "page_size": pool.page_size,
+        "page_size": rank_page_size(layer, pool),
         "pool_pages": pool.pages,
         "pool_elements": pool.pages * pool.page_size * layer.kv_heads * layer.head_dim,
         "pool_extent": pool.pages * max(page_strides(layer, pool)),

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from pagefuzz.scenario._types import CacheDType, Layer, MaskKind, Scenario
+from pagefuzz.scenario._types import CacheDType, Layer, MaskKind, ScaledDType, Scenario
 
 MAX_CONTEXT = 2**20
 
@@ -210,6 +210,35 @@ FEATURES = (
         rule="A key is the stored number times `k_scale`, and a value likewise with `v_scale`.",
     ),
     Feature(
+        field="token_scales",
+        label="a cache with token scales",
+        plural="caches with token scales",
+        examples=get_args(ScaledDType),
+        conflicts=("cache_dtype", "latent"),
+        kinds=get_args(ScaledDType),
+        compile_axis="token_scales",
+        arguments=(("k_scale_cache",), ("v_scale_cache",)),
+        rule="A key is the stored number times `k_scale_cache[page, slot, kv_head]`, and a value "
+        "likewise with `v_scale_cache`.",
+    ),
+    Feature(
+        field="cp_size",
+        label="context parallelism",
+        plural="context parallelism",
+        examples=(2, 4, 8),
+        limits=(2, 64),
+        # Ranks are merged by LSE, and engines deal out only contexts that are seen whole.
+        conflicts=(
+            *("mask", "window", "chunk", "window_right", "topk"),
+            *("sinks", "alibi", "token_scales"),
+        ),
+        switch="context_parallel",
+        compile_axis="context_parallel",
+        arguments=(("cp_size", "cp_world_size", "dcp_world_size"), ("cp_rank", "dcp_rank")),
+        rule="A rank's caches hold the positions `p` with `p % cp_size == cp_rank`, each at index "
+        "`p // cp_size`. `kv_lens` counts the whole context.",
+    ),
+    Feature(
         field="latent",
         label="a latent cache",
         plural="latent caches",
@@ -226,8 +255,8 @@ FEATURES = (
 )
 BY_FIELD = {feature.field: feature for feature in FEATURES}
 OPTIONS = tuple(feature for feature in FEATURES if feature.is_option)
-# With the size of a selection, which adapters and the oracle see only in `selected`.
-LAYER_OPTIONS = (*OPTIONS, BY_FIELD["topk"])
+# With those that the oracle is not given: a selection's size, and the ranks.
+LAYER_OPTIONS = (*OPTIONS, BY_FIELD["topk"], BY_FIELD["cp_size"])
 # Options that are a number of tokens, and so are drawn and shrunk together with the contexts.
 LENGTHS = tuple(option.field for option in OPTIONS if option.limits == (1, MAX_CONTEXT))
 PER_HEAD = tuple(feature.field for feature in FEATURES if feature.per_head)

@@ -17,7 +17,7 @@ from pagefuzz.scenario._types import (
 # What layers that share a cache must agree on.
 CACHE_FIELDS = (
     *("pool", "kv_heads", "head_dim", "v_head_dim"),
-    *("latent", "cache_dtype", "k_scale", "v_scale"),
+    *("latent", "cache_dtype", "k_scale", "v_scale", "token_scales"),
 )
 # Elements between the pages of `padded` storage.
 _PAGE_GAP = 64
@@ -38,6 +38,11 @@ def cache_owner(layer: Layer) -> int:
 def cache_scales(layer: Layer) -> tuple[float, float]:
     """What the stored K and V are multiplied by."""
     return (layer.k_scale, layer.v_scale) if layer.cache_dtype else (1.0, 1.0)
+
+
+def rank_page_size(layer: Layer, pool: Pool) -> int:
+    """A page spans the ranks, and a kernel sees one rank's slots of it."""
+    return pool.page_size // (layer.cp_size or 1)
 
 
 def layer_by_id(scenario: Scenario, layer_id: int) -> Layer:

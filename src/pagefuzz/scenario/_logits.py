@@ -13,6 +13,8 @@ _MEAN_SQUARE, _SQUARE_DEVIATION, _LARGEST_SQUARE = 1.07, 0.58, 2.25
 _DEVIATIONS = 5
 _COMB_CHANNELS, _COMB_WEIGHT = 10, 2.5
 _LARGEST_VALUE = 6.0
+# Of the one channel that sets a key's token scale.
+_SCALED_SQUARE = 16.0
 
 
 def largest_logit(scenario: Scenario) -> float:
@@ -60,6 +62,8 @@ def _layer_spread(scenario: Scenario, layer: Layer, keys: int) -> float:
         element = max(1.0, _LARGEST_VALUE * data.value_scale * meets_values)
         return _COMB_CHANNELS * _COMB_WEIGHT * element
     square = min(_MEAN_SQUARE + _DEVIATIONS * _SQUARE_DEVIATION / dim**0.5, _LARGEST_SQUARE)
+    if layer.token_scales:
+        square += _SCALED_SQUARE / dim
     plain = layer.scale * dim * square
     # An aimed query may be twice one key, scaled to outweigh all the others.
     aimed = 2 * square * (0.7 * keys.bit_length() + 2)

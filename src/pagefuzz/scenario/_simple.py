@@ -53,7 +53,8 @@ def one_step(
     page_size: int | None = None,
 ) -> Scenario:
     """One eager step of (q_len, kv_len) rows, with pages in order."""
-    page_size = page_size or preferred(supports.page_sizes, 16)
+    ranks = (layer and layer.cp_size) or 1
+    page_size = page_size or preferred(supports.page_sizes, 16) * ranks
     rows, next_page = [], 1
     for request, (q_len, kv_len) in enumerate(lengths):
         pages = tuple(range(next_page, next_page + ceil_div(kv_len, page_size)))

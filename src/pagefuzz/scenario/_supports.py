@@ -13,6 +13,7 @@ from pagefuzz.scenario._geometry import (
     mask_kind,
     padding_kinds,
     query_tokens,
+    rank_page_size,
 )
 from pagefuzz.scenario._logits import largest_logit
 from pagefuzz.scenario._types import (
@@ -66,6 +67,7 @@ class Supports:
     head_dim_pairs: Collection[tuple[int, int]] = ()
     latent_dims: Collection[tuple[int, int]] = ()
     cache_dtypes: Collection[object] = ()
+    token_scales: Collection[object] = ()
     q_heads: Collection[int] | None = None
     kv_heads: Collection[int] | None = None
     groups: Collection[int] | None = None
@@ -94,6 +96,7 @@ class Supports:
     alibi: bool = False
     masks: Collection[str] = ()
     shared_cache: bool = False
+    context_parallel: bool = False
     limits_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     tolerates: Collection[str] = ()
     knobs: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -261,11 +264,12 @@ def _demands(supports: Supports, scenario: Scenario) -> Iterator[tuple[str, bool
         yield f"{name} = {value}", value in supports.knobs.get(name, (value,))
     for pool in scenario.pools:
         tokens = pool.pages * pool.page_size
-        yield f"page size {pool.page_size}", admits(supports.page_sizes, pool.page_size)
         yield f"layout {pool.layout}", pool.layout in supports.layouts
         yield f"{pool.storage} storage", pool.storage in supports.storages
         yield f"a pool of {tokens} tokens", _within(supports.max_pool_tokens, tokens)
     for layer in cached_layers(scenario):
+        size = rank_page_size(layer, scenario.pools[layer.pool])
+        yield f"page size {size}", admits(supports.page_sizes, size)
         yield from _layer_demands(supports, layer)
         for label, narrower in _limits_on(supports, layer):
             yield f"{label} with dtype {scenario.dtype}", scenario.dtype in narrower.dtypes
@@ -288,6 +292,8 @@ def _layer_demands(supports: Supports, layer: Layer) -> Iterator[tuple[str, bool
     yield f"{layer.q_heads} query heads", admits(supports.q_heads, layer.q_heads)
     yield f"{layer.kv_heads} KV heads", admits(supports.kv_heads, layer.kv_heads)
     yield f"a {layer.cache_dtype} cache", layer.cache_dtype in (None, *supports.cache_dtypes)
+    if kind := layer.token_scales:
+        yield f"a cache of {kind} with token scales", kind in supports.token_scales
     for feature in features_of(layer):
         yield feature.label, bool(getattr(supports, feature.switch))
     for label, narrower in _limits_on(supports, layer):

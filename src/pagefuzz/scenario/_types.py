@@ -6,6 +6,7 @@ import msgspec
 
 DType = Literal["float16", "bfloat16", "float32"]
 CacheDType = Literal["float8_e4m3fn", "float8_e5m2"]
+ScaledDType = Literal["int8", "float8_e4m3fn"]
 Layout = Literal["NHD", "HND"]
 Storage = Literal["separate", "interleaved", "padded", "fused"]
 Filler = Literal["free", "scratch", "negative"]
@@ -56,6 +57,10 @@ class Layer(Record, frozen=True, kw_only=True):
     cache_dtype: CacheDType | None = None
     k_scale: float = NO_SCALE
     v_scale: float = NO_SCALE
+    # The cache holds numbers of this type, and a scale for each token and head.
+    token_scales: ScaledDType | None = None
+    # Context parallelism: of so many ranks, `p % cp_size` holds position `p`.
+    cp_size: int | None = None
     # V is the first channels of K, as in absorbed MLA.
     latent: bool = False
     # The id of the earlier layer whose cache it reads. It then writes nothing.

@@ -109,6 +109,9 @@ def _validate_layers(scenario: Scenario) -> None:
         with within(f"layers[{index}]."):
             validate_layer(layer)
             require(0 <= layer.pool < len(scenario.pools), "pool", f"there is no pool {layer.pool}")
+            size = scenario.pools[layer.pool].page_size
+            cause = f"pages of {size} cannot be dealt out over {layer.cp_size} ranks"
+            require(size % (layer.cp_size or 1) == 0, "cp_size", cause)
             if layer.shares_cache is not None:
                 _validate_reader(layer, scenario.layers[:index])
     used = {layer.pool for layer in cached_layers(scenario)}

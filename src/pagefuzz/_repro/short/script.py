@@ -25,7 +25,7 @@ from pagefuzz._repro.script import HEADER, environment, found
 from pagefuzz._repro.short.parts import NAMES, Parts
 from pagefuzz._repro.short.statements import written
 from pagefuzz._repro.short.tracing import Library, Statement, Trace, stand_in
-from pagefuzz.backends._function import CORE_ARGUMENTS, FEATURE_ARGUMENTS, FunctionAdapter
+from pagefuzz.backends._function import CORE_ARGUMENTS, ORACLE_ARGUMENTS, FunctionAdapter
 from pagefuzz.backends._protocol import KVCache, Limits, Model
 from pagefuzz.oracle import reference
 
@@ -54,6 +54,8 @@ class ShortWriter:
         self.adapter = Adapter(order.spec, faithful=False, reserved=NAMES[1:])
         if hasattr(self.adapter.source, "allocate_caches"):
             raise UsageError("the adapter owns its cache")
+        if any(x.token_scales or x.cp_size for x in order.fixture.scenario.layers):
+            raise UsageError("the cache has token scales, or is dealt out over ranks")
         self.stage = Stage(Inputs(order.fixture.scenario, torch.device(order.device)))
         self.parts = Parts(self.stage, self.failure)
         self.staged = self.stage.steps[0]
@@ -123,7 +125,7 @@ class ShortWriter:
         return self.stage.model(self.adapter.supports), caches, self.stage.limits()
 
     def _oracle(self, values: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        names = [*CORE_ARGUMENTS, *FEATURE_ARGUMENTS]
+        names = [*CORE_ARGUMENTS, *ORACLE_ARGUMENTS]
         given = FunctionAdapter(lambda: None, names, *self._setting(values))
         given.plan(self.staged.batch)
         slack = {name: getattr(self.adapter.supports, name) for name in _SLACK}

@@ -55,7 +55,9 @@ def check_layer(
     cache: Any, inputs: Any, result: Any,
 ) -> None:  # fmt: skip
     if case.check == "cache":
-        check_cache(step, layer, cache.read() if case.owns_caches else cache, k, v)
+        check_cache(
+            step, layer, cache.read() if case.owns_caches or layer.token_scales else cache, k, v
+        )
     if case.checks_out and not (case.is_class and inputs["out"][: sum(step.q_lens)].isnan().all()):
         result = inputs["out"]  # whatever else was returned
     if layer.id in case.checked_layers and (case.check == "output" or result is not None):

@@ -13,7 +13,7 @@ from torch import Tensor
 from pagefuzz._repro.case import Case, Step
 from pagefuzz._repro.standalone.stand_ins import struct
 from pagefuzz.backends._protocol import Batch, Model
-from pagefuzz.oracle._quantization import off_grid, quantized
+from pagefuzz.oracle._quantization import off_grid, quantized, with_token_scales
 from pagefuzz.scenario import Layer, Pool
 
 QKV = tuple[Tensor, Tensor, Tensor]
@@ -40,6 +40,9 @@ def draw(
         k[..., : layer.value_dim] = v
     if case.shifts:
         q[..., 0], k[..., 0] = case.shifts[layer.id]  # adds the same to every logit
+    if layer.token_scales:
+        k = with_token_scales(k, layer.token_scales, not case.shifts)
+        v = with_token_scales(v, layer.token_scales, True)
     if step.tensors:
         packed = io.BytesIO(lzma.decompress(base64.b85decode(step.tensors[layer.id])))
         changed = step.changed_slots[layer.pool]
@@ -68,6 +71,8 @@ def draw(
             if layer.cache_dtype:
                 k[aimed] = as_stored(layer, k[aimed], layer.k_scale)
                 wanted /= layer.k_scale
+            if layer.token_scales:
+                k[aimed[:2]] = with_token_scales(k[aimed[:2]], layer.token_scales)
             if case.shifts:
                 q[token, head, 1:] = k[aimed].cpu().double().pinverse() @ wanted
             else:

@@ -30,6 +30,8 @@ from pagefuzz._repro.standalone.data import (
     unwritten,
 )
 from pagefuzz.backends._protocol import KVCache
+from pagefuzz.backends._ranks import over_ranks
+from pagefuzz.backends._scaled import ScaledKVCache
 from pagefuzz.scenario import Layer, Pool
 
 
@@ -95,9 +97,13 @@ def run_steps(case: Case, adapter: Any, generator: torch.Generator) -> None:
     for layer in case.layers:
         if layer.shares_cache is not None:
             caches[layer.id] = caches[layer.shares_cache]
+        elif layer.token_scales and not case.owns_caches:
+            caches[layer.id] = ScaledKVCache(layer, case.pools[layer.pool], case.dtype, case.device)
+        elif case.has_token_scales and not case.owns_caches:
+            caches[layer.id] = KVCache(*new_cache(case, layer, case.pools[layer.pool]))
         elif not case.owns_caches:
             caches[layer.id] = new_cache(case, layer, case.pools[layer.pool])
-    if case.owns_caches:
+    if case.owns_caches or (case.is_class and case.has_token_scales):
         adapter = adapter(model, caches, case.limits)
     elif case.is_class:
         adapter = adapter(model, {x: KVCache(*caches[x]) for x in caches}, case.limits)
@@ -174,7 +180,7 @@ def new_cache(case: Case, layer: Layer, pool: Pool) -> tuple[Tensor, Tensor]:
 
 
 def load(case: Case, layer: Layer, cache: Any, contents: Sequence[Tensor]) -> None:
-    if case.owns_caches:
+    if case.owns_caches or layer.token_scales:
         size = case.pools[layer.pool].page_size
         slots = torch.arange(len(contents[0]), device=case.device)
         dtype = getattr(torch, layer.cache_dtype) if layer.cache_dtype else case.dtype
@@ -220,10 +226,19 @@ def attend(case: Case, step: Step, layer: Layer, adapter: Any, cache: Any, input
             adapter.write(layer, inputs["k"], inputs["v"])
         result = adapter.attend(layer, inputs["q"], inputs["out"])
     else:
-        arguments = vars(layer) | inputs | {"k_cache": cache[0], "v_cache": cache[1]}
+        k_cache, v_cache = cache
+        arguments = vars(layer) | inputs | {"k_cache": k_cache, "v_cache": v_cache}
+        if layer.token_scales:
+            arguments |= {x: getattr(cache, x) for x in ("k_scale_cache", "v_scale_cache")}
         if step.host or case.knobs:
             arguments |= step.host | case.knobs
-        result = adapter(**{name: arguments.get(name) for name in case.arguments.split()})
+        if "cp_size" in case.arguments and not layer.cp_size:
+            arguments |= {"cp_size": 1, "cp_rank": 0}
+        if layer.cp_size:
+            on_rank = partial(attend_on_rank, case, adapter, arguments)
+            result = over_ranks(on_rank, layer.cp_size, k_cache, v_cache, inputs["out"])
+        else:
+            result = adapter(**{name: arguments.get(name) for name in case.arguments.split()})
     if case.check == "lse":
         result = result[1] if isinstance(result, tuple | list) else None
     elif case.check == "output":
@@ -232,13 +247,22 @@ def attend(case: Case, step: Step, layer: Layer, adapter: Any, cache: Any, input
     return result
 
 
+def attend_on_rank(case: Case, adapter: Any, given: Any, rank: int, k: Tensor, v: Tensor) -> Any:
+    given = given | {"cp_rank": rank, "k_cache": k, "v_cache": v}
+    result = adapter(**{name: given.get(name) for name in case.arguments.split()})
+    return (given["out"], result[1]) if "out" in case.arguments.split() else result
+
+
 def check_step(
     case: Case, step: Step, drawn: Any, inputs: Any, given: Any, caches: Any, results: Any
 ) -> None:
     if case.check == "inputs":
         check_inputs(step, inputs, given)
     elif case.check == "guards" and not case.checks_allocations:
-        check_guards(step, given if case.owns_caches else {"inputs": given, "caches": caches})
+        if case.owns_caches or case.has_token_scales:
+            check_guards(step, given)
+        else:
+            check_guards(step, {"inputs": given, "caches": caches})
     elif case.check in ("output", "lse", "cache"):
         for layer in case.layers:
             pool, (q, k, v), result = case.pools[layer.pool], drawn[layer.id], results.get(layer.id)

@@ -35,6 +35,8 @@ FAMILIES = {
     "_trees": "trees and custom masks",
     "_sparse": "selections and right edges",
     "_fp8": "FP8",
+    "_token_scales": "token scales",
+    "_ranks": "context parallelism",
     "_cascade": "cascade",
     "_races": "hangs and races",
     "_correct": None,
