@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pagefuzz.oracle._arguments import checked_call
-from pagefuzz.oracle._bound import Reference, bounded
+from pagefuzz.oracle._bound import Reference, bounded, fp8_logit_error
 from pagefuzz.oracle._call import Call, Queries
 from pagefuzz.oracle._logits import log_sum_exp, logit_bound
-from pagefuzz.scenario import Supports
+from pagefuzz.scenario import Layer, Supports
 
 # Elements in one float64 temporary. Queries are cut to fit, so memory is linear in the context.
 _GROUP_ELEMENTS = {"cpu": 2**19, "cuda": 2**25}
@@ -36,6 +36,7 @@ class _Allowances(NamedTuple):
     logit_error: float
     tanh_error: float
     rounded_sum: bool
+    fp8_queries: bool = False
 
 
 def reference(
@@ -95,6 +96,16 @@ def evaluate(call: Call, declared: Supports | _Allowances) -> Reference:
     return Reference(out, lse.squeeze(-1), out_bound, lse_bound.squeeze(-1))
 
 
+def arithmetic(
+    layer: Layer, dtype: torch.dtype, declared: Supports | _Allowances
+) -> tuple[torch.dtype, float]:
+    """The dtype that the kernel rounds its weights to, and the relative error of its q·k."""
+    if declared.fp8_queries and layer.cache_dtype:
+        error = declared.logit_error + fp8_logit_error(layer.head_dim)
+        return getattr(torch, layer.cache_dtype), error
+    return dtype, declared.logit_error
+
+
 def _heads_take_turns(call: Call) -> bool:
     """Each piece of a row gathers its keys anew, and with one KV head a piece has more queries."""
     layer, asked = call.layer, call.queries
@@ -125,7 +136,8 @@ def _attend(
     seen = call.visible(queries, keys)
     hidden, counts = ~seen, seen.sum(-1, keepdim=True, dtype=torch.float64)
     logits, magnitudes = (q @ k.mT).view(by_head), (q.abs_() @ k.abs_().mT).view(by_head)
-    errors = declared.logit_error, declared.tanh_error
+    dtype, logit_error = arithmetic(layer, call.q.dtype, declared)
+    errors = logit_error, declared.tanh_error
     delta = logit_bound(layer, logits, magnitudes, hidden, queries.kv_len, *errors)
     del magnitudes
     logits = call.logits(logits, queries, keys).masked_fill_(hidden, -torch.inf)
@@ -140,9 +152,7 @@ def _attend(
     if layer.group > 1 < height:
         counts = torch.cat([counts] * layer.group, 2)
     weights, lse, delta = (each.view(*stacked, each.shape[-1]) for each in (weights, lse, delta))
-    answer = bounded(
-        weights, v, lse, counts, delta, call.q.dtype, call.v_scale, declared.rounded_sum
-    )
+    answer = bounded(weights, v, lse, counts, delta, dtype, call.v_scale, declared.rounded_sum)
     return tokens, torch.cat(answer, dim=-1).view(by_head)
 
 

@@ -25,6 +25,11 @@ def logit_rounding(head_dim: int, largest_product: Tensor) -> Tensor:
     return largest_product * float((2 * head_dim**0.5 + head_dim / 2) * FLOAT32_ROUNDING)
 
 
+def fp8_logit_error(head_dim: int) -> float:
+    """As a share of max(scale·|q|·|k|). Hopper's tensor cores sum FP8 products in 14 bits."""
+    return head_dim / 2 * 2.0**-14
+
+
 def bounded(
     weights: Tensor,
     v: Tensor,

@@ -35,7 +35,8 @@ SCALED = ADAPTER.format(
     arguments="k_scale_cache, v_scale_cache",
     before="""cp_size, cp_rank = 1, 0
     if k_scale_cache is not None:
-        k_cache, v_cache = k_cache * k_scale_cache[..., None], v_cache * v_scale_cache[..., None]""",
+        k_cache = k_cache * k_scale_cache[..., None]
+        v_cache = v_cache * v_scale_cache[..., None]""",
 )
 RANKS = ADAPTER.format(arguments="cp_size, cp_rank", before="")
 BACKEND = "--backend=kernel.py:attention"

@@ -81,6 +81,7 @@ def declared(name: str) -> Supports:
         head_dims=[64, 128, 256] * is_plain,
         latent_dims=[(LATENT.head_dim, LATENT.value_dim)] * (LATENT in backends),
         cache_dtypes=TRITON_E4M3,
+        fp8_queries=name != "flashinfer",
         page_sizes=None if len(sizes) == len(PAGE_SIZES) else sizes,
         layouts=["NHD"],
         storages=["separate"],

@@ -73,6 +73,8 @@ def declared(backend: Any, name: str) -> Supports:
         # The runner replaces a step's padding by vLLM's, which is of this kind.
         padding=["no_queries"],
         graphs=True,
+        # Its attention layer quantizes them on a GPU, for any backend that can take them so.
+        fp8_queries=not INTERPRETED,
         knobs=KNOBS | ({"trtllm": (1, 0)} if name == "flashinfer" else {}),
         **kernel_traits(name),
     )

@@ -19,6 +19,7 @@ from torch import Tensor
 from pagefuzz import Batch, Layer, Limits, Model, Unsupported
 from pagefuzz.backends._blocks import EngineCache, empty_caches
 from pagefuzz.backends._common import attention_layers
+from pagefuzz.backends._interpreter import INTERPRETED
 from pagefuzz.backends._runner import Runner, draft_row_in_graphs
 from pagefuzz.backends.vllm import private
 from pagefuzz.backends.vllm.caches import Cache, LatentCache, allocate, cache_groups
@@ -299,6 +300,7 @@ class Engine(VllmRunner):
         storages=["fused"],
         masks=[],
         token_scales=[],
+        fp8_queries=not INTERPRETED,
         knobs=KNOBS,
     )
 

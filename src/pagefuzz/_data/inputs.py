@@ -17,7 +17,7 @@ from pagefuzz._data.timeline import Contexts, Timeline
 from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
 from pagefuzz.oracle._call import Call, Queries
-from pagefuzz.oracle._quantization import off_grid
+from pagefuzz.oracle._quantization import off_grid, quantized
 from pagefuzz.scenario import Layer, Scenario
 from pagefuzz.scenario._geometry import cache_owner, cache_scales, cached_layers
 
@@ -31,8 +31,9 @@ class CallInputs(NamedTuple):
 
 
 class Inputs:
-    def __init__(self, scenario: Scenario, device: torch.device) -> None:
-        self.scenario, self.device = scenario, device
+    def __init__(self, scenario: Scenario, device: torch.device, fp8_queries: bool = False) -> None:
+        """`fp8_queries` is as in `Supports`."""
+        self.scenario, self.device, self.fp8_queries = scenario, device, fp8_queries
         self.dtype: torch.dtype = getattr(torch, scenario.dtype)
         self.layers, self.rows = cached_layers(scenario), Rows(scenario)
         self.timelines = [Timeline(scenario, n, self.rows) for n in range(len(scenario.pools))]
@@ -54,7 +55,10 @@ class Inputs:
         return twin
 
     def queries(self, layer: Layer, tokens: slice) -> Tensor:
-        return queries(self.vectors[layer.id], self.timelines[layer.pool], tokens)
+        vectors = self.vectors[layer.id]
+        q = queries(vectors, self.timelines[layer.pool], tokens)
+        # The backend then loses nothing, in the calls where it quantizes them and in the others.
+        return quantized(q, vectors.cache_dtype, 1.0).to(q.dtype) if self.fp8_queries else q
 
     def call(self, step: int, layer: Layer) -> CallInputs:
         tokens = self.rows.tokens(range(step, step + 1))

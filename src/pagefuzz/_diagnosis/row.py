@@ -12,6 +12,7 @@ from pagefuzz._data.tokens import Ints
 from pagefuzz._diagnosis.recorded import RecordedCall
 from pagefuzz._diagnosis.variant import KV, Flags, Floats, Guess, Read, Variant, as_floats
 from pagefuzz._verdict import Diagnosis
+from pagefuzz.oracle._batched import arithmetic
 from pagefuzz.oracle._bound import bounded
 from pagefuzz.oracle._logits import logit_bound
 from pagefuzz.oracle._visibility import key_range
@@ -172,9 +173,10 @@ class FailedRow:
         reads, supports = variant.reads, self.call.supports
         products = np.hstack([variant.products(r.kv, sample)[:, r.taken(sample)] for r in reads])
         logits, magnitudes = torch.from_numpy(np.abs(products)[:, None, None])
+        dtype, logit_error = arithmetic(self.layer, self.call.inputs.dtype, supports)
         delta = logit_bound(
             *(variant.head_of(sample), logits, magnitudes, torch.tensor(False)),
-            *(self.kv_len, supports.logit_error, supports.tanh_error),
+            *(self.kv_len, logit_error, supports.tanh_error),
         )
         keys = sum(read.counts[sample].sum() for read in reads)
         exact = bounded(
@@ -183,7 +185,7 @@ class FailedRow:
             lse=delta.new_tensor([lse]),
             keys=delta.new_tensor([keys]),
             delta=delta.view(1),
-            dtype=self.call.inputs.dtype,
+            dtype=dtype,
             v_scale=cache_scales(self.layer)[1],
             rounded_sum=supports.rounded_sum,
         )

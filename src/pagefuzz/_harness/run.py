@@ -38,7 +38,7 @@ def run_scenario(
 
     try:
         with torch.no_grad():
-            inputs = Inputs(scenario, device)
+            inputs = Inputs(scenario, device, supports.fp8_queries)
             driver = Driver(Stage(inputs), factory, supports, explain)
             verdict = replace(_verdict(reviews(driver), digests), backend_seconds=driver.seconds)
             del driver

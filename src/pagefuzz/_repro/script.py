@@ -21,6 +21,7 @@ from pagefuzz._repro.cutter.source import rewritten
 from pagefuzz._repro.literals import literal
 from pagefuzz._repro.order import ATTEMPTS, Attempt, Order, Script
 from pagefuzz._repro.standalone import driver
+from pagefuzz.backends._registry import load
 
 HEADER = (
     '"""A case from pagefuzz: it fails while the defect is there, and passes once it is fixed."""'
@@ -40,7 +41,8 @@ def scripts(order: Order) -> list[Script]:
 class Writer:
     def __init__(self, order: Order) -> None:
         self.order, self.fixture, self.failure = order, order.fixture, order.failure
-        self.stages = [Stage(Inputs(each, _CPU)) for each in self.fixture.scenarios]
+        in_fp8 = load(order.spec).supports.fp8_queries
+        self.stages = [Stage(Inputs(each, _CPU, in_fp8)) for each in self.fixture.scenarios]
 
     def parts(self, attempt: Attempt) -> tuple[Adapter, list[Case]]:
         adapter = Adapter(self.order.spec, attempt.faithful)

@@ -122,6 +122,8 @@ class Search:
         for place, error in slack.items():
             if error:
                 yield Note(f"the bound allows a declared relative error of {error:.2g} in {place}")
+        if supports.fp8_queries and supports.cache_dtypes:
+            yield Note("on an FP8 cache the bound is that of FP8, since it declares fp8_queries")
         if supports.rounded_sum:
             yield Note("the bound allows an LSE that sums weights rounded to 16 bits, as declared")
 

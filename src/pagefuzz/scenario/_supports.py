@@ -104,6 +104,7 @@ class Supports:
     logit_error: float = 0.0
     tanh_error: float = 0.0
     rounded_sum: bool = False
+    fp8_queries: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -54,8 +54,11 @@ class ShortWriter:
         self.adapter = Adapter(order.spec, faithful=False, reserved=NAMES[1:])
         if hasattr(self.adapter.source, "allocate_caches"):
             raise UsageError("the adapter owns its cache")
-        if any(x.token_scales or x.cp_size for x in order.fixture.scenario.layers):
+        layers = order.fixture.scenario.layers
+        if any(x.token_scales or x.cp_size for x in layers):
             raise UsageError("the cache has token scales, or is dealt out over ranks")
+        if self.adapter.supports.fp8_queries and any(x.cache_dtype for x in layers):
+            raise UsageError("the backend quantizes its queries")
         self.stage = Stage(Inputs(order.fixture.scenario, torch.device(order.device)))
         self.parts = Parts(self.stage, self.failure)
         self.staged = self.stage.steps[0]

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from pagefuzz._repro.case import Case, Step
-from pagefuzz.oracle._bound import bounded
+from pagefuzz.oracle._bound import bounded, fp8_logit_error
 from pagefuzz.oracle._logits import log_sum_exp, logit_bound, modify_logits
 from pagefuzz.oracle._visibility import visible
 from pagefuzz.scenario import Layer, Pool
@@ -40,12 +40,16 @@ def reference(
     delta = logit_bound(
         layer, logits, magnitudes, hidden, kv_len, case.logit_error, case.tanh_error
     )
+    if case.fp8_queries and layer.cache_dtype:
+        error = case.logit_error + fp8_logit_error(layer.head_dim)
+        delta = logit_bound(layer, logits, magnitudes, hidden, kv_len, error, case.tanh_error)
     logits = modify_logits(layer, logits, queries, keys)
     logits.masked_fill_(hidden, -torch.inf)
     lse = log_sum_exp(layer, logits)
     weights, counts = (logits - lse).exp(), seen.sum(-1, keepdim=True).double()
     return bounded(
-        weights, v, lse, counts, delta, case.dtype,
+        weights, v, lse, counts, delta,
+        getattr(torch, layer.cache_dtype) if case.fp8_queries and layer.cache_dtype else case.dtype,
         layer.v_scale if layer.cache_dtype else 1.0, case.rounded_sum,
     )  # fmt: skip
 

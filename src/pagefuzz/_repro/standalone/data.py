@@ -77,6 +77,8 @@ def draw(
                 q[token, head, 1:] = k[aimed].cpu().double().pinverse() @ wanted
             else:
                 q[token, head] = k[aimed].cpu().double().pinverse() @ wanted
+    if case.fp8_queries and layer.cache_dtype:
+        q = as_stored(layer, q, 1.0)
     return q, k, v
 
 

@@ -1,0 +1,44 @@
+"""A kernel that multiplies in FP8 is judged by FP8's bound, which still shows one lost key."""
+
+import pytest
+import torch
+from building import eager, layer, pool, row, scenario
+
+import pagefuzz
+from pagefuzz.testing import check
+
+
+def in_fp8(declared, lost=None):
+    @pagefuzz.supports(fp8_queries=declared, max_q_len=1, devices=["cpu"])
+    def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, k_scale, v_scale):
+        fp8, length = k_cache.dtype, int(kv_lens[0])
+        k, v = (
+            each.float()[page_table[0]].flatten(0, 1)[:length, 0] for each in (k_cache, v_cache)
+        )
+        logits = q[0].to(fp8).float() @ k.T * (scale * k_scale)
+        if lost is not None:
+            logits[:, lost] = -torch.inf
+        weights = (logits - logits.amax(-1, keepdim=True)).exp()
+        out = (256 * weights).to(fp8).float() / 256 @ v / weights.sum(-1, keepdim=True)
+        return (out * v_scale)[None].to(q.dtype)
+
+    return attention
+
+
+def decode(cache_dtype, kv_len):
+    pages = -(-kv_len // 16)
+    return scenario(
+        eager(row(0, 1, kv_len, range(1, pages + 1))),
+        layers=[layer(q_heads=64, kv_heads=1, head_dim=128, cache_dtype=cache_dtype, k_scale=0.5)],
+        pools=[pool(page_size=16, pages=pages + 1, scratch_page=0)],
+    )
+
+
+@pytest.mark.parametrize("kv_len", [40, 4100])
+@pytest.mark.parametrize("cache_dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_only_rounding_is_allowed_and_only_if_declared(cache_dtype, kv_len):
+    case = decode(cache_dtype, kv_len)
+    check(in_fp8(True), case)
+    for wrong in (in_fp8(False), in_fp8(True, lost=0), in_fp8(True, lost=-1)):
+        with pytest.raises(AssertionError, match="wrong output"):
+            check(wrong, case)
