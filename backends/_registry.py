@@ -109,6 +109,18 @@ _ENGINE_BACKEND = re.compile(rf"({'|'.join(_ENGINES)})/([\w-]+)")
 # An engine takes long to import, and these are known to need a GPU without that.
 _GPU_KERNELS = re.compile(r"(flash_attn|flashinfer|triton|triton_attn)(_mla)?|fa[34]|flashmla")
 _INTERPRETABLE = ("vllm/triton_attn", "sglang/triton")
+_FLASHINFER = ("flashinfer-decode-tc", "flashinfer-prefill-fa2", "flashinfer-mla-fa2")
+_KERNELS_UNDER = {
+    **dict.fromkeys(("vllm/flash_attn", "vllm/flash_attn_mla", "sglang/fa3"), ("fa3",)),
+    **dict.fromkeys(("vllm/flashinfer", "sglang/flashinfer"), _FLASHINFER),
+    **dict.fromkeys(("vllm/triton_attn", "vllm-engine"), ("vllm-triton",)),
+    "sglang/triton": ("sglang-decode", "sglang-extend"),
+}
+
+
+def kernels_under(spec: str) -> tuple[str, ...]:
+    """The adapters that call an engine backend's kernels without its glue."""
+    return _KERNELS_UNDER.get(spec, ())
 
 
 def _with_interpreter(entry: Entry) -> Entry:

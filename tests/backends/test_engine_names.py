@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 from absent_libraries import stand_ins  # noqa: F401
 
+from pagefuzz._cli.main import main
 from pagefuzz._errors import UsageError
 from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import Target, Unavailable
@@ -77,3 +78,18 @@ def test_a_gpu_kernel_is_skipped_without_importing_its_engine(monkeypatch, spec)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(Unavailable, match="needs a CUDA GPU"):
         Host(Target(spec, "cpu"))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "advice"),
+    [
+        (["fa3", "tiled"], "It passes on the bare kernel, tiled, so look at the engine's glue."),
+        (["planted/atom-1412-lengths"], "planted/atom-1412-lengths, too, so look at the kernel."),
+        (["flex"], "No bare kernel could replay it (flex: the backend does not take"),
+    ],
+)
+def test_a_finding_says_whose_fault_it_is(monkeypatch, tmp_path, capsys, kernels, advice):
+    monkeypatch.setattr("pagefuzz._search.jobs.kernels_under", lambda spec: kernels)
+    options = ["--seed=1", "--examples=200", "-x", "-j1", f"--regressions={tmp_path}"]
+    assert main(["fuzz", "--backend=planted/atom-1412-lengths", *options]) == 1
+    assert advice in capsys.readouterr().out

@@ -18,10 +18,11 @@ from pagefuzz._search.merging import Merger
 from pagefuzz._search.search import Search
 from pagefuzz._spelling import closest
 from pagefuzz._store.ledger import Ledger
+from pagefuzz._triage.bare_kernel import culprit
 from pagefuzz._worker.context import die_with_parent, start
 from pagefuzz._worker.messages import Unavailable
 from pagefuzz._worker.worker import Worker, why_absent
-from pagefuzz.backends._registry import is_registered
+from pagefuzz.backends._registry import is_registered, kernels_under
 
 
 def run_job(job: Job, ledger: Ledger, on_event: Callable[[Event], None]) -> None:
@@ -37,6 +38,12 @@ def run_job(job: Job, ledger: Ledger, on_event: Callable[[Event], None]) -> None
                     on_event(event)
             finally:
                 on_event(search.found())
+        kernels = [dataclasses.replace(job.target, spec=x) for x in kernels_under(job.target.spec)]
+        for finding in search.findings if kernels else ():
+            on_event(Busy("replaying a finding on the bare kernel"))
+            verdict = culprit(finding, kernels, ledger, job.settings.timeout)
+            finding.advice = "\n".join(filter(None, (finding.advice, verdict)))
+            on_event(search.found())
         on_event(Finished())
     except Unavailable as reason:
         message = f"{job.target.spec} cannot run here: {reason}"
