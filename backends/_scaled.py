@@ -1,7 +1,5 @@
 """The cache of a layer with token scales: 8-bit numbers, and a scale for each token and head."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -32,8 +30,9 @@ class ScaledKVCache:
             views = [each.transpose(1, 2) for each in views]
         self.k, self.k_scale_cache, self.v, self.v_scale_cache = views
 
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter((self.k, self.v))
+    def __getitem__(self, half: int) -> Tensor:
+        """It unpacks as a `KVCache` does."""
+        return (self.k, self.v)[half]
 
     def load(self, pages: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
         for tokens, (numbers, scales) in zip((k, v), self._halves(), strict=True):

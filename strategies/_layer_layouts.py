@@ -150,15 +150,14 @@ def _draw_shape(choose: Choices, supports: Supports, likely: Layer) -> Layer:
     scales = (sizes.head_dim**-0.5, *_odd_scales(sizes.head_dim), _UNABSORBED_MLA_SCALE)
     scale = choose.pick([*scales, *(each * _SIBLING_SCALE_FACTOR for each in scales)], likely.scale)
     layer = Layer(id=0, q_heads=kv_heads * group, kv_heads=kv_heads, scale=scale, **sizes._asdict())
-    if supports.token_scales and not sizes.latent:
-        kinds: list[Any] = [None, *supports.token_scales]
-        if kind := choose.pick(kinds, likely.token_scales):
-            return replace(layer, token_scales=kind)
-    if not supports.cache_dtypes:
-        return layer
-    dtype = choose.pick([None, *supports.cache_dtypes], likely.cache_dtype)
-    k_scale, v_scale = (choose.pick(CACHE_SCALES, e) for e in (likely.k_scale, likely.v_scale))
-    return _with_fp8(layer, dtype, k_scale, v_scale)
+    if supports.cache_dtypes:
+        dtype = choose.pick([None, *supports.cache_dtypes], likely.cache_dtype)
+        k_scale, v_scale = (choose.pick(CACHE_SCALES, e) for e in (likely.k_scale, likely.v_scale))
+        layer = _with_fp8(layer, dtype, k_scale, v_scale)
+    if supports.token_scales:
+        kinds: list[Any] = [] if layer.latent or layer.cache_dtype else [*supports.token_scales]
+        layer = replace(layer, token_scales=choose.pick([None, *kinds], likely.token_scales))
+    return layer
 
 
 def _draw_option(
@@ -356,7 +355,8 @@ def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> 
     elif space.supports.head_dims != () and rng.random() > 0.2:
         unequal = []
     # Now and then the batch gives way instead, or the widest layers would wait for large scenarios.
-    is_uncut = not space.sizing.large and layers == 1 and rng.random() < 0.3
+    chance = 0.5 if Habit.POPULAR_SIZES in space.swarm else 0.3
+    is_uncut = not space.sizing.large and layers == 1 and rng.random() < chance
     for top in _NARROWINGS:
         kv_heads, group, sizes = _likely_heads(rng, space, top, unequal)
         if is_uncut or space.sizing.affords(layers, kv_heads * group, kv_heads, sizes.head_dim):

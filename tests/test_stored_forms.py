@@ -90,7 +90,7 @@ def test_a_right_adapter_is_clean(pagefuzz, tmp_path, adapter, incident, plural)
         ),
         (
             *(RANKS, "return out, lse", "return out, lse - 1e4 * cp_rank"),
-            *("context parallelism", "the keys of rank 0 alone"),
+            *("context parallelism", "did not see position 1"),
         ),
     ],
     ids=["scales", "ranks"],
@@ -107,6 +107,21 @@ def test_a_fault_is_found_and_scripted(pagefuzz, tmp_path, adapter, right, wrong
     script = (tmp_path / "script.py").read_text()
     write(tmp_path, {"script.py": script.replace(wrong, right)})
     assert run([sys.executable, "script.py"], tmp_path) == (0, "passed\n")
+
+
+@pytest.mark.parametrize(
+    ("lse", "diagnosis"),
+    [
+        ("lse - 1e4 * cp_rank", "the answer for the keys of rank 0 alone"),
+        ("lse + cp_rank", "merged its 2 ranks with the wrong weights"),
+    ],
+)
+def test_a_wrong_merge_of_ranks_is_diagnosed(pagefuzz, tmp_path, lse, diagnosis):  # noqa: F811
+    adapter = RANKS.replace("return out, lse", f"return out, {lse}")
+    write(tmp_path, {"kernel.py": adapter, "outage.toml": TWO_RANKS + 'data.queries = "plain"'})
+    status, output = pagefuzz("replay", "outage.toml", BACKEND)
+    assert status == 1
+    assert diagnosis in output
 
 
 def test_ranks_need_an_lse(pagefuzz, tmp_path):  # noqa: F811

@@ -9,7 +9,8 @@ from pagefuzz._worker.messages import BackendInfo, Unavailable
 from pagefuzz.backends._registry import load, registered
 from pagefuzz.scenario._features import FEATURES
 
-SWITCHES = [each.switch for each in FEATURES if getattr(Supports(), each.switch) is False]
+SWITCHES = [x.switch for x in FEATURES if getattr(Supports(), x.switch) is False]
+SWITCHES.remove("context_parallel")  # It is listed with the other fields.
 KERNELS = """
 import pagefuzz
 

@@ -1,5 +1,7 @@
 """An adapter may own its cache, in a form that no strided view expresses."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from building import eager, replay, row, scenario
@@ -62,7 +64,7 @@ class Owner(Tiled):
 
 
 def test_a_right_one_is_clean_on_drawn_scenarios():
-    drawn = sample(Tiled.supports, 30, keep=is_small)
+    drawn = sample(replace(Tiled.supports, token_scales=[]), 30, keep=is_small)
     assert any(step.bucket for each in drawn for step in each.steps)
     for each in drawn:
         assert_clean(run(Owner, each, Tiled.supports))

@@ -50,7 +50,8 @@ def test_each_engines_names_give_the_same_scenario(tmp_path, keys):
 def as_incident(scenario):
     table = json.loads(msgspec.json.encode(scenario))
     table |= {"filler": scenario.filler, "spare_context": scenario.spare_context}
-    for pool in table["pools"]:
+    for index, pool in enumerate(table["pools"]):
+        pool["page_size"] //= max(x.cp_size or 1 for x in scenario.layers if x.pool == index)
         pool.update(pool_pages=pool.pop("pages"), scratch_page=pool.get("scratch_page", 0))
     for step in table["steps"]:
         rows = step.pop("rows")

@@ -60,7 +60,7 @@ def test_a_test_of_the_default_length_meets_most_classes_of_input():
 def test_a_layout_is_a_valid_model():
     drawn = examples(layer_layouts(WITH_OPERANDS, max_layers=3))
     for layers in drawn:
-        pools = (Pool(page_size=1, pages=2),) * (1 + max(layer.pool for layer in layers))
+        pools = (Pool(page_size=16, pages=2),) * (1 + max(layer.pool for layer in layers))
         step = Step(rows=(Row(request=0, q_len=1, kv_len=1, pages=((1,),) * len(pools)),))
         validate(Scenario(dtype="float16", layers=layers, pools=pools, steps=(step,)))
         assert layer_refusal(WITH_OPERANDS, layers) is None

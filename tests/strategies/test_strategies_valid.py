@@ -57,7 +57,7 @@ def assert_within(supports, scenario):
         "groups": [layer.q_heads // layer.kv_heads for layer in layers],
         "q_heads": [layer.q_heads for layer in layers],
         "kv_heads": [layer.kv_heads for layer in layers],
-        "page_sizes": [pool.page_size for pool in scenario.pools],
+        "page_sizes": [scenario.pools[x.pool].page_size // (x.cp_size or 1) for x in layers],
         "layouts": [pool.layout for pool in scenario.pools],
         "storages": [pool.storage for pool in scenario.pools],
         "padding": ["no_context" for row in rows if not row.kv_len]

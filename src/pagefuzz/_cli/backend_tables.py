@@ -72,7 +72,8 @@ def _padding(supports: Supports) -> str:
 
 
 # Those that are on or off. Those that list kinds or sizes are in the next table.
-_SWITCHED = [each for each in FEATURES if getattr(Supports(), each.switch) is False]
+# Context parallelism is too long a heading, and is listed with the other fields.
+_SWITCHED = [x for x in FEATURES if getattr(Supports(), x.switch) is False and x.field != "cp_size"]
 _WITH_KINDS = [each for each in FEATURES if each.kinds]
 _TABLES: list[dict[str, Callable[[Supports], str]]] = [
     {

@@ -52,7 +52,7 @@ def possible_needs(supports: Supports) -> Iterator[Need]:
     yield _data("scaled values", "value_scale", 1)
     yield from (_knob(name, values[0]) for name, values in supports.knobs.items())
 
-    yield Need("evicted pages", _without_holes, "evicted_pages > 0")
+    yield Need("evicted pages", without_holes, "evicted_pages > 0")
     yield from (_without(each, supports) for each in FEATURES if each.field != "shares_cache")
     unscaled = partial(edits.set_layers, k_scale=NO_SCALE, v_scale=NO_SCALE)
     yield Need("cache scales", unscaled, "cache_scales = true")
@@ -190,7 +190,7 @@ def _default_scale(scenario: Scenario) -> Scenario:
     return edits.map_layers(scenario, lambda layer: replace(layer, scale=layer.head_dim**-0.5))
 
 
-def _without_holes(scenario: Scenario) -> Scenario:
+def without_holes(scenario: Scenario) -> Scenario:
     """A row with holes gives up its pages, and `repair` hands it a full set."""
 
     def remove(row: Row) -> Row:

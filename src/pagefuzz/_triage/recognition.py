@@ -11,15 +11,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from pagefuzz._shrink.needs import without_holes
 from pagefuzz._shrink.numbers import enlarge_pages
 from pagefuzz._shrink.shrink import remove_features, shrink
 from pagefuzz._shrink.structure import isolate_failure
-from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable
+from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable
 from pagefuzz._triage.runner import Runner
 from pagefuzz._triage.signature import DIAGNOSED_CHECKS, Signature, is_like, symptom
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._edits import all_rows
+from pagefuzz.scenario._repair import repair
 
 _MOST_SECONDS = 30.0
 # Past this many keys in all, a failure may lack a diagnosis only because of its size.
@@ -83,6 +85,11 @@ def _simpler_cases(trial: Trial) -> Iterator[Scenario]:
         enlarge_pages(trial)
         if trial.best != isolated:
             yield trial.best
+    # An evicted page holds large decoys, so the shrinker keeps it. But it turns a key that should
+    # be hidden into a foreign slot.
+    whole = repair(without_holes(trial.best), trial.supports)
+    if without_holes(trial.best) != trial.best and is_runnable(whole, trial.supports):
+        yield whole
     yield from _on_other_data(trial.best)
     if sum(row.kv_len for row in all_rows(trial.best)) > _DIAGNOSABLE_KEYS:
         shrink(trial)

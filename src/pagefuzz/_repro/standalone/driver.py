@@ -226,8 +226,7 @@ def attend(case: Case, step: Step, layer: Layer, adapter: Any, cache: Any, input
             adapter.write(layer, inputs["k"], inputs["v"])
         result = adapter.attend(layer, inputs["q"], inputs["out"])
     else:
-        k_cache, v_cache = cache
-        arguments = vars(layer) | inputs | {"k_cache": k_cache, "v_cache": v_cache}
+        arguments = vars(layer) | inputs | {"k_cache": cache[0], "v_cache": cache[1]}
         if layer.token_scales:
             arguments |= {x: getattr(cache, x) for x in ("k_scale_cache", "v_scale_cache")}
         if step.host or case.knobs:
@@ -236,7 +235,7 @@ def attend(case: Case, step: Step, layer: Layer, adapter: Any, cache: Any, input
             arguments |= {"cp_size": 1, "cp_rank": 0}
         if layer.cp_size:
             on_rank = partial(attend_on_rank, case, adapter, arguments)
-            result = over_ranks(on_rank, layer.cp_size, k_cache, v_cache, inputs["out"])
+            result = over_ranks(on_rank, layer.cp_size, cache[0], cache[1], inputs["out"])
         else:
             result = adapter(**{name: arguments.get(name) for name in case.arguments.split()})
     if case.check == "lse":
