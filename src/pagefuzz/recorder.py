@@ -3,11 +3,14 @@
 PAGEFUZZ_RECORD=FOLDER vllm serve MODEL --worker-cls pagefuzz.recorder.VllmWorker
 """
 
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from pagefuzz._engines.vllm_recording import Recording
+from pagefuzz._engines.recording import Recording
+from pagefuzz._engines.vllm_recording import attach
 
 __all__ = ["VllmWorker"]
 
@@ -17,20 +20,14 @@ class VllmWorker(Worker):  # type: ignore[misc]
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
-        # Every tensor-parallel rank has the same batches.
-        if self.rank == 0:
-            self._recording = Recording(self.model_runner)
+        self._recording = Recording("vllm", partial(attach, self))
         return times
 
     def execute_model(self, *arguments: Any, **named: Any) -> Any:
-        try:
+        with self._recording.saving_on_error() if self._recording else nullcontext():
             return super().execute_model(*arguments, **named)
-        except Exception:
-            if self._recording:
-                self._recording.save()
-            raise
 
     def shutdown(self) -> None:
         if self._recording:
-            self._recording.save()
+            self._recording.finish()
         super().shutdown()

@@ -1,8 +1,9 @@
 """vLLM's real scheduler, cache manager and runner, with a CPU standing in for the GPU."""
 
 import json
+import os
 import shlex
-import time
+import signal
 from importlib.metadata import version
 from importlib.util import find_spec
 
@@ -81,11 +82,11 @@ def test_it_uses_only_the_loopback_address(session, result):
 
 
 def test_a_recording_replays_as_an_incident(session, setup, result, folder):
-    (folder / "save").touch()
-    time.sleep(1)
+    assert not list(folder.iterdir())
+    os.kill(session._pid, signal.SIGUSR2)
     session.run(setup, Workload(requests=(Request(id=7, prompt=5),)))
     paths = sorted(folder.iterdir())
     assert [json.loads(path.read_text()).get("window") for path in paths] == [20, None]
-    # One step has become two, and the last is the new request's.
-    assert len(load_fixture(paths[0]).scenario.steps) == result.steps + 2
+    # One step has become two.
+    assert len(load_fixture(paths[0]).scenario.steps) == result.steps + 1
     assert main(["replay", str(folder), "--backend", "tiled"]) == 0

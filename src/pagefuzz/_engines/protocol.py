@@ -1,6 +1,6 @@
 """What an engine's file provides, and what passes between it and the search."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, get_args
 
 from pagefuzz._verdict import Failure
@@ -75,6 +75,16 @@ class Batch(NamedTuple):
     replayed: bool = False
     # The rows and tokens of a graph that holds the attention calls.
     graph: tuple[int, int] | None = None
+
+
+def to_host(tensor: "Tensor") -> "Tensor":
+    """For a batch. It does not wait."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+# Reading is left to the receiver, so that the recorder can catch a fault in it. None for a dummy.
+ReadBatch = Callable[[], Batch | None]
+OnBatch = Callable[[ReadBatch], None]
 
 
 class Engine(Protocol):

@@ -36,7 +36,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from pagefuzz._engines import vllm_flags
 from pagefuzz._engines.probe import Probe
-from pagefuzz._engines.protocol import Activity, Batch, Facts, Setup
+from pagefuzz._engines.protocol import Activity, Batch, Facts, ReadBatch, Setup
 from pagefuzz._engines.vllm_batches import backend_of, cache_dtype_of, watch
 from pagefuzz._errors import UsageError
 from pagefuzz._worker.messages import Unavailable
@@ -218,9 +218,10 @@ class Vllm:
             or any(dtype.itemsize == 1 for dtype in query_dtypes),
         )
 
-    def _begin(self, batch: Batch) -> None:
-        self._batch = batch._replace(names=list(map(_sequence, batch.names)))
-        self.probe.begin(self._batch.names, batch.q_lens)
+    def _begin(self, read: ReadBatch) -> None:
+        if batch := read():
+            self._batch = batch._replace(names=list(map(_sequence, batch.names)))
+            self.probe.begin(self._batch.names, batch.q_lens)
 
     def _end(self, *arguments: Any) -> Any:
         if batch := self._batch:

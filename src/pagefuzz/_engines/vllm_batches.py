@@ -1,11 +1,10 @@
 """Reads vLLM's layers, and its runner's batches without changing or waiting for them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from pagefuzz._engines.protocol import Batch
+from pagefuzz._engines.protocol import Batch, OnBatch, to_host
 from pagefuzz._errors import UsageError
 from pagefuzz.backends._registry import is_registered
 from pagefuzz.scenario._geometry import ceil_div
@@ -32,24 +31,22 @@ def backend_of(attention: Any) -> str | None:
     return spec if is_registered(spec) else None
 
 
-def watch(runner: Any, on_batch: Callable[[Batch], None]) -> None:
+def watch(runner: Any, on_batch: OnBatch) -> None:
     """Calls `on_batch` once the runner's buffers are ready, just before the model or its graph."""
     prepare = runner.model_state.prepare_attn
 
-    def watched(batch: Any, mode: Any, tables: Any, slots: Tensor, *more: Any, **named: Any) -> Any:
-        metadata = prepare(batch, mode, tables, slots, *more, **named)
-        # Dummy batches have made-up requests.
-        if batch.req_ids[0] in runner.req_states.req_id_to_index:
-            on_batch(_copied(batch, mode.name, tables, slots, runner.block_tables.block_sizes))
+    def watched(*arguments: Any, **named: Any) -> Any:
+        metadata = prepare(*arguments, **named)
+        on_batch(lambda: _copied(runner, *arguments[:4]))
         return metadata
 
     runner.model_state.prepare_attn = watched
 
 
-def _copied(batch: Any, mode: str, tables: Any, slots: Tensor, page_sizes: list[int]) -> Batch:
-    def to_host(tensor: Tensor) -> Tensor:
-        return tensor.to("cpu", non_blocking=True, copy=True)
-
+def _copied(runner: Any, batch: Any, mode: Any, tables: Any, slots: Tensor) -> Batch | None:
+    # Dummy batches have made-up requests.
+    if batch.req_ids[0] not in runner.req_states.req_id_to_index:
+        return None
     rows, drafts = batch.num_reqs, batch.num_draft_tokens_per_req
     longest = int(batch.seq_lens_cpu_upper_bound.max())
     padded = batch.num_reqs_after_padding, batch.num_tokens_after_padding
@@ -60,9 +57,9 @@ def _copied(batch: Any, mode: str, tables: Any, slots: Tensor, page_sizes: list[
         kv_lens=to_host(batch.seq_lens[:rows]),
         tables=[
             to_host(table[:rows, : ceil_div(longest, size)])
-            for table, size in zip(tables, page_sizes, strict=True)
+            for table, size in zip(tables, runner.block_tables.block_sizes, strict=True)
         ],
         slots=list(to_host(slots)),
-        replayed=mode != "NONE",
-        graph=padded if mode == "FULL" else None,
+        replayed=mode.name != "NONE",
+        graph=padded if mode.name == "FULL" else None,
     )
