@@ -1,4 +1,7 @@
-"""Imports an engine once, which is slow, and forks a fresh process for each start of it."""
+"""Imports an engine once, which is slow, and forks a fresh process for each start of it.
+
+An engine whose import initialises CUDA is started in this process instead, and only once.
+"""
 
 import gc
 import multiprocessing
@@ -40,12 +43,13 @@ def serve(connection: Connection, spec: str, folder: str, flags: list[str]) -> N
     multiprocessing.set_start_method("fork", force=True)
     kind = _load(spec)
     declared = kind.choices, kind.head_dims, kind.features, kind.workloads_per_start
-    connection.send(Description(*declared, *kind.sort_flags(flags)))
+    description = Description(*declared, *kind.sort_flags(flags), not torch.cuda.is_initialized())
+    connection.send(description)
     gc.freeze()
     while True:
         # Anything else was meant for a fork that has died.
         if isinstance(setup := connection.recv(), Setup):
-            if not (pid := os.fork()):
+            if not (pid := description.forks and os.fork()):
                 connection.send(os.getpid())
                 return _serve_workloads(connection, kind, setup)
             connection.send(("ended", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))

@@ -63,6 +63,22 @@ class Probe:
         width = sum(sum(_heads(each)) * each.head_dim for each in layers)
         return min(_MOST_PLACES, _MOST_ELEMENTS // width)
 
+    @staticmethod
+    def config(layers: Sequence[Layer], dtype: str, context: int) -> dict[str, object]:
+        """A `config.json`, for an engine that builds its model from one."""
+        return {
+            "architectures": ["ProbeModel"],
+            "model_type": "llama",
+            "dtype": dtype,
+            "vocab_size": VOCABULARY,
+            "num_hidden_layers": len(layers),
+            "num_attention_heads": layers[0].q_heads,
+            "num_key_value_heads": layers[0].kv_heads,
+            "head_dim": layers[0].head_dim,
+            "hidden_size": layers[0].q_heads * layers[0].head_dim,
+            "max_position_embeddings": context,
+        }
+
     def forward(
         self,
         input_ids: Tensor,

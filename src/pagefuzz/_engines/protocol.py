@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pagefuzz._engines.probe import Probe
 
 ENGINES = {
+    "sglang": "pagefuzz._engines.sglang:Sglang",
     "transformers": "pagefuzz._engines.transformers:Transformers",
     "vllm": "pagefuzz._engines.vllm:Vllm",
 }
@@ -127,6 +128,8 @@ class Description(NamedTuple):
     workloads_per_start: int
     flags: list[str]
     notes: list[str]
+    # False if the import initialised CUDA, which a fork cannot then use.
+    forks: bool = True
 
 
 class Result(NamedTuple):

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from pagefuzz._engines.protocol import ENGINES, Description, Facts, Result, Setup
@@ -29,7 +30,9 @@ class Session:
     ) -> None:
         """Raises Unavailable. `timeout` is for one step of the engine."""
         self.spec, self.timeout = spec, timeout
-        self._process = Process("pagefuzz._engines.child:serve", spec, folder, list(flags))
+        self._spawn = partial(Process, "pagefuzz._engines.child:serve", spec, folder, list(flags))
+        # It is spent once it has run an engine itself, and not in a fork.
+        self._process, self._is_spent = self._spawn(), False
         self._pid: int | None = None
         self._setup: Setup | None = None
         self.facts: Facts
@@ -55,8 +58,13 @@ class Session:
         if self._pid and setup == self._setup:
             return self.facts
         self.stop()
+        if self._is_spent:
+            self._process.close()
+            self._process, self._is_spent = self._spawn(), False
+            self._receive(OWN_WORK_SECONDS)
         self._process.send(setup)
         self._pid, self._setup = self._receive(OWN_WORK_SECONDS), setup
+        self._is_spent = not self.description.forks
         try:
             facts: Facts = self._receive(OWN_WORK_SECONDS)
         except _Ended as ending:
@@ -114,7 +122,9 @@ class Session:
         try:
             message = self._process.receive(seconds)
         except Died:
-            raise ToolError(f"lost {self.spec}: {self._process.last_words()}") from None
+            if not self._is_spent:
+                raise ToolError(f"lost {self.spec}: {self._process.last_words()}") from None
+            message = "ended", self._process.exit_status()
         if type(message) is tuple:
             self._pid = None
             raise _Ended(message[1])

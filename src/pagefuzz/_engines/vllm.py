@@ -115,21 +115,10 @@ class ProbeModel(torch.nn.Module):
 
 def _arguments(setup: Setup, folder: str) -> Any:
     """The flags, with a config in place of a checkpoint, and a cache for the largest workload."""
-    first, arguments = setup.layers[0], vllm_flags.parsed(setup.flags)
+    arguments = vllm_flags.parsed(setup.flags)
     if (arguments.max_model_len or 0) <= 0:
         arguments.max_model_len = _USUAL_CONTEXT
-    config = {
-        "architectures": ["ProbeModel"],
-        "model_type": "llama",
-        "dtype": setup.dtype,
-        "vocab_size": Probe.vocabulary,
-        "num_hidden_layers": len(setup.layers),
-        "num_attention_heads": first.q_heads,
-        "num_key_value_heads": first.kv_heads,
-        "head_dim": first.head_dim,
-        "hidden_size": first.q_heads * first.head_dim,
-        "max_position_embeddings": arguments.max_model_len,
-    }
+    config = Probe.config(setup.layers, setup.dtype, arguments.max_model_len)
     Path(folder, "config.json").write_text(json.dumps(config))
     arguments.model, arguments.load_format, arguments.skip_tokenizer_init = folder, "dummy", True
     # Kinds of layer are padded to equal numbers, which takes up to twice the bytes.

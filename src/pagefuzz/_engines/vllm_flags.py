@@ -1,18 +1,15 @@
 """Which of an operator's flags for `vllm serve` reach the engine that serves the probe."""
 
-import re
 from argparse import Namespace
 from collections.abc import Sequence
-from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from pagefuzz._engines.flags import NGRAM_NOTE, FlagNames
 from pagefuzz._errors import UsageError
 
-# Only these: others need weights, more GPUs or the network, or hold secrets, and fixtures store
-# the flags.
 _NAMES = """
     dtype max-model-len enforce-eager optimization-level performance-mode compilation-config
     cudagraph-capture-sizes max-cudagraph-capture-size kernel-config enable-flashinfer-autotune
@@ -24,7 +21,6 @@ _NAMES = """
     scheduler-reserve-full-isl watermark cache-aware-admission-window
     cache-aware-admission-threshold async-scheduling async-scheduling-depth stream-interval
 """
-_APPLIED = _NAMES.split()
 _DRAFTS = ("speculative-config", "spec-tokens")
 _SHORT = {"cc": "compilation-config", "ac": "attention-config", "sc": "speculative-config"}
 _SHORT |= dict.fromkeys(("O", "O0", "O1", "O2", "O3"), "optimization-level")
@@ -50,33 +46,14 @@ def drafting(tokens: int) -> str:
 
 
 def sort_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
-    applied, drafts, left_out, group = list[str](), list[str](), list[str](), list[str]()
-    for word in flags:
-        if match := re.match(r"--?(?:no[-_])?([A-Za-z][\w-]*)", word):
-            name = match[1].replace("_", "-")
-            name = _SHORT.get(name, name)
-            group = applied if name in _APPLIED else drafts if name in _DRAFTS else []
-            if group is not applied and group is not drafts:
-                _require_harmless(name)
-                left_out.append(match[0])
-        group.append(word)
-    notes = [f"these flags were left out: {', '.join(left_out)}"] * bool(left_out)
+    known = [name.replace("_", "-") for name in vars(parsed([]))]
+    applied, drafts, notes = FlagNames("vllm", _NAMES.split(), _DRAFTS, known, _SHORT).split(flags)
     if drafts:
         given = parsed(drafts)
         tokens = given.spec_tokens or given.speculative_config.get("num_speculative_tokens")
         if not isinstance(tokens, int):
             raise UsageError("vllm: give num_speculative_tokens, since no draft model is read")
         applied += drafting(tokens).split()
-        notes.append("drafts come from n-gram lookup, whatever the method; no drafter is tested")
+        notes.append(NGRAM_NOTE)
     parsed(applied)
     return applied, notes
-
-
-def _require_harmless(name: str) -> None:
-    """Leaving these out would test other settings than the operator meant."""
-    if name == "config":
-        raise UsageError("vllm: --config is not read; give the file's keys as flags")
-    # Flags of the server alone are unknown here too, so only a near miss is taken for a typo.
-    close = get_close_matches(name, [*_APPLIED, *_DRAFTS], 1, 0.88)
-    if close and name.replace("-", "_") not in vars(parsed([])):
-        raise UsageError(f"vllm: there is no flag --{name}; did you mean --{close[0]}?")

@@ -1,0 +1,45 @@
+"""Which of an operator's flags for `sglang serve` reach the engine that serves the probe."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from typing import NoReturn
+
+from sglang.srt.server_args import ServerArgs
+
+from pagefuzz._engines.flags import FlagNames
+from pagefuzz._errors import UsageError
+
+_NAMES = """
+    dtype context-length attention-backend prefill-attention-backend decode-attention-backend
+    kv-cache-dtype page-size triton-attention-num-kv-splits triton-attention-split-tile-size
+    enable-lean-attention enable-deterministic-inference disable-flashinfer-autotune
+    max-running-requests chunked-prefill-size max-prefill-tokens prefill-max-requests
+    prefill-decode-interval enable-mixed-chunk schedule-policy schedule-conservativeness
+    retraction-policy disable-overlap-schedule disable-radix-cache radix-eviction-policy
+    disable-hybrid-swa-memory stream-interval cuda-graph-config cuda-graph-backend-decode
+    cuda-graph-backend-prefill cuda-graph-max-bs cuda-graph-max-bs-decode cuda-graph-max-bs-prefill
+    cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill disable-cuda-graph
+    disable-decode-cuda-graph disable-prefill-cuda-graph disable-cuda-graph-padding
+"""
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"sglang: {message}")
+
+
+def _parser() -> ArgumentParser:
+    parser = _Parser(add_help=False)
+    ServerArgs.add_cli_args(parser)
+    return parser
+
+
+def parsed(flags: Sequence[str], model: str = "") -> Namespace:
+    return _parser().parse_args([*flags, "--model-path", model])
+
+
+def sort_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
+    known = [option.lstrip("-") for option in _parser()._option_string_actions]
+    applied, _, notes = FlagNames("sglang", _NAMES.split(), (), known, {}).split(flags)
+    parsed(applied)
+    return applied, notes
