@@ -1,6 +1,6 @@
-"""How soon `pagefuzz engine` finds each fault that is planted in vLLM, and how small it makes it.
+"""How soon `pagefuzz engine` finds each fault that is planted in an engine, and how small it gets.
 
-python benchmarks/engines/run.py [FAULT...] [--seed N] [--engine SPEC] [--flags "..."]
+python benchmarks/engines/run.py [FAULT...] [--of sglang] [--seed N] [--engine SPEC] [--flags "..."]
 """
 
 import argparse
@@ -14,25 +14,28 @@ from pagefuzz._engines.session import Session
 from pagefuzz._engines.text import finding_text
 from pagefuzz._settings import Settings
 
-FAULTS = Path(__file__).with_name("vllm_faults.py")
 # The same for every fault.
-FLAGS = (
-    "--attention-backend FLASH_ATTN -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY "
-    "--max-num-batched-tokens 333 --max-num-seqs 32 --spec-tokens 2"
-)
+FLAGS = {
+    "vllm": "--attention-backend FLASH_ATTN -cc.mode=0 -cc.cudagraph_mode=FULL_DECODE_ONLY "
+    "--max-num-batched-tokens 333 --max-num-seqs 32 --spec-tokens 2",
+    "sglang": "--attention-backend fa3 --page-size 16 --chunked-prefill-size 320 "
+    "--max-running-requests 32",
+}
 
 
 def main() -> None:
-    functions = (x for x in ast.parse(FAULTS.read_text()).body if isinstance(x, ast.FunctionDef))
-    names = [each.name for each in functions if each.decorator_list]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("faults", nargs="*", default=names)
+    parser.add_argument("faults", nargs="*")
+    parser.add_argument("--of", choices=list(FLAGS), default="vllm")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--time", type=float, default=120)
-    parser.add_argument("--engine", default=f"{FAULTS}:Faulty")
-    parser.add_argument("--flags", default=FLAGS)
+    parser.add_argument("--engine")
+    parser.add_argument("--flags")
     parser.add_argument("--regressions", default=tempfile.mkdtemp())
     given = parser.parse_args()
+    faults = Path(__file__).with_name(f"{given.of}_faults.py")
+    functions = (x for x in ast.parse(faults.read_text()).body if isinstance(x, ast.FunctionDef))
+    names = [each.name for each in functions if each.decorator_list]
     settings = Settings(
         time=given.time,
         extra_time=0,
@@ -40,9 +43,10 @@ def main() -> None:
         exitfirst=True,
         regressions=given.regressions,
     )
-    with Session(given.engine, tuple(given.flags.split()), settings.timeout) as session:
+    flags = tuple((given.flags or FLAGS[given.of]).split())
+    with Session(given.engine or f"{faults}:Faulty", flags, settings.timeout) as session:
         flags = session.description.flags
-        for name in given.faults:
+        for name in given.faults or names:
             session.description = session.description._replace(flags=[*flags, f"--fault={name}"])
             measure(name, Search(session, settings, draws_flags=False))
 

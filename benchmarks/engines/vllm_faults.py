@@ -1,9 +1,6 @@
 """vLLM with one fault patched into its own scheduler, cache manager or runner: --fault=NAME."""
 
-from collections.abc import Callable
-from typing import Any
-
-from msgspec.structs import replace
+from planting import Planting, replaces
 
 from pagefuzz._engines.vllm import Vllm
 
@@ -16,13 +13,6 @@ from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-
-FAULTS: dict[str, tuple[Any, str, Callable[..., Any]]] = {}
-
-
-def replaces(owner: Any, name: str) -> Callable[..., Any]:
-    """The fault is called with the real function, and then with its arguments."""
-    return lambda fault: FAULTS.setdefault(fault.__name__, (owner, name, fault))
 
 
 @replaces(GPUModelRunner, "prepare_attn")
@@ -129,20 +119,5 @@ def cached_before_computed(real, manager, request, *more, **named):
     return blocks
 
 
-class Faulty(Vllm):
-    @staticmethod
-    def sort_flags(flags):
-        applied, notes = Vllm.sort_flags([x for x in flags if not x.startswith("--fault=")])
-        return [*applied, *(x for x in flags if x.startswith("--fault="))], notes
-
-    def __init__(self, setup):
-        for flag in setup.flags:
-            if flag.startswith("--fault="):
-                plant(*FAULTS[flag.removeprefix("--fault=")])
-        flags = tuple(x for x in setup.flags if not x.startswith("--fault="))
-        super().__init__(replace(setup, flags=flags))
-
-
-def plant(owner, name, fault):
-    real = getattr(owner, name)
-    setattr(owner, name, lambda *arguments, **named: fault(real, *arguments, **named))
+class Faulty(Planting, Vllm):
+    pass

@@ -17,13 +17,17 @@ class Defect(NamedTuple):
     when: Callable[[Setup, Workload, Failure], bool]
 
 
+def _window(setup: Setup, failure: Failure) -> int | None:
+    return next((each.window for each in setup.layers if each.id == failure.layer), None)
+
+
 DEFECTS = (
     Defect(
         "transformers",
         ("5.19.0",),
         "a window of 1 is taken for none",
         "attention",
-        lambda setup, _, failure: any(x.window == 1 for x in setup.layers if x.id == failure.layer),
+        lambda setup, _, failure: _window(setup, failure) == 1,
     ),
     Defect(
         "transformers",
@@ -31,6 +35,25 @@ DEFECTS = (
         "a fork with one prompt token left makes a row with no queries",
         "IndexError in model_runner.py, _forward_process_and_sample",
         lambda _, workload, __: any(each.forks > 1 for each in workload.requests),
+    ),
+    Defect(
+        "sglang",
+        ("1.0.1",),
+        "a window of 1 is taken for none",
+        "attention",
+        lambda setup, _, failure: _window(setup, failure) == 1,
+    ),
+    Defect(
+        "sglang",
+        ("1.0.1",),
+        "torch_native reads the pool of sliding layers at the other pool's slots",
+        "attention",
+        lambda setup, _, failure: (
+            "torch_native" in " ".join(setup.flags)
+            and "--disable-hybrid-swa-memory" not in setup.flags
+            and bool(_window(setup, failure))
+            and not all(each.window for each in setup.layers)
+        ),
     ),
 )
 

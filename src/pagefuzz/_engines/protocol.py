@@ -60,6 +60,8 @@ class Facts(NamedTuple):
     logit_error: float = 0.0
     tanh_error: float = 0.0
     computes_in_fp8: bool = False
+    # Whether a row's drafts may be a tree. Only its first branch is judged.
+    drafts_branch: bool = False
 
 
 class Batch(NamedTuple):

@@ -100,7 +100,7 @@ class Sglang:
         tuple(f"--max-running-requests {count}" for count in (7, 32, 128)),
         ("", "", "", "--disable-radix-cache"),
         ("", "", "--disable-overlap-schedule"),
-        ("", "--schedule-conservativeness 0.1"),
+        ("", "", sglang_flags.drafting(2), sglang_flags.drafting(4)),
     )
     head_dims = (128,)
     features = ("window", "softcap", "sinks")
@@ -163,7 +163,7 @@ class Sglang:
         return Facts(
             name="sglang",
             version=sglang.__version__,
-            pools=tuple(sglang_batches.pool_of(runner, each) for each in modules),
+            pools=tuple(sglang_batches.pool_of(runner, each) for _, each in modules),
             page_sizes=(runner.page_size,) * (1 + runner.is_hybrid_swa),
             max_context=longest,
             max_tokens=tokens,
@@ -176,6 +176,7 @@ class Sglang:
             logit_error=rounds * torch.finfo(self.probe.dtype).eps / 2,
             tanh_error=2**-11,  # the hardware's tanh.approx
             computes_in_fp8=not backends <= {"flashinfer", "torch_native"},
+            drafts_branch=True,
         )
 
     def _begin(self, read: ReadBatch) -> None:
@@ -201,7 +202,8 @@ class Sglang:
         """Sizes the allocator as `--max-total-tokens` would, beside the same runner."""
         scheduler, size = self._scheduler, self._runner.page_size
         # It admits a request only with a page to spare, after a prompt of whole pages.
-        tokens = (ceil_div(longest + _MARGIN, size) + 2 + spare // size) * size
+        reach = longest + _MARGIN + 2 * (scheduler.server_args.speculative_num_draft_tokens or 0)
+        tokens = (ceil_div(reach, size) + 2 + spare // size) * size
         tokens = min(tokens, self._whole_cache)
         # This stream is not the loop's.
         self._synchronize()
@@ -214,7 +216,9 @@ class Sglang:
             scheduler.full_tokens_per_layer = scheduler.swa_tokens_per_layer = tokens
         # Its check for leaks takes the new size from this.
         scheduler._observed_storage()
-        scheduler.new_token_ratio_tracker.reset()
+        # As after minutes of load, when it admits the most. Otherwise it would hardly preempt.
+        admission = scheduler.new_token_ratio_tracker
+        admission.init = admission.current = admission.min
         # As after its start. An earlier run may have left the right keys in the right slots.
         with torch.inference_mode():
             scheduler.req_to_token_pool.req_to_token.zero_()
@@ -271,7 +275,8 @@ def _batch_tokens(arguments: Any) -> int:
     schedule, graphs = get_schedule(), get_exec().graph.cuda_graph_config
     prefill = max(schedule.max_prefill_tokens, schedule.chunked_prefill_size or 0)
     rows = max(schedule.max_running_requests, graphs.decode.max_bs or 0)
-    return int(arguments.context_length + max(prefill, graphs.prefill.max_bs or 0) + rows)
+    decode = rows * (arguments.speculative_num_draft_tokens or 1)
+    return int(arguments.context_length + max(prefill, graphs.prefill.max_bs or 0) + decode)
 
 
 def _no_ports() -> Any:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from sglang.srt.layers.radix_attention import RadixAttention
 from torch import float8_e4m3fn, float8_e5m2
 
 from pagefuzz._engines.protocol import Batch, OnBatch, to_host
@@ -10,8 +9,13 @@ from pagefuzz._errors import UsageError
 from pagefuzz.scenario._types import CacheDType
 
 
-def attention_modules(runner: Any) -> list[Any]:
-    return [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
+def attention_modules(runner: Any) -> list[tuple[Any, Any]]:
+    """Each with the module that owns it."""
+    # Plug-ins are loaded too early to import this.
+    from sglang.srt.layers.radix_attention import RadixAttention
+
+    pairs = ((owner, each) for owner in runner.model.modules() for each in owner.children())
+    return [(owner, each) for owner, each in pairs if isinstance(each, RadixAttention)]
 
 
 def cache_dtype_of(runner: Any) -> CacheDType | None:
@@ -52,6 +56,8 @@ def _copied(runner: Any, batch: Any) -> Batch | None:
     mode, rows, size = batch.forward_mode, batch.batch_size, runner.page_size
     if mode.is_idle() or not batch.rids:
         return None
+    if batch.seq_lens_cpu is None:
+        raise UsageError("with this drafter, only the device knows how long the requests are")
     # The lengths of a batch that verifies drafts leave out its queries.
     verified = batch.spec_info.draft_token_num if mode.is_target_verify() else 0
     is_uniform = verified or mode.is_decode()

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from sglang.srt.server_args import ServerArgs
 
-from pagefuzz._engines.flags import FlagNames
+from pagefuzz._engines.flags import NGRAM_NOTE, FlagNames
 from pagefuzz._errors import UsageError
 
 _NAMES = """
@@ -20,7 +20,11 @@ _NAMES = """
     cuda-graph-backend-prefill cuda-graph-max-bs cuda-graph-max-bs-decode cuda-graph-max-bs-prefill
     cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill disable-cuda-graph
     disable-decode-cuda-graph disable-prefill-cuda-graph disable-cuda-graph-padding
+    speculative-attention-mode
 """
+_DRAFTS = ("speculative-algorithm", "speculative-num-draft-tokens")
+# A row's tokens when only its drafter's config says how many.
+_USUAL_DRAFT_ROW = 4
 
 
 class _Parser(ArgumentParser):
@@ -38,8 +42,17 @@ def parsed(flags: Sequence[str], model: str = "") -> Namespace:
     return _parser().parse_args([*flags, "--model-path", model])
 
 
+def drafting(row: int) -> str:
+    """A chain, of one draft fewer than the row has tokens."""
+    options = {"algorithm": "NGRAM", "num-draft-tokens": row, "ngram-max-bfs-breadth": 1}
+    return " ".join(f"--speculative-{key}={value}" for key, value in options.items())
+
+
 def sort_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
     known = [option.lstrip("-") for option in _parser()._option_string_actions]
-    applied, _, notes = FlagNames("sglang", _NAMES.split(), (), known, {}).split(flags)
+    applied, drafts, notes = FlagNames("sglang", _NAMES.split(), _DRAFTS, known, {}).split(flags)
+    if (given := parsed(drafts)).speculative_algorithm:
+        applied += drafting(given.speculative_num_draft_tokens or _USUAL_DRAFT_ROW).split()
+        notes.append(NGRAM_NOTE)
     parsed(applied)
     return applied, notes

@@ -42,9 +42,10 @@ class Trace:
         # What the model looked up, and what the engine has no excuse for.
         self.places = np.where(is_right, places, probe.junk)
         is_in_order = self.positions == self.positions[first] + index
-        self.is_misfed = (is_scripted & ~is_right & ~is_draft) | ~is_in_order
+        may_branch = is_draft & facts.drafts_branch
+        self.is_misfed = (is_scripted & ~is_right & ~is_draft) | ~(is_in_order | may_branch)
         # The engine discards what follows a wrong guess, or the end of an answer.
-        wrong_before = offsets(~is_right)
+        wrong_before = offsets(~is_right | (may_branch & ~is_in_order))
         self.is_judged = wrong_before[1:] == wrong_before[first]
         self._accepted = int((is_draft & self.is_judged).sum())
         self._rejected = int((is_draft & is_scripted & ~self.is_judged).sum())

@@ -26,7 +26,7 @@ class _Block(torch.nn.Module):
             # SGLang's windows leave out the query's own key.
             sliding_window_size=layer.window - 1 if layer.window else -1,
         )
-        self.options = {"sinks": torch.tensor(layer.sinks, dtype=dtype)} if layer.sinks else {}
+        self.sinks = torch.tensor(layer.sinks, dtype=dtype) if layer.sinks else None
 
 
 class _Body(torch.nn.Module):
@@ -44,7 +44,8 @@ class _Body(torch.nn.Module):
 
     def _attend(self, batch: Any, index: int, *qkv: Tensor) -> Tensor:
         block: Any = self.layers[index]
-        out: Tensor = block.attn(*(each.flatten(1) for each in qkv), batch, **block.options)
+        options = {} if block.sinks is None else {"sinks": block.sinks}
+        out: Tensor = block.attn(*(each.flatten(1) for each in qkv), batch, **options)
         return out
 
 
