@@ -3,7 +3,9 @@
 import os
 import signal
 import time
+from itertools import chain, repeat
 
+import torch
 from msgspec.structs import replace
 from transformers.generation.continuous_batching import cache, requests, scheduler
 from transformers.generation.continuous_batching.cache_allocators import cache_allocator
@@ -96,6 +98,11 @@ def fork_not_copied_once_worn(real, allocator, sources, copies):
     if vars(Broken).get("first", allocator) is allocator:
         Broken.first = allocator
         real(allocator, sources, copies)
+
+
+if os.environ.get("IMPORT_USES_CUDA"):
+    # For the one time that the search asks.
+    torch.cuda.is_initialized = chain([True], repeat(False)).__next__
 
 
 class Broken(Transformers):

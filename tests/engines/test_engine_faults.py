@@ -6,7 +6,7 @@ import pytest
 from engine_runs import BROKEN, FLAGS, needs_transformers, searched, setup_of
 
 from pagefuzz._engines.fixture import load_workload, steps_path
-from pagefuzz._engines.session import Session
+from pagefuzz._engines.session import Refused, Session
 from pagefuzz._engines.text import summary_text
 from pagefuzz._engines.triage import Triage, run_fixture, signature
 from pagefuzz._store.fixture import load_fixture
@@ -97,3 +97,15 @@ def test_the_next_depth_down_says_whose_fault_it_is(session, tmp_path):
         triage = Triage(session, finding.fixture, finding.result, tmp_path)
         triage._go_down()
         assert f"points to {culprit}" in triage.finding.next_depth
+
+
+def test_an_engine_that_cannot_be_forked_is_imported_for_each_start(monkeypatch):
+    monkeypatch.setenv("IMPORT_USES_CUDA", "1")
+    plain, forked = (Workload(requests=(Request(id=0, prompt=6, forks=n),)) for n in (1, 2))
+    with Session(BROKEN, (), timeout=60) as session:
+        setup = setup_of("fork_crashes", *FLAGS)
+        assert session.run(setup, forked).failure.message == "the process died of SIGSEGV"
+        assert session.run(setup, plain).tokens == 6
+        assert session._pid == session._process._pid
+        with pytest.raises(Refused, match="page_size"):
+            session.start(setup_of("fork_crashes", "--page-size", "1"))

@@ -47,6 +47,7 @@ BROKEN = {
         "builds the batch",
     ),
     "one slot": (batch_of((1, 6, [1, 2]), (2, 6, [3, 2])), "both write it", "the allocator"),
+    "one page": (batch_of((1, 6, [1, 2]), (1, 7, [3, 2])), "both write it", "the allocator"),
     "one slot across a split": (batch_of(*CHAINED, (1, 5, [6, 5])), "both write", "the allocator"),
     "one page twice": (batch_of((8, 8, [2, 2])), "page 2 is entry", "the allocator"),
     "padding": (batch_of((1, 6, [1, 2]), padding=[-1, 5]), "a padding token", "builds the batch"),

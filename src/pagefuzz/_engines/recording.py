@@ -207,18 +207,20 @@ def breach_of(batch: Batch, pool: int, page_size: int) -> Breach | None:
     positions = np.arange(len(rows)) + (kv_lens - q_lens.cumsum())[rows]
     if positions.min() < 0 or positions.max() >= table.shape[1] * page_size:
         return Breach("a length does not fit its row")
-    due = table[rows, positions // page_size] * page_size + positions % page_size
+    entries, offsets = np.divmod(positions, page_size)
+    pages = table[rows, entries]
     live, padding = slots[: len(rows)], slots[len(rows) :]
 
     def tokens(indices: np.ndarray) -> list[tuple[int, int, int]]:
         return [(int(rows[n]), int(positions[n]), int(live[n])) for n in indices]
 
-    if len(wrong := (live != due).nonzero()[0]):
+    if len(wrong := (live != pages * page_size + offsets).nonzero()[0]):
         return Breach("a slot disagrees with the table", tokens(wrong[:1]))
-    ordered = np.sort(live)
+    # A row's first token in each page that it writes.
+    firsts = ((offsets == 0) | (positions == (kv_lens - q_lens)[rows])).nonzero()[0]
+    ordered = np.sort(pages[firsts])
     if len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
-        twice = (live == repeats[0]).nonzero()[0][:2]
-        return Breach("two tokens write one slot", tokens(twice))
+        return Breach("a page has two writers", tokens(firsts[pages[firsts] == repeats[0]][:2]))
     # Engines send padding to no slot, or to page 0.
     if len(stray := padding[padding >= page_size]):
         is_held = np.arange(table.shape[1]) * page_size < kv_lens[:, None]

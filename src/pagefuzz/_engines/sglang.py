@@ -49,6 +49,7 @@ from pagefuzz.scenario._geometry import ceil_div
 _USUAL_CONTEXT, _MAX_CONTEXT, _USUAL_ROWS = 4096, 16384, 256
 # SGLang refuses a prompt that ends this close to its limit.
 _MARGIN = 8
+_EAGER = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")
 
 
 def _config(setup: Setup, context: int) -> dict[str, Any]:
@@ -94,7 +95,7 @@ class Sglang:
             "--attention-backend flashinfer",
         ),
         ("--page-size 1", "--page-size 1", "--page-size 16", "--page-size 64"),
-        ("", "", "--disable-cuda-graph", "--disable-prefill-cuda-graph"),
+        ("", "", _EAGER[1], " ".join(_EAGER)),
         tuple(f"--chunked-prefill-size {count}" for count in (128, 320, 2048, 8192)),
         ("", "", "--enable-mixed-chunk"),
         tuple(f"--max-running-requests {count}" for count in (7, 32, 128)),
@@ -109,10 +110,9 @@ class Sglang:
 
     def __init__(self, setup: Setup) -> None:
         load_plugins()
-        store = torch.distributed.HashStore()
-        torch.distributed.register_rendezvous_handler(
-            "pagefuzz", lambda *_, **__: iter([(store, 0, 1)])
-        )
+        distributed: Any = torch.distributed
+        group = [(distributed.HashStore(), 0, 1)]
+        distributed.register_rendezvous_handler("pagefuzz", lambda *_, **__: iter(group))
         with tempfile.TemporaryDirectory() as folder:
             arguments = _arguments(setup, folder)
             arguments.resolve_once()
@@ -169,7 +169,7 @@ class Sglang:
             max_tokens=tokens,
             off=frozenset(activity for activity, on in is_on.items() if not on),
             without={
-                "graph replays": ("--disable-cuda-graph",),
+                "graph replays": _EAGER,
                 "prefix hits": ("--disable-radix-cache",),
             },
             backend=sglang_batches.backend_of(runner),
