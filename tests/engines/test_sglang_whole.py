@@ -127,7 +127,10 @@ def test_drafts_and_a_window_pool_are_judged_and_recorded(session, folder):
 
 @pytest.mark.parametrize(
     ("layers", "summary"),
-    [(LAYERS, "torch_native reads the pool"), ((replace(LAYER, window=1),), "a window of 1")],
+    [
+        (LAYERS, "torch_native reads the pool"),
+        ((replace(LAYER, window=1), LAYERS[1]), "a window of 1"),
+    ],
 )
 def test_its_known_defects_are_excused(session, layers, summary):
     setup = setup_of(*NATIVE, layers=layers)

@@ -54,12 +54,15 @@ _EAGER = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")
 
 def _config(setup: Setup, context: int) -> dict[str, Any]:
     first, layers = setup.layers[0], setup.layers
-    windows = [each.window for each in layers if each.window]
+    # It takes a window of 1 for none, and does not start if the config says otherwise.
+    windows = [each.window for each in layers if each.window and each.window > 1]
     if len(set(windows)) > 1 or len({(x.q_heads, x.kv_heads, x.head_dim) for x in layers}) > 1:
         raise UsageError("its layers must have the same heads, and at most one window")
     return Probe.config(layers, setup.dtype, context) | {
         "sliding_window": min(windows, default=None),
-        "layer_types": ["sliding_attention" if x.window else "full_attention" for x in layers],
+        "layer_types": [
+            "sliding_attention" if x.window in windows else "full_attention" for x in layers
+        ],
         "attn_logit_softcapping": first.softcap,
         "learnable_sink": any(each.sinks for each in layers),
         "eos_token_id": None,
