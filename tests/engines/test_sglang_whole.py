@@ -8,6 +8,7 @@ import signal
 import tomllib
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 
 import psutil
 import pytest
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.skipif(
 PRODUCTION = """
     --model-path org/model --port 8000 --api-key SECRET --admin-api-key=SECRET --tp 4 --page-size 4
     --attention-backend triton --triton-attention-num-kv-splits 1 --context-length 128
-    --dtype float16 --speculative-algorithm EAGLE --speculative-draft-model-path SECRET
+    --dtype float16 --speculative-algo EAGLE --speculative-draft-model-path SECRET
     --speculative-num-draft-tokens 3
 """
 NATIVE = ("--attention-backend", "torch_native", "--page-size", "4", "--chunked-prefill-size", "24")
@@ -100,12 +101,13 @@ def test_every_token_is_right_and_breaks_no_rule(session, folder, more):
     assert not list(folder.iterdir())
 
 
-def test_it_uses_only_the_loopback_address(session):
+def test_it_uses_only_the_loopback_address_and_leaves_no_file(session):
     session.run(
         setup_of(*NATIVE, "--disable-overlap-schedule"), Workload(requests=(WORKLOAD.requests[2],))
     )
     sockets = psutil.Process(session._pid).net_connections()
     assert {end.ip for each in sockets for end in (each.laddr, each.raddr) if end} == {"127.0.0.1"}
+    assert not list(Path("/dev/shm").glob(f"*pagefuzz{session._pid}_*"))
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ("ninja", "c++"))), reason="n-gram lookup is C++")

@@ -32,6 +32,7 @@ elif os.environ.get("TRITON_INTERPRET") != "1":
     raise Unavailable("it sees no GPU")
 
 from sglang.srt.managers import io_struct
+from sglang.srt.managers.load_snapshot import shm_path_for
 from sglang.srt.managers.scheduler import Scheduler, dispatch_event_loop
 from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import SpawnRanks, get_exec, get_schedule, publish
@@ -122,10 +123,12 @@ class Sglang:
             arguments.check_server_args()
             publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
             ProbeModel.wanted, ProbeModel.batch_tokens = setup.layers, _batch_tokens(arguments)
-            self._scheduler = scheduler = Scheduler(arguments, _no_ports())
-        # A file in shared memory, which a killed engine would leave behind.
-        if writer := scheduler.load_snapshot_writer:
-            Path(writer.path).unlink()
+            ports = _no_ports()
+            try:
+                self._scheduler = scheduler = Scheduler(arguments, ports)
+            finally:
+                # A file in shared memory, which a killed engine would leave behind.
+                Path(shm_path_for(ports.instance_id)).unlink(missing_ok=True)
         self._runner = runner = scheduler.tp_worker.model_runner
         self.probe: Probe = runner.model.probe
         if self.probe.dtype.itemsize != 2:

@@ -1,6 +1,7 @@
 """Which of an operator's flags for `sglang serve` reach the engine that serves the probe."""
 
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -50,7 +51,12 @@ def drafting(row: int) -> str:
 
 def sort_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
     known = [option.lstrip("-") for option in _parser()._option_string_actions]
-    applied, drafts, notes = FlagNames("sglang", _NAMES.split(), _DRAFTS, known, {}).split(flags)
+    # Its parser takes any start of a flag that no other has, as in --speculative-algo.
+    starts = Counter(name[:end] for name in known for end in range(1, len(name) + 1))
+    kept = [*_NAMES.split(), *_DRAFTS]
+    short = {x[:end]: x for x in kept for end in range(1, len(x)) if starts[x[:end]] == 1}
+    short = {start: name for start, name in short.items() if start not in known}
+    applied, drafts, notes = FlagNames("sglang", _NAMES.split(), _DRAFTS, known, short).split(flags)
     if (given := parsed(drafts)).speculative_algorithm:
         applied += drafting(given.speculative_num_draft_tokens or _USUAL_DRAFT_ROW).split()
         notes.append(NGRAM_NOTE)
