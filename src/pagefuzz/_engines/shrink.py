@@ -47,6 +47,11 @@ def smaller(start: Workload, fails: Callable[[Workload], bool], page: int) -> It
                 kept = best.requests[: max(0, end - size)] + best.requests[end:]
                 if kept and adopts(replace(best, requests=kept)):
                     yield best
+        # A request may be there only to fill a batch, which its neighbour can do as well.
+        for index in reversed(range(len(best.requests) - 1)):
+            joined = _joined(best, index)
+            if joined.longest <= start.longest and joined.tokens <= best.tokens and adopts(joined):
+                yield best
         # Lengths often have to fall together, and by whole pages.
         for ids in (_ALL, *([each.id] for each in best.requests)):
             yield from lowered(partial(_later_start, page, ids), best.longest // page)
@@ -56,6 +61,13 @@ def smaller(start: Workload, fails: Callable[[Workload], bool], page: int) -> It
             for field in ("forks", "answer", "arrival", "abort_after", "prompt", "shared", "text"):
                 most = max(getattr(each, field) or 0 for each in best.requests if each.id in ids)
                 yield from lowered(partial(_less, field, ids), most)
+
+
+def _joined(workload: Workload, index: int) -> Workload:
+    """Without this request, whose prompt lengthens the next one's."""
+    gone, heir, *rest = workload.requests[index:]
+    heir = replace(heir, prompt=heir.prompt + gone.prompt)
+    return replace(workload, requests=(*workload.requests[:index], heir, *rest))
 
 
 def _less_cache(workload: Workload, amount: int) -> Workload:
