@@ -1,8 +1,12 @@
-"""Imports an engine once, which is slow, and forks a fresh process for each start of it."""
+"""Imports an engine once, which is slow, and forks a fresh process for each start of it.
+
+An engine whose import initialises CUDA is started in this process instead, and only once.
+"""
 
 import gc
 import multiprocessing
 import os
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -40,12 +44,13 @@ def serve(connection: Connection, spec: str, folder: str, flags: list[str]) -> N
     multiprocessing.set_start_method("fork", force=True)
     kind = _load(spec)
     declared = kind.choices, kind.head_dims, kind.features, kind.workloads_per_start
-    connection.send(Description(*declared, *kind.sort_flags(flags)))
+    description = Description(*declared, *kind.sort_flags(flags), not torch.cuda.is_initialized())
+    connection.send(description)
     gc.freeze()
     while True:
         # Anything else was meant for a fork that has died.
         if isinstance(setup := connection.recv(), Setup):
-            if not (pid := os.fork()):
+            if not (pid := description.forks and os.fork()):
                 connection.send(os.getpid())
                 return _serve_workloads(connection, kind, setup)
             connection.send(("ended", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
@@ -72,6 +77,8 @@ def _serve_workloads(connection: Connection, kind: type[Engine], setup: Setup) -
         raise UsageError(_described(error)) from None
     connection.send(engine.facts)
     compiles = CompileWatch(lambda on: connection.send(Phase.COMPILER if on else Phase.BACKEND))
+    if ninja := sys.modules.get("sglang.kernels.jit.utils.compile.ninja"):
+        ninja.build = compiles._watched("sglang", ninja.build)  # type: ignore[attr-defined]
     while True:
         workload, tell = connection.recv(), _teller(connection)
         os.ftruncate(1, 0)

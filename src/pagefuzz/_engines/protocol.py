@@ -1,6 +1,6 @@
 """What an engine's file provides, and what passes between it and the search."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, get_args
 
 from pagefuzz._verdict import Failure
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pagefuzz._engines.probe import Probe
 
 ENGINES = {
+    "sglang": "pagefuzz._engines.sglang:Sglang",
     "transformers": "pagefuzz._engines.transformers:Transformers",
     "vllm": "pagefuzz._engines.vllm:Vllm",
 }
@@ -59,6 +60,8 @@ class Facts(NamedTuple):
     logit_error: float = 0.0
     tanh_error: float = 0.0
     computes_in_fp8: bool = False
+    # Whether a row's drafts may be a tree. Only its first branch is judged.
+    drafts_branch: bool = False
 
 
 class Batch(NamedTuple):
@@ -75,6 +78,16 @@ class Batch(NamedTuple):
     replayed: bool = False
     # The rows and tokens of a graph that holds the attention calls.
     graph: tuple[int, int] | None = None
+
+
+def to_host(tensor: "Tensor") -> "Tensor":
+    """For a batch. It does not wait."""
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+# Reading is left to the receiver, so that the recorder can catch a fault in it. None for a dummy.
+ReadBatch = Callable[[], Batch | None]
+OnBatch = Callable[[ReadBatch], None]
 
 
 class Engine(Protocol):
@@ -117,6 +130,8 @@ class Description(NamedTuple):
     workloads_per_start: int
     flags: list[str]
     notes: list[str]
+    # False if the import initialised CUDA, which a fork cannot then use.
+    forks: bool = True
 
 
 class Result(NamedTuple):
