@@ -15,7 +15,7 @@ _EXITS = (
 )
 _SETTINGS = {each.name: each for each in declared()}
 _SPEC = _SETTINGS["backends"].help
-_ENGINE = "vllm, transformers, module:Class or path/file.py:Class"
+_ENGINE = "vllm, sglang, transformers, module:Class or path/file.py:Class"
 _OF_ENGINES = (
     *("model", "time", "min_scenarios", "extra_time", "examples", "seed", "shard", "timeout"),
     *("exitfirst", "regressions", "json"),

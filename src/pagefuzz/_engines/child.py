@@ -6,7 +6,6 @@ An engine whose import initialises CUDA is started in this process instead, and 
 import gc
 import multiprocessing
 import os
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -77,8 +76,6 @@ def _serve_workloads(connection: Connection, kind: type[Engine], setup: Setup) -
         raise UsageError(_described(error)) from None
     connection.send(engine.facts)
     compiles = CompileWatch(lambda on: connection.send(Phase.COMPILER if on else Phase.BACKEND))
-    if ninja := sys.modules.get("sglang.kernels.jit.utils.compile.ninja"):
-        ninja.build = compiles._watched("sglang", ninja.build)  # type: ignore[attr-defined]
     while True:
         workload, tell = connection.recv(), _teller(connection)
         os.ftruncate(1, 0)

@@ -77,14 +77,16 @@ def _reference(
     probe, facts = trace.probe, trace.facts
     layer, (q, k, v) = probe.layers[index], probe.tables[index]
     q = q[upload(trace.places[tokens], probe.device)]
-    if facts.computes_in_fp8 and layer.cache_dtype:
-        # The bound is for the dtype of the queries, which hold the same numbers in either.
-        q = q.to(getattr(torch, layer.cache_dtype))
     kv_lens = trace.scripts.lengths[trace.sequences[trace.rows[tokens]]]
     asked = Queries.of(layer, np.arange(len(tokens)), positions, kv_lens)
     indptr = offsets(np.bincount(rows, minlength=len(contexts)))
     call = Call(layer, q, k[:, None], v[:, None], upload(contexts, probe.device), indptr, asked)
-    return evaluate(call, Supports(logit_error=facts.logit_error, tanh_error=facts.tanh_error))
+    declared = Supports(
+        logit_error=facts.logit_error,
+        tanh_error=facts.tanh_error,
+        fp8_queries=facts.computes_in_fp8,
+    )
+    return evaluate(call, declared)
 
 
 def _misfed(trace: Trace, token: int) -> Failure:

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from pagefuzz._engines.protocol import Batch, OnBatch, to_host
 from pagefuzz._errors import UsageError
-from pagefuzz.backends._registry import is_registered
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._types import CacheDType
 
@@ -26,9 +25,7 @@ def cache_dtype_of(attention: Any) -> CacheDType | None:
 
 def backend_of(attention: Any) -> str | None:
     """The registered backend that runs this attention layer without the engine."""
-    name = attention.attn_backend.get_name().lower()
-    spec = "vllm-engine" if name == "triton_attn" else f"vllm/{name}"
-    return spec if is_registered(spec) else None
+    return f"vllm/{attention.attn_backend.get_name().lower()}"
 
 
 def watch(runner: Any, on_batch: OnBatch) -> None:

@@ -24,6 +24,8 @@ class CompileWatch:
         if jit := sys.modules.get("flashinfer.jit.core"):
             # It has no hook. This call also waits for any other process that builds the module.
             jit.JitSpec.build_and_load = self._watched("flashinfer", jit.JitSpec.build_and_load)
+        if ninja := sys.modules.get("sglang.kernels.jit.utils.compile.ninja"):
+            vars(ninja)["build"] = self._watched("sglang", ninja.build)
 
     def take_seconds(self) -> float:
         """Since the last call. A compile that raised never says that it ended."""
