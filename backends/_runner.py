@@ -27,7 +27,8 @@ FLASH_ATTENTION = ("flash_attn", "fa3")
 def kernel_traits(backend: str) -> dict[str, Any]:
     """Fields of `Supports` that no engine declares, since they belong to the kernel's library."""
     if "triton" in backend or "flex" in backend:
-        return {"compiles_on": ["dtype", "shapes"]}
+        # Without groups, vLLM's Triton decode kernel rounds each product in q.k.
+        return {"compiles_on": ["dtype", "shapes"], "logit_error": 2**-8 * ("mla" in backend)}
     traits: dict[str, Any] = {"compiles_on": [], "tanh_error": 2**-11}  # the hardware's tanh.approx
     if "flashinfer" in backend:
         sizes = ["dtype", "head_dim", "page_size", "group"]
