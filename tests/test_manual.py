@@ -44,7 +44,9 @@ def test_every_link_leads_somewhere():
     links = [
         (page, link)
         for page, text in PAGES.items()
-        for link in re.findall(r"(?<!\])\]\((?!http)([\w./#-]+)\)", text)
+        for link in re.findall(
+            r"(?<!\])\]\((?!http)([\w./#-]+)\)", re.sub(r"(?s)```.*?```", "", text)
+        )
     ]
     assert len(links) > len(PAGES)
     assert [each for each in links if not leads_somewhere(*each)] == []
