@@ -10,6 +10,7 @@ from pagefuzz.scenario._features import MAX_CONTEXT
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._workload import MAX_ARRIVAL, Request, Workload
 from pagefuzz.strategies._choices import Choices, drawn
+from pagefuzz.strategies._numbers import spread
 
 _MOST_REQUESTS, _MOST_FORKS, _TEXTS = 256, 4, 3
 # A small cache makes requests take turns, and steps are what a workload costs.
@@ -32,8 +33,8 @@ def workloads(
 
 def workload(choices: Choices, longest: int, tokens: int, page_size: int) -> Workload:
     rng = choices.rng
-    usual = _spread(rng, min(longest, 2 * page_size), longest)
-    count = _spread(rng, 2, max(2, min(_MOST_REQUESTS, 2 * tokens // usual)))
+    usual = spread(rng, min(longest, 2 * page_size), longest)
+    count = spread(rng, 2, max(2, min(_MOST_REQUESTS, 2 * tokens // usual)))
     usual_answer, arrivals = rng.choice((2, 8, 24, 24, 64)), rng.choice((0, 4, 16, 64))
     # As system prompts are, each text is mostly shared up to one place.
     prefixes = [_near_edge(rng, rng.randint(1, usual), page_size) for _ in range(_TEXTS)]
@@ -41,8 +42,8 @@ def workload(choices: Choices, longest: int, tokens: int, page_size: int) -> Wor
 
     def request(choices: Choices, earlier: list[Request]) -> Request:
         rng = choices.rng
-        answer = choices.integer(1, longest - 1, _spread(rng, 1, 2 * usual_answer))
-        own, text, place = _spread(rng, 1, usual), rng.randrange(texts), None
+        answer = choices.integer(1, longest - 1, spread(rng, 1, 2 * usual_answer))
+        own, text, place = spread(rng, 1, usual), rng.randrange(texts), None
         arrival = rng.randint(0, arrivals)
         if earlier and rng.random() < 0.35:
             # A retry, a repeat, or a conversation's next turn, whose prompt holds the last answer.
@@ -67,7 +68,7 @@ def workload(choices: Choices, longest: int, tokens: int, page_size: int) -> Wor
         if choices.flag(place is not None):
             changed = choices.length(0, prompt - 1, place or 0, page_size)
         if choices.flag(rng.random() < 0.1):
-            abort_after = choices.integer(0, MAX_ARRIVAL, _spread(rng, 1, 2 * answer + 2) - 1)
+            abort_after = choices.integer(0, MAX_ARRIVAL, spread(rng, 1, 2 * answer + 2) - 1)
         return Request(
             id=len(earlier),
             prompt=prompt,
@@ -93,11 +94,6 @@ def workload(choices: Choices, longest: int, tokens: int, page_size: int) -> Wor
         spare_cache=choices.integer(0, tokens, spare),
         seed=choices.integer(0, 2**32 - 1, rng.getrandbits(32)),
     )
-
-
-def _spread(rng: Random, low: int, high: int) -> int:
-    """Each order of magnitude is as likely as the next."""
-    return min(high, int(low * ((high + 1) / low) ** rng.random()))
 
 
 def _near_edge(rng: Random, length: int, page_size: int) -> int:

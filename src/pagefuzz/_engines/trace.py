@@ -10,6 +10,7 @@ from pagefuzz._data.tokens import Ints
 from pagefuzz._engines.probe import Probe, read_notes
 from pagefuzz._engines.protocol import Activity, Facts
 from pagefuzz._engines.scripts import Scripts
+from pagefuzz.scenario._geometry import ceil_div
 
 _MOST_LINES, _MOST_PAGES = 24, 8
 
@@ -90,7 +91,7 @@ class Trace:
             step, index, sequence = self.steps[row], self.index_in_step[row], self.sequences[row]
             batch = self.batches[step]
             kv_len, table = int(batch.kv_lens[index]), batch.tables[pool]
-            pages = [] if table is None else table[index, : -(-kv_len // size)].tolist()
+            pages = [] if table is None else table[index, : ceil_div(kv_len, size)].tolist()
             mode = "graph" if batch.graph else "pieces" if batch.replayed else "eager"
             state = mode, len(batch.names), self.q_lens[row], pages
             if before.get(sequence) == state and step != last_step:

@@ -87,9 +87,10 @@ def _simpler_cases(trial: Trial) -> Iterator[Scenario]:
             yield trial.best
     # An evicted page holds large decoys, so the shrinker keeps it. But it turns a key that should
     # be hidden into a foreign slot.
-    whole = repair(without_holes(trial.best), trial.supports)
-    if without_holes(trial.best) != trial.best and is_runnable(whole, trial.supports):
-        yield whole
+    if (whole := without_holes(trial.best)) != trial.best:
+        whole = repair(whole, trial.supports)
+        if is_runnable(whole, trial.supports):
+            yield whole
     yield from _on_other_data(trial.best)
     if sum(row.kv_len for row in all_rows(trial.best)) > _DIAGNOSABLE_KEYS:
         shrink(trial)
