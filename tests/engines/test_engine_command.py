@@ -56,7 +56,8 @@ def test_from_pytest(tmp_path):
         "from pagefuzz.testing import engine_suite\n"
         "test_engine, test_workloads = engine_suite('engine.py:Broken', 'fork_raises')\n"
     )
-    command = [sys.executable, "-m", "pytest", "--fuzz-seed", "1", "--fuzz-examples", "5"]
+    # Where CI is set, the short summary would repeat each message in full.
+    command = [sys.executable, "-m", "pytest", "-rN", "--fuzz-seed", "1", "--fuzz-examples", "5"]
     ran = subprocess.run(command, capture_output=True, text=True, check=False)
     assert "2 failed" in ran.stdout
     assert ran.stdout.count("\n  KeyError: 'no such block'") == 2
