@@ -83,7 +83,9 @@ class _Drawn(Choices):
         """In pages and a remainder, so that a full page stays full while the page size shrinks."""
         pages, rest = divmod(super().integer(low, high, likely), page_size)
         start = page_size * self.integer(low // page_size, high // page_size, pages)
-        return start + self.integer(max(0, low - start), min(page_size - 1, high - start), rest)
+        # Pages of 1 allow a remainder too, so that a page with one token does not vanish there.
+        most = min(max(1, page_size - 1), high - start)
+        return start + self.integer(max(0, low - start), most, rest)
 
     def several(
         self, element: Callable[[Choices, list[T]], T], low: int, high: int, likely: int
