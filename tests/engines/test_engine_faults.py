@@ -3,7 +3,8 @@
 import re
 
 import pytest
-from engine_runs import BROKEN, FLAGS, needs_transformers, searched, setup_of
+from engine_runs import BROKEN, FLAGS, LAYER, needs_transformers, searched, setup_of
+from msgspec.structs import replace
 
 from pagefuzz._engines.fixture import load_workload, steps_path
 from pagefuzz._engines.session import Refused, Session
@@ -53,6 +54,14 @@ def test_a_fault_is_found_shrunk_and_named(session, tmp_path, fault, most_reques
     assert signature(run_fixture(session, fixture).failure) == signature(failure)
     if fault == "hash_without_last_token":
         assert fixture.needs == ("prefix hits",)
+
+
+def test_a_known_defect_in_one_layer_hides_no_fault_in_another(session, tmp_path):
+    layers = (replace(LAYER, window=1), replace(LAYER, id=1))
+    setup = setup_of("fork_not_copied", *FLAGS, layers=layers)
+    (finding,) = searched(session, tmp_path, setup, examples=20, exitfirst=True).findings
+    assert finding.fixture.failure.layer == 1
+    assert max(request.forks for request in finding.fixture.workload.requests) > 1
 
 
 def test_a_failure_that_needs_an_earlier_workload_keeps_it(session, tmp_path):

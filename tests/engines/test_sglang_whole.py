@@ -16,7 +16,6 @@ from engine_runs import HERE, LAYER, searched, setup_of
 from msgspec.structs import replace
 
 from pagefuzz._cli.main import main
-from pagefuzz._engines.known import known_defect
 from pagefuzz._engines.session import Refused, Session
 from pagefuzz.scenario._workload import Request, Workload
 
@@ -136,8 +135,7 @@ def test_drafts_and_a_window_pool_are_judged_and_recorded(session, folder):
 )
 def test_its_known_defects_are_excused(session, layers, summary):
     setup = setup_of(*NATIVE, layers=layers)
-    failure = session.run(setup, WORKLOAD).failure
-    assert known_defect(session.facts, setup, WORKLOAD, failure).startswith(summary)
+    assert session.run(setup, WORKLOAD).known.startswith(summary)
 
 
 def test_a_planted_fault_is_found_and_shrunk(session, tmp_path):

@@ -80,7 +80,7 @@ def _serve_workloads(connection: Connection, kind: type[Engine], setup: Setup) -
         workload, tell = connection.recv(), _teller(connection)
         os.ftruncate(1, 0)
         with torch.no_grad():
-            connection.send(run_workload(engine, workload, tell))
+            connection.send(run_workload(engine, setup, workload, tell))
         compiles.take_seconds()
 
 

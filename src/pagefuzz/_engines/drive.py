@@ -1,12 +1,15 @@
 """Plays one workload to an engine in this process, and judges it."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from pagefuzz._engines.incident import incident_of
 from pagefuzz._engines.judge import Judgement, judge
-from pagefuzz._engines.protocol import Engine, Result
+from pagefuzz._engines.known import known_defect
+from pagefuzz._engines.protocol import Engine, Result, Setup
 from pagefuzz._engines.scripts import Scripts
 from pagefuzz._engines.trace import Trace
 from pagefuzz._errors import ToolError, UsageError
@@ -19,8 +22,11 @@ from pagefuzz.scenario._workload import Workload
 _IDLE_STEPS = 50
 
 
-def run_workload(engine: Engine, workload: Workload, tell: Callable[[Phase], None]) -> Result:
+def run_workload(
+    engine: Engine, setup: Setup, workload: Workload, tell: Callable[[Phase], None]
+) -> Result:
     probe, facts = engine.probe, engine.facts
+    known = partial(known_defect, facts, setup, workload)
     if workload.tokens > probe.blank or workload.longest > facts.max_context:
         raise UsageError(
             f"the workload has {workload.tokens:,} tokens and a request of {workload.longest:,}; "
@@ -41,20 +47,32 @@ def run_workload(engine: Engine, workload: Workload, tell: Callable[[Phase], Non
             raise
         if is_out_of_memory(error):
             raise ToolError(f"the engine ran out of memory: {error}") from None
-        return Result(_failure_of(error))
+        return Result(failure := _failure_of(error), known=known(failure))
     tell(Phase.ORACLE)
-    verdict = judge(trace)
+    verdict = _first_unknown(judge(trace), clients.wrong_answer or stall, known)
     activities = trace.activities()
     activities["aborts"] += clients.aborts
     result = Result(
-        verdict.failure or clients.wrong_answer or stall,
+        verdict.failure,
         int(trace.is_judged.sum()),
         len(trace.batches),
         +activities,
         verdict.worst_ratio,
         is_drained=stall is None,
+        known=known(verdict.failure) if verdict.failure else None,
     )
     return _with_steps(result, trace, verdict) if result.failure else result
+
+
+def _first_unknown(
+    verdicts: Iterator[Judgement], of_clients: Failure | None, known: Callable[[Failure], object]
+) -> Judgement:
+    """Layers do not feed one another, so a known defect in one excuses nothing in the others."""
+    first = next(verdicts)
+    for each in chain([first], verdicts, [Judgement(first.worst_ratio, of_clients)]):
+        if each.failure and not known(each.failure):
+            return each
+    return first
 
 
 class _Clients:

@@ -1,5 +1,6 @@
 """Every output of every layer against the oracle, and what a wrong one read."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +32,8 @@ class Judgement(NamedTuple):
     layer: int = 0
 
 
-def judge(trace: Trace) -> Judgement:
-    """The failure is the earliest, since the others may follow from it."""
+def judge(trace: Trace) -> Iterator[Judgement]:
+    """The first failure of each layer and of the model's input, earliest first; or one pass."""
     scripts, layers = trace.scripts, trace.probe.layers
     tokens = np.flatnonzero(trace.is_judged)
     # In this order a sequence's keys are gathered once for all its steps.
@@ -49,18 +50,19 @@ def judge(trace: Trace) -> Judgement:
             ratio = error_ratio(_outputs(trace, index, some), exact.out, exact.out_bound)
             ratios[upload(some, ratios.device), index] = ratio.amax((1, 2))
     found = ratios.cpu().numpy()
-    worst, is_wrong = float(found.max()), trace.is_misfed | (found > 1).any(1)
-    if not is_wrong.any():
-        return Judgement(worst)
-    token = int(is_wrong.argmax())
-    row, index = int(trace.rows[token]), int((found[token] > 1).argmax())
-    if trace.is_misfed[token]:
-        failure = _misfed(trace, token)
-    else:
-        failure = _wrong_output(trace, token, index, contexts[trace.sequences[row]])
-    place = {"step": int(trace.steps[row]), "row": int(trace.index_in_step[row])}
-    failure = replace(failure, position=int(trace.positions[token]), **place)
-    return Judgement(worst, failure, row, index)
+    worst, columns = float(found.max()), enumerate([trace.is_misfed, *(found > 1).T], -1)
+    firsts = sorted((int(wrong.argmax()), index) for index, wrong in columns if wrong.any())
+    if not firsts:
+        yield Judgement(worst)
+    for token, index in firsts:
+        row = int(trace.rows[token])
+        if index < 0:
+            failure = _misfed(trace, token)
+        else:
+            failure = _wrong_output(trace, token, index, contexts[trace.sequences[row]])
+        place = {"step": int(trace.steps[row]), "row": int(trace.index_in_step[row])}
+        failure = replace(failure, position=int(trace.positions[token]), **place)
+        yield Judgement(worst, failure, row, max(0, index))
 
 
 def _outputs(trace: Trace, index: int, tokens: Ints) -> Tensor:

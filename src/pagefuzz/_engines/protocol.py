@@ -143,6 +143,8 @@ class Result(NamedTuple):
     worst_ratio: float = 0.0
     # The engine finished every request, and so can take another workload.
     is_drained: bool = False
+    # The known defect that the failure is, if there is no other failure.
+    known: str | None = None
     # With a failure, the batches that led to it: as lines of text, and as an incident.
     history: tuple[str, ...] = ()
     incident: dict[str, Any] | None = None

@@ -8,7 +8,6 @@ from pathlib import Path
 from random import Random
 
 from pagefuzz._engines.fixture import WorkloadFixture
-from pagefuzz._engines.known import known_defect
 from pagefuzz._engines.protocol import ACTIVITIES, Activity, Result, Setup
 from pagefuzz._engines.session import Refused, Session
 from pagefuzz._engines.setups import Setups
@@ -94,8 +93,8 @@ class Search:
                 workload = drawn_workload(choices, facts.max_context, facts.max_tokens, page_size)
                 result = session.run(setup, workload)
                 report.seconds += time.monotonic() - started
-                if known := result.failure and known_defect(facts, setup, workload, result.failure):
-                    report.known[known] += 1
+                if result.known:
+                    report.known[result.known] += 1
                     break
                 report.count(workload, result)
                 if result.failure and not self._is_repeat(result):

@@ -83,7 +83,8 @@ class Triage:
             self._keep(replace(self.finding.fixture, needs=self._needs()), self.finding.result)
 
     def _is_same(self, result: Result) -> bool:
-        return signature(result.failure) == signature(self.finding.fixture.failure)
+        is_alike = signature(result.failure) == signature(self.finding.fixture.failure)
+        return is_alike and not result.known
 
     def _failing(self, case: WorkloadFixture) -> Result | None:
         result = run_fixture(self._session, case)
@@ -109,7 +110,8 @@ class Triage:
             if activity in self.finding.result.activities:
                 setup = replace(case.setup, flags=case.setup.flags + flags)
                 with suppress(Refused):
-                    if not run_fixture(self._session, replace(case, setup=setup)).failure:
+                    result = run_fixture(self._session, replace(case, setup=setup))
+                    if result.known or not result.failure:
                         needs.append(activity)
         return tuple(needs)
 
