@@ -1,7 +1,7 @@
 """The attention layers of a model: their heads, their options and the pools that they use."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from itertools import cycle, islice
 from random import Random
@@ -62,23 +62,10 @@ _MOST_KINDS, _DEEPEST = 4, 128
 _LAYOUTS = (SMALL, SMALL, SMALL, dataclasses.replace(MEDIUM, classes=(("layers",), ("heads",))))
 
 
-def _slopes(rng: Random, heads: int) -> tuple[float, ...]:
-    """A geometric series, with every other term of a finer one for the extra heads."""
-    base = 1 << heads.bit_length() - 1
-    steps = [*range(2, 2 * base + 1, 2), *range(1, 2 * (heads - base), 2)]
-    if rng.random() < 0.25:
-        rng.shuffle(steps)
-    return tuple(2 ** (-4 * step / base) for step in steps)
-
-
 # An option that is not a length and is not named here takes its examples in the table of features.
 _VALUES: dict[str, Sequence[Any]] = {
     "softcap": (1.0, 5.0, 30.0, 50.0),
     "window_right": (1, 0, 1, 2, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 63, 64, 127, 128, 255),
-}
-_PER_HEAD_VALUES: dict[str, Callable[[Random, int], tuple[float, ...]]] = {
-    "sinks": lambda rng, heads: tuple(rng.randint(-8, 40) / 4 for _ in range(heads)),
-    "alibi": _slopes,
 }
 
 
@@ -270,7 +257,7 @@ def _repeated(rng: Random, kinds: list[Layer], depth: int) -> list[Layer]:
     for index, layer in enumerate(layers):
         # What is learnt differs from layer to layer.
         if layer.sinks:
-            layer = replace(layer, sinks=_PER_HEAD_VALUES["sinks"](rng, layer.q_heads))
+            layer = replace(layer, sinks=_learnt_sinks(rng, layer.q_heads))
         if layer.cache_dtype:
             layer = _with_fp8(layer, layer.cache_dtype, *rng.choices(CACHE_SCALES, k=2))
         layers[index] = layer
@@ -334,6 +321,8 @@ def _likely_heads(
     else:
         group = up_to(top // 4, supports.groups, _POPULAR_GROUPS if popular else _GROUPS)
         kv_heads = up_to(top // 8, None, _POPULAR_KV_HEADS if popular else _KV_HEADS)
+        if "kv_heads" in large:
+            kv_heads = space.sizing.wishes["kv_heads"]
         kv_heads = max(1, min(kv_heads, _MOST_HEADS // group))
     valid = _head_counts(supports)
     if group not in valid.get(kv_heads, ()):
@@ -391,7 +380,15 @@ def _likely_value(rng: Random, space: Space, option: Feature, layer: Layer, page
         # A served list is often longer than the context, and then full of -1.
         topk = rng.choice(_SERVED_TOPK) if rng.random() < 0.3 else near_edge(rng, 1, 2 * longest)
         return min(topk, _largest_topk(layer))
-    if option.field in _PER_HEAD_VALUES:
-        return _PER_HEAD_VALUES[option.field](rng, heads)
-    values = _VALUES.get(option.field, option.examples)
-    return tuple(rng.choices(values, k=heads)) if option.per_head else rng.choice(values)
+    if option.field == "sinks":
+        return _learnt_sinks(rng, heads)
+    if option.per_head:
+        values = list(option.usual(heads))
+        if rng.random() < 0.25:
+            rng.shuffle(values)
+        return tuple(values)
+    return rng.choice(_VALUES.get(option.field, option.examples))
+
+
+def _learnt_sinks(rng: Random, heads: int) -> tuple[float, ...]:
+    return tuple(rng.randint(-8, 40) / 4 for _ in range(heads))

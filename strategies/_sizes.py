@@ -5,7 +5,7 @@ are large. Those are chosen first, and the others grow as far as its time and me
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations, islice
 from random import Random
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from pagefuzz.strategies._numbers import near_edge, spread
 
 MOST_ROWS = 2200
 _MOST_TABLE_ENTRIES = 2**22
+_USUAL_GROWTH = 500
 
 
 class Size(Struct, frozen=True):
@@ -76,6 +77,7 @@ _AXES = {
     "spare_slots": _Axis(1, 2**12, 2**16, 2**21),
     "layers": _Axis(1, 5, 41, 128),
     "heads": _Axis(1, 32, 32, 128),
+    "kv_heads": _Axis(1, 8, 8, 8),
     "head_dim": _Axis(8, 128, 128, 256),
 }
 _OF_BATCHES = tuple(_AXES)[:8]
@@ -93,6 +95,14 @@ class Tier:
     seconds: tuple[float, float]
     # More classes, which have two turns for each turn of the others.
     common: tuple[tuple[str, ...], ...] = ()
+    # How often a lone large axis may overspend, so that it reaches its top early in a search.
+    boost_chance: float = 0.6
+    # The other axes take the largest of so many draws.
+    draws: int = 1
+    # What wide layers may take of the time, and how much they may add to the large axes' cost.
+    width_limits: tuple[float, float] = (1, 1.5)
+    # By class: floors in place of the axes' own.
+    floors: Mapping[tuple[str, ...], Mapping[str, int]] = field(default_factory=dict, hash=False)
 
     def turns(self, rng: Random) -> Iterator[tuple[str, ...]]:
         """Each class has its turn before any other of its list has a second."""
@@ -109,6 +119,7 @@ def _in_rounds(rng: Random, classes: Sequence[tuple[str, ...]]) -> Iterator[tupl
 
 _PAIRED = ("rows", "context", "queries", "tokens", "steps", "layers")
 _SINGLES = tuple((axis,) for axis in _PAIRED)
+_NARROW = (0.5, 1.15)
 _CROWD = ("rows", "usual_context")
 SMALL = Tier("small", ((),), (0.008, 0.06))
 MEDIUM = Tier(
@@ -131,15 +142,39 @@ _COMMON = (
     ("layers",),
     ("rows", "layers"),
     ("tokens", "heads"),
+    ("queries", "heads"),
     ("context", "queries"),
+    # Workspaces are sized in bytes of K and V, or for each row and head of every layer.
+    (*_CROWD, "kv_heads", "head_dim"),
+    ("rows", "layers", "kv_heads"),
 )
 _RARER = (
     *[(axis,) for axis in ("rows", "context", "queries", "tokens")],
     *(pair for pair in combinations(_PAIRED, 2) if pair not in _COMMON),
-    *[("rows", "heads"), ("queries", "heads"), ("rows", "usual_queries")],
+    *[("rows", "heads"), ("rows", "usual_queries")],
     *[_CROWD, (*_CROWD, "heads"), (*_CROWD, "steps")],
+    *[("context", "kv_heads", "head_dim"), ("tokens", "kv_heads", "head_dim")],
 )
-SERVING = Tier("serving", _RARER, (0.6, 4.0), _COMMON)
+_SERVING_FLOORS: dict[tuple[str, ...], dict[str, int]] = {
+    # An axis that is large on its own can go furthest.
+    **{(name,): {name: _AXES[name].top // 2} for name in _PAIRED},
+    # Requests must come and go beside one that stays.
+    ("steps",): {"steps": _AXES["steps"].top // 2, "rows": 6},
+    ("rows", "steps"): {"rows": 20, "steps": 260},
+    # Contexts long enough to be split.
+    ("rows", "layers", "kv_heads"): {"rows": 12, "layers": 61, "usual_context": 300},
+}
+SERVING = Tier(
+    "serving",
+    _RARER,
+    (1.0, 4.5),
+    _COMMON,
+    boost_chance=0,
+    # They are too few to spend on short rows.
+    draws=3,
+    width_limits=_NARROW,
+    floors=_SERVING_FLOORS,
+)
 # For a test that draws a hundred scenarios or so. They shrink towards the first.
 QUICK_TIERS = (SMALL, SMALL, SMALL, MEDIUM)
 
@@ -159,9 +194,8 @@ class Sizing:
         self.large, self._budget = large, budget
         low, high = (seconds * budget.pace for seconds in tier.seconds)
         self._seconds, self._most_seconds = low * (high / low) ** rng.random(), high
-        is_boosted = len(large) == 1 and tier is not SERVING and rng.random() < 0.6
+        is_boosted = len(large) == 1 and rng.random() < tier.boost_chance
         if is_boosted:
-            # So that each axis reaches its top long before the serving tier's turn.
             self._seconds = 1.6 * high
         wishes, floors = _wishes_and_floors(rng, tier, large)
         if replays and not large:
@@ -178,7 +212,7 @@ class Sizing:
         others = {name: self.wishes[name] for name in _OF_BATCHES if name not in large}
         self.outline = self._grown(outline, others, self._seconds / 4)
         # Wide heads would take the time that the large axes need.
-        share, growth = (0.5, 1.15) if is_boosted or tier is SERVING else (1, 1.5)
+        share, growth = _NARROW if is_boosted else tier.width_limits
         self._seconds_with_layers = max(share * self._seconds, growth * self._cost(self.outline))
 
     def affords(self, layers: int, heads: int = 1, kv_heads: int = 1, head_dim: int = 8) -> bool:
@@ -188,8 +222,8 @@ class Sizing:
             outline,
             layers=max(layers, outline.layers),
             heads=max(heads, outline.heads),
-            kv_heads=kv_heads,
-            head_dim=head_dim,
+            kv_heads=max(kv_heads, outline.kv_heads),
+            head_dim=max(head_dim, outline.head_dim),
         )
         return self._cost(size) <= self._seconds_with_layers
 
@@ -259,21 +293,18 @@ def _wishes_and_floors(
     rng: Random, tier: Tier, large: tuple[str, ...]
 ) -> tuple[dict[str, int], dict[str, int]]:
     """By axis: how large it would like to be, and how large it is before any other grows."""
-    wishes, floors = {}, {}
+    wishes, floors = {}, dict(tier.floors.get(large, {}))
     for name, axis in _AXES.items():
         if name in large:
-            # An axis that is large on its own can go furthest.
-            is_alone = tier is SERVING and len(large) == 1
-            floors[name] = axis.top // 2 if is_alone else getattr(axis, tier.name)
-            wish = axis.top if rng.random() < 0.4 else near_edge(rng, floors[name], axis.top)
-            wishes[name] = max(floors[name], wish)
+            floor = floors.setdefault(name, getattr(axis, tier.name))
+            wishes[name] = axis.top if rng.random() < 0.4 else near_edge(rng, floor, axis.top)
         elif name in _OF_BATCHES and large and rng.random() < 0.2:
             wishes[name] = near_edge(rng, axis.medium, axis.top)
         elif name in _OF_BATCHES:
             is_off = name in ("queries", "tokens", "spare_slots") and rng.random() < 0.7
-            # Serving scenarios are too few to spend on short rows.
-            draws = [spread(rng, axis.small, axis.medium) for _ in range(1 + 2 * (tier is SERVING))]
+            draws = [spread(rng, axis.small, axis.medium) for _ in range(tier.draws)]
             wishes[name] = 1 if is_off else max(draws)
+    wishes |= {name: max(floor, wishes[name]) for name, floor in floors.items()}
     if {"queries", "tokens"} & set(large) and rng.random() < 0.7:
         # The large prefill then has a step on each side.
         floors["steps"] = max(3, floors.get("steps", 0))
@@ -282,8 +313,8 @@ def _wishes_and_floors(
         # A long prompt is served in chunks that are short beside it.
         floors["queries"] = _AXES["queries"].medium
         floors["context"] *= 2
-    if {"rows", "steps"} <= set(large) and tier is SERVING and rng.random() < 0.6:
-        floors["rows"], floors["steps"] = floors["rows"] // 2, 2 * floors["steps"]
+    if "kv_heads" in large and "heads" not in large:
+        floors["heads"] = wishes["heads"] = wishes["kv_heads"]
     if {"heads", "head_dim"} <= set(large):
         wishes["heads"] = rng.choice((32, 32, 32, 64, 128))
         wishes["head_dim"] = 128
@@ -307,7 +338,8 @@ def _declared_limits(supports: Supports) -> dict[str, int]:
 def _work_of(size: Size) -> Work:
     """Roughly, for the histories that the scheduler makes."""
     q_len = (1 + size.usual_queries) / 2
-    others = (size.rows - 1) * (0.75 * size.usual_context + size.growth / 2)
+    # Only one request lasts a long history. The others are replaced.
+    others = (size.rows - 1) * (0.75 * size.usual_context + min(size.growth, _USUAL_GROWTH) / 2)
     keys = max(size.context, size.usual_context) + size.growth / 2 + others
     # Batches are seldom full, and each step brings some new requests.
     full_steps = 1 + (size.steps - 1) * 0.7

@@ -16,6 +16,7 @@ _CHAIN_DRAFTS = (2, 3, 4, 5, 8)
 _TREE_DRAFTS = (3, 4, 7, 8, 16, 33, 64)
 # In a history of no more steps than this, something happens before nearly every one.
 _SHORT_HISTORY = 16
+_BRIEF_HISTORY = 4
 
 
 class Scheduled(NamedTuple):
@@ -66,6 +67,7 @@ class _Event(Enum):
 _MIXES = (*_Mix, _Mix.DECODE, _Mix.DECODE, _Mix.MIXED, _Mix.MIXED, _Mix.PREFILL, _Mix.VERIFY)
 _STEADY_MIXES = (_Mix.DECODE, _Mix.DECODE, _Mix.DECODE, _Mix.VERIFY)
 _EVENTS = (*_Event, _Event.FINISH, _Event.FINISH, _Event.ADMIT, _Event.REPLACE)
+_KEEP_THE_SIZE = (_Event.ADMIT, _Event.REPLACE, _Event.REORDER, _Event.PREEMPT, _Event.SAME_TOTALS)
 _TAKEOVERS = (_Event.INTERRUPT, _Event.SAME_LENGTHS, _Event.SAME_TOTALS)
 
 
@@ -82,6 +84,19 @@ class _Request:
     q_len: int | None = None
     kv_len: int | None = None
     parent: "_Request | None" = None
+
+
+class _Phase(NamedTuple):
+    """What the load is like until step `end`. A long history has several."""
+
+    end: int
+    # The chance of an event before a step.
+    eventful: float
+    # Steps of one kind share a graph, which is where stale state shows.
+    steady: _Mix
+    steadiness: float
+    # With a queue of waiting requests, each that leaves is replaced at once.
+    has_queue: bool
 
 
 class Traffic:
@@ -113,6 +128,7 @@ class Traffic:
         top = size.usual_context
         self._shortest = max(1, top * 3 // 4 if is_crowd else top // rng.choice((2, 16, top, top)))
         self._ids, self._running = count(), list[_Request]()
+        self._is_long = size.steps > _SHORT_HISTORY
         # A request that stays in every batch, if there is one.
         self._lasting: _Request | None = None
         self.batches: list[list[Scheduled]] = []
@@ -123,33 +139,33 @@ class Traffic:
 
     def _serve(self) -> None:
         rng, steps = self._rng, self._size.steps
-        is_long = steps > _SHORT_HISTORY
-        has_lasting = is_long and rng.random() < 0.7
+        has_lasting = self._is_long and rng.random() < 0.8
         events = [each for each in _EVENTS if not (has_lasting and each in _TAKEOVERS)]
         events += [_Event.RESIZE] * len(events) * (Habit.SWINGING_LOAD in self._swarm)
-        is_calm = is_long and Habit.SWINGING_LOAD not in self._swarm
-        eventful = rng.choice((1, 0.3, 0.3, 0.03)) if is_calm else 1
-        # Steps of one kind share a graph, which is where stale state shows.
-        steady, mix = rng.choice(_STEADY_MIXES if is_long else _MIXES), _Mix.DECODE
-        steadiness = rng.choice((0.75, 0.9, 1) if is_long else (0, 0.75))
-        if self._verifies_trees and rng.random() < 0.5:
-            steady, steadiness = _Mix.VERIFY, max(steadiness, 0.8)
+        phase, mix = self._phase(0), _Mix.DECODE
         fullest = 0 if has_lasting or rng.random() < 0.6 else rng.randrange(steps)
-        # With a queue of waiting requests, each that leaves is replaced at once.
-        has_queue = is_long and "rows" in self._large and rng.random() < 0.6
         longest, resumes = None, False
+        # A large batch has few steps, and must meet both the decode and the prefill kernels.
+        is_brief = bool(self._large) and steps <= _BRIEF_HISTORY and self.prefill is None
+        due = rng.sample((_Mix.DECODE, _Mix.MIXED), 2) if is_brief else []
+        fullest = min(fullest, max(0, steps - len(due)))
         for step in range(steps):
+            if step == phase.end:
+                phase = self._phase(step)
             self._running = [r for r in self._running if (r.context or 0) + self.draft <= r.limit]
-            event = rng.choice(events) if rng.random() < eventful else _Event.NOTHING
+            event = rng.choice(events) if rng.random() < phase.eventful else _Event.NOTHING
             # A batch that was interrupted mostly comes back as it was.
             if step in (fullest, self.prefill) or (resumes and rng.random() < 0.8):
                 event = _Event.NOTHING
             if not resumes:
-                mix = steady if rng.random() < steadiness else rng.choice(_MIXES)
+                mix = phase.steady if rng.random() < phase.steadiness else rng.choice(_MIXES)
+            if due and step >= fullest:
+                mix, event = due.pop(), event if event in _KEEP_THE_SIZE else _Event.NOTHING
             if step == fullest:
                 longest = self._fill()
-                self._lasting = longest if has_lasting else None
-            elif has_queue:
+                # Once the longest has gone, the longest context of a step varies.
+                self._lasting = rng.choice(self._running) if has_lasting else None
+            elif phase.has_queue:
                 self._admit(self._size.rows)
             elif not self._running:
                 self._admit(self._some_rows())
@@ -159,6 +175,22 @@ class Traffic:
                 requests = self._with_prompts([] if is_alone else requests, longest)
             resumes = event in (_Event.INTERRUPT, _Event.PAUSE) or step == self.prefill
             self.batches.append(self._batch(requests, mix))
+
+    def _phase(self, start: int) -> _Phase:
+        rng, steps = self._rng, self._size.steps
+        if self._is_long:
+            phase = _Phase(
+                end=start + spread(rng, _SHORT_HISTORY, max(_SHORT_HISTORY, steps // 2)),
+                eventful=rng.choice((1, 1, 0.3, 0.3, 0.03)),
+                steady=rng.choice(_STEADY_MIXES),
+                steadiness=rng.choice((0.75, 0.9, 1)),
+                has_queue=rng.random() < 0.6,
+            )
+        else:
+            phase = _Phase(steps, 1, rng.choice(_MIXES), rng.choice((0, 0.75)), has_queue=False)
+        if self._verifies_trees and rng.random() < 0.5:
+            return phase._replace(steady=_Mix.VERIFY, steadiness=max(phase.steadiness, 0.8))
+        return phase
 
     def _new(self, context: int | None = None, q_len: int | None = None) -> _Request:
         longest = max(self._size.usual_context, (context or 0) + (q_len or 0))
@@ -174,17 +206,26 @@ class Traffic:
         rng, running = self._rng, self._running
         for _ in range(min(count, self._size.rows - len(running))):
             request = self._new()
+            if self._is_long and rng.random() * 4 * self._size.rows < 1:
+                # Lengths have a long tail.
+                request.kv_len = near_edge(rng, 1, self._longest(), self._units)
+                request.limit = self._new(request.kv_len).limit
             if Habit.PREFIX_SHARING in self._swarm and running and rng.random() < 0.7:
                 request.parent = rng.choice((running[0], rng.choice(running)))
             running.append(request)
 
+    def _longest(self) -> int:
+        return max(self._size.context, self._size.usual_context)
+
     def _fill(self) -> _Request:
         """Brings the batch to its full size, and returns its longest request."""
-        rng, top = self._rng, max(self._size.context, self._size.usual_context)
+        rng, top = self._rng, self._longest()
         self._admit(self._size.rows)
         longest = rng.choice((self._running[0], self._running[-1], rng.choice(self._running)))
         longest.context, longest.limit = None, min(top + self._size.growth, self._limits["context"])
-        longest.kv_len = rng.choice((top, near_edge(rng, -(-top * 2 // 3), top, self._units)))
+        # Long rows are too few to spend on a length that only their cost has set.
+        is_at_edge = rng.random() < (0.8 if "context" in self._large else 0.5)
+        longest.kv_len = near_edge(rng, -(-top * 2 // 3), top, self._units) if is_at_edge else top
         if Habit.EQUAL_LENGTHS in self._swarm:
             kv_len = near_edge(rng, self._shortest, self._size.usual_context, self._units)
             has_outlier = "context" in self._large or rng.random() < 0.4
@@ -290,6 +331,10 @@ class Traffic:
         rng, q_lens = self._rng, self._q_lens(mix, len(requests))
         for request in self._running:
             request.settled = 0 if request.parent is request else request.context or 0
+        if self._lasting in requests and self.batches and not self._is_uniform:
+            # Its prompt is done, so from now on it only decodes.
+            at = requests.index(self._lasting)
+            q_lens[at] = q_lens[at] if q_lens[at] <= self.draft else 1
         rows = [self._row(r, r.q_len or q_len) for r, q_len in zip(requests, q_lens, strict=True)]
         for request, row in zip(requests, rows, strict=True):
             is_draft = mix not in (_Mix.PREFILL, _Mix.MIXED) and 1 < row.q_len <= self.draft

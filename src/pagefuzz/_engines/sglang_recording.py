@@ -13,8 +13,8 @@ from pagefuzz._engines import sglang_batches
 from pagefuzz._engines.protocol import OnBatch
 from pagefuzz._engines.recording import Kind, Recording, Source
 from pagefuzz._errors import UsageError
-from pagefuzz._store.model_keys import usual_values
 from pagefuzz.scenario import Layer
+from pagefuzz.scenario._features import BY_FIELD
 
 
 def register() -> None:
@@ -67,4 +67,4 @@ def _layer_of(runner: Any, owner: Any, module: Any) -> Layer:
     )
     # The real ones are weights.
     has_sinks = getattr(owner, "sinks", None) is not None
-    return replace(layer, sinks=usual_values("sinks", layer.q_heads, 0)) if has_sinks else layer
+    return replace(layer, sinks=BY_FIELD["sinks"].usual(layer.q_heads)) if has_sinks else layer

@@ -8,8 +8,8 @@ from pagefuzz._engines.protocol import OnBatch
 from pagefuzz._engines.recording import Kind, Source
 from pagefuzz._engines.vllm_batches import backend_of, cache_dtype_of, watch
 from pagefuzz._errors import UsageError
-from pagefuzz._store.model_keys import usual_values
 from pagefuzz.scenario import Layer
+from pagefuzz.scenario._features import BY_FIELD
 
 
 def attach(worker: Any, on_batch: OnBatch) -> Source | None:
@@ -46,4 +46,4 @@ def _layer_of(module: Any) -> Layer:
         cache_dtype=cache_dtype_of(module),
     )
     # The real ones are weights.
-    return replace(layer, sinks=usual_values("sinks", heads, 0)) if module.has_sink else layer
+    return replace(layer, sinks=BY_FIELD["sinks"].usual(heads)) if module.has_sink else layer

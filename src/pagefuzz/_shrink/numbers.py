@@ -10,7 +10,7 @@ from pagefuzz._shrink.chunks import simplify_most, some
 from pagefuzz._shrink.trial import Trial
 from pagefuzz.scenario import Layer, Row, Scenario, Step
 from pagefuzz.scenario import _edits as edits
-from pagefuzz.scenario._features import LAYER_OPTIONS, LENGTHS
+from pagefuzz.scenario._features import COUNTS, LAYER_OPTIONS, LENGTHS
 from pagefuzz.scenario._geometry import cached_layers, ceil_div, live_rows, query_tokens
 from pagefuzz.scenario._simple import preferred, usual_head_sizes
 from pagefuzz.scenario._supports import admits
@@ -184,7 +184,7 @@ def _shrink_together(trial: Trial, ids: list[int]) -> None:
         length = getattr(layer, field)
         return replace(layer, **{field: length and min(size, length)})
 
-    for field in (*LENGTHS, "window_right", "topk", "cp_size"):
+    for field in COUNTS:
         sizes = _smaller(_SMALL_SIZES, None, most(field))
         trial.first_of(edited(partial(shortened, field), trial.best, size) for size in sizes)
     fewer = partial(edited, lambda e, n: edits.with_heads(e, min(n, e.kv_heads), e.group))

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from pagefuzz._errors import BadField, in_range, require, within
 from pagefuzz._store.incident import LAYER_FEATURES, Incident, OwnLayer
 from pagefuzz._store.model_config import ModelLayout, read_model
-from pagefuzz._store.model_keys import usual_values
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import MAX_CONTEXT, Feature
 from pagefuzz.scenario._types import DType
@@ -135,7 +134,7 @@ def _value(feature: Feature, layer: Layer, keys: OwnLayer) -> Any:
         # With fewer heads than the model has, those of the first tensor-parallel rank.
         if own and len(own) >= layer.q_heads:
             return own[: layer.q_heads]
-        return usual_values(feature.field, layer.q_heads, layer.id)
+        return feature.usual(layer.q_heads, layer.id)
     # The libraries' own ways to say "off": -1 for a count of keys, and 0 for a real number.
     if feature.limits and not feature.per_head and given == (-1 if isinstance(given, int) else 0):
         return feature.off

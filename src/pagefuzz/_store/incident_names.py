@@ -7,6 +7,7 @@ from pagefuzz._errors import require, within
 from pagefuzz._settings import CACHE_DTYPE_NAMES, DTYPE_NAMES
 from pagefuzz._store.decoding import convert
 from pagefuzz._store.incident import Incident
+from pagefuzz.scenario._features import OPTIONS
 
 _ALIASES = {
     name: key
@@ -33,15 +34,15 @@ _ALIASES = {
         "v_scale": "v_descale",
         "window": "sliding_window",
         "window_left": "sliding_window_size",
-        "chunk": "attention_chunk attention_chunk_size",
         "topk": "index_topk",
         "cp_size": "decode_context_parallel_size dcp_size dcp_world_size cp_world_size",
-        "causal": "is_causal",
-        "softcap": "logits_soft_cap logit_cap attn_logit_softcapping",
-        "sinks": "s_aux",
-        "alibi": "alibi_slopes",
+        "softcap": "attn_logit_softcapping",
     }.items()
     for name in names.split()
+}
+# Libraries' names for the window do not all count it alike.
+_ALIASES |= {
+    name: each.field for each in OPTIONS if each.field != "window" for name in each.arguments[0][1:]
 }
 # These mean different things in different places, so they are suggested and not accepted.
 _LOOKALIKES = {

@@ -10,11 +10,17 @@ from msgspec.structs import replace
 from pagefuzz._errors import require
 from pagefuzz._store.decoding import convert
 from pagefuzz.scenario import Layer
-from pagefuzz.scenario._features import BY_FIELD
+from pagefuzz.scenario._features import alibi_slopes
 from pagefuzz.scenario._validate import MAX_HEADS, MAX_LAYERS
 
 # transformers computes their attention inline, where a trace does not see it.
 INLINE_FAMILIES = ("bloom", "codegen", "falcon", "gpt_neox_japanese", "gptj", "mpt", "xglm")
+# Keys that turn a field of `Layer` on, and that transformers ignores in a family without it.
+FEATURE_KEYS = {
+    "alibi": "alibi",
+    "attn_logit_softcapping": "softcap",
+    "num_kv_shared_layers": "shares_cache",
+}
 # Left unread, such a key would make the heads or the visible keys those of another model.
 _CHANGES_ATTENTION = re.compile(
     r"(?!linear_|mamba_).*(window|sink|sparse_att|index_topk|head_(dim|size)|(kv|key_value)_heads"
@@ -166,18 +172,3 @@ def _plain_layer(keys: _Keys) -> Layer:
         softcap=keys.attn_logit_softcapping,
         alibi=alibi_slopes(q_heads, keys.alibi_bias_max) if keys.alibi else None,
     )
-
-
-def usual_values(field: str, q_heads: int, layer_id: int = 0) -> tuple[float, ...]:
-    """For a feature that has a number for each head."""
-    if field == "sinks":
-        # From -2 to 9, so that some outweigh their heads' keys and no neighbours are alike.
-        return tuple((7 * head + 3 * layer_id) % 23 / 2 - 2 for head in range(q_heads))
-    return alibi_slopes(q_heads) if field == "alibi" else tuple(BY_FIELD[field].example(q_heads))
-
-
-def alibi_slopes(q_heads: int, bias_max: float = 8.0) -> tuple[float, ...]:
-    """A geometric series for a power of two of heads. Other heads get the slopes in between."""
-    whole = 2 ** (q_heads.bit_length() - 1)
-    steps = [*range(1, whole + 1), *(head + 0.5 for head in range(q_heads - whole))]
-    return tuple(2 ** (-bias_max * step / whole) for step in steps)

@@ -15,6 +15,7 @@ from pagefuzz._errors import BadField, in_range, require, within
 from pagefuzz._spelling import did_you_mean
 from pagefuzz._store.model_config import ModelLayout
 from pagefuzz._store.model_keys import (
+    FEATURE_KEYS,
     INLINE_FAMILIES,
     attending_layers,
     attention_keys,
@@ -28,12 +29,6 @@ from pagefuzz.scenario._types import SERVED_DTYPES
 from pagefuzz.scenario._validate import MAX_HEAD_DIM, MAX_LAYERS, validate_layer
 
 _LIBRARY = f"transformers {transformers.__version__}"
-# Keys that turn a field of `Layer` on, and that transformers ignores in a family without it.
-_FEATURE_KEYS = {
-    "alibi": "alibi",
-    "attn_logit_softcapping": "softcap",
-    "num_kv_shared_layers": "shares_cache",
-}
 # The rank and the rotary size of each layer with MLA.
 Latents = dict[int, tuple[int, int]]
 
@@ -95,7 +90,7 @@ def _traced(table: dict[str, Any]) -> tuple[list[Layer], Latents, int]:
         latents = trace.latents
 
     # A config for code of its own may borrow the name of a family that lacks one of its features.
-    built = {key: any(map(BY_FIELD[name].is_on, attending)) for key, name in _FEATURE_KEYS.items()}
+    built = {key: any(map(BY_FIELD[name].is_on, attending)) for key, name in FEATURE_KEYS.items()}
     for key, is_built in (built | {"kv_lora_rank": bool(latents)}).items():
         cause = f"it is set, but {config.model_type} in {_LIBRARY} ignores it"
         require(is_built or not text.get(key), key, cause)

@@ -15,10 +15,9 @@ import transformers
 from transformers.masking_utils import eager_mask
 
 from pagefuzz._errors import BadField
-from pagefuzz._store.model_keys import usual_values
 from pagefuzz._store.model_weightless import SkipLargeOps, weightless_model
 from pagefuzz.scenario import Layer
-from pagefuzz.scenario._features import MAX_CONTEXT
+from pagefuzz.scenario._features import BY_FIELD, MAX_CONTEXT
 
 _IMPLEMENTATION = "pagefuzz"
 _TOKENS = 2
@@ -133,7 +132,7 @@ class Trace:
             chunk=chunk,
             topk=topk,
             softcap=float(softcap) if softcap else None,
-            sinks=None if s_aux is None else usual_values("sinks", q_heads, index),
+            sinks=None if s_aux is None else BY_FIELD["sinks"].usual(q_heads, index),
             shares_cache=owner,
         )
         self.layers[index] = layer

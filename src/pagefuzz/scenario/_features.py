@@ -3,13 +3,25 @@
 Code that treats features alike goes through these rows. What a feature computes is in the oracle.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from pagefuzz.scenario._types import CacheDType, Layer, MaskKind, ScaledDType, Scenario
+from pagefuzz.scenario._types import OCP_FP8, Layer, MaskKind, ScaledDType, Scenario
 
 MAX_CONTEXT = 2**20
+
+
+def alibi_slopes(q_heads: int, bias_max: float = 8.0) -> tuple[float, ...]:
+    """A geometric series for a power of two of heads. Other heads get the slopes in between."""
+    whole = 2 ** (q_heads.bit_length() - 1)
+    steps = [*range(1, whole + 1), *(head + 0.5 for head in range(q_heads - whole))]
+    return tuple(2 ** (-bias_max * step / whole) for step in steps)
+
+
+def _unlike_sinks(q_heads: int, layer_id: int) -> tuple[float, ...]:
+    """From -2 to 9, so that some outweigh their heads' keys and no neighbours are alike."""
+    return tuple((7 * head + 3 * layer_id) % 23 / 2 - 2 for head in range(q_heads))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +38,8 @@ class Feature:
     # Values that show in a context of a few tokens, then others. Per head, one head's.
     examples: tuple[Any, ...] = ()
     per_head: bool = False
+    # Per head: values like a model's, from the number of heads and the layer's id.
+    of_model: Callable[[int, int], tuple[float, ...]] | None = None
     per_row: bool = False
     # The least and greatest valid number.
     limits: tuple[float, float] | None = None
@@ -35,7 +49,7 @@ class Feature:
     needs: tuple[str, ...] = ()
     # Whether libraries agree on the LSE of a call with it.
     judges_lse: bool = True
-    # The field of `Supports` that declares it, and its kinds if that lists some.
+    # The field of `Supports` that declares it, and its usual kinds if that lists some.
     switch: str = ""
     kinds: tuple[str, ...] = ()
     # Its name in ledger conditions.
@@ -73,6 +87,9 @@ class Feature:
 
     def example(self, q_heads: int, number: int = 0) -> Any:
         return (self.examples[number],) * q_heads if self.per_head else self.examples[number]
+
+    def usual(self, q_heads: int, layer_id: int = 0) -> Any:
+        return self.of_model(q_heads, layer_id) if self.of_model else self.example(q_heads)
 
     def setting(self, value: Any) -> dict[str, Any]:
         """The fields of a layer that has it with this value."""
@@ -174,6 +191,7 @@ FEATURES = (
         noun="sink",
         examples=(2.0,),
         per_head=True,
+        of_model=_unlike_sinks,
         limits=(-1e6, 1e6),
         # Libraries differ on whether the LSE includes the sink.
         judges_lse=False,
@@ -188,6 +206,7 @@ FEATURES = (
         noun="ALiBi slope",
         examples=(0.5,),
         per_head=True,
+        of_model=lambda q_heads, _: alibi_slopes(q_heads),
         limits=(0, 16),
         # Kernels shift a query's bias by a constant of their choice, which moves the LSE and a
         # sink's weight. A mask gives no positions to measure the distance by.
@@ -201,9 +220,9 @@ FEATURES = (
         field="cache_dtype",
         label="an FP8 cache",
         plural="FP8 caches",
-        examples=get_args(CacheDType),
+        examples=OCP_FP8,
         switch="cache_dtypes",
-        kinds=get_args(CacheDType),
+        kinds=OCP_FP8,
         fact="fp8",
         compile_axis="fp8",
         arguments=(("k_scale", "k_descale"), ("v_scale", "v_descale")),
@@ -259,6 +278,8 @@ OPTIONS = tuple(feature for feature in FEATURES if feature.is_option)
 LAYER_OPTIONS = (*OPTIONS, BY_FIELD["topk"], BY_FIELD["cp_size"])
 # Options that are a number of tokens, and so are drawn and shrunk together with the contexts.
 LENGTHS = tuple(option.field for option in OPTIONS if option.limits == (1, MAX_CONTEXT))
+# Options that count something, and so shrink towards small numbers.
+COUNTS = tuple(each.field for each in LAYER_OPTIONS if type(each.examples[0]) is int)
 PER_HEAD = tuple(feature.field for feature in FEATURES if feature.per_head)
 
 

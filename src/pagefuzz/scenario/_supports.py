@@ -18,6 +18,7 @@ from pagefuzz.scenario._geometry import (
 from pagefuzz.scenario._logits import largest_logit
 from pagefuzz.scenario._types import (
     SERVED_DTYPES,
+    CacheDType,
     DType,
     Layer,
     Layout,
@@ -42,6 +43,7 @@ _CHOICES = {
     "devices": ("cpu", "cuda"),
     "dtypes": get_args(DType),
     **{feature.switch: feature.kinds for feature in FEATURES if feature.kinds},
+    "cache_dtypes": get_args(CacheDType),
     "layouts": get_args(Layout),
     "storages": get_args(Storage),
     "padding": get_args(PaddingKind),

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 DType = Literal["float16", "bfloat16", "float32"]
-CacheDType = Literal["float8_e4m3fn", "float8_e5m2"]
+CacheDType = Literal["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"]
 ScaledDType = Literal["int8", "float8_e4m3fn"]
 Layout = Literal["NHD", "HND"]
 Storage = Literal["separate", "interleaved", "padded", "fused"]
@@ -26,6 +26,8 @@ Flaw = Literal[
 
 # What GPUs serve models in. A backend takes float32 only if it says so.
 SERVED_DTYPES: tuple[DType, ...] = ("float16", "bfloat16")
+# Likewise for float8_e4m3fnuz, which only some AMD GPUs use.
+OCP_FP8: tuple[CacheDType, ...] = ("float8_e4m3fn", "float8_e5m2")
 EVICTED = -1
 NO_SCALE = 1.0
 
@@ -151,7 +153,7 @@ class Scenario(Record, frozen=True, kw_only=True):
     filler: Filler = "free"
     nan_free_pages: bool = False
     nan_tails: bool = False
-    # New tokens for an FP8 cache must be rounded or saturated to give what it should hold.
+    # New tokens for an 8-bit cache must be rounded or saturated to give what it should hold.
     off_grid: bool = False
     fused_qkv: bool = False
     shared_buffers: bool = False
