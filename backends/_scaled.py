@@ -6,6 +6,7 @@ from torch import Tensor
 from pagefuzz.scenario import Layer, Pool
 
 _SCALE_BYTES = 4
+_CANARY = 0x55
 
 
 class ScaledKVCache:
@@ -15,17 +16,23 @@ class ScaledKVCache:
         self.dtype, stored = dtype, getattr(torch, layer.token_scales or "")
         self.largest = 127 if stored == torch.int8 else 448
         inner = [pool.page_size, layer.kv_heads][:: 1 if pool.layout == "NHD" else -1]
-        views = []
+        self._guards, views = list[Tensor](), []
+
+        def guarded(size: int) -> Tensor:
+            """So many bytes for each token and head, with a page of canaries at each end."""
+            shape = (pool.pages + 2, *inner, size)
+            memory = torch.zeros(shape, dtype=torch.uint8, device=device)
+            self._guards.append(memory[:: pool.pages + 1].fill_(_CANARY))
+            return memory[1:-1]
+
         for dim in (layer.head_dim, layer.value_dim):
             if pool.storage == "separate" or dim % _SCALE_BYTES:
-                numbers = torch.zeros(pool.pages, *inner, dim, dtype=torch.uint8, device=device)
-                scales = torch.zeros(pool.pages, *inner, device=device)
+                numbers, scales = guarded(dim), guarded(_SCALE_BYTES)
             else:
                 # As vLLM has it: each head's scale follows its channels.
-                shape = (pool.pages, *inner, dim + _SCALE_BYTES)
-                both = torch.zeros(shape, dtype=torch.uint8, device=device)
-                numbers, scales = both[..., :dim], both.view(torch.float32)[..., -1]
-            views += [numbers.view(stored), scales]
+                scales = guarded(dim + _SCALE_BYTES)
+                numbers = scales[..., :dim]
+            views += [numbers.view(stored), scales.view(torch.float32)[..., -1]]
         if pool.layout == "HND":
             views = [each.transpose(1, 2) for each in views]
         self.k, self.k_scale_cache, self.v, self.v_scale_cache = views
@@ -46,6 +53,9 @@ class ScaledKVCache:
         k, v = ((x.float() * scales[..., None]).bfloat16() for x, scales in self._halves())
         k, v = (x.to(self.dtype).masked_fill_(x.isnan(), torch.nan) for x in (k, v))
         return k, v
+
+    def was_overrun(self) -> Tensor:
+        return torch.stack([(each != _CANARY).any() for each in self._guards]).any()
 
     def _halves(self) -> list[tuple[Tensor, Tensor]]:
         return [(self.k, self.k_scale_cache), (self.v, self.v_scale_cache)]

@@ -51,6 +51,20 @@ def with_token_scales(tokens: Tensor, kind: str, spread: bool = False) -> Tensor
     return (numbers * scale).to(tokens.dtype) + 0.0  # An integer has no negative zero.
 
 
+def off_scaled_grid(tokens: Tensor, kind: str) -> Tensor:
+    """As `off_grid`, for tokens from `with_token_scales`. Each vector keeps its scale."""
+    largest = 127 if kind == "int8" else 448
+    scale = tokens.float().abs().amax(-1, keepdim=True) / largest
+    numbers = tokens / scale
+    if kind == "int8":
+        channels = torch.arange(tokens.shape[-1], device=tokens.device)
+        moved = (numbers + torch.where(channels % 2 == 0, 0.375, -0.375)).to(tokens.dtype)
+        moved = torch.where((moved - numbers).abs() < 0.45, moved, numbers)
+    else:
+        moved = off_grid(numbers.to(tokens.dtype), torch.float8_e4m3fn, 1.0)
+    return torch.where(numbers.abs() < largest, (moved * scale).to(tokens.dtype), tokens)
+
+
 def dequantized(stored: Tensor, scale: float) -> Tensor:
     """The keys or values that stored numbers stand for, in float64."""
     vectors = stored.to(torch.float64, memory_format=torch.contiguous_format)

@@ -167,7 +167,7 @@ def draw_surroundings(
         filler="negative" if junk("negative_entries") else filler,
         nan_free_pages=junk("nan_free_pages"),
         nan_tails=junk("nan_tails"),
-        off_grid=choose.flag(True, _has_fp8(scenario)),
+        off_grid=choose.flag(True, any(e.cache_dtype or e.token_scales for e in scenario.layers)),
         fused_qkv=choose.flag(rng.random() < 0.25, supports.strided_q),
         shared_buffers=choose.flag(rng.random() < 0.4),
         long_capture=choose.flag(rng.random() < 0.3, any(step.bucket for step in scenario.steps)),

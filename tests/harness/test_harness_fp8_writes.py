@@ -1,4 +1,6 @@
-"""A write to an FP8 cache must round to nearest and saturate. How it gets there is free."""
+"""A write to a cache of 8 bits must round to nearest and saturate. How it gets there is free."""
+
+from typing import get_args
 
 import pytest
 import torch
@@ -8,8 +10,10 @@ from offenders import STEPS, assert_clean, only_failure, run
 
 from pagefuzz.backends.tiled import Tiled
 from pagefuzz.scenario import Data
+from pagefuzz.scenario._types import CacheDType
 
-CACHE_DTYPES = pytest.mark.parametrize("cache_dtype", ["float8_e4m3fn", "float8_e5m2"])
+CACHE_DTYPES = pytest.mark.parametrize("cache_dtype", get_args(CacheDType))
+E4M3 = torch.float8_e4m3fn
 DTYPES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 
 
@@ -53,7 +57,7 @@ def writing(convert):
 
 def history(dtype, cache_dtype):
     """Some of its values are past the range."""
-    value_scale = 1.0 if cache_dtype == "float8_e4m3fn" else 128.0
+    value_scale = 128.0 if cache_dtype == "float8_e5m2" else 1.0
     layers = [layer(cache_dtype=cache_dtype, k_scale=0.3, v_scale=3 / 1024)]
     data = Data(value_scale=value_scale)
     return scenario(*STEPS, layers=layers, dtype=dtype, data=data, off_grid=True)
@@ -75,3 +79,39 @@ def test_a_wrong_conversion_shows_only_off_the_grid(convert, words, cache_dtype,
     assert (failure.check, failure.diagnosis.kind) == ("cache", "wrong_conversion")
     assert failure.diagnosis.text.startswith(f"did not {words} ")
     assert_clean(run(writing(convert), replace(case, off_grid=False)))
+
+
+def with_token_scales(kind, dtype="float16", storage="separate"):
+    case = scenario(*STEPS, layers=[layer(token_scales=kind)], dtype=dtype, off_grid=True)
+    return replace(case, pools=(replace(case.pools[0], storage=storage),))
+
+
+@DTYPES
+@pytest.mark.parametrize("kind", ["int8", "float8_e4m3fn"])
+def test_a_write_with_token_scales_must_round_too(kind, dtype):
+    class Truncates(Tiled):
+        def write(self, layer, k, v):
+            scale = k.float().abs().amax(-1, keepdim=True) / (127 if kind == "int8" else 448)
+            numbers = (k / scale).trunc() if kind == "int8" else truncated(k, scale, E4M3).float()
+            super().write(layer, (numbers * scale).to(k.dtype), v)
+
+    case = with_token_scales(kind, dtype)
+    assert_clean(run(Tiled, case))
+    failure = only_failure(run(Truncates, case))
+    assert failure.diagnosis.text.startswith(f"did not round to the nearest {kind} number")
+    assert_clean(run(Truncates, replace(case, off_grid=False)))
+
+
+@pytest.mark.parametrize("storage", ["separate", "fused"])
+@pytest.mark.parametrize("name", ["k", "v_scale_cache"])
+@pytest.mark.parametrize("is_before", [True, False])
+def test_a_cache_with_token_scales_has_canaries(storage, name, is_before):
+    class Overruns(Tiled):
+        def write(self, layer, k, v):
+            super().write(layer, k, v)
+            pages = getattr(self.cache[layer.id], name)
+            offset = pages.storage_offset() + pages.stride(0) * (-1 if is_before else len(pages))
+            pages.as_strided((1,), (1,), offset).zero_()
+
+    failure = only_failure(run(Overruns, with_token_scales("int8", storage=storage)))
+    assert (failure.check, "next to the cache" in failure.message) == ("guards", True)

@@ -232,6 +232,7 @@ WITNESSES = {
     "token-scales-by-page": one_row(
         1, 2, model={"token_scales": "int8", "q_heads": 8, "kv_heads": 8}
     ),
+    "int8-write-truncates": one_row(1, 1, model={"token_scales": "int8"}, off_grid=True),
     "token-scale-stale-in-decode": one_row(1, 1, model={"token_scales": "int8"}),
     # context parallelism
     "rank-lengths-round-down": one_row(1, 3, model={"cp_size": 2}),
@@ -252,6 +253,9 @@ WITNESSES = {
     "fp8-k-scale-twice-with-softcap": one_row(1, 2, model=FP8 | {"softcap": 30.0}),
     "fp8-scales-swapped-in-hnd-write": one_row(1, 1, model=FP8, memory={"layout": "HND"}),
     "fp8-e5m2-as-e4m3-in-graphs": history(Graph((1, 1)), model={"cache_dtype": "float8_e5m2"}),
+    "fnuz-saturates-at-448": one_row(
+        1, 1, model={"cache_dtype": "float8_e4m3fnuz", "k_scale": 3 / 1024}, off_grid=True
+    ),
     "fp8-scales-on-16-bit-cache": one_row(1, 1, model=SCALES),
     # shared caches
     "shared-cache-of-nearest-layer": READS_PAST_A_LAYER,

@@ -27,6 +27,7 @@ _SHORT_NAMES = {
     "float32": "fp32",
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
+    "float8_e4m3fnuz": "e4m3fnuz",
     "nan_free_pages": "NaN in free pages",
     "nan_tails": "NaN in tails",
     "negative_entries": "-1 entries",

@@ -17,7 +17,7 @@ from pagefuzz._data.timeline import Contexts, Timeline
 from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
 from pagefuzz.oracle._call import Call, Queries
-from pagefuzz.oracle._quantization import off_grid, quantized
+from pagefuzz.oracle._quantization import off_grid, off_scaled_grid, quantized
 from pagefuzz.scenario import Layer, Scenario
 from pagefuzz.scenario._geometry import cache_owner, cache_scales, cached_layers
 
@@ -67,6 +67,8 @@ class Inputs:
 
     def as_given(self, layer: Layer, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """New tokens, as the backend gets them to write."""
+        if self.scenario.off_grid and layer.token_scales:
+            return off_scaled_grid(k, layer.token_scales), off_scaled_grid(v, layer.token_scales)
         if not (self.scenario.off_grid and layer.cache_dtype):
             return k, v
         dtype = self.vectors[layer.id].cache_dtype

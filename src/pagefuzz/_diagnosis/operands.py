@@ -109,7 +109,7 @@ def wrong_layouts(row: FailedRow) -> Iterator[Guess]:
         yield guess(own.k, own.k[..., -layer.value_dim :], text)
     if layer.cache_dtype:
         stored = call.inputs.vectors[layer.id].stored(own.k, own.v)
-        for name in set(get_args(CacheDType)) - {layer.cache_dtype}:
+        for name in (each for each in get_args(CacheDType) if each != layer.cache_dtype):
             misread = (half.view(getattr(torch, name)) for half in stored)
             k, v = map(dequantized, misread, cache_scales(layer))
             yield guess(k, v, f"read its {layer.cache_dtype} cache as {name}")

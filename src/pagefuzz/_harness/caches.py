@@ -131,6 +131,9 @@ class GuardedCache:
             # K last, since in a latent cache it holds V.
             self.actual.v.copy_(v)
             self.actual.k.copy_(k)
+        if isinstance(self.storage, ScaledKVCache):
+            # Passed on to the copy's canaries, so that one comparison still shows all.
+            self.memory[:1].masked_fill_(self.storage.was_overrun(), 0)
 
     def is_wrong(self) -> Tensor:
         return differs(*self._words)

@@ -105,10 +105,14 @@ def _changed_slots(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def _misconverted(cache: GuardedCache, half: str, page: int, slot: int) -> str | None:
-    """What went wrong if the right token is in the slot, but not as FP8 should hold it."""
+    """What went wrong if the right token is in the slot, but not as 8 bits should hold it."""
     found, due = (
         each["KV".index(half)][page, slot].cpu() for each in (cache.actual, cache.expected)
     )
+    if kind := cache.layer.token_scales:
+        step = due.abs().amax(-1, keepdim=True) / 126 if kind == "int8" else due.abs() / 7
+        is_near = (found - due).abs() <= step + due.abs().amax() * 2**-17
+        return f"did not round to the nearest {kind} number" if is_near.all() else None
     if due.itemsize > 1:
         return None
     apart = (found.view(torch.uint8).int() - due.view(torch.uint8).int()).abs()

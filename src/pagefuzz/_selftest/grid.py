@@ -5,14 +5,14 @@ Each is one eager step of equally long rows, with pages in order.
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any, get_args
+from typing import Any
 
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Scenario, Step, Supports
 from pagefuzz.scenario._features import OPTIONS, Feature
 from pagefuzz.scenario._simple import one_step, plain_layer
-from pagefuzz.scenario._types import SERVED_DTYPES, CacheDType
+from pagefuzz.scenario._types import OCP_FP8, SERVED_DTYPES
 
 _ROWS = 2
 # (q_len, kv_len): decode, verify, a whole prompt, and chunks of one.
@@ -27,7 +27,7 @@ _ODD_SHAPES: tuple[dict[str, Any], ...] = (
     {"head_dim": 192, "v_head_dim": 128, "scale": 192**-0.5},
 )
 _CACHES: tuple[dict[str, Any], ...] = (
-    *({"cache_dtype": dtype, "k_scale": 0.5, "v_scale": 0.5} for dtype in get_args(CacheDType)),
+    *({"cache_dtype": dtype, "k_scale": 0.5, "v_scale": 0.5} for dtype in OCP_FP8),
     {"q_heads": 16, "kv_heads": 1, "head_dim": 576, "v_head_dim": 512, "latent": True}
     | {"scale": 192**-0.5},
 )

@@ -13,7 +13,7 @@ from torch import Tensor
 from pagefuzz._repro.case import Case, Step
 from pagefuzz._repro.standalone.stand_ins import struct
 from pagefuzz.backends._protocol import Batch, Model
-from pagefuzz.oracle._quantization import off_grid, quantized, with_token_scales
+from pagefuzz.oracle._quantization import off_grid, off_scaled_grid, quantized, with_token_scales
 from pagefuzz.scenario import Layer, Pool
 
 QKV = tuple[Tensor, Tensor, Tensor]
@@ -114,6 +114,9 @@ def layer_inputs(
         if case.off_grid and layer.cache_dtype:
             inputs["k"] = off_grid(inputs["k"], getattr(torch, layer.cache_dtype), layer.k_scale)
             inputs["v"] = off_grid(inputs["v"], getattr(torch, layer.cache_dtype), layer.v_scale)
+        if case.off_grid and layer.token_scales:
+            inputs["k"] = off_scaled_grid(inputs["k"], layer.token_scales)
+            inputs["v"] = off_scaled_grid(inputs["v"], layer.token_scales)
         if -1 in step.new_slots[layer.pool]:
             inputs["k"][new_slots < 0] = inputs["v"][new_slots < 0] = case.padding_value
     if step.masks:

@@ -1,12 +1,14 @@
 """FP8 caches that are written or read with the wrong scales, or as the wrong type."""
 
+from dataclasses import replace
+
 import msgspec
 import torch
 from torch import Tensor
 
 from pagefuzz import KVCache, Layer
-from pagefuzz._selftest.planted._base import KernelRow
-from pagefuzz._selftest.planted._catalog import patch
+from pagefuzz._selftest.planted._base import Base, KernelRow
+from pagefuzz._selftest.planted._catalog import fault, patch
 from pagefuzz._selftest.planted._extended import Extended
 
 
@@ -47,3 +49,19 @@ def fp8_scales_on_16_bit_cache(self: Extended, row: KernelRow) -> tuple[float, f
     """Decode applies a checkpoint's scales even to a cache that is not quantized."""
     layer = row.layer
     return (layer.k_scale, layer.v_scale) if row.q_len == 1 else Extended.cache_scales(self, row)
+
+
+@fault("correct-fnuz")
+class Fnuz(Extended):
+    """Has AMD's e4m3, whose largest number is 240 and whose negative zero is NaN."""
+
+    supports = replace(Base.supports, cache_dtypes=["float8_e4m3fnuz"])
+
+
+@patch(Fnuz.append, ["wrong_conversion"])
+def fnuz_saturates_at_448(self: Fnuz, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    """The write clamps to the range of the other e4m3."""
+    if layer.cache_dtype:
+        k, v = (k.float() / layer.k_scale, v.float() / layer.v_scale)
+        k, v = (each.clamp(-448, 448).to(torch.float8_e4m3fnuz) for each in (k, v))
+    Base.append(self, layer, slots, k, v)

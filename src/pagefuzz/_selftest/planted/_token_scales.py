@@ -51,6 +51,15 @@ def token_scales_by_page(self: Scaled, row: KernelRow, pages: Tensor, slots: Ten
     return Scaled.scales(self, row, pages, slots * (row.q_len > 1))
 
 
+@patch(Scaled.append, ["wrong_conversion"])
+def int8_write_truncates(self: Scaled, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
+    """The cast to int8 has no rounding before it."""
+    if layer.token_scales == "int8":
+        scale = k.float().abs().amax(-1, keepdim=True) / 127
+        k = ((k / scale).trunc() * scale).to(k.dtype)
+    Scaled.append(self, layer, slots, k, v)
+
+
 @patch(Scaled.append, ["wrong_write"])
 def token_scale_stale_in_decode(
     self: Scaled, layer: Layer, slots: Tensor, k: Tensor, v: Tensor
