@@ -71,6 +71,8 @@ class Limits:
     max_tokens: int
     max_kv_len: int
     buckets: tuple[Bucket, ...]
+    # Of the rows' masks, as `Supports.masks` names them.
+    mask_kinds: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

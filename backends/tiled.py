@@ -35,7 +35,7 @@ class Tiled:
         softcap=True,
         sinks=True,
         alibi=True,
-        masks=["tree", "custom"],
+        masks=["tree", "span", "custom"],
         shared_cache=True,
         tolerates=["nan_free_pages", "nan_tails", "negative_entries"],
         scratch_page=True,

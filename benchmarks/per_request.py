@@ -21,6 +21,7 @@ from pagefuzz.scenario._geometry import (
     cached_layers,
     context_limit,
     live_rows,
+    mask_kinds,
 )
 
 TOLERANCE = 0.03
@@ -57,6 +58,7 @@ def check(factory: AdapterFactory, scenario: Scenario, device: torch.device) -> 
         max_tokens=max(len(batch.slots[0]) for batch in batches),
         max_kv_len=context_limit(scenario),
         buckets=(),
+        mask_kinds=mask_kinds(scenario.steps),
     )
     adapter = factory(model, caches, limits)
     for batch in batches:

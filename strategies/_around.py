@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pagefuzz._errors import BadField
 from pagefuzz.scenario import Bucket, Data, Row, Scenario, Step, Supports
 from pagefuzz.scenario import _edits as edits
-from pagefuzz.scenario._geometry import live_rows, mask_kind, padding_kinds, padding_row
+from pagefuzz.scenario._geometry import live_rows, mask_kinds, padding_kinds, padding_row
 from pagefuzz.scenario._logits import within_logits
 from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._supports import refusal
@@ -146,7 +146,7 @@ def _other_queries(rng: Random, scenario: Scenario, supports: Supports) -> Scena
 
 def _other_masks(rng: Random, scenario: Scenario, supports: Supports) -> Scenario:
     """Of the kinds that the case has."""
-    kinds = sorted({mask_kind(row.mask) for row in edits.all_rows(scenario) if row.mask})
+    kinds = mask_kinds(scenario.steps)
     seeds = [likely_mask_seed(rng) for _ in scenario.steps]
     return with_masks(scenario, rng.choice(kinds), seeds, BUDGETS["cpu"]) if kinds else scenario
 

@@ -1,4 +1,4 @@
-"""Draft trees and other masks, laid over the rows of finished steps."""
+"""Draft trees, spans and other masks, laid over the rows of finished steps."""
 
 from collections.abc import Sequence
 from random import Random
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pagefuzz.scenario import Row, Scenario, Step
 from pagefuzz.scenario._features import BY_FIELD, conflicts_of
-from pagefuzz.scenario._geometry import buffer_tokens, cached_layers, context_limit
+from pagefuzz.scenario._geometry import buffer_tokens, cached_layers, context_limit, span_mask
 from pagefuzz.strategies._costs import Budget
 from pagefuzz.strategies._numbers import near_edge, spread
 
@@ -19,13 +19,16 @@ def with_masks(scenario: Scenario, kind: str, seeds: Sequence[int], budget: Budg
     """Each step's masks are expanded from its seed. A seed of 0 leaves the step as it is."""
     if not any(seeds) or any(BY_FIELD[other].is_in(scenario) for other in conflicts_of("mask")):
         return scenario
+    if kind == "span" and BY_FIELD["causal"].is_in(scenario):
+        return scenario  # Spans are the exceptions in a causal prompt.
     room = budget.most_cached // 4 // len(scenario.steps) // len(cached_layers(scenario))
     most_tokens = room // context_limit(scenario)
+    draw = {"tree": _tree, "span": _spans, "custom": _custom}[kind]
 
     def masked_row(rng: Random, row: Row) -> Row:
         if row.is_padding or row.q_len > _MOST_MASKED_QUERIES or rng.random() < 0.15:
             return row
-        return replace(row, mask=_tree(rng, row.q_len) if kind == "tree" else _custom(rng, row))
+        return replace(row, mask=draw(rng, row))
 
     def masked(step: Step, seed: int) -> Step:
         if not seed or buffer_tokens(step) > most_tokens:
@@ -40,9 +43,9 @@ def likely_mask_seed(rng: Random) -> int:
     return rng.getrandbits(32) if rng.random() < 0.85 else 0
 
 
-def _tree(rng: Random, size: int) -> tuple[str, ...]:
+def _tree(rng: Random, row: Row) -> tuple[str, ...]:
     """Parents come before their children. Parent -1 is the last token of the context."""
-    shape, fan_out = rng.randrange(4), rng.randint(2, 4)
+    size, shape, fan_out = row.q_len, rng.randrange(4), rng.randint(2, 4)
     lines: list[str] = []
     for node in range(size):
         parent = (
@@ -54,6 +57,16 @@ def _tree(rng: Random, size: int) -> tuple[str, ...]:
         inherited = lines[parent][:node] if parent >= 0 else "0" * node
         lines.append(inherited + "1".ljust(size - node, "0"))
     return tuple(lines)
+
+
+def _spans(rng: Random, row: Row) -> tuple[str, ...] | None:
+    """Images among text. Some touch each other, or an end of the row's new tokens."""
+    spans, start, longest = [], row.kv_len - row.q_len, rng.choice((4, row.q_len, row.q_len))
+    while start < row.kv_len:
+        start += rng.choice((0, 1, spread(rng, 1, row.q_len)))
+        spans.append(range(start, start + near_edge(rng, 2, longest)))
+        start = spans[-1].stop
+    return span_mask(row, spans)
 
 
 def _custom(rng: Random, row: Row) -> tuple[str, ...]:

@@ -91,4 +91,6 @@ def declared(backend: Any, name: str) -> Supports:
         softcap=True,
         alibi=True,
         shared_cache=True,
+        # Other backends take spans through FlashAttention 4 or kernels of their own.
+        masks=["span"] * (name == "triton_attn"),
     )

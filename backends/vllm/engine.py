@@ -26,6 +26,7 @@ from pagefuzz.backends.vllm.caches import Cache, LatentCache, allocate, cache_gr
 from pagefuzz.backends.vllm.model import COPIES, HEAD_DIM, attention_module, engine_config, name_of
 from pagefuzz.backends.vllm.triton_kernels import (
     UnifiedAttention,
+    mm_prefix_ranges,
     pretend_hopper,
     refuse_other_conventions,
 )
@@ -145,7 +146,8 @@ class VllmRunner(Runner):
             sliding_window_reach=[group.sliding_window_reach for group in groups],
         )
         self.buffers = private.InputBuffers(rows, tokens, self.device)
-        self.state = state = SimpleNamespace(max_model_len=longest, mm_prefix_ranges=None)
+        ranges = dict[int | None, Any]() if self.limits.mask_kinds else None
+        self.state = state = SimpleNamespace(max_model_len=longest, mm_prefix_ranges=ranges)
         state.prepare_attn = partial(private.default_state.DefaultModelState.prepare_attn, state)
         # The blocks that each row of the tables was sent, and where each row of drafts ended.
         self.sent: dict[int, list[list[int]]] = {}
@@ -210,6 +212,8 @@ class VllmRunner(Runner):
             raise Unsupported("a graph that verifies drafts has rows of unlike lengths")
         self.reads_new_tokens = self.layers[0].latent and any(row.q_len > 1 for row in rows)
 
+        if self.limits.mask_kinds:
+            self.state.mm_prefix_ranges = {row.request: mm_prefix_ranges(row) for row in rows}
         self.send_blocks(rows)
         inputs, buffers = self.input_batch(rows, padded_rows), self.buffers
         computed = np.zeros(self.limits.max_rows, dtype=np.int32)
@@ -245,6 +249,7 @@ class VllmRunner(Runner):
         self.draft_ends = {row.request: row.kv_len for row in rows if self.has_drafts(row)}
         upper_bounds = torch.tensor(hoped + [0] * (padded_rows - len(rows)), dtype=torch.int32)
         return SimpleNamespace(
+            req_ids=[row.request for row in rows],
             num_reqs=len(rows),
             num_reqs_after_padding=padded_rows,
             num_tokens=int(starts[-1]),
@@ -298,7 +303,7 @@ class Engine(VllmRunner):
         cache_dtypes=["float8_e4m3fn", "float8_e5m2"]
         * bool(UnifiedAttention.supports.cache_dtypes),
         storages=["fused"],
-        masks=[],
+        masks=["span"],
         token_scales=[],
         fp8_queries=not INTERPRETED,
         knobs=KNOBS,

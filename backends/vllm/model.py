@@ -41,7 +41,7 @@ def engine_config(model: Model, limits: Limits, drafts: int) -> Any:
     config.model_config = SimpleNamespace(
         dtype=model.dtype,
         max_model_len=max([limits.max_kv_len, *(each.max_q_len for each in limits.buckets)]),
-        is_mm_prefix_lm=False,
+        is_mm_prefix_lm=bool(limits.mask_kinds),
         is_diffusion=False,
         is_hybrid=False,
         is_moe=False,
@@ -155,6 +155,7 @@ def attention_module(backend: Any, layer: Layer, model: Model, config: Any) -> A
             alibi_slopes=layer.alibi and list(layer.alibi),
             logits_soft_cap=layer.softcap,
             per_layer_sliding_window=layer.window,
+            mm_prefix_clamp_sliding_window=True,
             **({"sinks": torch.tensor(layer.sinks)} if layer.sinks else {}),
         )
     module.process_weights_after_loading()

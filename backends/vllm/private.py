@@ -27,6 +27,7 @@ with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED els
     from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
     from vllm.platforms.interface import DeviceCapability
     from vllm.plugins import load_general_plugins
+    from vllm.utils import torch_utils
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.attention.backend import AttentionCGSupport
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -58,4 +59,4 @@ with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED els
 
     if INTERPRETED:
         # As vLLM's CPU worker does: without a GPU, no memory can be pinned.
-        buffer_utils.UvaBuffer = HostBuffer
+        buffer_utils.UvaBuffer, torch_utils.PIN_MEMORY = HostBuffer, False

@@ -12,9 +12,10 @@ import triton
 from torch import Tensor
 
 from pagefuzz import Batch, Layer, Limits, Model, Supports, Unsupported
-from pagefuzz.backends._common import attention_layers, per_head
+from pagefuzz.backends._common import GraphBuffers, attention_layers, per_head
 from pagefuzz.backends._gpu import DTYPES, TRITON_E4M3
 from pagefuzz.backends._interpreter import INTERPRETED, on_interpreter, prepare_interpreter
+from pagefuzz.scenario import Row
 
 # Finding no GPU driver, vLLM replaces Triton by a stub, unless the GPUs were hidden on purpose.
 with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED else {}):
@@ -43,7 +44,7 @@ ON_GPU = Supports(
     softcap=True,
     sinks=True,
     alibi=True,
-    masks=["tree"],
+    masks=["tree", "span"],
     shared_cache=True,
     tolerates=["nan_free_pages", "nan_tails"],
     knobs={"split": (1, 0)},
@@ -56,6 +57,12 @@ def refuse_other_conventions(layer: Layer, batch: Batch) -> None:
         raise Unsupported("its non-causal window also has a right edge")
     if not layer.causal and layer.alibi and batch.max_q_len > 1:
         raise Unsupported("its ALiBi is linear in the key's position, so it must be causal")
+    if not layer.causal and any(row.spans for row in batch.rows):
+        raise Unsupported("its spans only add to the causal mask")
+
+
+def mm_prefix_ranges(row: Row) -> list[tuple[int, int]]:
+    return [(span[0], span[-1]) for span in row.spans]
 
 
 @contextmanager
@@ -84,6 +91,8 @@ def common_tree(batch: Batch) -> Tensor:
     for row in batch.rows:
         if row.is_padding:
             continue
+        if row.spans:
+            raise Unsupported("trees and spans in one history")
         own = torch.ones(row.q_len, row.q_len, dtype=torch.bool).tril()
         if row.mask:
             own = torch.tensor([[flag == "1" for flag in line] for line in row.mask])
@@ -98,7 +107,8 @@ class UnifiedAttention:
     supports = on_interpreter(ON_GPU, max_q_len=20, max_kv_len=100) if INTERPRETED else ON_GPU
 
     def __init__(self, model: Model, cache: Mapping[int, Any], limits: Limits) -> None:
-        self.cache, self.device, self.max_kv_len = cache, model.device, limits.max_kv_len
+        self.cache, self.device, self.limits = cache, model.device, limits
+        self.buffers = GraphBuffers(model.device)
         self.layers = layers = attention_layers(model)
         prepare_interpreter(layers)
         scalar = partial(torch.tensor, dtype=torch.float32, device=model.device)
@@ -124,8 +134,10 @@ class UnifiedAttention:
         }
 
     def plan(self, batch: Batch) -> None:
-        self.batch, size = batch, batch.max_q_len
-        if batch.masks:
+        self.batch, size, self.mask_arguments = batch, batch.max_q_len, dict[str, Any]()
+        if batch.masks and self.limits.mask_kinds == ("span",):
+            self.plan_spans(batch)
+        elif batch.masks:
             longest = max((row.kv_len for row in batch.rows if row.mask), default=0)
             if any(not each.causal or longest > (each.window or longest) for each in self.layers):
                 raise Unsupported("a tree longer than its window, or without the causal mask")
@@ -133,11 +145,22 @@ class UnifiedAttention:
                 self.tree_biases[size] = self.zero_bias(size)
             bias = torch.where(common_tree(batch), 0, -torch.inf)
             self.tree_biases[size].copy_(bias, non_blocking=True)
+            self.mask_arguments = {"qq_bias": self.tree_biases[size]}
+
+    def plan_spans(self, batch: Batch) -> None:
+        ranges = [mm_prefix_ranges(row) for row in batch.rows]
+        most = max(1, batch.max_q_len // 2 if batch.bucket else max(map(len, ranges)))
+        padded = torch.tensor([each + [(0, 0)] * (most - len(each)) for each in ranges]).int()
+        self.mask_arguments = {
+            "mm_prefix_range": self.buffers.upload("spans", batch.bucket, padded),
+            # As for Gemma 4: a window holds within a span too.
+            "mm_prefix_clamp_sliding_window": True,
+        }
 
     def zero_bias(self, size: int) -> Tensor:
         if INTERPRETED:
             # Unlike the compiler, it drops the left side of an `and`, and reads before each row.
-            return torch.zeros(size + 1, size + self.max_kv_len)[1:, :size]
+            return torch.zeros(size + 1, size + self.limits.max_kv_len)[1:, :size]
         return torch.zeros(size, size, device=self.device)
 
     def write(self, layer: Layer, k: Tensor, v: Tensor) -> None:
@@ -176,8 +199,8 @@ class UnifiedAttention:
             k_scale_cache=getattr(self.cache[layer.id], "k_scale_cache", None),
             v_scale_cache=getattr(self.cache[layer.id], "v_scale_cache", None),
             alibi_slopes=self.slopes.get(layer.id),
-            qq_bias=self.tree_biases[batch.max_q_len] if batch.masks else None,
             sinks=self.sinks.get(layer.id),
+            **self.mask_arguments,
             **self.split_arguments[layer.id],
         )
         return out

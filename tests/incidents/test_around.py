@@ -89,9 +89,11 @@ def test_masks_and_special_caches_survive_and_masks_vary(tmp_path, kind, mask):
     for each in found:
         validate(each)
         assert (refusal(supports, each), each.layers) == (None, case.layers)
-    masks = [{r.mask for step in each.steps for r in step.rows if r.mask} for each in found]
-    assert sum(map(bool, masks)) > 70
-    assert len({m for each in masks for m in each if len(m) == 3 and mask_kind(m) == kind}) > 2
+    masked = [[r for step in each.steps for r in step.rows if r.mask] for each in found]
+    assert sum(map(bool, masked)) > 70
+    assert (
+        len({r.mask for each in masked for r in each if r.q_len == 3 and mask_kind(r) == kind}) > 2
+    )
 
 
 def test_what_lies_round_the_batch_gives_way_to_the_backend():

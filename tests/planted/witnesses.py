@@ -1,5 +1,6 @@
 """For each fault, a history at its threshold that shows it. The search never sees these."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 from building import eager, layer, pool, replay, row, scenario
@@ -68,6 +69,12 @@ def masked(kv_len, mask):
 def siblings(count):
     """A tree whose nodes all follow the context."""
     return " ".join("0" * node + "1".ljust(count - node, "0") for node in range(count))
+
+
+def spans_of(*lengths):
+    """One after another."""
+    ends = [end for end, n in zip(accumulate(lengths), lengths, strict=True) for _ in range(n)]
+    return " ".join(("1" * end).ljust(len(ends), "0") for end in ends)
 
 
 def padded_token(**fields):
@@ -245,6 +252,10 @@ WITNESSES = {
     "tree-rejects-still-seen": history([masked(2, siblings(2))], [(1, 1)]),
     "packed-mask-offset-in-bits": history([masked(1, "1"), (1, 2)]),
     "custom-mask-skips-later-tiles": history([masked(17, " ".join(["1" * 17] * 17))]),
+    # spans
+    "touching-spans-merge": history([masked(4, spans_of(2, 2))]),
+    "only-4-spans": history([masked(10, spans_of(2, 2, 2, 2, 2))]),
+    "span-cut-by-window": history([masked(3, spans_of(3))], model={"window": 2}),
     # ALiBi
     "alibi-slope-by-kv-head": one_row(1, 2, model=SLOPES),
     "alibi-from-chunk-start": one_row(17, 18, model=SLOPES),

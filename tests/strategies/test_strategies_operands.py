@@ -23,8 +23,8 @@ def any_reader(holds):
     return lambda s: any(holds(x, y) for x in s.layers for y in s.layers if x.shares_cache == y.id)
 
 
-def branches(mask):
-    return mask_kind(mask) == "tree" and "0" in mask[-1]
+def branches(row):
+    return row.mask and mask_kind(row) == "tree" and "0" in row.mask[-1]
 
 
 CLASSES = {
@@ -51,7 +51,7 @@ CLASSES = {
     "a latent cache in FP8": any_layer(lambda x: x.latent and x.cache_dtype),
     "a shared cache": any_reader(lambda reader, owner: True),
     "a reader with its own window": any_reader(lambda reader, owner: reader.window != owner.window),
-    "a tree that branches": any_mask(branches),
+    "a tree that branches": any_row(branches),
     "a mask over the context": any_mask(lambda mask: "0" in mask[0][: -len(mask)]),
     "a mask that looks ahead": any_mask(lambda mask: len(mask) > 1 and mask[0][-1] == "1"),
     "a mask with a window": any_call(lambda r, x, _: r.mask and x.window),

@@ -49,7 +49,7 @@ class FailedRow:
         layer, request, size = call.layer, call.rows[self.index], call.pool.page_size
         self.q_len, self.kv_len = request.q_len, request.kv_len
         self.context, self.has_mask = self.kv_len - self.q_len, bool(request.mask or layer.topk)
-        self.mask_name = "selection" if layer.topk else "mask"
+        self.mask_name = "selection" if layer.topk else "span mask" if request.spans else "mask"
         self.first_key = int(key_range(layer, np.array([self.context]), self.kv_len)[0][0])
         self.pages, self.subject = call.table[self.index], call.name(token, head)
         # Positions that the kernel may have read, which go on past the row's end.

@@ -30,6 +30,7 @@ from pagefuzz.scenario._geometry import (
     cache_owner,
     context_limit,
     live_rows,
+    mask_kinds,
     masked_steps,
     padding_row,
 )
@@ -113,6 +114,7 @@ class Stage:
             max_tokens=self.capacity.tokens,
             max_kv_len=self.limit,
             buckets=tuple(self.captures),
+            mask_kinds=mask_kinds(self.scenario.steps),
         )
 
     def tails(self, step: Step) -> list[tuple[Tensor, ...]]:

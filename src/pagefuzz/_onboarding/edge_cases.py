@@ -170,6 +170,8 @@ def _options() -> Iterator[Edge]:
     for option, changes in EXAMPLES.items():
         names, needs = option.arguments[0][:1], tuple(BY_FIELD[e].switch for e in option.needs)
         yield Edge(option.label, option.switch, True, changes, option.compile_axis, names, needs)
-    for kind, mask in (("tree", ("100", "110", "101")), ("custom", ("0101", "1010", "0011"))):
+    masks = {"tree": "100 110 101", "span": "110 110 111", "custom": "0101 1010 0011"}
+    for kind, lines in masks.items():
+        mask = tuple(lines.split())
         changes = [{"mask": mask, "lengths": ((3, kv_len), (3, 5))} for kv_len in (7, 70)]
         yield Edge(f"{kind} masks", "masks", kind, changes, "masks", ("mask", "masks"))

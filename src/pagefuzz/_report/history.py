@@ -5,7 +5,7 @@ from itertools import groupby
 
 from pagefuzz._report.folding import folded, left_out
 from pagefuzz._verdict import Failure
-from pagefuzz.scenario import Data, Layer, Pool, Scenario
+from pagefuzz.scenario import Data, Layer, Pool, Row, Scenario
 from pagefuzz.scenario._features import Feature, features_of
 from pagefuzz.scenario._geometry import layer_by_id, mask_kind
 from pagefuzz.scenario._types import EVICTED
@@ -62,11 +62,14 @@ def _describe_feature(feature: Feature, layer: Layer) -> str:
     return f"{name} {value:.7g}" if feature.fact_is_number else name
 
 
-def _describe_mask(mask: tuple[str, ...]) -> str:
+def _describe_mask(row: Row) -> str:
     """Its lines, if they fit in a table."""
+    mask, spans = row.mask or (), row.spans
+    if 0 < len(spans) <= 2:
+        return ", ".join(f"span {each[0]} to {each[-1]}" for each in spans)
     if len(lines := " ".join(mask)) <= _MOST_MASK_CHARACTERS:
         return lines
-    return f"{mask_kind(mask)}, {len(mask)} by {len(mask[0])}"
+    return f"{mask_kind(row)}, {len(mask)} by {len(mask[0])}"
 
 
 def _describe_pool(index: int, pool: Pool) -> str:
@@ -134,6 +137,6 @@ def _lines(scenario: Scenario, failure: Failure) -> Iterator[tuple[object, ...] 
                 *((number, mode) if index == 0 else ("", "")),
                 *(index, "padding" if row.is_padding else row.request, row.q_len, row.kv_len),
                 " | ".join(tables),
-                _describe_mask(row.mask) if row.mask else "-",
+                _describe_mask(row) if row.mask else "-",
                 "<- wrong" * ((number, index) == (failure.step, failure.row)),
             )

@@ -126,6 +126,7 @@ class Step:
             if supports.clears_tail and number is not None:
                 spans += _spans(tail_slots(stage.scenario, stage.scenario.steps[number], pool))
         self.row_masks = {index: row.mask for index, row in enumerate(batch.rows) if row.mask}
+        self.row_spans = [[(x.start, x.stop) for x in row.spans] for row in batch.rows]
         self.masks = {id: metadata[f"masks[{id}]"].int().tolist() for id in batch.masks}
         self.selected = {id: metadata[f"selected[{id}]"].tolist() for id in batch.selected}
         self.aims: dict[int | None, Aims] = {}

@@ -95,7 +95,7 @@ def undeclared(supports: Supports) -> Iterator[str]:
 
 def missing_kinds(feature: Feature, supports: Supports) -> list[str]:
     declared = getattr(supports, feature.switch)
-    # A tree is one kind of custom mask.
+    # Trees and spans are kinds of custom mask.
     return [kind for kind in feature.kinds if kind not in declared and "custom" not in declared]
 
 

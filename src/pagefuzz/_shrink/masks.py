@@ -1,11 +1,14 @@
 """Brings masks as near to the causal one as the failure allows."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from pagefuzz._shrink.chunks import drop_chunks, simplify_most, some
 from pagefuzz._shrink.trial import Trial
-from pagefuzz.scenario import Scenario
+from pagefuzz.scenario import Row, Scenario
 from pagefuzz.scenario import _edits as edits
+from pagefuzz.scenario._geometry import span_mask
 
 Mask = tuple[str, ...]
 
@@ -15,7 +18,32 @@ def simplify_masks(trial: Trial) -> None:
     steps = enumerate(trial.best.steps)
     places = [(s, r) for s, step in steps for r, row in enumerate(step.rows) if row.mask]
     for step, index in some(places):
-        _simplify(trial, step, index)
+        has_spans = trial.best.steps[step].rows[index].spans
+        (_simplify_spans if has_spans else _simplify)(trial, step, index)
+
+
+def _simplify_spans(trial: Trial, step: int, index: int) -> None:
+    def row() -> Row:
+        return trial.best.steps[step].rows[index]
+
+    def with_spans(spans: Iterable[range]) -> Scenario:
+        return edits.with_row(trial.best, step, index, mask=span_mask(row(), spans))
+
+    def shorten(part: int) -> None:
+        """Spans and the text after each take turns. What lies before this part moves up."""
+        edges = [*(edge for each in row().spans for edge in (each.start, each.stop)), row().kv_len]
+        length = edges[part + 1] - edges[part]
+
+        def shortened(_: Scenario, size: int) -> Scenario:
+            moved = [edge + (length - size) * (n <= part) for n, edge in enumerate(edges)]
+            return with_spans(map(range, moved[::2], moved[1::2]))
+
+        trial.lower(shortened, length, 0 if part % 2 else 2)
+
+    drop_chunks(lambda: row().spans, lambda kept: trial.attempt(with_spans(kept)))
+    # A row that gets shorter loses its first queries, so the spans gather at its end.
+    for part in some(list(range(2 * len(row().spans)))):
+        shorten(part)
 
 
 def _simplify(trial: Trial, step: int, index: int) -> None:

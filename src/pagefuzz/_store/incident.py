@@ -40,6 +40,8 @@ class Batch(Record, frozen=True, kw_only=True):
     page_tables: tuple[Table, ...] | None = None
     requests: Ints | None = None
     masks: tuple[tuple[str, ...], ...] | None = None
+    # For each row, the first and last position of each span.
+    spans: tuple[tuple[tuple[int, int], ...], ...] | None = None
     graph_rows: int | None = None
     graph_tokens: int | None = None
     graph_max_q_len: int | None = None

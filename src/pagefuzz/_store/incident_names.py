@@ -18,6 +18,7 @@ _ALIASES = {
         "page_table": "block_table block_table_tensor",
         "slot_mapping": "out_cache_loc",
         "requests": "req_pool_indices",
+        "spans": "mm_prefix_range mm_req_doc_ranges",
         "max_q_len": "max_query_len max_seqlen_q",
         "max_kv_len": "max_seq_len max_seqlen_k",
         "page_size": "block_size",

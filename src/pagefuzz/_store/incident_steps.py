@@ -11,10 +11,12 @@ from pagefuzz._store.incident import Batch, Incident, Ints
 from pagefuzz._store.incident_faults import require_sound
 from pagefuzz.scenario import Bucket, Row, Step
 from pagefuzz.scenario._features import MAX_CONTEXT
-from pagefuzz.scenario._geometry import ceil_div, query_tokens
+from pagefuzz.scenario._geometry import ceil_div, query_tokens, span_mask
 from pagefuzz.scenario._validate import MAX_ROWS, MAX_STEP_TOKENS, MAX_STEPS
 
 _PADDING_REQUEST = -1
+# Its mask has a digit for each pair of them.
+_MOST_QUERIES_WITH_SPANS = 8192
 # At the top level, these are defaults for every step.
 _SHARED = ("q_lens", "graph_rows", "graph_tokens", "graph_max_q_len")
 _PAGE_LISTS = ("paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
@@ -106,6 +108,7 @@ def _rows(batch: Batch, pools: int) -> tuple[Row, ...]:
         "q_lens": (q_lens,) * count if isinstance(q_lens, int) else q_lens,
         "requests": range(count) if batch.requests is None else batch.requests,
         "masks": ((),) * count if batch.masks is None else batch.masks,
+        "spans": ((),) * count if batch.spans is None else batch.spans,
     }
     tables = batch.page_tables or (((),) * count,) * pools
     for key, column in (
@@ -114,7 +117,7 @@ def _rows(batch: Batch, pools: int) -> tuple[Row, ...]:
     ):
         require(len(column) == count, key, f"it has {len(column)} rows, but kv_lens has {count}")
     rows: list[Row] = []
-    for kv_len, q_len, request, mask, *pages in zip(
+    for kv_len, q_len, request, mask, spans, *pages in zip(
         kv_lens, *columns.values(), *tables, strict=True
     ):
         in_range(f"kv_lens[{len(rows)}]", kv_len, 0, MAX_CONTEXT)
@@ -123,9 +126,23 @@ def _rows(batch: Batch, pools: int) -> tuple[Row, ...]:
         cause = "a padding row has no mask; give it []"
         require(live is not None or not mask, f"masks[{len(rows)}]", cause)
         row = Row(request=live, q_len=q_len, kv_len=kv_len, pages=tuple(pages), mask=mask or None)
-        rows.append(row)
+        rows.append(row if live is None else _with_spans(row, spans, f"spans[{len(rows)}]"))
     require(not all(row.is_padding for row in rows), "kv_lens", "every row is padding")
     return tuple(rows)
+
+
+def _with_spans(row: Row, pairs: Sequence[tuple[int, int]], key: str) -> Row:
+    # vLLM pads a row's list with (0, 0).
+    spans = [range(first, last + 1) for first, last in sorted(pairs) if first != last]
+    if not spans:
+        return row
+    require(not row.mask, key, "the row has a mask, which is the whole rule")
+    in_range(key, row.q_len, 1, _MOST_QUERIES_WITH_SPANS, "queries in a row with spans")
+    for span in spans:
+        require(0 <= span.start < span.stop, key, "a span is [first position, last position]")
+    for one, other in pairwise(spans):
+        require(one.stop <= other.start, key, f"two spans hold position {other.start}")
+    return replace(row, mask=span_mask(row, spans))
 
 
 def _step(batch: Batch, rows: tuple[Row, ...], padding: str) -> Step:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Scenario, Step, Supports
 from pagefuzz.scenario._features import FEATURES
-from pagefuzz.scenario._geometry import cached_layers
+from pagefuzz.scenario._geometry import cached_layers, mask_kinds
 from pagefuzz.scenario._simple import one_step
 
 
@@ -45,6 +45,6 @@ def _warm_up(supports: Supports, scenario: Scenario, layer: Layer, masked: bool)
         dtype=scenario.dtype,
         page_size=page_size if "page_size" in supports.compiles_on else None,
     )
-    (row,) = tiny.steps[0].rows
-    mask = ("10", "01") if row.q_len == 2 else ("1",)
+    (row,), has_spans = tiny.steps[0].rows, "span" in mask_kinds(scenario.steps)
+    mask = ("1",) if row.q_len == 1 else ("11", "11") if has_spans else ("10", "01")
     return replace(tiny, steps=(Step(rows=(replace(row, mask=mask),)),)) if with_mask else tiny

@@ -123,7 +123,8 @@ def step_facts(step: Step) -> Facts:
         "max_q_len": max(row.q_len for row in step.rows),
         "min_kv_len": min(row.kv_len for row in live),
         "max_kv_len": max(row.kv_len for row in live),
-        "custom_masks": any(row.mask and mask_kind(row.mask) == "custom" for row in live),
+        "custom_masks": any(row.mask and mask_kind(row) != "tree" for row in live),
+        "spans": any(row.mask and row.spans for row in live),
     }
 
 

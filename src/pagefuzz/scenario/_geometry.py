@@ -82,14 +82,33 @@ def is_masked(scenario: Scenario, step: Step) -> bool:
     return any(row.mask for each in alike for row in each.rows)
 
 
-def mask_kind(mask: tuple[str, ...]) -> MaskKind:
+def span_mask(row: Row, spans: Iterable[range]) -> tuple[str, ...] | None:
+    """The mask with these `Row.spans`. What lies outside the row's new tokens changes nothing."""
+    context = row.kv_len - row.q_len
+    ends = {
+        position: min(span.stop, row.kv_len)
+        for span in spans
+        for position in range(max(span.start, context), min(span.stop, row.kv_len) - 1)
+    }
+    lines = ("1" * (ends.get(each, each + 1) - context) for each in range(context, row.kv_len))
+    return tuple(line.ljust(row.q_len, "0") for line in lines) if ends else None
+
+
+def mask_kind(row: Row) -> MaskKind:
     """In a tree, each query sees itself and just what its parent sees."""
+    if row.spans:
+        return "span"
+    mask = row.mask or ()
     for index, line in enumerate(mask):
         parent = line.rfind("1", 0, index)
         inherited = mask[parent][:index] if parent >= 0 else "0" * index
         if line != inherited + "1".ljust(len(mask) - index, "0"):
             return "custom"
     return "tree"
+
+
+def mask_kinds(steps: Iterable[Step]) -> tuple[MaskKind, ...]:
+    return tuple(sorted({mask_kind(row) for step in steps for row in step.rows if row.mask}))
 
 
 def context_limit(scenario: Scenario) -> int:

@@ -10,7 +10,7 @@ from pagefuzz.scenario._geometry import (
     buffer_tokens,
     cached_layers,
     context_limit,
-    mask_kind,
+    mask_kinds,
     padding_kinds,
     query_tokens,
     rank_page_size,
@@ -329,5 +329,5 @@ def _step_demands(supports: Supports, step: Step) -> Iterator[tuple[str, bool]]:
     for kind in sorted({kind for row in step.rows for kind in padding_kinds(row)}):
         yield f"{kind} padding", kind in supports.padding
     if "custom" not in supports.masks:
-        for kind_of_mask in sorted({mask_kind(row.mask) for row in step.rows if row.mask}):
+        for kind_of_mask in mask_kinds([step]):
             yield f"{kind_of_mask} masks", kind_of_mask in supports.masks

@@ -1,5 +1,6 @@
 """The scenario format. Defaults are part of it: fixtures leave out fields that have theirs."""
 
+from itertools import groupby
 from typing import Literal
 
 import msgspec
@@ -11,7 +12,7 @@ Layout = Literal["NHD", "HND"]
 Storage = Literal["separate", "interleaved", "padded", "fused"]
 Filler = Literal["free", "scratch", "negative"]
 PaddingKind = Literal["no_context", "no_queries", "dummy_page"]
-MaskKind = Literal["tree", "custom"]
+MaskKind = Literal["tree", "span", "custom"]
 OptInCheck = Literal["repeat", "batch-invariance", "invalid"]
 Flaw = Literal[
     "int64_table",
@@ -107,6 +108,19 @@ class Row(Record, frozen=True, kw_only=True, gc=False):
     @property
     def is_padding(self) -> bool:
         return self.request is None
+
+    @property
+    def spans(self) -> tuple[range, ...]:
+        """The positions of new tokens that see each other, if the mask is otherwise causal."""
+        spans, context, start = [], self.kv_len - self.q_len, 0
+        for line, alike in groupby(self.mask or ()):
+            end = start + len(list(alike))
+            if line != ("1" * end).ljust(self.q_len, "0"):
+                return ()
+            if end - start > 1:
+                spans.append(range(context + start, context + end))
+            start = end
+        return tuple(spans)
 
 
 class Bucket(Record, frozen=True, kw_only=True):

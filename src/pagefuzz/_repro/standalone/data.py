@@ -158,6 +158,8 @@ def rows_of(case: Case, step: Step) -> tuple[Any, ...]:
             row["pages"] = tuple(tuple(t[number][: -(-kv_len // p.page_size)]) for t, p in tables)
         if "mask" in case.reads:
             row["mask"] = step.row_masks.get(number)
+        if "spans" in case.reads:
+            row["spans"] = tuple(range(*each) for each in step.row_spans[number])
         rows.append(struct(is_padding=request is None, **row))
     return tuple(rows)
 

@@ -33,6 +33,7 @@ FAMILIES = {
     "_layers": "layers and shared caches",
     "_latent": "MLA",
     "_trees": "trees and custom masks",
+    "_spans": "bidirectional spans",
     "_sparse": "selections and right edges",
     "_fp8": "FP8",
     "_token_scales": "token scales",
