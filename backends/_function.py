@@ -120,6 +120,8 @@ def read_signature(function: Callable[..., Result]) -> tuple[Supports, list[str]
             raise AdapterMistake(
                 f"it declares {feature.switch}={value!r} but has no argument {argument!r}"
             )
+    if declared.get("rotary"):
+        raise AdapterMistake("it declares rotary embeddings, which only a class adapter is given")
     for knob in knobs:
         if knob not in names:
             raise AdapterMistake(f"it declares the knob {knob!r} but has no such argument")

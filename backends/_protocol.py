@@ -61,6 +61,8 @@ class Model:
     layers: tuple[Layer, ...]
     pools: tuple[Pool, ...]
     knobs: Mapping[str, int]
+    # For the id of each rotary layer, float32 `[max_kv_len, rotary_dim]`: cosines, then sines.
+    cos_sin: Mapping[int, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,8 +49,8 @@ class ScaledKVCache:
             numbers[pages, slots], scales[pages, slots] = scaled.to(numbers.dtype), scale
 
     def read(self) -> tuple[Tensor, Tensor]:
-        # Right tokens are exact in bfloat16, so this forgives a scale its last bits.
-        k, v = ((x.float() * scales[..., None]).bfloat16() for x, scales in self._halves())
+        # Right scales are exact in bfloat16, so this forgives a division its last bits.
+        k, v = (x.float() * scales[..., None].bfloat16() for x, scales in self._halves())
         k, v = (x.to(self.dtype).masked_fill_(x.isnan(), torch.nan) for x in (k, v))
         return k, v
 

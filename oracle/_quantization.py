@@ -34,35 +34,45 @@ def off_grid(tokens: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
 def with_token_scales(tokens: Tensor, kind: str, spread: bool = False) -> Tensor:
     """Nearby vectors that a cache of `kind` holds exactly, at a scale of absmax / its largest.
 
-    Each scale is a power of two. With `spread`, it is half or twice the nearest for some vectors,
-    so that a kernel which takes another vector's scale is wrong.
+    A scale is the nearest power of two. With `spread`, it is from half of that to twice as much,
+    so that a kernel which takes another vector's scale, or only its exponent, is wrong.
     """
     largest, bits = (127, 7) if kind == "int8" else (448, 9)
     size, channel = tokens.float().abs().max(-1, keepdim=True)
     fraction, exponent = torch.frexp(size)
     exponent -= (fraction == 0.5).int()
+    draw = (tokens > 0).sum(-1, keepdim=True)
+    # An int8 number leaves bfloat16 no bits for a scale's fraction.
+    has_fraction = spread and (kind != "int8" or tokens.dtype != torch.bfloat16)
     if spread:
-        exponent += (tokens > 0).sum(-1, keepdim=True) % 3 - 1
+        exponent += draw % 2 - 1 if has_fraction else draw % 3 - 1
     # Within float16, and above the floor that kernels put under a scale.
     scale = ((exponent.clamp(bits - 19, 15) - bits + 127) << 23).view(torch.float32)
+    if has_fraction:
+        scale = scale * (1 + draw // 2 % 4 / 4)
     numbers = (tokens / scale).clamp(-largest, largest)
     numbers = numbers.round() if kind == "int8" else numbers.to(torch.float8_e4m3fn).float()
     numbers.scatter_(-1, channel, tokens.gather(-1, channel).sign().float() * largest)
-    return (numbers * scale).to(tokens.dtype) + 0.0  # An integer has no negative zero.
+    vectors = (numbers * scale).to(tokens.dtype)
+    # A subnormal may be inexact, and an integer has no negative zero.
+    return vectors * (vectors == numbers * scale) + 0.0
 
 
 def off_scaled_grid(tokens: Tensor, kind: str) -> Tensor:
     """As `off_grid`, for tokens from `with_token_scales`. Each vector keeps its scale."""
     largest = 127 if kind == "int8" else 448
-    scale = tokens.float().abs().amax(-1, keepdim=True) / largest
+    # On a GPU the division is not exact, and the scale has few bits.
+    scale = (tokens.float().abs().amax(-1, keepdim=True) / largest).bfloat16().float()
     numbers = tokens / scale
     if kind == "int8":
         channels = torch.arange(tokens.shape[-1], device=tokens.device)
-        moved = (numbers + torch.where(channels % 2 == 0, 0.375, -0.375)).to(tokens.dtype)
-        moved = torch.where((moved - numbers).abs() < 0.45, moved, numbers)
+        moved = ((numbers + torch.where(channels % 2 == 0, 0.375, -0.375)) * scale).to(tokens.dtype)
+        is_safe = (moved / scale - numbers).abs() < 0.45
     else:
-        moved = off_grid(numbers.to(tokens.dtype), torch.float8_e4m3fn, 1.0)
-    return torch.where(numbers.abs() < largest, (moved * scale).to(tokens.dtype), tokens)
+        moved = (off_grid(numbers, torch.float8_e4m3fn, 1.0) * scale).to(tokens.dtype)
+        near = (quantized(moved / scale, torch.float8_e4m3fn, 1 + e) for e in (2**-7, -(2**-7)))
+        is_safe = (next(near).float() == numbers) & (next(near).float() == numbers)
+    return torch.where(is_safe & (numbers.abs() < largest), moved, tokens)
 
 
 def dequantized(stored: Tensor, scale: float) -> Tensor:

@@ -14,7 +14,7 @@ from pagefuzz.scenario._simple import plain_layer, preferred
 from pagefuzz.scenario._supports import admits
 from pagefuzz.strategies._choices import Choices, drawn
 from pagefuzz.strategies._costs import width_of
-from pagefuzz.strategies._space import Space, checked, draw_space
+from pagefuzz.strategies._space import Space, checked, draw_space, lengths_of
 from pagefuzz.strategies._traffic import Scheduled, Traffic
 
 # Sizes the batches of the strategies that draw no model.
@@ -73,6 +73,13 @@ class Scheduler:
         # However small the scenario, contexts mostly reach a third page.
         third_page = (2 * block + 2) * (choose.rng.random() < 0.7)
         size = space.sizing.fitted(self._width, page_size, block, third_page)
+        # A window or a selection that no context outgrows hides nothing, and a model's are long.
+        edges = [
+            n for each in layers for n in (*lengths_of(each), each.topk or 0) if n >= size.context
+        ]
+        if edges and choose.rng.random() < 0.5:
+            past = choose.rng.choice(edges) * 3 // 2 + 2
+            size = space.sizing.fitted(self._width, page_size, block, third_page, past)
         self.size = replace(size, steps=min(size.steps, most_steps or size.steps))
         self.traffic = Traffic(choose.rng, space, self.size, layers, pools)
         # The valid ranges only widen as the layers and the pools shrink.

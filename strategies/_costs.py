@@ -21,6 +21,8 @@ class Width(NamedTuple):
     heads: int
     q_channels: int
     k_channels: int
+    # Entries in the sparse layers' selections for one query.
+    selected: int = 0
 
 
 class Work(NamedTuple):
@@ -74,7 +76,7 @@ class Budget:
             host
             + calls * width.layers
             + cache * width.k_channels
-            + work.tokens * self.query * width.q_channels
+            + work.tokens * self.query * (width.q_channels + width.selected / 4)
             + work.logits * self.logit * (width.heads + width.q_channels / 256)
         )
 
@@ -128,6 +130,7 @@ def width_of(layers: Sequence[Layer]) -> Width:
         heads=sum(layer.q_heads for layer in cached),
         q_channels=sum(layer.q_heads * layer.head_dim for layer in cached),
         k_channels=sum(layer.kv_heads * layer.head_dim for layer in cached),
+        selected=sum(layer.topk or 0 for layer in cached),
     )
 
 

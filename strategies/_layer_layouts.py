@@ -157,15 +157,15 @@ def _draw_option(
     elif option.field in LENGTHS:
         value = choose.integer(1, _LONGEST_WINDOW, value or 1)
     elif option.field == "topk":
-        value = choose.integer(1, _largest_topk(to), value or 1)
+        value = choose.integer(1, max(_SERVED_TOPK), value or 1)
     else:
-        value = choose.pick(_VALUES.get(option.field, option.examples), value)
+        value = choose.pick(_values(supports, option), value)
     return replace(to, **option.setting(value)) if is_on else to
 
 
-def _largest_topk(layer: Layer) -> int:
-    """Costs go by the queries' size, so their lists must not be much larger."""
-    return min(max(64, 4 * layer.q_heads * layer.head_dim), max(_SERVED_TOPK))
+def _values(supports: Supports, option: Feature) -> Sequence[Any]:
+    declared = getattr(supports, option.switch)
+    return list(declared) if option.kinds else _VALUES.get(option.field, option.examples)
 
 
 def _declared_options(supports: Supports) -> Iterator[Feature]:
@@ -174,7 +174,8 @@ def _declared_options(supports: Supports) -> Iterator[Feature]:
 
 def _may_add(supports: Supports, option: Feature, layer: Layer) -> bool:
     if supports.limits_with:
-        added = [replace(layer, **option.setting(option.example(layer.q_heads)))]
+        value = _values(supports, option)[0] if option.kinds else option.example(layer.q_heads)
+        added = [replace(layer, **option.setting(value))]
         if layer_refusal(supports, added) or not dtypes_with(supports, added):
             return False
     conflicts = conflicts_of(option.field)
@@ -269,7 +270,7 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
     respects = [
         ("q_heads", "kv_heads", *PER_HEAD),
         ("head_dim", "v_head_dim", "scale", "latent"),
-        (*LENGTHS, "topk", "cp_size"),
+        (*LENGTHS, "topk", "cp_size", "rotary"),
         tuple(each.field for each in OPTIONS if each.field not in PER_HEAD + LENGTHS),
     ]
     changed = rng.sample(respects, rng.choice((0, 1, 1, 2, 4)))
@@ -379,7 +380,7 @@ def _likely_value(rng: Random, space: Space, option: Feature, layer: Layer, page
             return near_edge(rng, max(1, longest // 256), longest, [page_size])
         # A served list is often longer than the context, and then full of -1.
         topk = rng.choice(_SERVED_TOPK) if rng.random() < 0.3 else near_edge(rng, 1, 2 * longest)
-        return min(topk, _largest_topk(layer))
+        return min(topk, max(_SERVED_TOPK))
     if option.field == "sinks":
         return _learnt_sinks(rng, heads)
     if option.per_head:
@@ -387,7 +388,7 @@ def _likely_value(rng: Random, space: Space, option: Feature, layer: Layer, page
         if rng.random() < 0.25:
             rng.shuffle(values)
         return tuple(values)
-    return rng.choice(_VALUES.get(option.field, option.examples))
+    return rng.choice(_values(space.supports, option))
 
 
 def _learnt_sinks(rng: Random, heads: int) -> tuple[float, ...]:

@@ -41,6 +41,7 @@ class Size(Struct, frozen=True):
     heads: int = 1
     kv_heads: int = 1
     head_dim: int = 8
+    topk: int = 0
     # The large prefill's rows are this long at least, or their number would be most of its cost.
     shortest_prompt: int = 96
     # The smallest page and the largest block, in tokens.
@@ -227,8 +228,13 @@ class Sizing:
         )
         return self._cost(size) <= self._seconds_with_layers
 
-    def fitted(self, width: Width, page_size: int, block: int, context: int) -> Size:
-        """For these layers and pools. The longest row is to have `context` tokens at least."""
+    def fitted(
+        self, width: Width, page_size: int, block: int, context: int, first: int = 0
+    ) -> Size:
+        """For these layers and pools.
+
+        The longest row is to have `context` tokens at least, and has `first` before any axis grows.
+        """
         head_dim = -(-width.q_channels // width.heads)
         size = replace(
             self._least,
@@ -236,11 +242,15 @@ class Sizing:
             heads=-(-width.heads // width.layers),
             kv_heads=-(-width.k_channels // (width.layers * head_dim)),
             head_dim=head_dim,
+            topk=width.selected // width.layers,
             page_size=page_size,
             block=block,
         )
         wishes = {name: self.wishes[name] for name in _OF_BATCHES}
         wishes["context"] = min(max(wishes["context"], context), self.limits["context"])
+        size = self._grown(
+            size, {"context": min(first, self.limits["context"])}, self._most_seconds
+        )
         size = self._with_large_axes(size, wishes)
         others = {name: wishes[name] for name in self._order if name not in self.large}
         return self._filled(size, others, max(self._seconds, 1.3 * self._cost(size)))
@@ -280,13 +290,13 @@ class Sizing:
         row_logits = max(size.queries, size.usual_queries) * max(size.context, size.queries)
         if (
             work.slots * layers * k_channels > budget.most_cached
-            or work.tokens * layers * q_channels > budget.most_queried
+            or work.tokens * layers * (q_channels + size.topk / 4) > budget.most_queried
             or row_logits * size.heads > budget.most_logits
             or work.table_entries > _MOST_TABLE_ENTRIES
         ):
             return float("inf")
-        width = Width(layers, layers * size.heads, layers * q_channels, layers * k_channels)
-        return budget.seconds(work, width)
+        of_layer = size.heads, q_channels, k_channels, size.topk
+        return budget.seconds(work, Width(layers, *(layers * each for each in of_layer)))
 
 
 def _wishes_and_floors(

@@ -26,6 +26,7 @@ WITH_OPERANDS = Supports(
     cache_dtypes=["float8_e4m3fn", "float8_e5m2"],
     token_scales=["int8", "float8_e4m3fn"],
     context_parallel=True,
+    rotary=["neox", "interleaved", "partial"],
     chunk=True,
     window_right=True,
     sparse=True,

@@ -239,8 +239,15 @@ WITNESSES = {
     "token-scales-by-page": one_row(
         1, 2, model={"token_scales": "int8", "q_heads": 8, "kv_heads": 8}
     ),
+    "token-scales-as-exponents": one_row(1, 1, model={"token_scales": "int8"}),
     "int8-write-truncates": one_row(1, 1, model={"token_scales": "int8"}, off_grid=True),
     "token-scale-stale-in-decode": one_row(1, 1, model={"token_scales": "int8"}),
+    # rotary embeddings
+    "rotary-from-chunk-start": one_row(2, 3, model={"rotary": "neox"}),
+    "rotary-style-of-first-layer": one_row(
+        1, 2, layers=[layer(), layer(id=1, rotary="interleaved")]
+    ),
+    "rotary-positions-not-refreshed": history(Graph((1, 2)), model={"rotary": "neox"}),
     # context parallelism
     "rank-lengths-round-down": one_row(1, 3, model={"cp_size": 2}),
     "empty-rank-has-lse-0": one_row(1, 1, model={"cp_size": 2}),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pagefuzz._data.masks import row_mask
 from pagefuzz._data.queries import queries
+from pagefuzz._data.rotary import cos_sin, rotary_dim, turned_back
 from pagefuzz._data.rows import Rows
 from pagefuzz._data.selections import selected_by
 from pagefuzz._data.timeline import Contexts, Timeline
@@ -73,6 +74,17 @@ class Inputs:
             return k, v
         dtype = self.vectors[layer.id].cache_dtype
         return off_grid(k, dtype, layer.k_scale), off_grid(v, dtype, layer.v_scale)
+
+    def unrotated(self, layer: Layer, vectors: Tensor, tokens: slice) -> Tensor:
+        """These tokens' queries or keys, as the backend gets them to rotate."""
+        if not layer.rotary:
+            return vectors
+        return turned_back(layer, vectors, upload(self.rows.positions[tokens], self.device))
+
+    def cos_sin(self, length: int) -> dict[int, Tensor]:
+        dims = {layer.id: rotary_dim(layer) for layer in self.layers if layer.rotary}
+        tables = {n: cos_sin(n, torch.arange(length, device=self.device)) for n in {*dims.values()}}
+        return {layer: tables[dim] for layer, dim in dims.items()}
 
     def oracle_call(
         self, layer: Layer, tokens: slice, q: Tensor, contexts: Contexts | None = None

@@ -41,6 +41,8 @@ _OF_OPERANDS: tuple[Guesser, ...] = (
     wrong_token_scales,
     operands.wrong_kv_heads,
     operands.wrong_layouts,
+    operands.wrong_rotations,
+    masks.weighed_empty_ranks,
     operands.wrong_queries,
     precision.rounded_logits,
 )

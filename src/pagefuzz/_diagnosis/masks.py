@@ -103,6 +103,13 @@ def lost_ranks(row: FailedRow) -> Iterator[Guess]:
             yield row.counting(row.visible * ~is_own, text=f"no keys from rank {rank}")
 
 
+def weighed_empty_ranks(row: FailedRow) -> Iterator[Guess]:
+    """Each adds a weight of 1 and no value, as a sink would."""
+    if (empty := (row.layer.cp_size or 0) - int(row.visible[0].sum())) > 0:
+        variant = row.correct.with_layer(sinks=(float(np.log(empty)),) * row.layer.q_heads)
+        yield Guess(variant, "wrong_merge", "got an LSE of 0 from a rank on which it sees no key")
+
+
 def misread_selection(row: FailedRow) -> Iterator[Guess]:
     """Entries of the list were dropped or taken for keys, or the list is another query's."""
     call, width = row.call, row.layer.topk

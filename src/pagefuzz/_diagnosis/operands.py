@@ -8,14 +8,16 @@ from typing import Any, get_args
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
+from pagefuzz._data.rotary import turned_back
 from pagefuzz._diagnosis.row import MANY_BITS, FailedRow, evenly_spaced
 from pagefuzz._diagnosis.variant import Floats, Guess, Variant, as_floats
 from pagefuzz._harness.buffers import FLOAT_CANARY
 from pagefuzz.oracle._quantization import dequantized
 from pagefuzz.scenario._geometry import cache_owner, cache_scales
-from pagefuzz.scenario._types import CacheDType
+from pagefuzz.scenario._types import CacheDType, RotaryKind
 
 _LARGEST_POOL = 2**23
 _MOST_QUERIES = 256
@@ -75,6 +77,25 @@ def wrong_queries(row: FailedRow) -> Iterator[Guess]:
     for variant, names in _substituted(row, ["q"], partial(_nearby_queries, row)):
         whose = f"the query of {names[0]}" if len(names) == 1 else "another query"
         yield Guess(variant, "wrong_query", f"used {whose}", bits)
+
+
+def wrong_rotations(row: FailedRow) -> Iterator[Guess]:
+    layer, own = row.layer, row.positions
+    if not layer.rotary:
+        return
+    given = turned_back(layer, row.call.q[row.tokens], torch.from_numpy(own))
+    # As if it were first, first among the new tokens, last, or off by one.
+    wrong = (0 * own, row.offsets, 0 * own + row.kv_len - 1, own + 1, own - 1)
+    ways = [(layer, at, f"as for position {at[0]}, not {own[0]}") for at in wrong]
+    for kind in (each for each in get_args(RotaryKind) if each != layer.rotary):
+        ways.append((structs.replace(layer, rotary=kind), own, f"in the {kind} way"))
+    for how, positions, text in ways:
+        # With quarter turns, three turns back are one turn forward.
+        q = given
+        for _ in range(3):
+            q = turned_back(how, q, torch.from_numpy(positions))
+        variant = replace(row.correct, q=as_floats(q[np.arange(len(q)), row.heads]))
+        yield Guess(variant, "wrong_query", f"rotated its query {text}")
 
 
 def _nearby_queries(row: FailedRow, sample: int) -> dict[str, Floats]:

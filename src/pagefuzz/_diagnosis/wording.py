@@ -80,6 +80,8 @@ def _place_in_page(row: FailedRow, positions: Ints) -> str:
     pages, slots = np.divmod(row.kv.slots[positions], size)
     if (pages != pages[0]).any():
         return ""
+    if len(slots) == 1 and (ranks := row.layer.cp_size):
+        return f", in slot {slots[0] // ranks} of page {pages[0]} on rank {slots[0] % ranks}"
     if len(slots) > 1 or size == 1:
         return f", {'the whole of' if len(slots) == size > 1 else 'in'} page {pages[0]}"
     place = {0: "the first", size - 1: "the last"}.get(int(slots[0]), f"in slot {slots[0]}")

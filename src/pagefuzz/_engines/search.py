@@ -38,6 +38,8 @@ class Report:
     activities: Counter[Activity] = field(default_factory=Counter)
     # Those that the settings of some start allowed.
     expected: set[Activity] = field(default_factory=set)
+    # Whether a window hid a key in a workload that was judged.
+    has_windows: bool = False
     # Workloads that a known defect struck. They count for nothing else.
     known: Counter[str] = field(default_factory=Counter)
     setups: list[Setup] = field(default_factory=list)
@@ -58,7 +60,9 @@ class Report:
     def is_enough(self) -> bool:
         return self.tokens > 0 and self.workloads >= self.min_workloads and not self.missing
 
-    def count(self, workload: Workload, result: Result) -> None:
+    def count(self, setup: Setup, workload: Workload, result: Result) -> None:
+        if any(0 < (layer.window or 0) < workload.longest for layer in setup.layers):
+            self.has_windows = True
         self.workloads += 1
         self.tokens += result.tokens
         self.steps += result.steps
@@ -96,7 +100,7 @@ class Search:
                 if result.known:
                     report.known[result.known] += 1
                     break
-                report.count(workload, result)
+                report.count(setup, workload, result)
                 if result.failure and not self._is_repeat(result):
                     case = WorkloadFixture(
                         format=1,

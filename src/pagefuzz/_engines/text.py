@@ -97,7 +97,8 @@ def _details(report: Report) -> Iterator[str]:
     yield from (f"note: {note}" for note in report.notes)
     for summary, count in report.known.items():
         yield f"known defect, in {plural(count, 'workload')}: {summary}"
-    if absent := [each for each in ACTIVITIES if not report.activities[each]]:
+    absent: list[str] = [each for each in ACTIVITIES if not report.activities[each]]
+    if absent := absent + ["windows"] * (not report.has_windows):
         yield f"not tested: {', '.join(absent)}"
     for finding in report.findings:
         yield f"{finding.path}" + f", and {finding.repeats:,} more like it" * bool(finding.repeats)

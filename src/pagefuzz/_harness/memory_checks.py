@@ -9,6 +9,7 @@ from torch import Tensor
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._harness.buffers import ELEMENTS_AT_ONCE, changed
 from pagefuzz._harness.caches import GuardedCache
+from pagefuzz._harness.conversions import misconverted, misrotated
 from pagefuzz._harness.frames import Frame
 from pagefuzz._harness.recording import Recording
 from pagefuzz._harness.staging import tail_slots
@@ -79,6 +80,13 @@ def wrong_slots(recording: Recording, cache: GuardedCache, step: int) -> Iterato
     half = "K" if wrong_k[page, slot] else "V"
     count = f"{len(wrong)} slot{'s differ' if len(wrong) > 1 else ' differs'}"
     message = f"{count} from the expected cache; see {half} in slot {slot} of page {page}"
+    found, wanted = (
+        each["KV".index(half)][page, slot].cpu() for each in (cache.actual, cache.expected)
+    )
+    if not len(stray):
+        head, channel = changed(found, wanted).nonzero()[0].tolist()
+        got, want = (float(each[head, channel]) for each in (found, wanted))
+        message += f", where head {head}, channel {channel} is {got:g}, not {want:g}"
     since = inputs.scenario.steps[step : last_step + 1]
     tails = [tail_slots(inputs.scenario, each, layer.pool) for each in since]
     if np.isin(wrong, np.concatenate(tails)).all():
@@ -87,10 +95,12 @@ def wrong_slots(recording: Recording, cache: GuardedCache, step: int) -> Iterato
     source = _source(inputs, cache, last_step, half, page, slot)
     if len(stray):
         kind, text = "stray_write", f"wrote {source or 'over'} slot {slot} of page {page}, {owner}"
-    elif how := _misconverted(cache, half, page, slot):
+    elif how := misconverted(layer, found, wanted):
         kind, text = "wrong_conversion", f"{how} in slot {slot} of page {page}"
     elif source:
         kind, text = "wrong_write", f"wrote {source} slot {slot} of page {page}, {owner}"
+    elif half == "K" and misrotated(layer, found, wanted):
+        kind, text = "wrong_write", f"rotated the new key wrongly in slot {slot} of page {page}"
     else:
         kind, text = "wrong_write", f"did not store the new token in slot {slot} of page {page}"
     diagnosis = Diagnosis(kind=kind, text=text, page=page, slot=slot)
@@ -102,24 +112,6 @@ def _changed_slots(actual: Tensor, expected: Tensor) -> Tensor:
     return torch.cat(
         [each.any(-1).any(-1) for each in map(changed, actual.split(pages), expected.split(pages))]
     )
-
-
-def _misconverted(cache: GuardedCache, half: str, page: int, slot: int) -> str | None:
-    """What went wrong if the right token is in the slot, but not as 8 bits should hold it."""
-    found, due = (
-        each["KV".index(half)][page, slot].cpu() for each in (cache.actual, cache.expected)
-    )
-    if kind := cache.layer.token_scales:
-        step = due.abs().amax(-1, keepdim=True) / 126 if kind == "int8" else due.abs() / 7
-        is_near = (found - due).abs() <= step + due.abs().amax() * 2**-17
-        return f"did not round to the nearest {kind} number" if is_near.all() else None
-    if due.itemsize > 1:
-        return None
-    apart = (found.view(torch.uint8).int() - due.view(torch.uint8).int()).abs()
-    in_range = due.float().abs() < torch.finfo(due.dtype).max
-    if not in_range.all() and not apart[in_range].any() and not found.float().isfinite().all():
-        return "did not saturate a number past the FP8 range"
-    return "did not round to the nearest FP8 number" if apart.max() == 1 else None
 
 
 def _source(inputs: Inputs, cache: GuardedCache, step: int, half: str, page: int, slot: int) -> str:

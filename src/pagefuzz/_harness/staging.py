@@ -106,6 +106,7 @@ class Stage:
             layers=scenario.layers,
             pools=scenario.pools,
             knobs={name: scenario.knobs.get(name, values[0]) for name, values in knobs},
+            cos_sin=self.inputs.cos_sin(self.limit),
         )
 
     def limits(self) -> Limits:
@@ -163,7 +164,9 @@ class Stage:
             given |= self._add_writes(stretch, pool)
         counts = [frame.shape.tokens for frame in frames]
         for layer in inputs.layers:
-            for whole in (queries[layer.id], *given[cache_owner(layer)]):
+            k, v = given[cache_owner(layer)]
+            q, k = (inputs.unrotated(layer, each, tokens) for each in (queries[layer.id], k))
+            for whole in (q, k, v):
                 for each, part in zip(staged, whole.split_with_sizes(counts), strict=True):
                     each.qkv.append(part)
         return stretch

@@ -98,7 +98,8 @@ def _conventions(supports: Supports) -> Iterator[_Convention]:
     )
     kinds = (*_WRONG_KEYS, "wrong_scale", "wrong_merge")
     for option, examples in EXAMPLES.items():
-        yield _Convention(option.label, prefill | examples[0], option.rule, kinds)
+        for example in examples if option.kinds else examples[:1]:
+            yield _Convention(option.label, prefill | example, option.rule, kinds)
     fp8, mask = BY_FIELD["cache_dtype"], BY_FIELD["mask"]
     for dtype in supports.cache_dtypes:
         case = plain | {"cache_dtype": dtype, "k_scale": 0.5, "v_scale": 0.5}

@@ -168,6 +168,8 @@ def _padding() -> Iterator[Edge]:
 
 def _options() -> Iterator[Edge]:
     for option, changes in EXAMPLES.items():
+        if not option.arguments:
+            continue  # Only an adapter that was written for it can take it.
         names, needs = option.arguments[0][:1], tuple(BY_FIELD[e].switch for e in option.needs)
         yield Edge(option.label, option.switch, True, changes, option.compile_axis, names, needs)
     masks = {"tree": "100 110 101", "span": "110 110 111", "custom": "0101 1010 0011"}

@@ -57,9 +57,11 @@ def _describe_feature(feature: Feature, layer: Layer) -> str:
         return f"{value} cache"
     if feature.field == "token_scales":
         return f"{value} cache with token scales"
+    if feature.field == "rotary":
+        return f"{value} {name}"
     if feature.field == "cp_size":
-        return f"dealt out over {value} ranks"
-    return f"{name} {value:.7g}" if feature.fact_is_number else name
+        return f"dealt out over {value} ranks, whose slots take turns in a page"
+    return f"{name} {value:.7g}" if feature.limits and not feature.per_head else name
 
 
 def _describe_mask(row: Row) -> str:

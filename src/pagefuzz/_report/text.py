@@ -194,7 +194,9 @@ def details(report: BackendReport, tallies: bool = True) -> Iterator[str]:
             f"{plural(report.calls, 'call')}, {lse}{worst * bool(report.worst_ratio)}"
         )
     if report.largest:
-        yield f"largest sizes: {_LARGEST.format_map(report.largest)}"
+        keys = report.largest.get("selected")
+        selected = f"; selected keys {keys:,}" if keys else ""
+        yield f"largest sizes: {_LARGEST.format_map(report.largest)}{selected}"
     if report.status != "error" or report.scenarios:
         yield f"not tested: {report.not_tested()}"
     for heading, tally in tallies_of(report).items() if tallies else ():

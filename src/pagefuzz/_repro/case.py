@@ -54,7 +54,7 @@ class Case:
         self.spiky = is_drawn and data.values == "spiky"
         # Channel 0 of each layer's queries and keys.
         self.shifts = {
-            id: (float(stage.steps[0].image.layers[id].q[0, 0, 0]), vectors.anchor)
+            id: (float(inputs.call(0, vectors.layer).q[0, 0, 0]), vectors.anchor)
             for id, vectors in inputs.vectors.items()
             if is_drawn and data.logit_shift
         }
@@ -67,6 +67,7 @@ class Case:
         self.writes = adapter.is_class and hasattr(adapter.source, "write")
         self.owns_caches = hasattr(adapter.source, "allocate_caches")
         self.has_token_scales = any(layer.token_scales for layer in layers)
+        self.has_rotary = any(layer.rotary for layer in layers)
         self.per_head = [name for name in PER_HEAD if any(getattr(x, name) for x in layers)]
         self.logit_error, self.tanh_error = supports.logit_error, supports.tanh_error
         self.rounded_sum, self.fp8_queries = supports.rounded_sum, supports.fp8_queries
@@ -145,7 +146,13 @@ class Step:
         self.tensors: dict[int, bytes] = {}
         for id, vectors in stage.inputs.vectors.items() if attempt.exact else ():
             tokens, file = changes[vectors.layer.pool][0], io.BytesIO()
-            tensors = staged.image.layers[id].q, *vectors.pair(tokens)
+            is_capture = number is None
+            q = (
+                staged.image.layers[id].q
+                if is_capture
+                else stage.inputs.call(number or 0, vectors.layer).q
+            )
+            tensors = q, *vectors.pair(tokens)
             torch.save([x.clone(memory_format=torch.contiguous_format) for x in tensors], file)
             self.tensors[id] = base64.b85encode(lzma.compress(file.getvalue(), preset=1))
 

@@ -6,7 +6,7 @@ from typing import get_args
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Row, Scenario, Step, Supports
 from pagefuzz.scenario._facts import has_unlike_layers, shared_pages
-from pagefuzz.scenario._features import FEATURES, Feature
+from pagefuzz.scenario._features import BY_FIELD, FEATURES, LENGTHS, Feature
 from pagefuzz.scenario._geometry import cached_layers, live_rows, query_tokens
 from pagefuzz.scenario._types import EVICTED, DType
 
@@ -26,6 +26,15 @@ def _shares_pages(scenario: Scenario) -> bool:
     return any(shared_pages(step, pool) for step in scenario.steps for pool in pools)
 
 
+def _longest(scenario: Scenario) -> int:
+    return max(row.kv_len for step in scenario.steps for row in live_rows(step))
+
+
+def _hides_a_key(field: str) -> Test:
+    """A window that is longer than every context tests nothing."""
+    return lambda it: any(0 < (getattr(x, field) or 0) < _longest(it) for x in cached_layers(it))
+
+
 def _has_huge_pool(scenario: Scenario) -> bool:
     return any(
         pool.pages * pool.page_size * layer.kv_heads * max(layer.head_dim, layer.value_dim) > 2**31
@@ -39,6 +48,7 @@ CLASSES: dict[str, Test] = {
     "bfloat16": lambda scenario: scenario.dtype == "bfloat16",
     "float32": lambda scenario: scenario.dtype == "float32",
     **{feature.plural: feature.is_in for feature in FEATURES},
+    **{BY_FIELD[field].plural: _hides_a_key(field) for field in LENGTHS},
     "graph replays": _in_a_step(lambda step: step.bucket),
     "NaN in free pages": lambda scenario: scenario.nan_free_pages,
     "NaN in page tails": lambda scenario: scenario.nan_tails,
@@ -69,6 +79,7 @@ def largest_sizes(scenario: Scenario) -> dict[str, int]:
         "heads": max(layer.q_heads for layer in layers),
         "layers": len(layers),
         "steps": len(steps),
+        "selected": min(max(layer.topk or 0 for layer in layers), _longest(scenario)),
     }
 
 

@@ -22,6 +22,7 @@ from pagefuzz.backends._function import (
     FunctionAdapter,
 )
 from pagefuzz.scenario import Layer, Scenario, Supports
+from pagefuzz.scenario._edits import set_layers
 from pagefuzz.scenario._geometry import cache_owner
 
 
@@ -44,6 +45,8 @@ def arguments_of(
             raise ValueError(f"there is no argument {name!r}{did_you_mean(name, ARGUMENTS)}")
         if name in STORAGE_ARGUMENTS:
             raise ValueError(f"{name} is not given: the caches are whole, and in the model's dtype")
+    # Neither a function nor the oracle rotates anything.
+    scenario = set_layers(scenario, rotary=None)
     stage, owner = Stage(Inputs(scenario, torch.device(device))), cache_owner(layer)
     stretch, caches = stage.stretch(range(step + 1)), Caches(stage.inputs)
     caches.fill(stretch.decoys)

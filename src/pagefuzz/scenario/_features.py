@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from pagefuzz.scenario._types import OCP_FP8, Layer, MaskKind, ScaledDType, Scenario
+from pagefuzz.scenario._types import OCP_FP8, Layer, MaskKind, RotaryKind, ScaledDType, Scenario
 
 MAX_CONTEXT = 2**20
 
@@ -258,6 +258,18 @@ FEATURES = (
         "`p // cp_size`. `kv_lens` counts the whole context.",
     ),
     Feature(
+        field="rotary",
+        label="a rotary embedding",
+        plural="rotary embeddings",
+        examples=get_args(RotaryKind),
+        # A mask gives no positions. In the other two, a rotation changes what is stored beside K.
+        conflicts=("mask", "latent", "token_scales"),
+        kinds=get_args(RotaryKind),
+        compile_axis="rotary",
+        rule="Queries and new keys come unrotated. `model.cos_sin[layer.id][position]` has each "
+        "pair's cosine and then its sine, and `(x, y)` becomes `(x·cos - y·sin, y·cos + x·sin)`.",
+    ),
+    Feature(
         field="latent",
         label="a latent cache",
         plural="latent caches",
@@ -274,8 +286,8 @@ FEATURES = (
 )
 BY_FIELD = {feature.field: feature for feature in FEATURES}
 OPTIONS = tuple(feature for feature in FEATURES if feature.is_option)
-# With those that the oracle is not given: a selection's size, and the ranks.
-LAYER_OPTIONS = (*OPTIONS, BY_FIELD["topk"], BY_FIELD["cp_size"])
+# With those that the oracle is not given: a selection's size, the ranks and the rotation.
+LAYER_OPTIONS = (*OPTIONS, *(BY_FIELD[name] for name in ("topk", "cp_size", "rotary")))
 # Options that are a number of tokens, and so are drawn and shrunk together with the contexts.
 LENGTHS = tuple(option.field for option in OPTIONS if option.limits == (1, MAX_CONTEXT))
 # Options that count something, and so shrink towards small numbers.

@@ -99,6 +99,7 @@ class Supports:
     masks: Collection[str] = ()
     shared_cache: bool = False
     context_parallel: bool = False
+    rotary: Collection[str] = ()
     limits_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     tolerates: Collection[str] = ()
     knobs: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -297,6 +298,8 @@ def _layer_demands(supports: Supports, layer: Layer) -> Iterator[tuple[str, bool
     yield f"a {layer.cache_dtype} cache", layer.cache_dtype in (None, *supports.cache_dtypes)
     if kind := layer.token_scales:
         yield f"a cache of {kind} with token scales", kind in supports.token_scales
+    if layer.rotary:
+        yield f"{layer.rotary} rotary embeddings", layer.rotary in supports.rotary
     for feature in features_of(layer):
         yield feature.label, bool(getattr(supports, feature.switch))
     for label, narrower in _limits_on(supports, layer):

@@ -12,6 +12,7 @@ Layout = Literal["NHD", "HND"]
 Storage = Literal["separate", "interleaved", "padded", "fused"]
 Filler = Literal["free", "scratch", "negative"]
 PaddingKind = Literal["no_context", "no_queries", "dummy_page"]
+RotaryKind = Literal["neox", "interleaved", "partial"]
 MaskKind = Literal["tree", "span", "custom"]
 OptInCheck = Literal["repeat", "batch-invariance", "invalid"]
 Flaw = Literal[
@@ -64,6 +65,8 @@ class Layer(Record, frozen=True, kw_only=True):
     token_scales: ScaledDType | None = None
     # Context parallelism: of so many ranks, `p % cp_size` holds position `p`.
     cp_size: int | None = None
+    # The backend rotates queries and new keys itself, and pairs their channels in this way.
+    rotary: RotaryKind | None = None
     # V is the first channels of K, as in absorbed MLA.
     latent: bool = False
     # The id of the earlier layer whose cache it reads. It then writes nothing.

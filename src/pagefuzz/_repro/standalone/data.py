@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pagefuzz._data.rotary import cos_sin, rotary_dim, turned_back
 from pagefuzz._repro.case import Case, Step
 from pagefuzz._repro.standalone.stand_ins import struct
 from pagefuzz.backends._protocol import Batch, Model
@@ -119,6 +120,12 @@ def layer_inputs(
             inputs["v"] = off_scaled_grid(inputs["v"], layer.token_scales)
         if -1 in step.new_slots[layer.pool]:
             inputs["k"][new_slots < 0] = inputs["v"][new_slots < 0] = case.padding_value
+    if layer.rotary:
+        rows = zip(step.q_lens, step.kv_lens, strict=True)
+        places = [p for q_len, kv_len in rows for p in range(kv_len - q_len, kv_len)]
+        positions = torch.tensor(places + [0] * (len(q) - len(places)), device=case.device)
+        for name in inputs.keys() & {"q", "k"}:
+            inputs[name] = turned_back(layer, inputs[name], positions)
     if step.masks:
         inputs["mask"] = torch.tensor(step.masks[layer.id], dtype=torch.bool, device=case.device)
     if layer.topk:
@@ -168,4 +175,8 @@ def model_of(case: Case) -> Model:
     layers, pools, knobs = tuple(case.layers), tuple(case.pools), case.knobs
     if case.cacheless_layers:
         layers = tuple(sorted([*layers, *case.cacheless_layers], key=lambda each: each.id))
-    return Model(dtype=case.dtype, device=case.device, layers=layers, pools=pools, knobs=knobs)
+    fields: dict[str, Any] = {"layers": layers, "pools": pools, "knobs": knobs}
+    if case.has_rotary or "cos_sin" in case.reads:
+        positions = torch.arange(case.limits.max_kv_len, device=case.device)
+        fields["cos_sin"] = {x.id: cos_sin(rotary_dim(x), positions) for x in layers if x.rotary}
+    return Model(dtype=case.dtype, device=case.device, **fields)

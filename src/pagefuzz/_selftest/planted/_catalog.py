@@ -37,6 +37,7 @@ FAMILIES = {
     "_sparse": "selections and right edges",
     "_fp8": "FP8",
     "_token_scales": "token scales",
+    "_rotary": "rotary embeddings",
     "_ranks": "context parallelism",
     "_cascade": "cascade",
     "_races": "hangs and races",

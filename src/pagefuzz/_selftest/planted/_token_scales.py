@@ -51,6 +51,13 @@ def token_scales_by_page(self: Scaled, row: KernelRow, pages: Tensor, slots: Ten
     return Scaled.scales(self, row, pages, slots * (row.q_len > 1))
 
 
+@patch(Scaled.scales, ["wrong_scale"])
+def token_scales_as_exponents(self: Scaled, row: KernelRow, pages: Tensor, slots: Tensor) -> Pair:
+    """Reads only the exponent of a V scale, as for a format whose scales are powers of two."""
+    k_scales, v_scales = Scaled.scales(self, row, pages, slots)
+    return k_scales, v_scales.log2().floor().exp2()
+
+
 @patch(Scaled.append, ["wrong_conversion"])
 def int8_write_truncates(self: Scaled, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
     """The cast to int8 has no rounding before it."""
@@ -60,7 +67,7 @@ def int8_write_truncates(self: Scaled, layer: Layer, slots: Tensor, k: Tensor, v
     Scaled.append(self, layer, slots, k, v)
 
 
-@patch(Scaled.append, ["wrong_write"])
+@patch(Scaled.append, ["wrong_write", "wrong_conversion"])
 def token_scale_stale_in_decode(
     self: Scaled, layer: Layer, slots: Tensor, k: Tensor, v: Tensor
 ) -> None:
