@@ -1,36 +1,32 @@
 """Faults that take a coincidence for structure."""
 
-import torch
 from engine import Engine, Sequence, ceil_div
-from kernel import Block
 
-from pagefuzz import Batch, Layer
+from pagefuzz import Batch
 
 
-class RaggedTakenForUniform(Engine):
+class RaggedBatchTakenForUniform(Engine):
     """A batch counts as uniform if its tokens are its rows times the first row's queries.
 
-    Shows when a ragged batch adds up so, as rows of 3, 1, 4 and 4 queries do. Every row is then
-    given the first row's count.
+    When unlike rows happen to average the first, their queries are dealt out in equal shares.
     """
 
     def admit(self, batch: Batch) -> list[Sequence]:
         sequences = super().admit(batch)
-        q_len = batch.rows[0].q_len
-        if sum(row.q_len for row in batch.rows) != len(batch.rows) * q_len:
+        lengths = [each.q_len for each in sequences]
+        if len(set(lengths)) < 2 or sum(lengths) != len(lengths) * lengths[0]:
             return sequences
-        tokens = {row.request: index * q_len for index, row in enumerate(batch.rows)}
+        q_len, token = lengths[0], sequences[0].token
         return [
-            each._replace(token=tokens[each.request], q_len=min(q_len, each.kv_len))
-            for each in sequences
+            each._replace(token=token + index * q_len, q_len=min(q_len, each.kv_len))
+            for index, each in enumerate(sequences)
         ]
 
 
-class EndpointsTakenForRun(Engine):
-    """A row's pages are read as one run if its last id is as far from its first as in a run.
+class EndPagesTakenForRun(Engine):
+    """A row counts as contiguous if its first and last page ids are as far apart as in a run.
 
-    Shows when the ends fit and the pages between them are elsewhere or out of order, as in
-    7, 20, 9 or 4, 6, 5, 7.
+    When the pages between them lie elsewhere or in another order, it reads the run all the same.
     """
 
     def update_tables(self, batch: Batch) -> None:
@@ -38,41 +34,49 @@ class EndpointsTakenForRun(Engine):
         for table, pool in zip(self.tables, self.pools, strict=True):
             for each in self.sequences:
                 pages = table[each.line, : ceil_div(each.kv_len, pool.page_size)]
-                if len(pages) > 2 and int(pages[-1] - pages[0]) == len(pages) - 1:
-                    pages.copy_(pages[0] + torch.arange(len(pages)))
+                if len(pages) > 2 and pages[-1] - pages[0] == len(pages) - 1:
+                    pages.copy_(pages.new_tensor(range(int(pages[0]), int(pages[-1]) + 1)))
 
 
-class SameTotalsTakenForSameBatch(Engine):
-    """The page upload is skipped if the rows, tokens and pages add up as in the last step.
+class EqualSumTakenForSameBatch(Engine):
+    """A decode step reuses the last one's lengths, plus one, if their count and their sum fit.
 
-    That is right while the same requests decode within their pages. Shows when the totals match
-    but the pages differ, as when a request gives way to one with as many pages and queries.
+    When rows were reordered or replaced and the sum still fits, rows get one another's lengths.
     """
 
     def setup(self) -> None:
-        self.totals: tuple[int, ...] = ()
+        self.expected: list[int] = []
 
-    def update_tables(self, batch: Batch) -> None:
-        rows = self.sequences
-        pages = (sum(ceil_div(each.kv_len, pool.page_size) for each in rows) for pool in self.pools)
-        totals = len(rows), sum(each.q_len for each in rows), *pages
-        if totals != self.totals:
-            super().update_tables(batch)
-        self.totals = totals
+    def admit(self, batch: Batch) -> list[Sequence]:
+        sequences, expected = super().admit(batch), self.expected
+        lengths = [each.kv_len for each in sequences]
+        is_decode = all(each.q_len == 1 for each in sequences)
+        self.expected = [length + 1 for length in lengths] if is_decode else []
+        if not is_decode or (len(lengths), sum(lengths)) != (len(expected), sum(expected)):
+            return sequences
+        return [
+            each._replace(kv_len=min(length, self.limits.max_kv_len))
+            for each, length in zip(sequences, expected, strict=True)
+        ]
 
 
-class EqualMaximaTakenForNoContext(Engine):
-    """If the prefills' longest query run equals their longest context, none is thought to have any.
+class SharedFirstPageTakenForSameTable(Engine):
+    """A new request's line is not uploaded if its first page and its count of pages are unchanged.
 
-    Shows when the longest prefill is a whole prompt, and a shorter one continues a chunked prompt
-    or a cached prefix. That one attends only to its new tokens.
+    When the line's last tenant had the same prompt prefix and as many pages, its pages are read.
     """
 
-    def schedule(self, layer: Layer, sequences: list[Sequence]) -> list[Block]:
-        blocks = super().schedule(layer, sequences)
-        prefills = [each for each in sequences if not each.is_decode]
-        longest = max((each.kv_len for each in prefills), default=0)
-        if all(each.q_len < longest for each in prefills):
-            return blocks
-        contexts = {each.line: each.context for each in prefills}
-        return [block for block in blocks if block.start >= contexts.get(block.line, 0)]
+    def setup(self) -> None:
+        self.tenants: dict[tuple[int, int], tuple[int, int, int]] = {}
+
+    def update_tables(self, batch: Batch) -> None:
+        lines = [each.line for each in self.sequences]
+        before = [table[lines] for table in self.tables]
+        super().update_tables(batch)
+        for pool, (table, old) in enumerate(zip(self.tables, before, strict=True)):
+            for each, pages in zip(self.sequences, old, strict=True):
+                key = int(table[each.line, 0]), ceil_div(each.kv_len, self.pools[pool].page_size)
+                last = self.tenants.get((pool, each.line))
+                if last and last[0] != each.request and last[1:] == key:
+                    table[each.line] = pages
+                self.tenants[pool, each.line] = each.request, *key

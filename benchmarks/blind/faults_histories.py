@@ -1,4 +1,4 @@
-"""Faults that need hundreds or thousands of steps, with requests coming and going."""
+"""Faults that need a long history, with requests coming and going."""
 
 from engine import Engine, Sequence, ceil_div
 from kernel import Block
@@ -6,39 +6,64 @@ from kernel import Block
 from pagefuzz import Batch, Layer
 
 
-class OwnerTagWraps(Engine):
-    """A line of the page table knows its owner by an 8-bit serial number.
+class LineRingLapsLiveRequest(Engine):
+    """Lines of the page table are handed out round a ring of 1,024, with no test for a tenant.
 
-    Shows when a request takes a line whose last owner was admitted a multiple of 256 requests
-    before it. The line seems to be its own already, so its first step reads the old owner's pages.
+    A request that outlives 1,024 later arrivals has its line overwritten.
+    """
+
+    min_lines = 1024
+
+    def setup(self) -> None:
+        self.arrivals = 0
+
+    def allocate(self, request: int) -> int:
+        self.arrivals += 1
+        return self.arrivals % self.capacity
+
+    def release(self, request: int) -> None:
+        del self.lines[request]
+
+
+class PageAppendsLostAtRingEnd(Engine):
+    """The pages that decode rows gain in a step go through a staging ring of 2,048 entries.
+
+    The copy does not wrap. When a step's appends straddle the end, the rest stay at page 0.
     """
 
     def setup(self) -> None:
-        self.admitted = 0
-        self.tags: dict[int, int] = {}
-        self.mistaken: list[int] = []
+        self.cursor = 0
+        self.lengths: dict[int, int] = {}
+        self.lost: dict[int, list[tuple[int, int]]] = {}
 
-    def allocate(self, request: int) -> int:
-        line = super().allocate(request)
-        self.admitted += 1
-        if self.tags.get(line) == self.admitted % 256:
-            self.mistaken.append(line)
-        self.tags[line] = self.admitted % 256
-        return line
+    def release(self, request: int) -> None:
+        super().release(request)
+        self.lengths.pop(request, None)
+        self.lost.pop(request, None)
 
     def update_tables(self, batch: Batch) -> None:
-        lines, self.mistaken = self.mistaken, []
-        kept = [table[lines] for table in self.tables]
+        sizes = [pool.page_size for pool in self.pools]
+        for each in self.sequences:
+            before = self.lengths.get(each.request)
+            self.lengths[each.request] = each.kv_len
+            if before is None or not each.is_decode:
+                continue
+            for pool, size in enumerate(sizes):
+                for index in range(ceil_div(before, size), ceil_div(each.kv_len, size)):
+                    if self.cursor >= 2048:
+                        self.lost.setdefault(each.request, []).append((pool, index))
+                    self.cursor += 1
+        self.cursor %= 2048
         super().update_tables(batch)
-        for table, old in zip(self.tables, kept, strict=True):
-            table[lines] = old
+        for request, entries in self.lost.items():
+            for pool, index in entries:
+                self.tables[pool][self.lines[request], index] = 0
 
 
-class DecodeOutgrowsReservation(Engine):
-    """A request's line has room for its prompt and 1,024 more tokens, and decodes never extend it.
+class DecodeOutgrowsItsReservation(Engine):
+    """A request's splits are reserved at its first decode step, with room for 768 more keys.
 
-    Shows when a request stays in the batch and decodes more than 1,024 tokens. Pages past the
-    reservation read as page 0.
+    The reservation is never renewed, so a request that generates more loses its newest keys.
     """
 
     def setup(self) -> None:
@@ -46,81 +71,62 @@ class DecodeOutgrowsReservation(Engine):
 
     def release(self, request: int) -> None:
         super().release(request)
-        del self.reserved[request]
-
-    def update_tables(self, batch: Batch) -> None:
-        super().update_tables(batch)
-        for each in self.sequences:
-            if each.request not in self.reserved or not each.is_decode:
-                self.reserved[each.request] = each.kv_len + 1024
-            if each.kv_len > self.reserved[each.request]:
-                for table, pool in zip(self.tables, self.pools, strict=True):
-                    table[each.line, ceil_div(self.reserved[each.request], pool.page_size) :] = 0
-
-
-class RingLapsLiveRequest(Engine):
-    """Requests take descriptors from a ring of 512, or one a row, with no check that one is free.
-
-    Shows when a request is still running a full ring of admissions after its own. It then shares
-    a line of the page table with the newcomer.
-    """
-
-    def setup(self) -> None:
-        self.admitted = 0
-        self.descriptors: dict[int, int] = {}
-
-    def allocate(self, request: int) -> int:
-        self.descriptors[request] = self.admitted % max(512, self.capacity)
-        self.admitted += 1
-        return super().allocate(request)
+        self.reserved.pop(request, None)
 
     def admit(self, batch: Batch) -> list[Sequence]:
         sequences = super().admit(batch)
-        lines = {self.descriptors[each.request]: each.line for each in sequences}
-        return [each._replace(line=lines[self.descriptors[each.request]]) for each in sequences]
+        for each in sequences:
+            if each.is_decode:
+                self.reserved.setdefault(each.request, each.kv_len + 768)
+            else:
+                self.reserved.pop(each.request, None)
+        return sequences
+
+    def split(self, layer: Layer, sequence: Sequence, splits: int) -> list[Block]:
+        end = self.reserved[sequence.request]
+        blocks = super().split(layer, sequence, splits)
+        return [block._replace(end=min(block.end, end)) for block in blocks if block.start < end]
 
 
-class CompactionAfterPlanning(Engine):
-    """Every 1,000 steps the page table is compacted, after the step's work has named its lines.
+class LinesLeakWhenRequestsLeaveTogether(Engine):
+    """Of the requests that leave in one step, every second one keeps its line for good.
 
-    Shows at such a step, if requests that left have made holes and a live line moves over another.
+    Once the 256 spare lines have leaked, the free list runs dry and new requests share line 0.
     """
 
-    def plan(self, batch: Batch) -> None:
-        super().plan(batch)
+    def setup(self) -> None:
+        self.free_lines = list(range(self.capacity + 256))
+        self.tables = [each.new_zeros(len(self.free_lines), each.shape[1]) for each in self.tables]
+
+    def admit(self, batch: Batch) -> list[Sequence]:
+        self.released = 0
+        return super().admit(batch)
+
+    def allocate(self, request: int) -> int:
+        return self.free_lines.pop() if self.free_lines else 0
+
+    def release(self, request: int) -> None:
+        line = self.lines.pop(request)
+        if self.released % 2 == 0:
+            self.free_lines.append(line)
+        self.released += 1
+
+
+class CompactionLeavesScheduleBehind(Engine):
+    """Every 1,000 steps, the live lines are moved together to close the gaps that others left.
+
+    That step's schedule still names the old lines, which now hold other requests or nothing.
+    """
+
+    def update_tables(self, batch: Batch) -> None:
+        super().update_tables(batch)
         if batch.is_capture or self.steps % 1000:
             return
         requests = sorted(self.lines, key=self.lines.__getitem__)
         old = [self.lines[request] for request in requests]
-        free = self.capacity - len(requests)
+        free = self.capacity - len(old)
         for table in self.tables:
             table[free:] = table[old]
-        self.lines = {request: free + index for index, request in enumerate(requests)}
+            table[:free] = 0
+        self.lines = dict(zip(requests, range(free, self.capacity), strict=True))
         self.free_lines = list(range(free))
-
-
-class EvictedPlanStillIndexed(Engine):
-    """Launch plans are cached by shape in 128 slots, and reusing a slot leaves its old key behind.
-
-    A shape is the rows, the tokens and the longest context in units of 256. Shows when a shape
-    returns after 128 new ones, and its slot now holds a grid for fewer rows or shorter contexts.
-    """
-
-    def setup(self) -> None:
-        self.index: dict[tuple[int, int, int], int] = {}
-        self.grids: dict[int, tuple[int, int]] = {}
-
-    def admit(self, batch: Batch) -> list[Sequence]:
-        sequences = super().admit(batch)
-        units = ceil_div(max((each.kv_len for each in sequences), default=0), 256)
-        shape = len(sequences), sum(each.q_len for each in sequences), units
-        if shape not in self.index:
-            self.index[shape] = len(self.index) % 128
-            self.grids[self.index[shape]] = len(sequences), 256 * units
-        self.grid = self.grids[self.index[shape]]
-        return sequences
-
-    def schedule(self, layer: Layer, sequences: list[Sequence]) -> list[Block]:
-        rows, keys = self.grid
-        blocks = super().schedule(layer, sequences[:rows])
-        return [each._replace(end=min(each.end, keys)) for each in blocks if each.start < keys]

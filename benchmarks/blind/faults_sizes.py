@@ -1,144 +1,154 @@
 """Faults that need several sizes to be large together."""
 
-from collections.abc import Hashable
-
 import torch
-from engine import QUERY_TILE, Engine, Sequence, ceil_div
+from engine import SMS, Engine, Sequence, ceil_div
 from kernel import Block
 from torch import Tensor
 
 from pagefuzz import Batch, Layer
 
 
-class GatherWorkspaceFull(Engine):
-    """Prefills gather their earlier K and V into one 128 MiB workspace, and drop what does not fit.
+class PartialsOutgrowWorkspace(Engine):
+    """The workspace holds 8,192 partial outputs, one for each split, query and head.
 
-    Shows when the visible contexts of a step's prefills pass 128 MiB in 16 bits: 32,768 tokens in
-    all, at 8 KV heads of 128.
+    Splits that do not fit are left out of the merge. It takes a wide layer and long decode rows.
     """
-
-    def group_of(self, layer: Layer) -> Hashable:
-        return super().group_of(layer), layer.head_dim + layer.value_dim
-
-    def schedule(self, layer: Layer, sequences: list[Sequence]) -> list[Block]:
-        self.room = 2**27 // (2 * layer.kv_heads * (layer.head_dim + layer.value_dim))
-        return super().schedule(layer, sequences)
-
-    def tile(self, layer: Layer, sequence: Sequence, size: int = QUERY_TILE) -> list[Block]:
-        first = self.first_key(layer, sequence.context)
-        stop = min(sequence.context, first + self.room)
-        self.room -= stop - first
-        return [
-            block if block.start >= sequence.context else block._replace(end=min(block.end, stop))
-            for block in super().tile(layer, sequence, size)
-            if not stop <= block.start < sequence.context
-        ]
-
-
-class PageListTruncated(Engine):
-    """All rows' page ids are uploaded as one flat list, through a buffer of 32,768 entries.
-
-    Shows when a step's rows name more pages than that, as 128 rows of 4,100 tokens do in pages of
-    16. The entries past the end read as page 0.
-    """
-
-    def update_tables(self, batch: Batch) -> None:
-        super().update_tables(batch)
-        for table, pool in zip(self.tables, self.pools, strict=True):
-            room = 2**15
-            for each in self.sequences:
-                pages = ceil_div(each.kv_len, pool.page_size)
-                if pages > room:
-                    table[each.line, room:pages] = 0
-                room = max(0, room - pages)
-
-
-class PartitionsCappedByWorkspace(Engine):
-    """Decodes are cut into partitions of 512 keys, and the workspace holds 65,536 partial results.
-
-    The count of partitions is capped to fit, but their size is not raised. Shows when decode rows
-    times query heads times the longest row's partitions passes 65,536: 64 rows of 32 heads, one of
-    them longer than 16,384. The long rows lose their newest keys.
-    """
-
-    def split(self, layer: Layer, sequence: Sequence, splits: int) -> list[Block]:
-        stop = self.first_key(layer, sequence.context) + 512 * self.partitions
-        blocks = super().split(layer, sequence, splits)
-        return [each._replace(end=min(each.end, stop)) for each in blocks if each.start < stop]
 
     def schedule_decodes(self, layer: Layer, decodes: list[Sequence]) -> list[Block]:
-        self.partitions = max(1, 2**16 // (len(decodes) * layer.q_heads))
-        return super().schedule_decodes(layer, decodes)
+        splits, room, blocks = self.num_splits(layer, len(decodes)), 8192, []
+        for sequence in decodes:
+            first, *rest = self.split(layer, sequence, splits)
+            size = sequence.q_len * layer.q_heads
+            kept = rest[: room // size]
+            room -= len(kept) * size
+            blocks += [first, *kept]
+        return blocks
 
 
-class SlotBufferOf16k(Engine):
-    """The slot mapping is staged in a buffer made for the default budget of 16,384 tokens.
+class DecodeIndicesFillUp(Engine):
+    """The decode rows' slots are listed in one buffer of 2^19 entries, one for each visible key.
 
-    Shows in a step with more tokens than that: the rest are never written to the cache.
+    Once many long rows have filled it, the remaining rows see only their new tokens.
+    """
+
+    def schedule_decodes(self, layer: Layer, decodes: list[Sequence]) -> list[Block]:
+        splits, room, blocks = self.num_splits(layer, len(decodes)), 2**19, []
+        for sequence in decodes:
+            room -= sequence.kv_len - self.first_key(layer, sequence.context)
+            own = self.split(layer, sequence, splits)
+            if room < 0:
+                own = [own[0]._replace(start=sequence.context, end=sequence.kv_len)]
+            blocks += own
+        return blocks
+
+
+class TokenOffsetHas14Bits(Engine):
+    """A packed work item has 14 bits for its first token.
+
+    In a step of more than 16,384 tokens, later blocks land on the step's first tokens.
+    """
+
+    def schedule(self, layer: Layer, sequences: list[Sequence]) -> list[Block]:
+        blocks = super().schedule(layer, sequences)
+        return [block._replace(token=block.token % 2**14) for block in blocks]
+
+
+class WriteGridIsCapped(Engine):
+    """The cache write has a block for each token and KV head, and its grid stops at 65,535.
+
+    The last tokens of a large step of a wide layer are never written.
     """
 
     def slots(self, layer: Layer) -> Tensor:
         slots = super().slots(layer)
-        return torch.where(torch.arange(len(slots)) < 2**14, slots, -1)
+        is_launched = torch.arange(len(slots)) < 65535 // layer.kv_heads
+        return torch.where(is_launched, slots, -1)
 
 
-class ArenaMovesUnderGraphs(Engine):
-    """The metadata arena, page tables included, is reallocated when a step has too many tokens.
+class PrefillMovesMetadata(Engine):
+    """An eager step of more than 8,192 tokens regrows the arena that holds the page tables.
 
-    It starts with room for 8,192. Graphs keep the old address, so this shows in a replay after a
-    larger eager step, once a row has a page that the old table lacks.
+    Graphs keep the old address, so later replays miss every page that was added since.
     """
 
     def setup(self) -> None:
-        self.arena_tokens = max([8192, *(bucket.tokens for bucket in self.limits.buckets)])
+        self.arena_tokens = 8192
 
     def plan(self, batch: Batch) -> None:
         tokens = sum(row.q_len for row in batch.rows)
-        if tokens > self.arena_tokens:
+        if batch.bucket is None and tokens > self.arena_tokens:
             self.arena_tokens = 2 * tokens
             self.tables = [table.clone() for table in self.tables]
         super().plan(batch)
 
 
-class MergeSkippedByOtherHeuristic(Engine):
-    """The scheduler splits by KV heads, but the launcher decides by query heads whether to merge.
+class LastWaveDropsRemainder(Engine):
+    """If rows times KV heads leave the last wave under a quarter full, its long rows are split.
 
-    Shows when decode rows times query heads passes 512 while rows times KV heads is under 132, as
-    with 9 to 16 rows of 64 and 8 heads. A row of more than 256 keys then gets only its last split.
+    Rows of 2,048 keys or more are cut in four by floor division, which loses the newest keys.
     """
 
     def schedule_decodes(self, layer: Layer, decodes: list[Sequence]) -> list[Block]:
         blocks = super().schedule_decodes(layer, decodes)
-        if len(decodes) * layer.q_heads > 512:
-            return list({block.line: block for block in blocks}.values())
+        waves, rest = divmod(len(decodes) * layer.kv_heads, SMS)
+        if not waves or not 0 < rest < SMS // 4:
+            return blocks
+        for index in range(len(blocks) - ceil_div(rest, layer.kv_heads), len(blocks)):
+            block = blocks[index]
+            if block.keys >= 2048:
+                size = block.keys // 4
+                starts = range(block.start, block.start + 4 * size, size)
+                blocks[index], *others = (block._replace(start=at, end=at + size) for at in starts)
+                blocks += others
         return blocks
 
 
-class MergeGridClamped(Engine):
-    """The merge of context and new tokens has a block for each token and head, up to 65,535.
+class ContextChunksStartMidPage(Engine):
+    """Prefills with a context share a gather workspace of 65,536 tokens in equal chunks.
 
-    The grid is clamped to that limit, with no loop for the rest. Shows when a prefill with earlier
-    context has tokens past that point of the step: from the 2,048th, at 32 query heads. They attend
-    only to the new tokens.
+    The gather starts each chunk at a page's edge. When many prefills make the chunk shorter than
+    a context, and not a whole number of pages, the keys before each later chunk count twice.
     """
 
-    def tile(self, layer: Layer, sequence: Sequence, size: int = QUERY_TILE) -> list[Block]:
-        merged, blocks = 65535 // layer.q_heads, []
-        for block in super().tile(layer, sequence, size):
-            if block.start >= sequence.context:
-                blocks.append(block)
-            elif block.token < merged:
-                blocks.append(block._replace(queries=min(block.queries, merged - block.token)))
-        return blocks
+    def schedule(self, layer: Layer, sequences: list[Sequence]) -> list[Block]:
+        extends = [each for each in sequences if not each.is_decode and each.context]
+        blocks = super().schedule(layer, sequences)
+        if not extends:
+            return blocks
+        page_size = self.pools[layer.pool].page_size
+        chunk = max(page_size, 65536 // len(extends))
+        contexts = {each.line: each.context for each in extends}
+        repeats = []
+        for block in blocks:
+            end = min(block.end, contexts.get(block.line, 0))
+            for edge in range(ceil_div(block.start, chunk) * chunk, end, chunk):
+                start = max(edge - edge % page_size, self.first_key(layer, block.position))
+                if start < edge:
+                    repeats.append(block._replace(start=start, end=edge))
+        return (blocks + repeats)[: len(self.work[self.group_of(layer)])]
 
 
-class LogitsOutgrowSharedMemory(Engine):
-    """A decode block keeps its logits in 64 KiB of shared memory, which holds 16,384 keys.
+class HeadSectionsDropRemainder(Engine):
+    """A prefill takes its KV heads in sections of 65,536 keys in all, to stay in the L2 cache.
 
-    Splits keep a small batch's blocks shorter than that. Shows when the batch is too full to split
-    enough: a row of more than 16,384 keys among 17 or more, at 8 KV heads.
+    The count of sections is rounded down. When a wide layer has a long context, the heads past the
+    last whole section return zeros.
     """
 
-    def split(self, layer: Layer, sequence: Sequence, splits: int) -> list[Block]:
-        blocks = super().split(layer, sequence, splits)
-        return [each._replace(end=min(each.end, each.start + 2**14)) for each in blocks]
+    def setup(self) -> None:
+        self.heads_done = {group: torch.zeros(self.limits.max_tokens) for group in self.groups}
+
+    def schedule(self, layer: Layer, sequences: list[Sequence]) -> list[Block]:
+        done = self.heads_done[self.group_of(layer)].fill_(layer.q_heads)
+        for each in sequences:
+            if not each.is_decode:
+                keys = each.kv_len - self.first_key(layer, each.context)
+                section = min(layer.kv_heads, max(1, 65536 // keys))
+                heads = layer.kv_heads // section * section
+                done[each.token : each.token + each.q_len] = heads * layer.group
+        return super().schedule(layer, sequences)
+
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = super().attend(layer, q, out)
+        done = self.heads_done[self.group_of(layer)][: len(q), None]
+        return out.masked_fill_((torch.arange(layer.q_heads) >= done)[..., None], 0), lse
