@@ -91,6 +91,7 @@ def declared(backend: Any, name: str) -> Supports:
         softcap=True,
         alibi=True,
         shared_cache=True,
+        compiles_on={*supports.compiles_on, "masks"},
         # Other backends take spans through FlashAttention 4 or kernels of their own.
         masks=["span"] * (name == "triton_attn"),
     )

@@ -304,6 +304,8 @@ class Engine(VllmRunner):
         * bool(UnifiedAttention.supports.cache_dtypes),
         storages=["fused"],
         masks=["span"],
+        # vLLM compiles its kernel anew for each number of spans.
+        compiles_on=[] if INTERPRETED else ["dtype", "shapes", "masks"],
         token_scales=[],
         fp8_queries=not INTERPRETED,
         knobs=KNOBS,

@@ -149,7 +149,8 @@ class UnifiedAttention:
 
     def plan_spans(self, batch: Batch) -> None:
         ranges = [mm_prefix_ranges(row) for row in batch.rows]
-        most = max(1, batch.max_q_len // 2 if batch.bucket else max(map(len, ranges)))
+        # The kernel is compiled for this number, and a graph must have room for any batch.
+        most = triton.next_power_of_2(batch.max_q_len) // 2 or 1
         padded = torch.tensor([each + [(0, 0)] * (most - len(each)) for each in ranges]).int()
         self.mask_arguments = {
             "mm_prefix_range": self.buffers.upload("spans", batch.bucket, padded),

@@ -147,7 +147,7 @@ def test_every_feature_fits_on_one_line_a_backend():
         "mla": " ".join(["-"] * len(switches)),
     }
     assert len(text.split("\n\n")[1].splitlines()) == 4
-    assert printed["masks"] == {name: "any any - - -", "mla": "tree - - - 576/512"}
+    assert printed["masks"] == {name: "any any - - - -", "mla": "tree - - - - 576/512"}
     assert printed["dtypes"]["mla"] == "fp16, bf16 - any any any"
 
 

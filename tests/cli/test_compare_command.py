@@ -62,7 +62,7 @@ def checks(findings):
 
 def test_what_broke_was_fixed_and_fails_in_both(compare, pagefuzz):
     status, output, results = compare(
-        [WIDE_WINDOW, WRONG_LSE], [THREE_ROWS, WRONG_LSE], "--examples=5"
+        [WIDE_WINDOW, WRONG_LSE], [THREE_ROWS, WRONG_LSE], "--examples=20"
     )
     assert (status, results["status"]) == (1, "broke")
     assert "1 broke; 1 fixed; 1 failing in both" in output
@@ -86,7 +86,7 @@ def test_a_change_within_the_bound_shows_in_the_bits_and_the_error(compare):
 def test_a_defect_that_an_old_one_hides_has_still_broken(compare):
     """The old side ends its run wherever the new one is drawn wrong, but not in the least case."""
     old = "assert not window or len(k_cache) < 4, 'no tile'"
-    status, _, results = compare([old], [WIDE_WINDOW], "--examples=5")
+    status, _, results = compare([old], [WIDE_WINDOW], "--examples=20")
     assert (status, checks(results["broke"])) == (1, ["output"])
     assert Path(results["broke"][0]["path"]).parent == Path("regressions")
 

@@ -3,12 +3,13 @@
 import pytest
 from building import eager, layer, replay, row, scenario
 from msgspec.structs import replace
-from sampling import WITH_OPERANDS, is_small, sample
+from sampling import is_small, sample
 from scripting import ADAPTERS, CLASS, ONE_CALL, assert_fails_until_fixed, execute, writer_for
 
 from pagefuzz._data.masks import step_mask
 from pagefuzz._repro.order import ATTEMPTS
 from pagefuzz._verdict import Failure
+from pagefuzz.backends._registry import load
 
 DENSE = f"{ADAPTERS}:dense"
 FP8 = {"cache_dtype": "float8_e4m3fn", "k_scale": 0.3, "v_scale": 2.0}
@@ -68,7 +69,7 @@ def test_a_correct_backend_passes_drawn_cases():
         )
         return is_new and is_small(case) and sum(row.kv_len for row in rows) < 200
 
-    for number, case in enumerate(sample(WITH_OPERANDS, 15, keep=is_tiny_and_new)):
+    for number, case in enumerate(sample(load("tiled").supports, 15, keep=is_tiny_and_new)):
         check = ("output", "lse", "cache", "inputs", "guards")[number % 5]
         writer = writer_for("tiled", case, Failure(check=check, message="wrong"))
         attempt = ATTEMPTS[number % len(ATTEMPTS)]
