@@ -92,6 +92,10 @@ class Scheduler:
         # By request: the `kv_len` of its last row; and by likely request, the one that it became.
         self._cached: list[int] = []
         self._requests: dict[int | None, int] = {}
+        # A parent is drawn among the few requests that offer their pages, so that it stays the
+        # same when other rows are dropped. By likely parent: its place among them.
+        self._offered: list[int | None] = [None]
+        self._parents = {row.parent: 0 for batch in self.traffic.batches for row in batch}
 
     def draw_batch(self, choose: Choices, step: int = 0) -> list[Scheduled]:
         history, limits = self.traffic.batches, self._sizing.limits
@@ -135,10 +139,14 @@ class Scheduler:
         if cached and not jumps and cached + q_len <= high:
             low = high = cached + q_len
         kv_len = choose.length(low, high, due.kv_len, self._page_size)
-        parent = self._draw_known(choose, due.parent)
+        known = self._parents.get(due.parent, 0)
+        parent = self._offered[choose.integer(0, len(self._offered) - 1, known)]
         shareable = 0 if parent is None else kv_len - q_len
         prefix = choose.length(0, shareable, due.prefix, self._page_size)
         self._cached[request : request + 1] = [kv_len]
+        if choose.flag(due.request in self._parents and not cached, allowed=not cached):
+            self._parents[due.request] = len(self._offered)
+            self._offered.append(request)
         if due is not _ANY_ROW:
             self._requests[due.request] = request
         return Scheduled(request, q_len, kv_len, parent, prefix)

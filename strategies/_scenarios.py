@@ -70,7 +70,8 @@ def seeded_scenarios(
     while not tier:
         yield _draw_scenario(choose, draw_space(choose, supports, budget), models)
     for large in tier.turns(rng):
-        yield _draw_scenario(choose, space_of(rng, supports, budget, tier, large), models)
+        for _ in range(tier.candidates):
+            yield _draw_scenario(choose, space_of(rng, supports, budget, tier, large), models)
 
 
 def _draw_scenario(choose: Choices, space: Space, models: ModelSet = ()) -> Scenario:

@@ -100,6 +100,8 @@ class Tier:
     boost_chance: float = 0.6
     # The other axes take the largest of so many draws.
     draws: int = 1
+    # Each turn of a class is drawn so often, and the search runs the least familiar.
+    candidates: int = 1
     # What wide layers may take of the time, and how much they may add to the large axes' cost.
     width_limits: tuple[float, float] = (1, 1.5)
     # By class: floors in place of the axes' own.
@@ -129,7 +131,7 @@ MEDIUM = Tier(
         *_SINGLES,
         *[("context",), ("context", "usual_queries"), ("spare_slots",), ("rows",), ("heads",)] * 2,
         *[("context", "head_dim"), ("queries", "head_dim"), ("rows", "heads"), ("rows", "steps")],
-        *[_CROWD, ("rows", "context", "heads")],
+        *[_CROWD, ("rows", "context", "heads"), ("queries", "head_dim")],
     ),
     (0.06, 0.4),
 )
@@ -162,6 +164,7 @@ _SERVING_FLOORS: dict[tuple[str, ...], dict[str, int]] = {
     # Requests must come and go beside one that stays.
     ("steps",): {"steps": _AXES["steps"].top // 2, "rows": 6},
     ("rows", "steps"): {"rows": 20, "steps": 260},
+    ("rows", "heads"): {"heads": _AXES["heads"].top},
     # Contexts long enough to be split.
     ("rows", "layers", "kv_heads"): {"rows": 12, "layers": 61, "usual_context": 300},
 }
@@ -173,6 +176,7 @@ SERVING = Tier(
     boost_chance=0,
     # They are too few to spend on short rows.
     draws=3,
+    candidates=2,
     width_limits=_NARROW,
     floors=_SERVING_FLOORS,
 )
@@ -321,7 +325,7 @@ def _wishes_and_floors(
         wishes["steps"] = max(3, wishes["steps"])
     if {"context", "queries"} <= set(large):
         # A long prompt is served in chunks that are short beside it.
-        floors["queries"] = _AXES["queries"].medium
+        floors["queries"] = rng.choice((_AXES["queries"].medium, floors["queries"]))
         floors["context"] *= 2
     if "kv_heads" in large and "heads" not in large:
         floors["heads"] = wishes["heads"] = wishes["kv_heads"]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from pagefuzz._repro.markdown import _LONGEST_PASTED
 from pagefuzz._store.ledger import load_ledger
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +22,8 @@ def test_each_is_listed_and_holds_its_script():
     defects = {each.id: each for each in load_ledger(ROOT / "regressions").defects}
     for script in SCRIPTS:
         assert defects[script.stem].upstream.startswith("none found")
-        assert script.read_text() in script.with_suffix(".md").read_text()
+        code, report = script.read_text(), script.with_suffix(".md").read_text()
+        assert (code if len(code) < _LONGEST_PASTED else "It is attached.") in report
 
 
 def test_one_that_needs_no_gpu_prints_what_its_report_says():

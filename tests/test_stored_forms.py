@@ -53,7 +53,6 @@ INT8 += 'cache_dtype = "int8_per_token_head"\n'
 def test_a_scaled_cache_holds_its_tokens_exactly(dtype, kind, size, storage):
     drawn = torch.randn(32, 2, 24, generator=torch.Generator().manual_seed(0)) * size
     tokens = with_token_scales(drawn.to(dtype), kind, spread=True)
-    assert torch.equal(with_token_scales(tokens, kind), tokens)
     tokens[5] = torch.nan
     layer = Layer(id=0, q_heads=2, kv_heads=2, head_dim=24, scale=1, token_scales=kind)
     pool = Pool(page_size=8, pages=4, storage=storage, layout="HND")
@@ -64,6 +63,9 @@ def test_a_scaled_cache_holds_its_tokens_exactly(dtype, kind, size, storage):
             half.flatten(0, 1).contiguous().view(torch.uint8), tokens.view(torch.uint8)
         )
     assert size != 1 or len(cache.k_scale_cache.nan_to_num().unique()) > 3
+    fractions = cache.k_scale_cache[1:].frexp().mantissa.unique().tolist()
+    is_full = (kind, dtype) == ("int8", torch.bfloat16)
+    assert fractions == ([0.5] if is_full else [0.5, 0.625, 0.75, 0.875])
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_a_right_adapter_is_clean(pagefuzz, tmp_path, adapter, incident, plural)
     [
         (
             *(SCALED, "* v_scale_cache[..., None]", "* v_scale_cache[..., :1, None]"),
-            *("a cache with token scales", "used the wrong token scales"),
+            *("a cache with token scales", "used the scales of KV head 0 for V"),
         ),
         (
             *(RANKS, "return out, lse", "return out, lse - 1e4 * cp_rank"),

@@ -76,6 +76,8 @@ def test_what_is_declared_but_never_ran_was_not_tested():
     assert reasons(report)["windows"] == "in no checked scenario"
 
 
-@pytest.mark.parametrize(("masks", "missing"), [(["tree"], ["custom masks"]), (["custom"], [])])
+@pytest.mark.parametrize(
+    ("masks", "missing"), [(["tree"], ["span masks", "custom masks"]), (["custom"], [])]
+)
 def test_an_undeclared_kind_of_a_feature_is_named(masks, missing):
     assert [each for each in undeclared(Supports(masks=masks)) if each not in CLASSES] == missing

@@ -3,6 +3,7 @@
 from bisect import insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from operator import attrgetter
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from pagefuzz._search.traits import features_reached, sizes_reached, traits_by_call
 from pagefuzz.scenario import Scenario
 from pagefuzz.strategies._costs import Budget, estimated_seconds
+from pagefuzz.strategies._sizes import Tier
 
 # Indices into one table of counts, by the hash of what is counted.
 Counters = NDArray[np.uint32]
@@ -54,10 +56,24 @@ class Novelty:
                 continue
             chosen = self._take_best(waiting) if turn % _UNCHOSEN_EVERY else waiting.pop()
             del waiting[:-_WAITING]
-            for counters in chosen.counters:
-                self._times_run[counters] = times = self._times_run[counters] + 1
-                self._novelty[counters] = 1 / ((1 + times) * (1 + times) * (1 + times))
-            yield chosen.scenario, chosen.seconds
+            yield self._counted(chosen)
+
+    def best_of_each(
+        self, drawn: Iterator[Scenario], tier: Tier
+    ) -> Iterator[tuple[Scenario, float]]:
+        """One for each turn of a class, so that none is passed over."""
+        # A history can come out far dearer than its sizes promised, and would starve the rest.
+        most = 1.5 * tier.seconds[1] * self._budget.pace
+        while True:
+            candidates = map(self._described, islice(drawn, tier.candidates))
+            if affordable := [each for each in candidates if each.seconds < most]:
+                yield self._counted(self._take_best(affordable))
+
+    def _counted(self, chosen: _Candidate) -> tuple[Scenario, float]:
+        for counters in chosen.counters:
+            self._times_run[counters] = times = self._times_run[counters] + 1
+            self._novelty[counters] = 1 / ((1 + times) * (1 + times) * (1 + times))
+        return chosen.scenario, chosen.seconds
 
     def _take_best(self, waiting: list[_Candidate]) -> _Candidate:
         while True:

@@ -12,7 +12,7 @@ from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.strategies._around import around, conformed
-from pagefuzz.strategies._costs import BUDGETS, HUGE_POOL_BYTES, Budget, estimated_seconds
+from pagefuzz.strategies._costs import BUDGETS, HUGE_POOL_BYTES, Budget
 from pagefuzz.strategies._model_sets import ModelSet
 from pagefuzz.strategies._scenarios import seeded_scenarios
 from pagefuzz.strategies._sizes import MEDIUM, SERVING, SMALL, Tier
@@ -63,11 +63,7 @@ class Tiers:
             return seeded_scenarios(key, self._supports, self._budget, self._models, tier)
 
         streams = {tier: self._novelty.chosen_from(drawn(tier)) for tier in (SMALL, MEDIUM)}
-        # There are too few of these to pass any class over.
-        costed = ((each, estimated_seconds(each, self._budget)) for each in drawn(SERVING))
-        # A history can come out far dearer than its sizes promised, and would starve the rest.
-        most = 1.5 * SERVING.seconds[1] * self._budget.pace
-        streams[SERVING] = ((each, cost) for each, cost in costed if cost < most)
+        streams[SERVING] = self._novelty.best_of_each(drawn(SERVING), SERVING)
         due: dict[Tier, tuple[Scenario, float]] = {}
         for small, seconds in streams[SMALL]:
             self._count += 1
