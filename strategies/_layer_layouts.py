@@ -311,10 +311,10 @@ def _likely_heads(
     if "heads" in large:
         heads = rng.choice([n for n in _MANY_HEADS if n <= max(32, outline.heads)][-3:])
         # Split heuristics count KV heads, so small heads often keep a served model's eight.
-        most = max(outline.kv_heads, top // 8, rng.choice((1, 1, 8)))
+        most = max(outline.kv_heads, top // 8, rng.choice((1, 8, 8)))
         counts = [n for n in _SERVED_KV_HEADS if n <= most and not heads % n]
         counts = [n for n in counts if admits(supports.groups, heads // n)] or [8]
-        kv_heads = 1 if sizes.latent else rng.choice(counts)
+        kv_heads = 1 if sizes.latent else rng.choice((max(counts), rng.choice(counts)))
         group = heads // kv_heads
     elif sizes.latent:
         groups = _POPULAR_LATENT_GROUPS if popular else _LATENT_GROUPS

@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Supports
+from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.strategies._costs import Budget, Width, Work
 from pagefuzz.strategies._numbers import near_edge, spread
 
@@ -78,7 +79,7 @@ _AXES = {
     "spare_slots": _Axis(1, 2**12, 2**16, 2**21),
     "layers": _Axis(1, 5, 41, 128),
     "heads": _Axis(1, 32, 32, 128),
-    "kv_heads": _Axis(1, 8, 8, 8),
+    "kv_heads": _Axis(1, 8, 8, 16),
     "head_dim": _Axis(8, 128, 128, 256),
 }
 _OF_BATCHES = tuple(_AXES)[:8]
@@ -150,12 +151,16 @@ _COMMON = (
     # Workspaces are sized in bytes of K and V, or for each row and head of every layer.
     (*_CROWD, "kv_heads", "head_dim"),
     ("rows", "layers", "kv_heads"),
+    # Grids and splits count KV heads, and lists of slots count all the batch's keys.
+    ("rows", "context", "kv_heads"),
+    ("context", "usual_queries", "kv_heads"),
+    _CROWD,
 )
 _RARER = (
     *[(axis,) for axis in ("rows", "context", "queries", "tokens")],
     *(pair for pair in combinations(_PAIRED, 2) if pair not in _COMMON),
     *[("rows", "heads"), ("rows", "usual_queries")],
-    *[_CROWD, (*_CROWD, "heads"), (*_CROWD, "steps")],
+    *[("tokens", "kv_heads"), (*_CROWD, "heads"), (*_CROWD, "steps")],
     *[("context", "kv_heads", "head_dim"), ("tokens", "kv_heads", "head_dim")],
 )
 _SERVING_FLOORS: dict[tuple[str, ...], dict[str, int]] = {
@@ -163,8 +168,10 @@ _SERVING_FLOORS: dict[tuple[str, ...], dict[str, int]] = {
     **{(name,): {name: _AXES[name].top // 2} for name in _PAIRED},
     # Requests must come and go beside one that stays.
     ("steps",): {"steps": _AXES["steps"].top // 2, "rows": 6},
-    ("rows", "steps"): {"rows": 20, "steps": 260},
+    ("rows", "steps"): {"rows": 40, "steps": 300},
     ("rows", "heads"): {"heads": _AXES["heads"].top},
+    _CROWD: {"rows": 256, "usual_context": 3000},
+    ("context", "usual_queries", "kv_heads"): {"usual_queries": 24},
     # Contexts long enough to be split.
     ("rows", "layers", "kv_heads"): {"rows": 12, "layers": 61, "usual_context": 300},
 }
@@ -239,12 +246,12 @@ class Sizing:
 
         The longest row is to have `context` tokens at least, and has `first` before any axis grows.
         """
-        head_dim = -(-width.q_channels // width.heads)
+        head_dim = ceil_div(width.q_channels, width.heads)
         size = replace(
             self._least,
             layers=width.layers,
-            heads=-(-width.heads // width.layers),
-            kv_heads=-(-width.k_channels // (width.layers * head_dim)),
+            heads=ceil_div(width.heads, width.layers),
+            kv_heads=ceil_div(width.k_channels, width.layers * head_dim),
             head_dim=head_dim,
             topk=width.selected // width.layers,
             page_size=page_size,

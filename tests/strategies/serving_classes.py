@@ -22,6 +22,10 @@ def wide(holds, q_heads=32):
     return lambda s: heads(s) >= q_heads and any_step(holds)(s)
 
 
+def of_8_kv_heads(holds):
+    return lambda s: any(layer.kv_heads >= 8 for layer in s.layers) and any_step(holds)(s)
+
+
 def as_wide_as_8b(holds):
     def is_wide(layer):
         return layer.q_heads >= 32 and layer.kv_heads >= 8 and layer.head_dim >= 128
@@ -108,6 +112,14 @@ SIZES = {
     ),
     "a large eager prefill between replays": prefill_between_replays,
     **{f"rows times heads up to {2**n}": splits_between(2 ** (n - 1), 2**n) for n in range(3, 14)},
+    "half a million keys in a step": any_step(lambda step: sum(kv_lens(step)) > 2**19),
+    "8 KV heads, 16,384 tokens": of_8_kv_heads(lambda step: tokens(step.rows) > 16384),
+    "8 KV heads, 32 rows, 4,096 keys": of_8_kv_heads(
+        lambda x: len(x.rows) > 32 and longest(x) > 4096
+    ),
+    "8 KV heads, a chunk after 16,384 keys": of_8_kv_heads(
+        lambda step: any(row.q_len > 16 and row.kv_len > 16384 for row in step.rows)
+    ),
     "16 buckets": lambda s: len({step.bucket for step in s.steps}) > 16,
     "a replay of 256 rows": any_step(lambda step: step.bucket and len(live(step)) > 256),
 }

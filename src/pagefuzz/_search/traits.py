@@ -40,7 +40,10 @@ _ONLY_WHETHER = {
 _MOST_CALLS = 4
 _SMALLEST_TILE = 16
 # Where each size starts to count as large.
-_LARGE = {"rows": 16, "heads": 16, "layers": 8, "steps": 16, "buckets": 4, "queries": 128}
+_LARGE = {
+    **{"rows": 16, "heads": 16, "layers": 8, "steps": 16, "buckets": 4, "queries": 128},
+    **{"rows_of_kv_heads": 64, "requests": 64},
+}
 _LARGE_BY_DEFAULT = 512
 _KV_LEN = attrgetter("kv_len")
 
@@ -108,7 +111,12 @@ def _sizes(scenario: Scenario) -> dict[str, int]:
     counted = (
         longest.q_len * keys_counted(layer, scenario.dtype) * (scenario.data.queries == "comb")
     )
-    return largest_sizes(scenario) | {
+    largest, kv_heads = largest_sizes(scenario), max(each.kv_heads for each in scenario.layers)
+    return largest | {
+        # A grid or a workspace holds a product of sizes.
+        **{f"{name}_of_kv_heads": largest[name] * kv_heads for name in ("rows", "tokens")},
+        "context_of_kv_heads": seen * layer.kv_heads,
+        "requests": len({row.request for row in rows}),
         "context": seen,
         "queries": max(row.q_len for row in rows),
         "keys": max(sum(map(_KV_LEN, step.rows)) for step in scenario.steps) // 16,
