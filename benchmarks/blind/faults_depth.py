@@ -1,6 +1,5 @@
-"""Faults that need a deep model."""
+"""Faults that need a model with many layers."""
 
-from collections import defaultdict
 from collections.abc import Hashable
 
 from engine import Engine, Sequence
@@ -9,45 +8,48 @@ from kernel import Block
 from pagefuzz import Layer
 
 
-class SlidingFlagsHave64Bits(Engine):
-    """One 64-bit word says which layers slide, and the shift that reads it wraps.
+class SlidingLayersIn64Bits(Engine):
+    """Which layers slide is a 64-bit mask, and a shift by more than 63 wraps.
 
-    From the 65th layer on, a layer slides if the one 64 before it does. That is wrong when the
-    pattern of sliding and full layers does not repeat after 64.
+    A sliding layer past the 64th sees its whole context, unless the layer 64 before it slides too.
     """
 
     def window(self, layer: Layer) -> int | None:
-        window = self.layers[self.depth[layer.id] % 64].window
-        return window and (layer.window or window)
+        return layer.window if self.layers[self.depth[layer.id] % 64].window else None
 
 
-class CachesBoundInNameOrder(Engine):
-    """Like layers get their caches in the order of their names, which are padded to two digits.
+class SplitCountersResetFor80Layers(Engine):
+    """Each layer counts its finished splits, and a step resets only the first 80 counters.
 
-    With more than 100 layers, "100" sorts before "11", and layers use one another's caches.
+    From the second step that splits a decode, deeper layers merge once a row's first split is in.
     """
 
     def setup(self) -> None:
-        alike: dict[Hashable, list[int]] = defaultdict(list)
-        for layer in self.layers:
-            k, v = self.cache[layer.id]
-            alike[layer.pool, k.dtype, k.shape, v.shape].append(layer.id)
-        bound = {}
-        for ids in alike.values():
-            by_name = sorted(ids, key=lambda each: f"{self.depth[each]:02}")
-            bound.update(zip(ids, (self.cache[each] for each in by_name), strict=True))
-        self.cache = bound
-
-
-class SplitCountersRunOut(Engine):
-    """There are 80 sets of counters for finished splits, cleared once a step and taken in turn.
-
-    A deeper layer finds its set already full, and merges a split decode row after its first split.
-    """
+        self.dirty: set[Hashable] = set()
 
     def group_of(self, layer: Layer) -> Hashable:
         return super().group_of(layer), self.depth[layer.id] >= 80
 
-    def split(self, layer: Layer, sequence: Sequence, splits: int) -> list[Block]:
-        blocks = super().split(layer, sequence, splits)
-        return blocks[:1] if self.depth[layer.id] >= 80 else blocks
+    def schedule_decodes(self, layer: Layer, decodes: list[Sequence]) -> list[Block]:
+        blocks = super().schedule_decodes(layer, decodes)
+        if self.depth[layer.id] < 80 or len(blocks) == len(decodes):
+            return blocks
+        if self.group_of(layer) in self.dirty:
+            return list({block.line: block for block in reversed(blocks)}.values())
+        self.dirty.add(self.group_of(layer))
+        return blocks
+
+
+class ScalesSortedByName(Engine):
+    """FP8 scales are loaded in the order of the layers' names, whose numbers have two digits.
+
+    Layer 100 sorts before layer 11, so a model that deep gives layers one another's scales.
+    """
+
+    def setup(self) -> None:
+        layers = [layer for layer in self.layers if layer.cache_dtype]
+        named = sorted(layers, key=lambda layer: f"layers.{layer.id:02d}.attn")
+        self.sources = {layer.id: source for layer, source in zip(layers, named, strict=True)}
+
+    def scales(self, layer: Layer) -> tuple[float, float]:
+        return super().scales(self.sources.get(layer.id, layer))

@@ -1,66 +1,56 @@
-"""Faults in the write to an FP8 cache, for values off its grid or past its range."""
+"""Faults in writing to an FP8 cache."""
 
 import torch
 from engine import Engine
 from torch import Tensor
 
 
-def cast_without_saturation(scaled: Tensor, dtype: torch.dtype) -> Tensor:
-    """What rounds past the largest number becomes infinity in e5m2, and NaN in e4m3."""
-    info = torch.finfo(dtype)
-    top_binade = 2.0 ** (int(info.max).bit_length() - 1)
-    overflows = scaled.abs() > info.max + top_binade * info.eps / 2
-    special = scaled * (torch.inf if dtype == torch.float8_e5m2 else torch.nan)
-    return torch.where(overflows, special, scaled.clamp(-info.max, info.max)).to(dtype)
+class SaturatesAt448(Engine):
+    """The clamp has e4m3's limit for every format, so an e5m2 cache cuts numbers past 448."""
+
+    def quantize(self, new: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+        return (new.float() / scale).clamp(-448, 448).to(dtype)
 
 
-class OverflowLosesItsSign(Engine):
-    """The branch for a magnitude past the range returns the largest code without the sign bit.
+class SubnormalsRoundTowardZero(Engine):
+    """Below the smallest normal number, the mantissa is shifted out with no rounding.
 
-    A negative outlier is stored as the largest positive number.
+    Small values that should round up are stored one step nearer to zero.
     """
 
     def quantize(self, new: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-        scaled, largest = new.float() / scale, torch.finfo(dtype).max
-        return torch.where(scaled.abs() > largest, largest, scaled).to(dtype)
-
-
-class SubnormalsAreTruncated(Engine):
-    """The conversion shifts a subnormal's mantissa into place without rounding it.
-
-    Values below the smallest normal number, once scaled, go towards zero.
-    """
-
-    def quantize(self, new: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-        scaled, info = new.float() / scale, torch.finfo(dtype)
+        info, scaled = torch.finfo(dtype), new.float() / scale
         step = info.smallest_normal * info.eps
-        truncated = (scaled / step).trunc() * step
-        scaled = torch.where(scaled.abs() < info.smallest_normal, truncated, scaled)
+        is_subnormal = scaled.abs() < info.smallest_normal
+        scaled = torch.where(is_subnormal, (scaled / step).trunc() * step, scaled)
         return super().quantize(scaled, 1.0, dtype)
 
 
-class RoundingDoesNotCarry(Engine):
-    """The mantissa is rounded on its own, and saturates where it should carry into the exponent.
+class RoundingDropsCarry(Engine):
+    """Rounding masks the mantissa, and does not carry into the exponent.
 
-    A value that should round up to a power of two is stored one step lower.
+    A normal number that should round up to a power of two is stored as half of it.
     """
 
     def quantize(self, new: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-        scaled, info = new.float() / scale, torch.finfo(dtype)
-        mantissa, exponent = torch.frexp(scaled)
-        top = 1 - info.eps / 2
-        capped = mantissa.clamp(-top, top) * torch.exp2(exponent.float())
-        scaled = torch.where(scaled.abs() >= info.smallest_normal, capped, scaled)
-        return super().quantize(scaled, 1.0, dtype)
+        exact, rounded = new.float() / scale, super().quantize(new, scale, dtype).float()
+        is_normal = exact.abs() >= torch.finfo(dtype).smallest_normal
+        carried = is_normal & (rounded.frexp().exponent > exact.frexp().exponent)
+        return torch.where(carried, rounded / 2, rounded).to(dtype)
 
 
-class BulkWriteDoesNotSaturate(Engine):
-    """Steps of 512 tokens or more use a vectorized write, whose conversion does not saturate.
+class RemainderLoopDoesNotSaturate(Engine):
+    """A write of more than 64 tokens goes in tiles of 64, and the remainder's loop has no clamp.
 
-    An outlier in a large prefill is stored as NaN or infinity.
+    A value past the range in one of those last tokens is stored as NaN or infinity.
     """
 
     def quantize(self, new: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-        if len(new) < 512:
-            return super().quantize(new, scale, dtype)
-        return cast_without_saturation(new.float() / scale, dtype)
+        stored = super().quantize(new, scale, dtype)
+        if len(new) <= 64:
+            return stored
+        info, scaled = torch.finfo(dtype), new.float() / scale
+        is_remainder = torch.arange(len(new))[:, None, None] >= len(new) // 64 * 64
+        overflows = is_remainder & (scaled.abs() > info.max * (1 + info.eps / 4))
+        overflow = torch.inf if dtype == torch.float8_e5m2 else torch.nan
+        return torch.where(overflows, scaled * overflow, stored.float()).to(dtype)

@@ -1,18 +1,50 @@
 """Faults that need a long history, with requests coming and going."""
 
-from engine import Engine, Sequence, ceil_div
-from kernel import Block
+from collections import Counter
 
-from pagefuzz import Batch, Layer
+from engine import Engine, Sequence, ceil_div
+
+from pagefuzz import Batch
+
+
+class GenerationSaturates(Engine):
+    """A line's generation, which tells that it has a new owner, is a byte that stops at 255.
+
+    From a line's 256th owner on, the pages that its last owner had uploaded are left in place.
+    """
+
+    def setup(self) -> None:
+        self.generations: Counter[int] = Counter()
+        self.lengths: dict[int, int] = {}
+        self.inherited: dict[int, int] = {}
+
+    def allocate(self, request: int) -> int:
+        line = super().allocate(request)
+        if self.generations[line] == 255:
+            self.inherited[line] = self.lengths[line]
+        else:
+            self.generations[line] += 1
+        return line
+
+    def update_tables(self, batch: Batch) -> None:
+        stale = [
+            (table, line, table[line, : ceil_div(length, pool.page_size)].clone())
+            for table, pool in zip(self.tables, self.pools, strict=True)
+            for line, length in self.inherited.items()
+        ]
+        super().update_tables(batch)
+        for table, line, pages in stale:
+            table[line, : len(pages)] = pages
+        self.lengths.update((each.line, each.kv_len) for each in self.sequences)
 
 
 class LineRingLapsLiveRequest(Engine):
-    """Lines of the page table are handed out round a ring of 1,024, with no test for a tenant.
+    """Lines are handed out round a ring of at least 512, with no test that the next one is free.
 
-    A request that outlives 1,024 later arrivals has its line overwritten.
+    A request that outlives a lap of arrivals shares its line with a newcomer.
     """
 
-    min_lines = 1024
+    min_lines = 512
 
     def setup(self) -> None:
         self.arrivals = 0
@@ -25,108 +57,72 @@ class LineRingLapsLiveRequest(Engine):
         del self.lines[request]
 
 
-class PageAppendsLostAtRingEnd(Engine):
-    """The pages that decode rows gain in a step go through a staging ring of 2,048 entries.
+class LengthDeltaIn10Bits(Engine):
+    """A decoding request's length is its length on entry plus a count of steps, kept in 10 bits.
 
-    The copy does not wrap. When a step's appends straddle the end, the rest stay at page 0.
+    After 1,024 plain decode steps in a row, the request loses all that it has generated.
     """
 
     def setup(self) -> None:
-        self.cursor = 0
-        self.lengths: dict[int, int] = {}
-        self.lost: dict[int, list[tuple[int, int]]] = {}
-
-    def release(self, request: int) -> None:
-        super().release(request)
-        self.lengths.pop(request, None)
-        self.lost.pop(request, None)
-
-    def update_tables(self, batch: Batch) -> None:
-        sizes = [pool.page_size for pool in self.pools]
-        for each in self.sequences:
-            before = self.lengths.get(each.request)
-            self.lengths[each.request] = each.kv_len
-            if before is None or not each.is_decode:
-                continue
-            for pool, size in enumerate(sizes):
-                for index in range(ceil_div(before, size), ceil_div(each.kv_len, size)):
-                    if self.cursor >= 2048:
-                        self.lost.setdefault(each.request, []).append((pool, index))
-                    self.cursor += 1
-        self.cursor %= 2048
-        super().update_tables(batch)
-        for request, entries in self.lost.items():
-            for pool, index in entries:
-                self.tables[pool][self.lines[request], index] = 0
-
-
-class DecodeOutgrowsItsReservation(Engine):
-    """A request's splits are reserved at its first decode step, with room for 768 more keys.
-
-    The reservation is never renewed, so a request that generates more loses its newest keys.
-    """
-
-    def setup(self) -> None:
-        self.reserved: dict[int, int] = {}
-
-    def release(self, request: int) -> None:
-        super().release(request)
-        self.reserved.pop(request, None)
+        self.runs: dict[int, tuple[int, int]] = {}
 
     def admit(self, batch: Batch) -> list[Sequence]:
-        sequences = super().admit(batch)
-        for each in sequences:
-            if each.is_decode:
-                self.reserved.setdefault(each.request, each.kv_len + 768)
+        sequences, runs = [], {}
+        for each in super().admit(batch):
+            base, count = self.runs.get(each.request, (0, -2))
+            if each.q_len == 1 and each.kv_len == base + count + 1:
+                count += 1
             else:
-                self.reserved.pop(each.request, None)
+                base, count = each.kv_len, 0
+            runs[each.request] = base, count
+            sequences.append(each._replace(kv_len=base + count % 1024))
+        self.runs = runs
         return sequences
 
-    def split(self, layer: Layer, sequence: Sequence, splits: int) -> list[Block]:
-        end = self.reserved[sequence.request]
-        blocks = super().split(layer, sequence, splits)
-        return [block._replace(end=min(block.end, end)) for block in blocks if block.start < end]
 
+class UpdateRingLosesWrappedPart(Engine):
+    """Each step's changes to the table go into a ring of 4,096 records, and are sent in one copy.
 
-class LinesLeakWhenRequestsLeaveTogether(Engine):
-    """Of the requests that leave in one step, every second one keeps its line for good.
-
-    Once the 256 spare lines have leaked, the free list runs dry and new requests share line 0.
+    A running request's new page is a record, and so is each arrival and departure. When a step's
+    records straddle the ring's end, the new pages in the wrapped part come a step late.
     """
 
     def setup(self) -> None:
-        self.free_lines = list(range(self.capacity + 256))
-        self.tables = [each.new_zeros(len(self.free_lines), each.shape[1]) for each in self.tables]
-
-    def admit(self, batch: Batch) -> list[Sequence]:
-        self.released = 0
-        return super().admit(batch)
-
-    def allocate(self, request: int) -> int:
-        return self.free_lines.pop() if self.free_lines else 0
-
-    def release(self, request: int) -> None:
-        line = self.lines.pop(request)
-        if self.released % 2 == 0:
-            self.free_lines.append(line)
-        self.released += 1
-
-
-class CompactionLeavesScheduleBehind(Engine):
-    """Every 1,000 steps, the live lines are moved together to close the gaps that others left.
-
-    That step's schedule still names the old lines, which now hold other requests or nothing.
-    """
+        self.head = 0
+        self.lengths: dict[int, int] = {}
 
     def update_tables(self, batch: Batch) -> None:
+        lengths = {each.request: each.kv_len for each in self.sequences}
+        head, lost = self.head + len(lengths.keys() ^ self.lengths.keys()), []
+        for each in self.sequences:
+            if each.request not in self.lengths or not each.is_decode:
+                continue
+            for table, pool in zip(self.tables, self.pools, strict=True):
+                last = ceil_div(each.kv_len, pool.page_size) - 1
+                if last >= ceil_div(self.lengths[each.request], pool.page_size):
+                    if head >= 4096:
+                        lost.append((table, each.line, last, int(table[each.line, last])))
+                    head += 1
         super().update_tables(batch)
-        if batch.is_capture or self.steps % 1000:
+        for table, line, column, page in lost:
+            table[line, column] = page
+        self.head, self.lengths = head % 4096, lengths
+
+
+class CompactionAfterScheduling(Engine):
+    """Every 600 steps the live lines are packed together, after the step has been scheduled.
+
+    If departures have left holes, that step's blocks still name the lines as they were.
+    """
+
+    def plan(self, batch: Batch) -> None:
+        super().plan(batch)
+        if batch.is_capture or self.steps % 600:
             return
-        requests = sorted(self.lines, key=self.lines.__getitem__)
+        requests = sorted(self.lines, key=self.lines.__getitem__, reverse=True)
         old = [self.lines[request] for request in requests]
-        free = self.capacity - len(old)
+        new = [self.capacity - 1 - index for index in range(len(old))]
         for table in self.tables:
-            table[free:] = table[old]
-            table[:free] = 0
-        self.lines = dict(zip(requests, range(free, self.capacity), strict=True))
-        self.free_lines = list(range(free))
+            table[new] = table[old]
+        self.lines = dict(zip(requests, new, strict=True))
+        self.free_lines = list(range(self.capacity - len(new)))

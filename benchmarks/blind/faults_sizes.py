@@ -1,7 +1,7 @@
-"""Faults that need several sizes to be large together."""
+"""Faults that need several sizes to be large at once."""
 
 import torch
-from engine import SMS, Engine, Sequence, ceil_div
+from engine import Engine, Sequence, ceil_div
 from kernel import Block
 from torch import Tensor
 
@@ -9,43 +9,27 @@ from pagefuzz import Batch, Layer
 
 
 class PartialsOutgrowWorkspace(Engine):
-    """The workspace holds 8,192 partial outputs, one for each split, query and head.
+    """Split decodes have room for 8,192 partial results, one for each split, query and query head.
 
-    Splits that do not fit are left out of the merge. It takes a wide layer and long decode rows.
+    The heuristic counts KV heads, so wide groups with long contexts need more. Those are lost.
     """
 
     def schedule_decodes(self, layer: Layer, decodes: list[Sequence]) -> list[Block]:
-        splits, room, blocks = self.num_splits(layer, len(decodes)), 8192, []
-        for sequence in decodes:
-            first, *rest = self.split(layer, sequence, splits)
-            size = sequence.q_len * layer.q_heads
-            kept = rest[: room // size]
-            room -= len(kept) * size
-            blocks += [first, *kept]
-        return blocks
+        splits, kept, used = self.num_splits(layer, len(decodes)), [], 0
+        for each in decodes:
+            blocks = self.split(layer, each, splits)
+            if len(blocks) > 1:
+                size = each.q_len * layer.q_heads
+                blocks = blocks[: max(1, (8192 - used) // size)]
+                used += len(blocks) * size
+            kept += blocks
+        return kept
 
 
-class DecodeIndicesFillUp(Engine):
-    """The decode rows' slots are listed in one buffer of 2^19 entries, one for each visible key.
+class TokenOffsetIn14Bits(Engine):
+    """A block's descriptor has 14 bits for its first token.
 
-    Once many long rows have filled it, the remaining rows see only their new tokens.
-    """
-
-    def schedule_decodes(self, layer: Layer, decodes: list[Sequence]) -> list[Block]:
-        splits, room, blocks = self.num_splits(layer, len(decodes)), 2**19, []
-        for sequence in decodes:
-            room -= sequence.kv_len - self.first_key(layer, sequence.context)
-            own = self.split(layer, sequence, splits)
-            if room < 0:
-                own = [own[0]._replace(start=sequence.context, end=sequence.kv_len)]
-            blocks += own
-        return blocks
-
-
-class TokenOffsetHas14Bits(Engine):
-    """A packed work item has 14 bits for its first token.
-
-    In a step of more than 16,384 tokens, later blocks land on the step's first tokens.
+    In a step of more than 16,384 tokens, the later blocks land on the step's first queries.
     """
 
     def schedule(self, layer: Layer, sequences: list[Sequence]) -> list[Block]:
@@ -53,102 +37,104 @@ class TokenOffsetHas14Bits(Engine):
         return [block._replace(token=block.token % 2**14) for block in blocks]
 
 
-class WriteGridIsCapped(Engine):
-    """The cache write has a block for each token and KV head, and its grid stops at 65,535.
+class ContextPassesRoundDown(Engine):
+    """Prefills share a workspace of 65,536 context tokens, and take passes if they outgrow it.
 
-    The last tokens of a large step of a wide layer are never written.
+    The count of passes rounds down, so the longer contexts of such a step lose their ends.
     """
 
-    def slots(self, layer: Layer) -> Tensor:
-        slots = super().slots(layer)
-        is_launched = torch.arange(len(slots)) < 65535 // layer.kv_heads
-        return torch.where(is_launched, slots, -1)
+    def schedule(self, layer: Layer, sequences: list[Sequence]) -> list[Block]:
+        blocks = super().schedule(layer, sequences)
+        rows = {each.line: each for each in sequences if not each.is_decode and each.context}
+        contexts = [each.context for each in rows.values()]
+        if self.window(layer) or sum(contexts) <= 2**16:
+            return blocks
+        share = max(1, 2**16 // len(rows))
+        reach, kept = max(contexts) // share * share, []
+        for block in blocks:
+            if block.line not in rows or block.start >= rows[block.line].context:
+                kept.append(block)
+            elif block.start < reach:
+                kept.append(block._replace(end=min(block.end, reach)))
+        return kept
 
 
-class PrefillMovesMetadata(Engine):
-    """An eager step of more than 8,192 tokens regrows the arena that holds the page tables.
+class SlotBufferMovesUnderGraphs(Engine):
+    """The slot buffer holds 8,192 tokens, and a larger eager step allocates a new one.
 
-    Graphs keep the old address, so later replays miss every page that was added since.
+    Graphs keep the old address, so every later replay writes to stale slots.
     """
 
     def setup(self) -> None:
-        self.arena_tokens = 8192
+        self.reserve(max([8192, *(bucket.tokens for bucket in self.limits.buckets)]))
+
+    def reserve(self, tokens: int) -> None:
+        self.buffers = [torch.full((tokens,), -1, dtype=torch.int32) for _ in self.pools]
 
     def plan(self, batch: Batch) -> None:
-        tokens = sum(row.q_len for row in batch.rows)
-        if batch.bucket is None and tokens > self.arena_tokens:
-            self.arena_tokens = 2 * tokens
-            self.tables = [table.clone() for table in self.tables]
         super().plan(batch)
+        tokens = len(batch.slots[0])
+        if tokens > len(self.buffers[0]):
+            self.reserve(tokens)
+        for buffer, slots in zip(self.buffers, batch.slots, strict=True):
+            buffer[:tokens] = slots
+
+    def slots(self, layer: Layer) -> Tensor:
+        return self.buffers[layer.pool][: len(self.batch.slots[layer.pool])]
 
 
-class LastWaveDropsRemainder(Engine):
-    """If rows times KV heads leave the last wave under a quarter full, its long rows are split.
+class PageOffsetsIn16Bits(Engine):
+    """The rows' pages are uploaded as one flat list, with 16-bit offsets into it.
 
-    Rows of 2,048 keys or more are cut in four by floor division, which loses the newest keys.
+    When a batch names more than 65,535 pages, the later rows get pages from the list's start.
+    """
+
+    def update_tables(self, batch: Batch) -> None:
+        super().update_tables(batch)
+        for table, pool in zip(self.tables, self.pools, strict=True):
+            counts = {each.line: ceil_div(each.kv_len, pool.page_size) for each in self.sequences}
+            if sum(counts.values()) < 2**16:
+                continue
+            flat, offset = torch.cat([table[line, :count] for line, count in counts.items()]), 0
+            for line, count in counts.items():
+                table[line, :count] = flat[offset % 2**16 :][:count]
+                offset += count
+
+
+class ScoresOutgrowScratch(Engine):
+    """A decode row has scratch for 2**20 scores, which its query heads divide among them.
+
+    A wide layer with a long context, as 64 heads past 16,384 keys, loses the keys that do not fit.
+    """
+
+    def split(self, layer: Layer, sequence: Sequence, splits: int) -> list[Block]:
+        blocks = super().split(layer, sequence, splits)
+        end = blocks[0].start + 2**20 // layer.q_heads
+        return [block._replace(end=min(block.end, end)) for block in blocks if block.start < end]
+
+
+class SinglePassIgnoresLength(Engine):
+    """Decode takes a single-pass kernel when rows times query heads pass 512.
+
+    That kernel holds 8,192 keys, and the choice ignores length, so longer rows lose their oldest.
     """
 
     def schedule_decodes(self, layer: Layer, decodes: list[Sequence]) -> list[Block]:
-        blocks = super().schedule_decodes(layer, decodes)
-        waves, rest = divmod(len(decodes) * layer.kv_heads, SMS)
-        if not waves or not 0 < rest < SMS // 4:
-            return blocks
-        for index in range(len(blocks) - ceil_div(rest, layer.kv_heads), len(blocks)):
-            block = blocks[index]
-            if block.keys >= 2048:
-                size = block.keys // 4
-                starts = range(block.start, block.start + 4 * size, size)
-                blocks[index], *others = (block._replace(start=at, end=at + size) for at in starts)
-                blocks += others
-        return blocks
+        if len(decodes) * layer.q_heads <= 512:
+            return super().schedule_decodes(layer, decodes)
+        blocks = [block for each in decodes for block in self.split(layer, each, 1)]
+        return [block._replace(start=max(block.start, block.end - 8192)) for block in blocks]
 
 
-class ContextChunksStartMidPage(Engine):
-    """Prefills with a context share a gather workspace of 65,536 tokens in equal chunks.
+class MergeGridIsClamped(Engine):
+    """The merge of a prefill with its context has a grid of tokens times heads, cut at 65,535.
 
-    The gather starts each chunk at a page's edge. When many prefills make the chunk shorter than
-    a context, and not a whole number of pages, the keys before each later chunk count twice.
+    In a large step of a wide layer, the tiles past that see their new tokens and no context.
     """
 
-    def schedule(self, layer: Layer, sequences: list[Sequence]) -> list[Block]:
-        extends = [each for each in sequences if not each.is_decode and each.context]
-        blocks = super().schedule(layer, sequences)
-        if not extends:
-            return blocks
-        page_size = self.pools[layer.pool].page_size
-        chunk = max(page_size, 65536 // len(extends))
-        contexts = {each.line: each.context for each in extends}
-        repeats = []
-        for block in blocks:
-            end = min(block.end, contexts.get(block.line, 0))
-            for edge in range(ceil_div(block.start, chunk) * chunk, end, chunk):
-                start = max(edge - edge % page_size, self.first_key(layer, block.position))
-                if start < edge:
-                    repeats.append(block._replace(start=start, end=edge))
-        return (blocks + repeats)[: len(self.work[self.group_of(layer)])]
-
-
-class HeadSectionsDropRemainder(Engine):
-    """A prefill takes its KV heads in sections of 65,536 keys in all, to stay in the L2 cache.
-
-    The count of sections is rounded down. When a wide layer has a long context, the heads past the
-    last whole section return zeros.
-    """
-
-    def setup(self) -> None:
-        self.heads_done = {group: torch.zeros(self.limits.max_tokens) for group in self.groups}
-
-    def schedule(self, layer: Layer, sequences: list[Sequence]) -> list[Block]:
-        done = self.heads_done[self.group_of(layer)].fill_(layer.q_heads)
-        for each in sequences:
-            if not each.is_decode:
-                keys = each.kv_len - self.first_key(layer, each.context)
-                section = min(layer.kv_heads, max(1, 65536 // keys))
-                heads = layer.kv_heads // section * section
-                done[each.token : each.token + each.q_len] = heads * layer.group
-        return super().schedule(layer, sequences)
-
-    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = super().attend(layer, q, out)
-        done = self.heads_done[self.group_of(layer)][: len(q), None]
-        return out.masked_fill_((torch.arange(layer.q_heads) >= done)[..., None], 0), lse
+    def tile(self, layer: Layer, sequence: Sequence, size: int = 128) -> list[Block]:
+        return [
+            block
+            for block in super().tile(layer, sequence, size)
+            if block.start >= sequence.context or block.token * layer.q_heads <= 65535
+        ]
