@@ -47,7 +47,7 @@ def test_other_masks_have_no_spans(mask):
 
 
 def test_drawn_spans_touch_each_other_and_both_ends_and_pass_a_tile():
-    drawn = sample(Supports(masks=["span"], non_causal=True), 300)
+    drawn = sample(Supports(masks=["span"], non_causal=True), 1000)
     assert {kind for each in drawn for kind in mask_kinds(each.steps)} == {"span"}
     rows = [row for each in drawn for step in each.steps for row in step.rows if row.spans]
     assert any({each.start for each in r.spans} & {each.stop for each in r.spans} for r in rows)
