@@ -1,5 +1,6 @@
 """The `output` and `lse` checks."""
 
+import dataclasses
 import math
 
 import pytest
@@ -134,7 +135,8 @@ def test_steps_that_are_judged_together_are_each_held_to_their_own_answer(monkey
     def is_a_history(drawn):
         return is_small(drawn) and len(drawn.steps) > 2
 
-    for number, drawn in enumerate(sample(WITH_OPERANDS, 20, keep=is_a_history)):
+    declared = dataclasses.replace(WITH_OPERANDS, rotary=Tiled.supports.rotary)
+    for number, drawn in enumerate(sample(declared, 20, keep=is_a_history)):
         steps = tuple(replace(step, bucket=None) for step in drawn.steps)
         drawn = replace(drawn, steps=steps, overlap=False)
         together = run(Tiled, drawn, Tiled.supports)
