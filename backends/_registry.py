@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ class Entry:
     architectures: tuple[str, ...] = ()
     least_sm: int = 0
     least_version: str | None = None
+    # A compiled module that some builds of the library lack.
+    extension: str | None = None
 
 
 def _library(folder: str, distribution: str, package: str, **needs: Any) -> Callable[..., Entry]:
@@ -55,10 +58,26 @@ _INSTALL_FA2 = (
 _torch = _library("torch", "torch", "torch")
 _fa2 = _library("flash_attn", "flash-attn", "flash_attn", install=_INSTALL_FA2, least_sm=80)
 _fa3 = _library("flash_attn", "vllm", "vllm", architectures=("sm90",))
+_vllm_fa2 = _library("flash_attn", "vllm", "vllm", extension="vllm.vllm_flash_attn._vllm_fa2_C")
+_fa3_upstream = _library(
+    "flash_attn",
+    "flash-attn-3",
+    "flash_attn_interface",
+    install="build hopper/ of the flash-attention repository",
+)
+# FlashAttention 2 has an early flash_attn.cute too, but not this module of it.
+_fa4 = _library(
+    "flash_attn",
+    "flash-attn-4",
+    "flash_attn.cute.paged_kv",
+    install="pip install --pre flash-attn-4",
+    least_version="4.0.0b43",
+)
 _flashinfer = _library("flashinfer", "flashinfer-python", "flashinfer", least_sm=75)
 _vllm = _library("vllm", "vllm", "vllm")
 _sglang = _library("sglang", "sglang", "sglang")
 
+_BLACKWELL = ("sm100", "sm103", "sm107")
 _XQA = ("sm90", "sm100", "sm103", "sm107", "sm120", "sm121")
 _SHIPPED = {
     "tiled": Entry("pagefuzz.backends.tiled:Tiled", "pagefuzz"),
@@ -66,9 +85,17 @@ _SHIPPED = {
     "flex-compiled": _torch("flex_compiled:CompiledFlex"),
     "fa2-varlen": _fa2("fa2:Varlen"),
     "fa2-kvcache": _fa2("fa2:WithKVCache"),
+    "vllm-fa2": _vllm_fa2("vllm_fa2:FlashAttention2", least_sm=80),
     "fa3": _fa3("fa3:FlashAttention3"),
+    "fa3-fp8": _fa3("fa3:InFP8"),
     "fa3-chunked": _fa3("fa3_chunked:ChunkedPrefill"),
     "fa3-context-parallel": _fa3("fa3:ContextParallel"),
+    "fa3-upstream": _fa3_upstream(
+        "fa3_upstream:FlashAttention3", architectures=("sm80", "sm86", "sm89", "sm90")
+    ),
+    "fa3-upstream-fp8": _fa3_upstream("fa3_upstream:InFP8", architectures=("sm90",)),
+    "fa4": _fa4("fa4:FlashAttention4", architectures=("sm90", *_BLACKWELL)),
+    "fa4-mla": _fa4("fa4:Latent", architectures=_BLACKWELL),
     "flashmla": _fa3("flashmla:Dense", least_version="0.35"),
     "flashmla-sparse": _fa3("flashmla:Sparse", least_version="0.35"),
     "flashinfer-decode": _flashinfer("decode:Decode"),
@@ -139,14 +166,23 @@ def why_unavailable(entry: Entry, architecture: str) -> str | None:
     if architecture.startswith("sm") and int(architecture[2:]) < entry.least_sm:
         return f"it needs sm{entry.least_sm} or later, not {architecture}"
     version = _installed_version(entry)
-    if entry.package and not version:
-        # A source checkout has no metadata. A folder without `__init__.py` is not the library.
-        found = importlib.util.find_spec(entry.package)
-        if not (found and found.origin):
-            return f"{entry.distribution} is not installed ({entry.install})"
+    # A source checkout has no metadata.
+    if entry.package and not version and not _is_module(entry.package):
+        return f"{entry.distribution} is not installed ({entry.install})"
     if version and entry.least_version and Version(version) < Version(entry.least_version):
         return f"it needs version {entry.least_version} of its library, and {version} is here"
+    if entry.extension and not _is_module(entry.extension):
+        return f"this build of {entry.distribution} has no {entry.extension}"
     return None
+
+
+def _is_module(name: str) -> bool:
+    """Imports none of its parents. A folder without `__init__.py` does not count."""
+    top, *parts = name.split(".")
+    found = importlib.util.find_spec(top)
+    for part in parts:
+        found = found and PathFinder.find_spec(part, list(found.submodule_search_locations or ()))
+    return bool(found and found.origin)
 
 
 def _installed_version(entry: Entry | None) -> str | None:

@@ -7,7 +7,15 @@ from unittest import mock
 
 import pytest
 
-LIBRARIES = ("cudnn", "flash_attn", "flashinfer", "sglang", "vllm")
+LIBRARIES = (
+    "cudnn",
+    "cutlass",
+    "flash_attn",
+    "flash_attn_interface",
+    "flashinfer",
+    "sglang",
+    "vllm",
+)
 ADAPTER_MODULES = tuple(f"pagefuzz.backends.{name}" for name in ("_gpu", *LIBRARIES))
 
 

@@ -8,26 +8,13 @@ from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
+from pagefuzz import Batch, KVCache, Layer, Limits, Model
 from pagefuzz.backends._common import per_head, window_size
-
-COMMON = Supports(
-    devices=["cuda"],
-    head_dims=range(8, 257, 8),
-    page_sizes=range(256, 2**16, 256),
-    graphs=True,
-    window=True,
-    non_causal=True,
-    window_right=True,
-    softcap=True,
-    alibi=True,
-    shared_cache=True,
-    tanh_error=2**-11,  # the hardware's tanh.approx
-)
+from pagefuzz.backends.flash_attn.common import COMMON, SPLITS
 
 
 class Varlen:
-    supports = COMMON
+    supports = replace(COMMON, page_sizes=range(256, 2**16, 256), alibi=True)
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
         self.cache, self.slopes = cache, per_head(model, "alibi")
@@ -58,12 +45,12 @@ class Varlen:
 class WithKVCache:
     # Every row appends its tokens, so a padding row needs a page to append to.
     supports = replace(
-        COMMON,
+        Varlen.supports,
         uniform_q_len=True,
         padding=["dummy_page"],
         padding_tokens=False,
         scratch_page=True,
-        knobs={"num_splits": (0, 1, 2, 3, 7, 32)},
+        knobs={"num_splits": SPLITS},
     )
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:

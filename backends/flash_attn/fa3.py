@@ -1,6 +1,7 @@
 """FlashAttention 3, as vLLM builds it. That build has no cache append of its own."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
 from pagefuzz.backends._common import attention_layers, per_head, window_size
 from pagefuzz.backends._ranks import over_ranks
+from pagefuzz.backends.flash_attn.common import FA3, SPLITS, fa3_with_fp8, operands
 
 # The knob `schedule`: no scheduler_metadata, or ahead-of-time metadata for the batch's max_kv_len,
 # or for its longest live row. vLLM does the last: it captures for max_model_len, and replays less.
@@ -29,22 +31,13 @@ class ScheduleKey(NamedTuple):
     causal: bool
     window_size: tuple[int, int]
     has_softcap: bool
+    qkv_dtype: torch.dtype
 
 
 class FlashAttention3:
-    supports = Supports(
-        devices=["cuda"],
-        head_dims=range(8, 257, 8),
-        # It takes QK 136-192 with V 104-128, and QK up to 64 with V up to 512.
-        head_dim_pairs=[(192, 128), (160, 112), (64, 32), (64, 128), (64, 256), (64, 512)],
-        latent_dims=[(576, 512), (320, 256)],
-        graphs=True,
-        window=True,
-        non_causal=True,
-        window_right=True,
-        softcap=True,
+    supports = replace(
+        FA3,
         sinks=True,
-        shared_cache=True,
         limits_with={
             "sinks": {
                 "dtypes": ["bfloat16"],
@@ -54,15 +47,14 @@ class FlashAttention3:
             }
         },
         knobs={
-            "num_splits": (0, 1, 2, 3, 7, 32),
+            "num_splits": SPLITS,
             "schedule": (NO_AOT, AOT, AOT_FOR_LIVE_ROWS),
             "allocates_out": (0, 1),
         },
-        tanh_error=2**-11,  # the hardware's tanh.approx
     )
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.cache, self.knobs, self.dtype = cache, model.knobs, model.dtype
+        self.cache, self.knobs = cache, model.knobs
         for layer in model.layers:
             if layer.sinks and tuple(torch.tensor(layer.sinks).bfloat16().tolist()) != layer.sinks:
                 raise Unsupported("sinks must be exact in bfloat16, the only dtype it takes")
@@ -77,6 +69,7 @@ class FlashAttention3:
                 causal=layer.causal,
                 window_size=window_size(layer),
                 has_softcap=layer.softcap is not None,
+                qkv_dtype=cache[layer.id].k.dtype,
             )
             for layer in attention_layers(model)
         }
@@ -102,7 +95,6 @@ class FlashAttention3:
                 max_seqlen_q=batch.max_q_len,
                 max_seqlen_k=max_kv_len,
                 cache_seqlens=batch.kv_lens,
-                qkv_dtype=self.dtype,
                 cu_seqlens_q=batch.q_indptr,
                 num_splits=self.num_splits,
                 **shape._asdict(),
@@ -110,10 +102,10 @@ class FlashAttention3:
             self.schedules[shape] = buffer.zero_()[: len(schedule)].copy_(schedule)
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        batch, (k, v), q_v = self.batch, self.cache[layer.id], None
-        if layer.latent:
-            # It adds q_v·v to q·k, so q and k keep only the channels that V lacks.
-            q_v, q, k = q[..., : layer.value_dim], *(x[..., layer.value_dim :] for x in (q, k))
+        batch = self.batch
+        q, k, v, q_v, scale, descales = operands(
+            layer, q, self.cache[layer.id], len(batch.rows), self.knobs
+        )
         result, lse = flash_attn_varlen_func(
             q,
             k,
@@ -123,7 +115,7 @@ class FlashAttention3:
             cu_seqlens_q=batch.q_indptr,
             max_seqlen_k=batch.max_kv_len,
             seqused_k=batch.kv_lens,
-            softmax_scale=layer.scale,
+            softmax_scale=scale,
             causal=layer.causal,
             window_size=window_size(layer),
             softcap=layer.softcap or 0.0,
@@ -134,8 +126,13 @@ class FlashAttention3:
             num_splits=self.num_splits,
             s_aux=self.sinks.get(layer.id),
             fa_version=3,
+            **descales,
         )
         return result, lse.T
+
+
+class InFP8(FlashAttention3):
+    supports = fa3_with_fp8(FlashAttention3.supports)
 
 
 class ContextParallel:

@@ -87,3 +87,33 @@ def test_a_gpu_that_the_library_does_not_serve_is_a_skip(
 ):
     monkeypatch.setattr("importlib.metadata.version", lambda name: "99")
     assert _registry.why_unavailable(_registry.registered()[backend], architecture) == reason
+
+
+FA2 = ["flash_attn/__init__.py", "flash_attn/cute/__init__.py"]
+FA4 = ["flash_attn/cute/__init__.py", "flash_attn/cute/paged_kv.py"]
+VLLM = ["vllm/__init__.py", "vllm/vllm_flash_attn/__init__.py"]
+
+
+@pytest.mark.parametrize(
+    ("files", "available"),
+    [
+        (FA2, {"fa2-varlen"}),
+        (FA4, {"fa4"}),
+        (FA2 + FA4, {"fa2-varlen", "fa4"}),
+        (["flash_attn_interface.py"], {"fa3-upstream"}),
+        (VLLM, {"fa3"}),
+        ([*VLLM, f"vllm/vllm_flash_attn/_vllm_fa2_C{EXTENSION}"], {"fa3", "vllm-fa2"}),
+    ],
+)
+def test_builds_of_flash_attention_are_told_apart(tmp_path, monkeypatch, files, available):
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("raise ImportError")
+    entries = _registry.registered()
+    with monkeypatch.context() as alone:
+        alone.setattr(sys, "path", [str(tmp_path)])
+        for library in ("flash_attn", "flash_attn_interface", "vllm"):
+            alone.delitem(sys.modules, library, raising=False)
+        names = ("fa2-varlen", "vllm-fa2", "fa3", "fa3-upstream", "fa4")
+        found = {name for name in names if not _registry.why_unavailable(entries[name], "sm90")}
+    assert found == available
