@@ -101,6 +101,8 @@ class FlashAttention4:
     def _mask_and_bias(self, layer: Layer) -> dict[str, Any]:
         if self.batch.masks:
             mask = self.batch.masks[layer.id].view(torch.uint8)
+            # It cannot tell by the strides when there is one query and one key.
+            vars(mask)["__leading_dim__"] = 1
             return {"mask_mod": mask_mod, "aux_tensors": [mask]}
         left = layer.window - 1 if layer.window else None
         by_position = {"causal": layer.causal, "window_size": (left, layer.window_right)}
