@@ -9,7 +9,6 @@ import flashinfer
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
-from pagefuzz.backends._common import host_ints
 from pagefuzz.backends.flashinfer.paged import (
     COMMON,
     FP8,
@@ -45,7 +44,7 @@ class BatchAttention(Wrappers):
 
     def plan(self, batch: Batch) -> None:
         self.batch, tables = batch, []
-        kv_lens = host_ints(row.kv_len for row in batch.rows)
+        kv_lens = self.kv_lens()
         for pool, (qo_indptr, indptr, indices, _) in enumerate(self.page_lists()):
             # The wrapper keeps the caller's page ids, so a graph's must stay at one address.
             ids = self.buffers.upload(pool, batch.bucket, indices, batch.page_tables[pool].numel())

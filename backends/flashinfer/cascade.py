@@ -10,14 +10,12 @@ from torch import Tensor
 
 from pagefuzz import Batch, Layer
 from pagefuzz.backends._common import window_left
+from pagefuzz.backends.flashinfer.lists import Span, plan_lists, row_spans
 from pagefuzz.backends.flashinfer.paged import (
     COMMON,
     OVERFLOWS,
-    Span,
     Wrappers,
     refusing,
-    row_spans,
-    span_lists,
     workspace,
 )
 
@@ -67,7 +65,7 @@ class Cascade(Wrappers):
             if batch.bucket:  # A graph has a fixed number of spans at each level.
                 prefixes += [Span(0, 0, ())] * (len(rests) - len(prefixes))
             levels.append(prefixes)
-        lists = [span_lists(spans, page_size) for spans in [*levels, rests]]
+        lists = [plan_lists(batch, pool, spans, page_size) for spans in [*levels, rests]]
         return [list(each) for each in zip(*lists, strict=True)]
 
     def new_wrapper(self, layer: Layer, layout: str) -> Any:

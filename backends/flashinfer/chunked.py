@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, Layer
+from pagefuzz.backends.flashinfer.lists import Span, plan_lists, row_spans
 from pagefuzz.backends.flashinfer.paged import (
     COMMON,
-    Span,
     Wrappers,
-    row_spans,
-    span_lists,
     workspace,
 )
 
@@ -80,7 +78,7 @@ class Chunked(Wrappers):
             calls = zip(self.wrapper(layer), parts, (False, layer.causal), strict=True)
             for wrapper, spans, causal in calls:
                 wrapper.plan(
-                    *span_lists(spans, page_size),
+                    *plan_lists(batch, layer.pool, spans, page_size),
                     *self.sizes(layer),
                     causal=causal,
                     disable_split_kv=True,

@@ -17,7 +17,7 @@ class TensorCoreDecode(Paged):
         padding_tokens=False,
         sinks=hasattr(flashinfer, "BatchDecodeWithAttentionSinkWrapper"),
     )
-    tensor_cores = True
+    kernels, tensor_cores = "fa2", True
 
     def new_wrapper(self, layer: Layer, layout: str) -> Any:
         buffers = self.graph_buffers(self.max_pages(layer.pool))
@@ -25,7 +25,7 @@ class TensorCoreDecode(Paged):
         arguments = workspace(self.model.device), layout
         options = {
             "use_cuda_graph": bool(buffers),
-            "backend": "fa2",
+            "backend": self.kernels,
             **{f"{name}_buffer": buffer for name, buffer in buffers.items()},
         }
         if layer.sinks:
@@ -59,3 +59,13 @@ class Verify(TensorCoreDecode):
 
     def plan_wrapper(self, wrapper: Any, layer: Layer, *arguments: Any, **options: Any) -> None:
         wrapper.plan(*arguments[1:], **options, q_len_per_req=self.batch.max_q_len)
+
+
+class DecodeAuto(Decode):
+    """The wrapper's defaults."""
+
+    kernels = "auto"
+
+
+class VerifyAuto(Verify):
+    kernels = "auto"

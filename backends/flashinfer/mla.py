@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
-from pagefuzz.backends._common import host_ints, to_fp8
+from pagefuzz.backends._common import to_fp8
 from pagefuzz.backends._gpu import DTYPES
 from pagefuzz.backends.flashinfer.paged import BEFORE_0_7, Paged, refusing, workspace
 
@@ -60,13 +60,15 @@ class LatentFA2(Paged):
         tables = self.page_lists()
         for layer in self.layers:
             qo_indptr, kv_indptr, kv_indices, _ = tables[layer.pool]
+            if BEFORE_0_7:  # int64 offsets would pick a kernel that reads two lengths as one.
+                qo_indptr = qo_indptr.int()
             with refusing(ValueError, DECLINED):
                 # 0.7 prefers `metadata=`, but these are the only keywords that 0.6 has too.
                 self.wrapper(layer).plan(
                     qo_indptr=qo_indptr,
                     kv_indptr=kv_indptr,
                     kv_indices=kv_indices,
-                    kv_len_arr=host_ints(row.kv_len for row in batch.rows),
+                    kv_len_arr=self.kv_lens(),
                     num_heads=layer.q_heads,
                     head_dim_ckv=layer.value_dim,
                     head_dim_kpe=layer.head_dim - layer.value_dim,

@@ -1,4 +1,4 @@
-"""What the FlashInfer adapters share: page lists, planning, and the library's cache append."""
+"""What the FlashInfer adapters share: wrappers, planning and the library's cache append."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import flashinfer
 import torch
@@ -18,12 +17,19 @@ from pagefuzz.backends._common import (
     GraphBuffers,
     attention_layers,
     host_ints,
-    offsets,
     per_head,
     to_fp8,
     window_left,
 )
 from pagefuzz.backends._gpu import DTYPES
+from pagefuzz.backends.flashinfer.lists import (
+    Lists,
+    Span,
+    lengths,
+    plan_lists,
+    row_spans,
+    span_lists,
+)
 
 
 def release(distribution: str) -> tuple[int, ...]:
@@ -70,36 +76,10 @@ OVERFLOWS = dict.fromkeys(
 CSR_BUFFERS = ("qo_indptr", "paged_kv_indptr", "paged_kv_indices", "paged_kv_last_page_len")
 
 
-class Span(NamedTuple):
-    """Some queries and the keys that they attend to: what FlashInfer calls a request."""
-
-    q_len: int
-    kv_len: int
-    pages: tuple[int, ...]
-
-    def context_pages(self, page_size: int) -> tuple[int, ...]:
-        """The full pages before the first query."""
-        return self.pages[: max(0, self.kv_len - self.q_len) // page_size]
-
-
 @cache
 def workspace(device: torch.device) -> Tensor:
     # The docs ask for zeros on first use; after that it stays as the last call left it.
     return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-
-
-def row_spans(batch: Batch, pool: int) -> list[Span]:
-    return [Span(row.q_len, row.kv_len, row.pages[pool]) for row in batch.rows]
-
-
-def span_lists(spans: Sequence[Span], page_size: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """(qo_indptr, indptr, indices, last_page_len): the page table in CSR form, on the host."""
-    return (
-        offsets(span.q_len for span in spans),
-        offsets(len(span.pages) for span in spans),
-        host_ints(chain.from_iterable(span.pages for span in spans)),
-        host_ints(span.kv_len and (span.kv_len - 1) % page_size + 1 for span in spans),
-    )
 
 
 def scale_options(layer: Layer) -> dict[str, float]:
@@ -163,10 +143,15 @@ class Wrappers:
         sizes = zip(names, (rows + 1, rows + 1, pages, rows), strict=True)
         return {name: self.ints(size) for name, size in sizes if self.batch.bucket}
 
-    def page_lists(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """For each pool, the `span_lists` of the batch's rows."""
-        pools = enumerate(self.model.pools)
-        return [span_lists(row_spans(self.batch, i), pool.page_size) for i, pool in pools]
+    def page_lists(self) -> list[Lists]:
+        """For each pool, the `plan_lists` of the batch's rows."""
+        batch, pools = self.batch, enumerate(self.model.pools)
+        return [plan_lists(batch, i, row_spans(batch, i), pool.page_size) for i, pool in pools]
+
+    def kv_lens(self) -> Tensor:
+        """For the wrappers that take these in place of `last_page_len`."""
+        spans = row_spans(self.batch, 0)
+        return lengths(self.batch, spans, host_ints(span.kv_len for span in spans))
 
     def sizes(self, layer: Layer) -> tuple[int, int, int, int]:
         """The arguments of `plan` that follow the page table."""

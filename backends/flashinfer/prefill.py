@@ -1,4 +1,4 @@
-"""FlashInfer's paged prefill wrapper, on its `fa2` and `fa3` kernels."""
+"""FlashInfer's paged prefill wrapper, on its `fa2` and `fa3` kernels and on those that it picks."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -72,7 +72,7 @@ class PrefillFA2(Prefill):
             return
         qo_indptr, indptr, indices, last_page_len, *heads, page_size = arguments
         # last_page_len is documented as at least 1: masks span (pages - 1) * page_size + it.
-        last_page_len = last_page_len.where(last_page_len > 0, page_size)
+        last_page_len.masked_fill_(last_page_len == 0, page_size)
         if layer.window:
             # The mask holds the window by tree depth. The kernel's is by index, so widen it.
             options["window_left"] += self.batch.max_q_len - 1
@@ -94,3 +94,7 @@ class PrefillFA2(Prefill):
             return {"custom_mask": mask}
         # The docs ask for `packbits` over the whole batch; the kernel reads the low bit first.
         return {"packed_custom_mask": flashinfer.packbits(mask, "little")}
+
+
+class PrefillAuto(PrefillFA2):
+    kernels = "auto"
