@@ -24,6 +24,9 @@ class CompileWatch:
         if jit := sys.modules.get("flashinfer.jit.core"):
             # It has no hook. This call also waits for any other process that builds the module.
             jit.JitSpec.build_and_load = self._watched("flashinfer", jit.JitSpec.build_and_load)
+        if cute := sys.modules.get("cutlass.cute"):
+            compiler = type(cute.compile)
+            compiler.__call__ = self._watched("cute", compiler.__call__)
         if ninja := sys.modules.get("sglang.kernels.jit.utils.compile.ninja"):
             vars(ninja)["build"] = self._watched("sglang", ninja.build)
 
