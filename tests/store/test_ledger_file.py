@@ -56,6 +56,10 @@ def test_format_1_facts_keep_their_names_and_meanings(fixture):
         ("window < page_size", True),
         ("logit_shift < -1e1", True),
         ("knobs.unset != 1", False),
+        ("knobs.splits * window * head_dim = 96", True),
+        ("window*head_dim > 32", False),
+        ("window * q_heads = page_size", True),
+        ("knobs.unset * window >= 0", False),
     ],
 )
 def test_comparisons(fixture, text, holds):
@@ -100,6 +104,7 @@ MISTAKES = [
     ("window > 0", "widow > 0", "defect[0].when[0]: 'widow > 0': there is no fact 'widow'; did"),
     ("window > 0", "window > nan", "defect[0].when[0]: 'window > nan': 'nan' is neither"),
     ("window > 0", "rows % 2 = 0", "defect[0].when[0]: 'rows % 2 = 0' is not of the form"),
+    ("window > 0", "rows * dtype > 0", "defect[0].when[0]: 'rows * dtype > 0': dtype is not a"),
     ("causal = false", "causal < 1", "defect[0].when[1]: 'causal < 1': causal can only be"),
 ]
 

@@ -11,7 +11,7 @@ from typing import Any, get_args
 from pagefuzz._errors import BadField
 from pagefuzz._spelling import did_you_mean
 from pagefuzz.scenario import Supports
-from pagefuzz.scenario._facts import KNOB_PREFIX, Facts, call_facts
+from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, Facts, call_facts
 from pagefuzz.scenario._simple import one_step
 from pagefuzz.scenario._types import CacheDType, DType, Filler, Flaw, Layout, OptInCheck, Storage
 
@@ -24,7 +24,9 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_FORM = re.compile(r"\s*([\w.]+)\s*(==|!=|<=|>=|=|<|>)\s*(['\"]?)([\w.+-]+)\3\s*")
+_FORM = re.compile(
+    r"\s*([\w.]+(?:\s*\*\s*[\w.]+)*)\s*(==|!=|<=|>=|=|<|>)\s*(['\"]?)([\w.+-]+)\3\s*"
+)
 _WORDS = {
     "dtype": get_args(DType),
     "cache_dtype": ("same", *get_args(CacheDType)),
@@ -45,30 +47,41 @@ def example_facts() -> Facts:
 def parse(text: str) -> Callable[[Facts], bool]:
     if not (match := _FORM.fullmatch(text)):
         raise BadField(f"{text!r} is not of the form `fact > value`")
-    fact, symbol, _, right = match.groups()
-    known = example_facts()
-    if fact not in known and not fact.startswith(KNOB_PREFIX):
-        hint = did_you_mean(fact, known) or f"; the facts are {', '.join(known)}"
-        raise BadField(f"{text!r}: there is no fact {fact!r}{hint}")
-    compare, example = _OPERATORS[symbol], known.get(fact, 0)
-    if isinstance(example, str | bool):
-        choices = _WORDS[fact] if isinstance(example, str) else ("true", "false")
+    left, symbol, _, right = match.groups()
+    known, factors, compare = example_facts(), _factors(left), _OPERATORS[symbol]
+    for fact in factors:
+        if fact not in known and not fact.startswith(KNOB_PREFIX):
+            hint = did_you_mean(fact, known) or f"; the facts are {', '.join(known)}"
+            raise BadField(f"{text!r}: there is no fact {fact!r}{hint}")
+        if len(factors) > 1 and isinstance(known.get(fact), str | bool):
+            raise BadField(f"{text!r}: {fact} is not a number")
+    if isinstance(example := known.get(left), str | bool):
+        choices = _WORDS[left] if isinstance(example, str) else ("true", "false")
         if right not in choices or compare not in (operator.eq, operator.ne):
-            raise BadField(f"{text!r}: {fact} can only be = or != one of {', '.join(choices)}")
+            raise BadField(f"{text!r}: {left} can only be = or != one of {', '.join(choices)}")
         word = right if isinstance(example, str) else right == "true"
-        return lambda facts: fact in facts and compare(facts[fact], word)
+        return lambda facts: left in facts and compare(facts[left], word)
+
+    def holds(facts: Facts, limit: Fact) -> bool:
+        numbers: list[Any] = [facts[each] for each in factors if each in facts]
+        return len(numbers) == len(factors) and compare(math.prod(numbers), limit)
+
     if right in known and not isinstance(known[right], str | bool):
-        return lambda facts: fact in facts and compare(facts[fact], facts[right])
+        return lambda facts: holds(facts, facts[right])
     with suppress(ValueError):
         if math.isfinite(number := float(right)):
-            return lambda facts: fact in facts and compare(facts[fact], number)
+            return lambda facts: holds(facts, number)
     raise BadField(f"{text!r}: {right!r} is neither a number nor a numeric fact")
+
+
+def _factors(product: str) -> list[str]:
+    return [each.strip() for each in product.split("*")]
 
 
 def facts_in(text: str) -> set[str]:
     """The facts that a valid comparison names."""
     left, right = _FORM.findall(text)[0][::3]
-    return {left} | ({right} & example_facts().keys())
+    return {*_factors(left)} | ({right} & example_facts().keys())
 
 
 def all_hold(conditions: Iterable[str], facts: Facts) -> bool:
