@@ -127,6 +127,13 @@ def test_a_never_run_entry_expires_with_its_canary(defects, is_avoided):
     assert (max(rows for rows, _ in calls()) == 3) == is_avoided
 
 
+def test_a_never_run_entry_holds_on_a_backend_that_does_not_take_its_canary():
+    canary = known("canary", case=batch(5)).fixtures[0]
+    entry = known("crowded", "rows > 2", never_run=True, canary=canary, fixtures=())
+    assert not search(ledger=[entry], examples=30).findings
+    assert max(rows for rows, _ in calls()) == 2
+
+
 def test_a_known_wrong_lse_is_excused_and_the_output_beside_it_is_still_judged():
     ledger = [known("crowded", "rows > 2", checks=("lse",))]
     report = search(CROWDED_LSE, ledger=ledger, examples=10)

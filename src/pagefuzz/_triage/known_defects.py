@@ -150,7 +150,9 @@ class KnownDefects:
             self._signatures[defect.id] = Signature(
                 defect.id, defect.covers, defect.is_met_by, symptoms, fixtures, recurs
             )
-            if not symptoms and defect.evidence:
+            # A canary that cannot run here says nothing of a kernel that may never end.
+            is_tried = not defect.never_run or any(map(self._takes, fixtures))
+            if not symptoms and is_tried:
                 self._unsafe.pop(defect.id, None)
                 self.notes.append(
                     f"the ledger's {defect.id} excuses nothing, since no fixture of it fails here "
@@ -158,10 +160,11 @@ class KnownDefects:
                 )
         return self._signatures[defect.id]
 
+    def _takes(self, fixture: Fixture) -> bool:
+        return not any(refusal(self._runner.info.supports, each) for each in fixture.scenarios)
+
     def _shown(self, defect: Defect, fixtures: list[Fixture]) -> Iterator[Failure]:
-        for fixture in fixtures:
-            if any(refusal(self._runner.info.supports, each) for each in fixture.scenarios):
-                continue
+        for fixture in filter(self._takes, fixtures):
             if not defect.never_run and any(map(self.must_never_run, fixture.scenarios)):
                 continue
             verdict = run_fixture(self._runner, fixture, defect.intermittent)
