@@ -7,6 +7,7 @@ import torch
 from building import eager, replay, row, scenario
 from offenders import assert_clean, hooked, only_failure, run
 
+from pagefuzz._harness import device
 from pagefuzz.backends.tiled import Tiled
 
 PADDING = row(None, 1, 0, [])
@@ -101,6 +102,14 @@ def test_a_host_read_fails_the_capture_and_says_so():
     failure = only_failure(graph_verdict(hooked(lambda call: call.batch.kv_lens.tolist())))
     assert (failure.check, failure.step) == ("error", 0)
     assert failure.message.endswith("does not allow (while its graph was captured)")
+
+
+@pytest.mark.parametrize("is_capturing", [False, True], ids=["warm-up", "capture"])
+def test_only_an_error_inside_a_capture_costs_the_process(is_capturing, monkeypatch):
+    monkeypatch.setattr(device, "is_capturing", lambda _: is_capturing)
+    verdict = graph_verdict(hooked(lambda call: 1 / 0))
+    assert only_failure(verdict).message.endswith("(while its graph was captured)")
+    assert verdict.poisoned == is_capturing
 
 
 def test_each_replay_has_its_own_lse_judged():

@@ -136,6 +136,10 @@ def release_memory(device: torch.device) -> None:
             torch.cuda.empty_cache()
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def capture(device: torch.device, work: Callable[[], T]) -> Callable[[], T]:
     """Warms `work` up and captures it. Each replay returns the captured call's result, refilled."""
     if device.type == "cpu":

@@ -42,7 +42,7 @@ class Driver:
         self.scenario, self.device, self.layers = stage.scenario, stage.device, stage.inputs.layers
         self.caches, self.allocations = Caches(stage.inputs), GuardedAllocations(self.device)
         self.seconds = 0.0
-        self._is_damaged = False
+        self._is_damaged = self._is_capturing = False
         self._requests: tuple[int, ...] = ()
         self._held_until = 0.0
         # Where the backend is, for reporting an exception.
@@ -137,10 +137,15 @@ class Driver:
         self.activity = "while its graph was captured"
         staged = self.stage.captures[bucket]
         staged.refresh()
+
+        def forward() -> Results:
+            self._is_capturing = devices.is_capturing(self.device)
+            return self._forward(staged.batch, staged.frame.layers)
+
         with backend_code():
             self._plan(staged.batch)
-            forward = partial(self._forward, staged.batch, staged.frame.layers)
             replay = devices.capture(self.device, forward)
+        self._is_capturing = False
         devices.synchronize(self.device)
         return replay
 
@@ -219,7 +224,8 @@ class Driver:
         return Verdict(failures=(Failure(check="crash", message=fault, step=step),), poisoned=True)
 
     def _raised(self, error: BaseException) -> Verdict:
-        capturing = self.device.type != "cpu" and "captured" in self.activity
+        # Only a broken capture costs the process. An error in its warm-up leaves the GPU usable.
+        capturing = self._is_capturing
         # Ending a broken capture raises too, and hides the error that broke it.
         while capturing and error.__context__ and "during capture" in str(error):
             error = error.__context__
