@@ -184,6 +184,19 @@ class VllmRunner(Runner):
             )
         return self.tokens
 
+    def plan(self, batch: Batch) -> None:
+        self.is_warming_up = batch.is_capture
+        super().plan(batch)
+
+    def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Tensor:
+        result = super().attend(layer, q, out)
+        if self.is_warming_up and layer.id == self.layers[-1].id:
+            # vLLM captures with new metadata. FlashMLA's keeps the schedule of its first call, so
+            # a graph that reused it would not make one for each replay.
+            self.is_warming_up = False
+            self.capture(self.batch)
+        return result
+
     def causal_groups(self) -> Any:
         """A draft model's runner says which groups are causal. The target's has no such flag."""
         causal = {index: group.layers[0].causal for index, group in enumerate(self.groups)}
