@@ -1,6 +1,7 @@
 """The adapter for a backend in vLLM's registry, which takes what vLLM says the backend takes."""
 
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -37,6 +38,9 @@ def adapter(name: str) -> type:
         except (ImportError, OSError, ValueError) as error:
             raise DoesNotFit(f"vLLM cannot load it: {error}") from error
         supports = declared(backend, name)
+    if backend.is_mla() and private.has_flashinfer():
+        # A prefill of 128 heads builds one of its kernels. Unwatched, that would pass for a hang.
+        import_module("flashinfer.jit.core")
     if INTERPRETED:
         on_cpu = on_interpreter(supports, max_q_len=20, max_kv_len=100)
         supports = replace(on_cpu, cache_dtypes=supports.cache_dtypes)

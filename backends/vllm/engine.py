@@ -4,6 +4,7 @@ vLLM orders the rows, keeps the block tables, maps tokens to slots, groups the l
 metadata, lays out the cache and writes it. pagefuzz stands in for the scheduler and the checkpoint.
 """
 
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -67,6 +68,8 @@ class VllmRunner(Runner):
         drafts = model.knobs["draft_tokens"]
         self.decode_len = (drafts and draft_row_in_graphs(limits)) or 1 + drafts
         self.config = engine_config(model, limits, self.decode_len - 1)
+        # MLA's layers and the config hold each other, and so the caches, until a full collection.
+        weakref.finalize(self, self.config.compilation_config.static_forward_context.clear)
         self.size_graphs()
         private.load_general_plugins()
         if not private.is_workspace_manager_initialized():

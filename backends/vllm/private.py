@@ -28,6 +28,7 @@ with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED els
     from vllm.platforms.interface import DeviceCapability
     from vllm.plugins import load_general_plugins
     from vllm.utils import torch_utils
+    from vllm.utils.flashinfer import has_flashinfer
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.attention.backend import AttentionCGSupport
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
