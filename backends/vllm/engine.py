@@ -21,7 +21,7 @@ from pagefuzz import Batch, Layer, Limits, Model, Unsupported
 from pagefuzz.backends._blocks import EngineCache, empty_caches
 from pagefuzz.backends._common import attention_layers
 from pagefuzz.backends._interpreter import INTERPRETED
-from pagefuzz.backends._runner import Runner, draft_row_in_graphs
+from pagefuzz.backends._runner import MAX_DRAFT_ROW, Runner
 from pagefuzz.backends.vllm import private
 from pagefuzz.backends.vllm.caches import Cache, LatentCache, allocate, cache_groups
 from pagefuzz.backends.vllm.model import COPIES, HEAD_DIM, attention_module, engine_config, name_of
@@ -53,6 +53,11 @@ def check_kv_sharing(layers: list[Layer]) -> None:
                 raise Unsupported("a layer sees further than the one whose cache it reads")
 
 
+def fits_drafts(bucket: Bucket) -> bool:
+    """A bucket with too few tokens to fill all its rows is one for mixed batches."""
+    return 1 < bucket.max_q_len <= MAX_DRAFT_ROW and bucket.tokens >= bucket.rows * bucket.max_q_len
+
+
 class VllmRunner(Runner):
     """A subclass has the name of its backend in vLLM's registry."""
 
@@ -66,7 +71,8 @@ class VllmRunner(Runner):
         super().__init__(model, limits)
         check_kv_sharing(self.layers)
         drafts = model.knobs["draft_tokens"]
-        self.decode_len = (drafts and draft_row_in_graphs(limits)) or 1 + drafts
+        lengths = (each.max_q_len for each in limits.buckets if fits_drafts(each))
+        self.decode_len = min(lengths, default=1 + drafts) if drafts else 1
         self.config = engine_config(model, limits, self.decode_len - 1)
         # MLA's layers and the config hold each other, and so the caches, until a full collection.
         weakref.finalize(self, self.config.compilation_config.static_forward_context.clear)
@@ -96,7 +102,8 @@ class VllmRunner(Runner):
         graphs.cudagraph_mode = mode if sizes else modes.NONE
 
     def is_decode(self, bucket: Bucket) -> bool:
-        return bucket.max_q_len in (1, self.decode_len)
+        verifies_drafts = bucket.max_q_len == self.decode_len and fits_drafts(bucket)
+        return bucket.max_q_len == 1 or verifies_drafts
 
     def start(self, backend: Any, cache: Mapping[int, Cache]) -> None:
         model, config = self.model, self.config

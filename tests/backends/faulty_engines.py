@@ -25,6 +25,14 @@ def __getattr__(engine):
             PATCHES.enter_context(wrapped(*faults[number - 1]))
         real.__init__(self, model, cache, limits)
 
-    knobs = {**real.supports.knobs, "fault": range(len(faults) + 1)}
-    members = {"__init__": start, "supports": replace(real.supports, knobs=knobs)}
+    def forward(self, *arguments):
+        # Not a fault: like FlashMLA, the first call leaves a schedule in vLLM's metadata.
+        for each in self.metadata.values() if self.model.knobs["lazy_schedule"] else ():
+            if not hasattr(each, "is_scheduled"):
+                each.is_scheduled, each.seq_lens = True, each.seq_lens.clone()
+        return real.forward(self, *arguments)
+
+    knobs = {**real.supports.knobs, "fault": range(len(faults) + 1), "lazy_schedule": (0, 1)}
+    supports = replace(real.supports, knobs=knobs)
+    members = {"__init__": start, "forward": forward, "supports": supports}
     return type(real.__name__, (real,), members)

@@ -55,7 +55,9 @@ def run(request):
         patch.setenv("TRITON_INTERPRET", "1")
         with Worker(Target(f"{FAULTY}:{request.param}", "cpu")) as worker:
             knobs = KNOBS[request.param]
-            yield lambda case, fault=0: worker.run(replace(case, knobs=knobs | {"fault": fault}))
+            yield lambda case, fault=0: worker.run(
+                replace(case, knobs=knobs | case.knobs | {"fault": fault})
+            )
 
 
 def test_the_engine_agrees_with_the_oracle(run):
@@ -73,3 +75,19 @@ def test_each_founding_fault_in_its_glue_is_a_failure(run):
 def test_a_batch_that_the_graph_cannot_take_is_refused(run):
     step = replay(row(0, 2, 16, [5]), row(1, 1, 4, [2]), tokens=4)
     assert "a graph that verifies drafts" in run(replace(DRAFTS, steps=(step,))).refusal
+
+
+only_vllm = pytest.mark.parametrize("run", ["vllm"], indirect=True)
+
+
+@only_vllm
+def test_a_graph_is_not_captured_with_the_metadata_of_its_warm_up(run):
+    verdict = run(replace(SHRINKING, knobs={"lazy_schedule": 1}))
+    assert (verdict.calls, verdict.failures) == (2, ())
+
+
+@only_vllm
+def test_a_bucket_too_small_for_drafts_in_every_row_takes_mixed_batches(run):
+    step = replay(row(0, 3, 16, [5]), row(1, 1, 4, [2]), tokens=5)
+    verdict = run(replace(DRAFTS, steps=(step,)))
+    assert (verdict.calls, verdict.failures) == (1, ())
