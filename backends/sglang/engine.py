@@ -139,7 +139,8 @@ class SGLangRunner(Runner):
             "seq_lens_sum": sum(seq_lens),
         }
         if mode.is_target_verify():
-            mask, fields["positions"] = self.tree_mask(rows)
+            tree = self.tree_mask(rows)
+            fields["positions"] = tree[1]
         elif not mode.is_decode():
             fields |= self.extend_fields(prefixes, [row.q_len for row in rows])
         _, graph_rows = self.graphs.get(batch.bucket, (None, None))
@@ -149,7 +150,7 @@ class SGLangRunner(Runner):
                 **fields,
                 spec_algorithm=server.algorithm,
                 out_cache_loc=server.pools.requests.req_to_token[tokens].long(),
-                spec_info=server.verify_input(mask) if mode.is_target_verify() else None,
+                spec_info=server.verify_input(*tree) if mode.is_target_verify() else None,
             )
             server.prepare(forward_batch, graph_rows)
         return graph_rows * rows[0].q_len if graph_rows else len(positions)

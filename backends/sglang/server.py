@@ -1,5 +1,6 @@
 """One SGLang attention backend, as a server with one setting for drafts makes and drives it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -16,6 +17,8 @@ from pagefuzz.backends.sglang.pools import Pools
 
 CACHE_DTYPES = {None: "auto", "float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}
 GRAPH_INPUTS = ("input_ids", "positions", "out_cache_loc", "req_pool_indices", "seq_lens")
+# Assertions by which a backend says that it does not take the server's arguments.
+NOT_TAKEN = re.compile(r"doesn't support|page_size must be a power of two|page_size=\d+ must divide")
 
 
 class Drafts(NamedTuple):
@@ -117,6 +120,9 @@ class Server:
     def __init__(self, name: str, model: Model, pools: Pools, drafts: Drafts) -> None:
         self.name, self.model, self.pools, self.drafts = name, model, pools, drafts
         like, algorithms = pools.layers[0], private.SpeculativeAlgorithm
+        if name == "flashinfer" and like.latent and drafts.top_k > 1:
+            # Its backend for the draft model raises, so such a server never starts.
+            raise Unsupported("SGLang's FlashInfer MLA takes no tree of drafts")
         self.algorithm = algorithms.EAGLE if drafts.tokens else algorithms.NONE
         # Its constructor loads a checkpoint, and starts the distributed runtime.
         runner = object.__new__(private.ModelRunner)
@@ -156,12 +162,14 @@ class Server:
     def activate(self) -> Any:
         return use_arguments(self.name, self.model, self.pools.layers[0], self.drafts)
 
-    def verify_input(self, mask: Tensor) -> Any:
-        unused = ("draft_token", "positions", "seq_lens_sum", "seq_lens_cpu", "retrieve_index")
+    def verify_input(self, mask: Tensor, positions: Tensor | None = None) -> Any:
+        """A capture has no positions."""
+        unused = ("draft_token", "seq_lens_sum", "seq_lens_cpu", "retrieve_index")
         unused += ("retrieve_next_token", "retrieve_next_sibling", "retrieve_cum_len")  # type: ignore[assignment]
         return private.EagleVerifyInput(
             **dict.fromkeys(unused),
             custom_mask=mask,
+            positions=positions,
             spec_steps=self.drafts.tokens - 1,
             topk=self.drafts.top_k,
             draft_token_num=self.drafts.tokens,
@@ -240,7 +248,7 @@ class Server:
             try:
                 yield
             except AssertionError as error:
-                if "doesn't support" in str(error):
+                if NOT_TAKEN.search(str(error)):
                     raise Unsupported(f"SGLang says: {error}") from error
                 raise
 
