@@ -3,6 +3,8 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 from pagefuzz.backends._interpreter import without_torchvision
@@ -45,6 +47,9 @@ def slot_translator(runner: Any) -> Any:
     return runner.runner_ids
 
 
-def only_rank() -> Any:
-    """A context that stands in for the process groups, which are never started."""
-    return get_parallel().override(attn_dcp_rank=0)
+@cache
+def stay_only_rank() -> ExitStack:
+    """Stands in for the process groups. It is slow to enter, so it is never left."""
+    stack = ExitStack()
+    stack.enter_context(get_parallel().override(attn_dcp_rank=0))
+    return stack

@@ -151,8 +151,8 @@ class Server:
             init_new_workspace=False,
         )
         self.translator = private.slot_translator(runner)
-        with private.only_rank():
-            self.backend = private.ATTENTION_BACKENDS[name](runner)
+        private.stay_only_rank()
+        self.backend = private.ATTENTION_BACKENDS[name](runner)
         self.translator.bind_and_verify_backends([self.backend])
         self.mode = (
             private.ForwardMode.TARGET_VERIFY if drafts.tokens else private.ForwardMode.DECODE
@@ -241,7 +241,6 @@ class Server:
     def running(self, is_capture: bool) -> Iterator[None]:
         self.activate()
         with (
-            private.only_rank(),
             private.forward_context(private.ForwardContext(attn_backend=self.backend)),
             private.model_capture_mode() if is_capture else nullcontext(),
         ):
