@@ -18,7 +18,9 @@ from pagefuzz.backends.sglang.pools import Pools
 CACHE_DTYPES = {None: "auto", "float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}
 GRAPH_INPUTS = ("input_ids", "positions", "out_cache_loc", "req_pool_indices", "seq_lens")
 # Assertions by which a backend says that it does not take the server's arguments.
-NOT_TAKEN = re.compile(r"doesn't support|page_size must be a power of two|page_size=\d+ must divide")
+NOT_TAKEN = re.compile(
+    r"doesn't support|page_size must be a power of two|page_size=\d+ must divide"
+)
 
 
 class Drafts(NamedTuple):
