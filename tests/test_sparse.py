@@ -119,6 +119,12 @@ def test_a_hole_that_is_read_is_found_and_scripted(pagefuzz, tmp_path):  # noqa:
     (path,) = saved(tmp_path)
     assert "a selection" in load_fixture(path).needs
     assert "saw position 0, which its selection hides" in output
+    fixture = load_fixture(path)
+    failure, (step,) = fixture.failure, fixture.scenario.steps
+    row = step.rows[failure.row]
+    token = sum(each.q_len for each in step.rows[: failure.row + 1]) + failure.position - row.kv_len
+    assert list(failure.selected) == step_tensors(fixture.scenario)["selected"][token].tolist()
+    assert f"selection of row {failure.row}, position {failure.position}: " in output
     assert pagefuzz("repro", str(path), BACKEND, "--output=script.py")[0] == 0
     assert run([sys.executable, "script.py"], tmp_path)[0] != 0
     script = (tmp_path / "script.py").read_text()

@@ -67,6 +67,8 @@ class Failure(Record, frozen=True, kw_only=True):
     largest: tuple[float, float] | None = None
     # The worst error of each row and head, as a share of the bound.
     errors: tuple[tuple[float, ...], ...] | None = None
+    # The failing query's selection, which only the worker can derive.
+    selected: tuple[int, ...] | None = None
 
     def is_as_plain_as(self, other: "Failure") -> bool:
         """Whether it is far enough past the bound to stand for `other`.

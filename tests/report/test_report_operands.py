@@ -69,3 +69,16 @@ def test_a_folded_mask_keeps_the_worst_query_and_the_key_at_fault(query, key):
     (grid,) = having(body, "mask")
     (line,) = (line for line in grid if having(line, "marked"))
     assert (line[0].text, len(having(line, "seen"))) == (str(query), 39)
+
+
+@pytest.mark.parametrize(
+    ("selected", "shown"),
+    [
+        ((4, -1, -1, 0, 1, 2), "4 none*2 0-2"),
+        (tuple(range(0, 80, 2)), "0 2 4 6 8 10 12 14 16 18 20 22 24 26 ... 78"),
+    ],
+)
+def test_a_selection_is_shown_in_its_own_order(selected, shown):
+    failure = Failure(check="output", message="", row=0, position=80, selected=selected)
+    lines = describe_history(scenario(eager(PLAIN)), failure)
+    assert f"selection of row 0, position 80: {shown}" in lines

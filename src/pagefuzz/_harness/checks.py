@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
+from pagefuzz._data.selections import selected_by
 from pagefuzz._harness import determinism, memory_checks
 from pagefuzz._harness.review import Review, WrongCall
 from pagefuzz._verdict import FLAWS, OPT_IN_CHECKS, Check, Diagnosis, Failure
@@ -160,7 +161,10 @@ def _wrong_answer(run: Review, wrong: WrongCall) -> Failure:
         f"row {row}, position {position}, head {head}{channel} "
         f"is {element.actual:.6g}, not {element.exact:.6g} ± {element.bound:.2g}"
     )
-    diagnosis = errors = None
+    diagnosis = errors = selected = None
+    if run.explain and wrong.layer.topk:
+        token = slice(wrong.token, wrong.token + 1)
+        selected = tuple(selected_by(rows, wrong.layer, token)[0].tolist())
     if run.explain:
         by_head = torch.from_numpy(wrong.ratios).clamp(max=_LARGEST_REPORTED_RATIO)
         q_lens = rows.q_lens[rows.of_step(step)].tolist()
@@ -185,4 +189,5 @@ def _wrong_answer(run: Review, wrong: WrongCall) -> Failure:
         ratio=float(f"{min(wrong.ratios.max(), _LARGEST_REPORTED_RATIO):.3g}"),
         largest=run.largest(wrong) if run.explain and check == "output" else None,
         errors=errors,
+        selected=selected,
     )

@@ -11,7 +11,7 @@ from pagefuzz.scenario._geometry import layer_by_id, mask_kind
 from pagefuzz.scenario._types import EVICTED
 
 _MOST_STEPS, _MOST_ROWS, _MOST_LAYERS, _MOST_POOLS, _MOST_RUNS = 10, 12, 8, 4, 8
-_MOST_MASK_CHARACTERS = 30
+_MOST_MASK_CHARACTERS, _MOST_ENTRIES = 30, 16
 _COLUMNS = ("step", "run as", "row", "request", "q_len", "kv_len", "pages", "mask", "")
 _FLAGS = (
     *("nan_free_pages", "nan_tails", "off_grid"),
@@ -19,17 +19,17 @@ _FLAGS = (
 )
 
 
-def _page_list(pages: Sequence[int]) -> str:
+def _in_runs(ids: Sequence[int], hole: str = "evicted", most: int = _MOST_RUNS) -> str:
     """Such as `evicted*2 7-9 3`."""
     runs = []
-    for _, group in groupby(enumerate(pages), lambda e: None if e[1] == EVICTED else e[1] - e[0]):
-        run = [page for _, page in group]
+    for _, group in groupby(enumerate(ids), lambda e: None if e[1] == EVICTED else e[1] - e[0]):
+        run = [id for _, id in group]
         if run[0] == EVICTED:
-            runs.append(f"evicted*{len(run)}")
+            runs.append(f"{hole}*{len(run)}")
         else:
             runs += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
-    if len(runs) > _MOST_RUNS:
-        runs[_MOST_RUNS - 2 : -1] = ["..."]
+    if len(runs) > most:
+        runs[most - 2 : -1] = ["..."]
     return " ".join(runs) or "-"
 
 
@@ -104,6 +104,9 @@ def describe_setting(scenario: Scenario, failure: Failure) -> Iterator[str]:
         yield _describe_layer(layers[i], len(pools)) if isinstance(i, int) else left_out(i, "layer")
     for i in folded(len(pools), _MOST_POOLS, failing_pool(scenario, failure)):
         yield _describe_pool(i, pools[i]) if isinstance(i, int) else left_out(i, "pool")
+    if failure.selected:
+        entries = _in_runs(failure.selected, "none", _MOST_ENTRIES)
+        yield f"selection of row {failure.row}, position {failure.position}: {entries}"
 
 
 def describe_history(scenario: Scenario, failure: Failure) -> list[str]:
@@ -134,7 +137,7 @@ def _lines(scenario: Scenario, failure: Failure) -> Iterator[tuple[object, ...] 
                 yield "      " + left_out(index, "row")
                 continue
             row = rows[index]
-            tables = (_page_list(row.pages[i]) if isinstance(i, int) else "..." for i in pools)
+            tables = (_in_runs(row.pages[i]) if isinstance(i, int) else "..." for i in pools)
             yield (
                 *((number, mode) if index == 0 else ("", "")),
                 *(index, "padding" if row.is_padding else row.request, row.q_len, row.kv_len),
