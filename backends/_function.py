@@ -69,7 +69,8 @@ def supports(*misplaced: Never, **declared: Any) -> Callable[[F], F]:
         meant = feature.switch if feature else closest(name, fields)
         hint = f"did you mean {meant!r}?" if meant else f"the arguments are {', '.join(fields)}"
         raise TypeError(f"supports() has no argument {name!r}; {hint}")
-    Supports(**declared)
+    # `topks` is valid only beside what the class declares, so it is checked with that.
+    Supports(**declared | {"topks": None})
 
     def declare(adapter: F) -> F:
         if inspect.isclass(adapter):

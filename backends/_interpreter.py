@@ -83,3 +83,18 @@ def cast_to_e4m3_as_gpus_do() -> None:
         return to_fp8(torch.tensor(numbers), 1.0, torch.float8_e4m3fn).view(torch.uint8).numpy()
 
     interpreter._convert_float = converted
+
+
+@cache
+def keep_flags_boolean() -> None:
+    """The interpreter spreads a comparison of two scalars as integers, which no mask may be."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def spread(builder: Any, kind: Any, scalar: Any) -> Any:
+        is_flag = scalar.data.dtype == bool
+        flag = TensorHandle(scalar.data, triton.language.int1) if is_flag else scalar
+        return splat(builder, kind, flag)
+
+    InterpreterBuilder.create_splat = spread

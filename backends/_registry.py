@@ -75,6 +75,7 @@ _fa4 = _library(
 )
 _flashinfer = _library("flashinfer", "flashinfer-python", "flashinfer", least_sm=75)
 _vllm = _library("vllm", "vllm", "vllm")
+_indexer = _library("vllm", "vllm", "vllm", least_version="0.35")
 _sglang = _library("sglang", "sglang", "sglang")
 
 _BLACKWELL = ("sm100", "sm103", "sm107")
@@ -118,11 +119,15 @@ _SHIPPED = {
     "flashinfer-xqa-spec": _flashinfer("xqa:Speculative", architectures=_XQA, least_version="0.7"),
     "flashinfer-cudnn-decode": _flashinfer("cudnn_sdpa:Decode", least_sm=80),
     "flashinfer-cudnn-prefill": _flashinfer("cudnn_sdpa:Prefill", least_sm=80, least_version="0.7"),
+    "vllm-indexer-topk": _indexer("indexer:TopK"),
+    "vllm-indexer-topk-per-row": _indexer("indexer:TopKPerRow"),
 }
 
 _TRITON = {
     "vllm-triton": _vllm("triton_kernels:UnifiedAttention"),
     "vllm-engine": _vllm("engine:Engine"),
+    "vllm-indexer-triton": _indexer("indexer:TritonLogits", least_sm=89),
+    "vllm-indexer-slots": _indexer("indexer:Slots"),
     "sglang-decode": _sglang("triton_kernels:Decode"),
     "sglang-extend": _sglang("triton_kernels:Extend"),
 }

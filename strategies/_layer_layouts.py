@@ -336,6 +336,8 @@ def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> 
     """For a model of so many `layers`."""
 
     def is_on(what: Habit | str) -> bool:
+        if what == "topk" and space.supports.indexer:
+            return True
         return what in space.swarm and rng.random() < 0.75
 
     # Such sizes take kernels of their own, so a small scenario makes room for them.

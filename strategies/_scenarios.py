@@ -1,6 +1,7 @@
 """Whole serving histories: a layer layout, and batches with their page tables and buckets."""
 
 from collections.abc import Iterator, Sequence
+from math import isqrt
 from random import Random
 from typing import Any, Literal, cast
 
@@ -9,9 +10,12 @@ from hypothesis.strategies import SearchStrategy
 from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
-from pagefuzz.scenario import Data, Layer, Pool, Scenario, Supports
+from pagefuzz.scenario import Data, Layer, Pool, Row, Scenario, Step, Supports
+from pagefuzz.scenario._edits import all_rows, map_rows
 from pagefuzz.scenario._geometry import context_limit, pool_elements
+from pagefuzz.scenario._indexer import as_indexer, logit_entries
 from pagefuzz.scenario._logits import within_logits
+from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._supports import admits, dtypes_with
 from pagefuzz.scenario._types import DType
 from pagefuzz.strategies._choices import Choices, drawn
@@ -79,6 +83,7 @@ def _draw_scenario(choose: Choices, space: Space, models: ModelSet = ()) -> Scen
     layers, pools = draw_from(choose, space, models) if models else _draw_model(choose, space)
     if supports.context_parallel:
         layers, pools = _dealt_out(supports, layers, pools)
+    layers = tuple(as_indexer(layer, supports) for layer in layers)
     run = draw_steps(choose, space, layers, pools)
     scenario = Scenario(
         dtype=cast(DType, choose.any_of(_dtypes_for(supports, layers, run.pools))),
@@ -91,7 +96,36 @@ def _draw_scenario(choose: Choices, space: Space, models: ModelSet = ()) -> Scen
     scenario = draw_surroundings(choose, supports, scenario, Habit.JUNK in space.swarm)
     if supports.masks:
         scenario = with_masks(scenario, choose.any_of(list(supports.masks)), run.mask_seeds, budget)
+    if supports.indexer:
+        scenario = _with_room_for_logits(scenario, supports, budget.most_logits // 16)
     return within_logits(scenario, supports.max_logit)
+
+
+def _with_room_for_logits(scenario: Scenario, supports: Supports, most: int) -> Scenario:
+    """An indexer's logits are all in memory at once, as attention's never are."""
+    if logit_entries(scenario) <= most:
+        return scenario
+    scenario = replace(scenario, spare_context=0, shared_buffers=False)
+    longest = context_limit(scenario) * most // logit_entries(scenario)
+    # A long prefill loses queries too, and so can keep more keys.
+    longest = max(1, longest, min(max(row.q_len for row in all_rows(scenario)), isqrt(most)))
+    while logit_entries(cut := _cut_to(scenario, longest)) > most and longest > 1:
+        longest //= 2
+    return repair(cut, supports)
+
+
+def _cut_to(scenario: Scenario, longest: int) -> Scenario:
+    def cut(row: Row) -> Row:
+        return replace(row, q_len=min(row.q_len, longest), kv_len=min(row.kv_len, longest))
+
+    def fitted(step: Step) -> Step:
+        if not (bucket := step.bucket):
+            return step
+        q_len = min(bucket.max_q_len, longest)
+        tokens = min(bucket.tokens, bucket.rows * q_len)
+        return replace(step, bucket=replace(bucket, max_q_len=q_len, tokens=tokens))
+
+    return map_rows(replace(scenario, steps=tuple(map(fitted, scenario.steps))), cut)
 
 
 def _dtypes_for(supports: Supports, layers: Sequence[Layer], pools: Sequence[Pool]) -> list[object]:

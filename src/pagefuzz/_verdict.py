@@ -5,7 +5,10 @@ from typing import Literal, get_args
 
 from pagefuzz.scenario._types import Flaw, OptInCheck, Record
 
-Check = Literal["output", "lse", "cache", "inputs", "guards", "error", "crash", "hang", OptInCheck]
+StageCheck = Literal["logits", "topk", "slots"]
+Check = Literal[
+    "output", "lse", StageCheck, "cache", "inputs", "guards", "error", "crash", "hang", OptInCheck
+]
 OPT_IN_CHECKS = get_args(OptInCheck)
 FATAL_CHECKS = ("crash", "hang")
 # The `origin` of an error that is a breach of the adapter protocol.

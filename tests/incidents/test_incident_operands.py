@@ -81,5 +81,8 @@ def test_each_row_gets_its_own_mask_and_a_graphs_padding_none(tmp_path):
 @pytest.mark.parametrize("feature", LAYER_FEATURES, ids=lambda each: each.field)
 def test_each_feature_of_the_table_is_a_key_that_is_off_by_default(tmp_path, feature):
     (plain,) = opened(tmp_path, **BATCH).layers
-    (layer,) = opened(tmp_path, **BATCH, **feature.setting(feature.example(4))).layers
+    keys = feature.setting(feature.example(4)) | (
+        {"kv_heads": 1} if feature.field == "indexer" else {}
+    )
+    (layer,) = opened(tmp_path, **BATCH, **keys).layers
     assert (feature.is_on(plain), getattr(layer, feature.field)) == (False, feature.example(4))

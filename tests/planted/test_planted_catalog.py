@@ -14,7 +14,7 @@ KINDS = {
     "missed_keys", "saw_masked_keys", "read_foreign_slots", "counted_twice", "wrong_kv_head",
     "wrong_query", "wrong_scale", "option_ignored", "stale_metadata", "wrong_merge",
     "wrong_layout", "lse_base_2", "misplaced_lse", "unwritten", "nan_leak", "stray_write",
-    "wrong_write", "wrong_conversion",
+    "wrong_write", "wrong_conversion", "wrong_sum", "wrong_rank",
 }  # fmt: skip
 REPORTS = ("rtp-llm-980", "trtllm-17643", "atom-1412", "vllm-ascend-5704", "trtllm-16714")
 ENTRIES = list(catalog().values())

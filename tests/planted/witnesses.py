@@ -62,6 +62,12 @@ def one_row(q_len, kv_len, **fields):
     return history([(q_len, kv_len)], **fields)
 
 
+def indexing(step, topk=1, **model):
+    """Each layer has other logits, so that some have their ties where a fault needs them."""
+    model |= {"indexer": True, "topk": topk, "token_scales": "float8_e4m3fn"}
+    return history(step, layers=[layer(id, **model) for id in range(8)])
+
+
 def masked(kv_len, mask):
     return Live(len(mask.split()), kv_len, mask=mask)
 
@@ -232,6 +238,15 @@ WITNESSES = {
     "right-edge-cut-to-window": one_row(
         3, 3, model={"causal": False, "window": 2, "window_right": 2}
     ),
+    # indexers
+    "indexer-drafts-share-weights": indexing([(2, 2)]),
+    "indexer-sums-32-heads": indexing([(1, 1)], q_heads=64),
+    "indexer-scale-of-small-page": indexing([(1, 2)]),
+    "topk-ranks-24-bits": indexing([(2, 2)]),
+    "topk-bin-of-256": indexing([(1, 257)], topk=256),
+    "topk-drafts-see-the-row": indexing(Graph((2, 2)), topk=2),
+    "slots-of-uniform-rows": indexing([(1, 1), (2, 2)]),
+    "slots-for-late-holes": indexing([(1, 1)], topk=129),
     # token scales
     "token-scales-of-head-0": one_row(
         1, 1, model={"token_scales": "int8", "q_heads": 8, "kv_heads": 8}

@@ -17,6 +17,8 @@ ENTRIES = {
     name: entry
     for name, entry in registered().items()
     if entry.target.startswith("pagefuzz.") and entry.distribution not in ("pagefuzz", "torch")
+    # Scripts do not run an indexer.
+    if ".indexer:" not in entry.target
 }
 FP8_CALL = replace(ONE_CALL, layers=(layer(cache_dtype="float8_e4m3fn", alibi=(0.5, 0.25)),))
 

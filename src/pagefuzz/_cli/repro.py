@@ -82,6 +82,8 @@ def _confirmed(arguments: Namespace, ledger: Ledger) -> Order:
         raise UsageError(f"{path} on {info.name}: passed, so there is no failure to show")
     if failure.check in OPT_IN_CHECKS:
         raise UsageError(f"{path}: scripts do not make the opt-in check `{failure.check}`")
+    if fixture.scenario.is_indexer:
+        raise UsageError(f"{path}: scripts do not run an indexer; send the fixture instead")
     seen = replace(
         fixture,
         backend=info.name,

@@ -1,18 +1,19 @@
 """Every check: a named function of a recorded run. Failures are reported in this order."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from msgspec.structs import replace
 
 from pagefuzz._data.selections import selected_by
-from pagefuzz._harness import determinism, memory_checks
+from pagefuzz._harness import determinism, indexer_failures, memory_checks
 from pagefuzz._harness.review import Review, WrongCall
 from pagefuzz._verdict import FLAWS, OPT_IN_CHECKS, Check, Diagnosis, Failure
 
 _LARGEST_REPORTED_RATIO = 1e9
-_MOST_OVERRUN_STEPS = 16
+_MOST_OVERRUN_STEPS = _MOST_WRONG_STAGES = 16
 _UNRETURNED = Diagnosis(
     kind="out_not_filled",
     text="returned the right answer in another tensor, but a caller that passes `out` reads `out`",
@@ -91,6 +92,21 @@ def _lse(run: Review) -> Iterable[Failure]:
     return (_wrong_answer(run, each) for each in run.answers.wrong if each.subject == "lse")
 
 
+@_check("logits", "An indexer's logit for a key that a query sees is outside the bound.")
+def _logits(run: Review) -> Iterable[Failure]:
+    return _wrong_stage(run, "logits")
+
+
+@_check("topk", "An indexer's selection is not the top `k` of the keys that a query sees.")
+def _topk(run: Review) -> Iterable[Failure]:
+    return _wrong_stage(run, "topk")
+
+
+@_check("slots", "An indexer's slots are not those of the selected positions.")
+def _slots(run: Review) -> Iterable[Failure]:
+    return _wrong_stage(run, "slots")
+
+
 @_check(
     "error",
     "The backend raised, returned the wrong type, shape, dtype or device, "
@@ -141,6 +157,12 @@ DEFAULT_CHECKS = tuple(name for name in CHECKS if name not in OPT_IN_CHECKS)
 def _ended_by(run: Review, check: Check) -> list[Failure]:
     ending = run.recording.ending
     return [each for each in ending.failures if each.check == check] if ending else []
+
+
+def _wrong_stage(run: Review, stage: Check) -> Iterator[Failure]:
+    wrong = ((each, token) for each in run.indexed for token in each.wrong_tokens(stage))
+    for judged, token in islice(wrong, _MOST_WRONG_STAGES):
+        yield indexer_failures.failure(judged, stage, token)
 
 
 def _changed_frame(run: Review, check: Check) -> Iterator[Failure]:

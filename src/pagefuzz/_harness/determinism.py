@@ -69,11 +69,10 @@ class _Repeating(Driver):
             devices.synchronize(self.device)
             with backend_code():
                 self._plan(call.batch)
-                returned, lses = call.forward()
+                returned, lses, _ = call.forward()
             again = {layer: tensors.out for layer, tensors in call.tensors.items()} | returned
-            self.recording.reruns.append(
-                Rerun(step, call.first_token, *Results(again, lses).copy())
-            )
+            copies = Results(again, lses, {}).copy()
+            self.recording.reruns.append(Rerun(step, call.first_token, copies.outs, copies.lses))
         self._restore_tails(step)
         self.allocations.take()
 

@@ -19,7 +19,7 @@ from pagefuzz._harness.empties import MarkedEmpties
 from pagefuzz._harness.frames import LayerTensors
 from pagefuzz._harness.overruns import GuardedAllocations
 from pagefuzz._harness.recording import Damage, Observed, Recording, Results
-from pagefuzz._harness.results import accept_result
+from pagefuzz._harness.results import accept_result, accept_stages
 from pagefuzz._harness.staging import Stage, Staged, Stretch
 from pagefuzz._logs import is_plumbing, portable
 from pagefuzz._verdict import PROTOCOL, Failure, Phase, Verdict
@@ -197,7 +197,7 @@ class Driver:
             cache.restore(*self._tails[step][cache.layer.pool])
 
     def _forward(self, batch: Batch, tensors: dict[int, LayerTensors]) -> Results:
-        results = Results({}, {})
+        results = Results({}, {}, {})
         for layer in self.layers:
             self.layer = self.allocations.layer = layer.id
             q, k, v, out = tensors[layer.id]
@@ -205,7 +205,10 @@ class Driver:
                 self.adapter.write(layer, k, v)
             with nullcontext() if batch.bucket else self._watch():
                 result = self.adapter.attend(layer, q, out)
-            for by_layer, tensor in zip(results, accept_result(result, out), strict=True):
+            if self.scenario.is_indexer:
+                results.indexed.update(accept_stages(result, layer, q, batch.max_kv_len))
+                continue
+            for by_layer, tensor in zip(results[:2], accept_result(result, out), strict=True):
                 if tensor is not None:
                     by_layer[layer.id] = tensor
         self.layer = None

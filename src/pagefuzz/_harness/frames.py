@@ -19,6 +19,7 @@ from pagefuzz.scenario import Layer, Scenario
 from pagefuzz.scenario._geometry import cached_layers, ceil_div
 
 _GUARD = 512
+_REALS = ("weights", "logits")
 
 
 class Shape(NamedTuple):
@@ -26,12 +27,13 @@ class Shape(NamedTuple):
     tokens: int
     table_widths: tuple[int, ...]
     mask_width: int = 0
+    logit_width: int = 0
 
     @staticmethod
     def covering(shapes: Sequence["Shape"]) -> "Shape":
-        rows, tokens, widths, mask_widths = zip(*shapes, strict=True)
+        rows, tokens, widths, *others = zip(*shapes, strict=True)
         widest = tuple(map(max, zip(*widths, strict=True)))
-        return Shape(max(rows), max(tokens), widest, max(mask_widths))
+        return Shape(max(rows), max(tokens), widest, *map(max, others))
 
 
 class LayerTensors(NamedTuple):
@@ -65,14 +67,8 @@ class Frame:
 
     @cached_property
     def metadata(self) -> dict[str, Tensor]:
-        views = {
-            name: self.ints.as_strided(shape, (*shape[1:], 1), self.layout.int_offsets[name])
-            for name, shape in self.layout.int_shapes(self.shape).items()
-        }
-        tokens, width = self.shape.tokens, self.shape.mask_width
-        for name in [name for name in views if name.startswith("masks")]:
-            views[name] = views[name].view(torch.bool)[: tokens * width].view(tokens, width)
-        return views
+        sizes = self.layout.int_shapes(self.shape).items()
+        return {name: self.layout.view(self.ints, self.shape, name, size) for name, size in sizes}
 
     @cached_property
     def layers(self) -> dict[int, LayerTensors]:
@@ -124,8 +120,16 @@ class FrameLayout:
         ints = np.full(self.int_size, INT_CANARY, dtype=np.int32)
         for name, value in values.items():
             flat, rest = value.ravel(), ints[self.int_offsets[name] :]
-            (rest.view(np.bool_) if flat.dtype == np.bool_ else rest)[: len(flat)] = flat
+            (rest if flat.dtype.kind == "i" else rest.view(flat.dtype))[: len(flat)] = flat
         return ints
+
+    def view(self, ints: Tensor, shape: Shape, name: str, size: tuple[int, ...]) -> Tensor:
+        """One tensor of the metadata in such a buffer."""
+        view = ints.as_strided(size, (*size[1:], 1), ints.storage_offset() + self.int_offsets[name])
+        if name.startswith("masks"):
+            tokens, width = shape.tokens, shape.mask_width
+            return view.view(torch.bool)[: tokens * width].view(tokens, width)
+        return view.view(torch.float32) if name.startswith(_REALS) else view
 
     def _places(self, layer: Layer, offsets: dict[str, int]) -> list[tuple[int, int, int, int]]:
         """(heads, dim, token stride, offset) of q, k, v and out."""
@@ -160,6 +164,10 @@ class FrameLayout:
             shapes[f"masks[{layer.id}]"] = (ceil_div(shape.tokens * shape.mask_width, 4),)
         for layer in (each for each in cached_layers(self.scenario) if each.topk):
             shapes[f"selected[{layer.id}]"] = (shape.tokens, layer.topk or 0)
+            if self.scenario.is_indexer:
+                shapes["token_rows"] = shapes["lengths"] = (shape.tokens,)
+                shapes[f"weights[{layer.id}]"] = (shape.tokens, layer.q_heads)
+                shapes[f"logits[{layer.id}]"] = (shape.tokens, shape.logit_width)
         return shapes
 
     def _float_shapes(self, shape: Shape) -> dict[str, tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """What a backend was given in a stretch of steps, and what it left behind."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,9 +18,12 @@ class Results(NamedTuple):
 
     outs: dict[int, Tensor]
     lses: dict[int, Tensor]
+    # An indexer's answers, by layer and stage.
+    indexed: dict[tuple[int, str], Tensor]
 
     def copy(self) -> "Results":
-        return Results(*({layer: each.clone() for layer, each in part.items()} for part in self))
+        parts: list[Any] = [{key: each.clone() for key, each in part.items()} for part in self]
+        return Results(*parts)
 
 
 class Damage(NamedTuple):
@@ -38,6 +41,7 @@ class Observed(NamedTuple):
     outs: dict[int, Tensor]
     returned: dict[int, Tensor]
     lses: dict[int, Tensor]
+    indexed: dict[tuple[int, str], Tensor]
     # None if the host already knows that there is none.
     damage: Damage | None
 

@@ -1,9 +1,13 @@
 """Takes what `attend` returned, and names the mistake if it is not what the protocol asks for."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from pagefuzz.backends._protocol import AdapterMistake
+from pagefuzz.scenario import Layer
 
 
 def accept_result(result: object, out: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -19,6 +23,23 @@ def accept_result(result: object, out: Tensor) -> tuple[Tensor | None, Tensor | 
         wide = (torch.float32, torch.float64)
         lse = checked("lse", lse, out, "[tokens, q_heads]", out.shape[:2], wide).clone()
     return None if is_out else answer.clone(memory_format=torch.contiguous_format), lse
+
+
+def accept_stages(
+    results: Any, layer: Layer, q: Tensor, max_kv_len: int
+) -> Iterator[tuple[tuple[int, str], Tensor]]:
+    """What an indexer's stages returned. Logits may have spare columns."""
+    for stage, value in results.items():
+        axes, width, dtypes = "[tokens, k]", layer.topk or 0, (torch.int32, torch.int64)
+        if stage == "logits":
+            axes, width, dtypes = (
+                "[tokens, max_kv_len]",
+                max_kv_len,
+                (torch.float32, torch.bfloat16),
+            )
+            value = value[:, :width] if isinstance(value, Tensor) and value.ndim == 2 else value
+        value = checked(f"what `{stage}` gave", value, q, axes, torch.Size([len(q), width]), dtypes)
+        yield (layer.id, stage), value.float() if stage == "logits" else value.long()
 
 
 def checked(

@@ -18,6 +18,7 @@ from pagefuzz._data.upload import upload
 from pagefuzz._harness.answers import WrongElement, wrong_element
 from pagefuzz._harness.buffers import UNWRITTEN_BITS
 from pagefuzz._harness.caches import GuardedCache
+from pagefuzz._harness.indexer import IndexedLayer
 from pagefuzz._harness.recording import Recording
 from pagefuzz._verdict import Diagnosis, Verdict
 from pagefuzz.oracle._batched import evaluate
@@ -105,9 +106,18 @@ class Review:
         return range(start, start + len(self.observed) if damaged is None else damaged)
 
     @cached_property
+    def indexed(self) -> list[IndexedLayer]:
+        layers = self.inputs.layers if self.inputs.scenario.is_indexer and self._steps else ()
+        return [IndexedLayer(self.recording, self._steps, layer) for layer in layers]
+
+    @cached_property
     def answers(self) -> Answers:
         if not self._steps:
             return Answers(Verdict(), [])
+        if self.indexed:
+            ratios = np.concatenate([x for each in self.indexed for x in each.ratios.values()])
+            calls, passing = len(self._steps) * len(self.indexed), ratios[ratios <= 1]
+            return Answers(Verdict(calls=calls, worst_ratio=float(passing.max(initial=0))), [])
         comparisons = list(self._comparisons())
         ratios = self._of_live_tokens([each.ratios for each in comparisons])
         heads = np.cumsum([0, *(each.layer.q_heads for each in comparisons)])
@@ -160,6 +170,8 @@ class Review:
 
     def digest(self, earlier: int) -> int:
         """A checksum of the live outputs, which goes on from that of the stretches before."""
+        if self.indexed:
+            return zlib.crc32(b"".join(x for e in self.indexed for x in e.live_bytes()), earlier)
         for step, layer in product(self._steps, self.inputs.layers):
             live = self.inputs.rows.of_token[self.inputs.rows.tokens(range(step, step + 1))] >= 0
             bits = self.observed[step].out(layer.id).view(torch.uint8).cpu().numpy()

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pagefuzz._data.indexing import indexer_inputs
 from pagefuzz._data.inputs import Inputs
 from pagefuzz._data.masks import step_mask
 from pagefuzz._data.rows import offsets
@@ -23,11 +24,13 @@ from pagefuzz._data.tokens import DECOY_PERIOD, Ints, decoy_ids
 from pagefuzz._data.upload import upload
 from pagefuzz._harness.caches import Write
 from pagefuzz._harness.frames import Frame, FrameLayout, Shape
+from pagefuzz.backends._indexer import IndexerBatch
 from pagefuzz.backends._protocol import Batch, KVCache, Limits, Model
 from pagefuzz.scenario import Bucket, Layer, Row, Scenario, Step, Supports
 from pagefuzz.scenario._geometry import (
     buffer_tokens,
     cache_owner,
+    ceil_div,
     context_limit,
     live_rows,
     mask_kinds,
@@ -142,6 +145,9 @@ class Stage:
             slots = timeline.part_sizes[::2] + tokens + new_runs * timeline.pool.page_size
             sizes += (tokens * layer.q_heads + slots * layer.kv_heads) * channels
             sizes += tokens * (mask_widths + 8 * (layer.topk or 0)) + _CALL_ELEMENTS
+            sizes += (
+                8 * self.capacity.logit_width * (self.capacity.tokens if self._shared else tokens)
+            )
             contexts += len(timeline.pages) * timeline.pool.page_size * layer.kv_heads * channels
         most = _STRETCH_ELEMENTS[self.device.type] + contexts
         fewest = _FEWEST_OVERLAPPED_STEPS if self.scenario.overlap else 1
@@ -204,7 +210,9 @@ class Stage:
     def _shape(self, step: Step, is_masked: bool) -> Shape:
         widths = tuple(timeline.table_width(step) for timeline in self.inputs.timelines)
         mask_width = self._longest(step) if is_masked else 0
-        return Shape(len(step.rows), buffer_tokens(step), widths, mask_width)
+        # Each query's logits start at a multiple of 16 bytes, as those of real kernels do.
+        logit_width = ceil_div(self._longest(step), 4) * 4 if self.scenario.is_indexer else 0
+        return Shape(len(step.rows), buffer_tokens(step), widths, mask_width, logit_width)
 
     def _longest(self, step: Step) -> int:
         return self.limit if step.bucket else max(row.kv_len for row in step.rows)
@@ -265,6 +273,8 @@ class Stage:
             values[f"masks[{layer.id}]"] = step_mask(step, layer, frame.shape.mask_width)
         for layer, selected in zip(self._sparse, lists, strict=True):
             values[f"selected[{layer.id}]"] = selected
+        if width := frame.shape.logit_width:
+            values |= indexer_inputs(self.scenario, step, self._sparse, width)
         return frame.layout.packed(values)
 
     def _batch(self, step: Step, frame: Frame, tables: list[Ints]) -> Batch:
@@ -272,7 +282,7 @@ class Stage:
             return tuple(frame.metadata[f"{name}[{pool}]"] for pool in range(len(tables)))
 
         bucket, masked = step.bucket, self.inputs.layers if frame.shape.mask_width else ()
-        return Batch(
+        batch = Batch(
             rows=tuple(_as_shown(row, index, tables) for index, row in enumerate(step.rows)),
             bucket=bucket,
             is_capture=not live_rows(step),
@@ -285,6 +295,11 @@ class Stage:
             slots=by_pool("slots"),
             masks={layer.id: frame.metadata[f"masks[{layer.id}]"] for layer in masked},
             selected={each.id: frame.metadata[f"selected[{each.id}]"] for each in self._sparse},
+        )
+        return (
+            IndexerBatch(**vars(batch), tensors=frame.metadata)
+            if self.scenario.is_indexer
+            else batch
         )
 
     def _places(self, slots: Ints, page_size: int) -> tuple[Tensor, ...]:

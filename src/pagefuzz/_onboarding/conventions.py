@@ -57,6 +57,12 @@ def first_miss(run: Run, supports: Supports) -> Miss | None:
 
 def _conventions(supports: Supports) -> Iterator[_Convention]:
     plain = plain_case(supports)
+    if supports.indexer:
+        q_len, kv_len = min(3, supports.max_q_len or 3), plain["topk"] + plain["page_size"] + 3
+        yield _Convention("a short context", plain | {"lengths": ((1, 3),)}, "")
+        longer = {"lengths": ((q_len, kv_len),), "pages_reversed": True}
+        yield _Convention("a context longer than k", plain | longer, "")
+        return
     yield _Convention(
         "one token",
         plain | {"lengths": ((1, 1),)},
@@ -123,7 +129,8 @@ def _advice(convention: _Convention, failure: Failure) -> str:
     elif kind in _LSE_RULES:
         rule = _LSE_RULES[kind]
     else:
-        return f"{opening}, so check the adapter against docs/contract.md first."
+        page = "indexer" if convention.case.get("indexer") else "contract"
+        return f"{opening}, so check the adapter against docs/{page}.md first."
     return f"{opening}. Check this convention in the adapter:\n{rule}"
 
 

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from pagefuzz.scenario import Bucket, Data, Layer, Pool, Row, Scenario, Step, Supports
 from pagefuzz.scenario._features import LAYER_OPTIONS, PER_HEAD, Feature
 from pagefuzz.scenario._geometry import ceil_div, padding_row, query_tokens
+from pagefuzz.scenario._indexer import INDEXER_FIELDS, as_indexer
 from pagefuzz.scenario._logits import within_logits
-from pagefuzz.scenario._simple import preferred, usual_head_sizes, usual_heads
+from pagefuzz.scenario._simple import plain_layer, preferred, usual_head_sizes, usual_heads
 
 # Arguments of `scenario_of`.
 Case = dict[str, Any]
@@ -47,7 +48,9 @@ EXAMPLES: dict[Feature, list[Case]] = {
 def plain_case(supports: Supports, kv_heads: int = 1, group: int = 1) -> Case:
     """The plainest that the backend takes, with the head counts nearest to those given."""
     kv_heads, group = usual_heads(supports, kv_heads, group)
+    layer = as_indexer(plain_layer(1), supports)
     return {
+        **{field: getattr(layer, field) for field in INDEXER_FIELDS if layer.indexer},
         **{axis: next(iter(getattr(supports, f"{axis}s"))) for axis in NAMED_AXES},
         **usual_head_sizes(supports)._asdict(),
         "kv_heads": kv_heads,

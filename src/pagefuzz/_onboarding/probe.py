@@ -61,6 +61,7 @@ _SIZES = {
     "head_dim": _HEAD_DIMS,
     "page_size": (1, 2, 3, 4, 5, 8, 16, 24, 32, 48, 64, 128, 256, 512),
     "group": (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 40),
+    "topk": (1, 3, 4, 32, 64, 100, 128, 256, 512, 1024, 2048, 4096),
 }
 # One check may test several sizes at once, so the usual ones are also tried together.
 _USUAL = {
@@ -140,7 +141,7 @@ class Probe:
             declared = getattr(supports, f"{axis}s")
             listed = declared if isinstance(declared, tuple) and len(declared) < 32 else sizes
             choices[axis] = [size for size in listed if admits(declared, size)]
-        return choices
+        return {axis: x for axis, x in choices.items() if axis != "topk" or supports.indexer}
 
     def _case_that_runs(self, suits: Callable[[Verdict], bool] = lambda _: True) -> Case | None:
         """Changes one thing at a time. A new error means that an earlier check was passed."""
@@ -191,7 +192,8 @@ class Probe:
             if largest := _last_taken(ladder, partial(self._refuses_size, base, limit)):
                 yield field, largest
         for field, (value, changes) in _SWITCHES.items():
-            if all(self._is_refused(base | change) for change in changes):
+            is_vital = field == "sparse" and self.supports.indexer
+            if not is_vital and all(self._is_refused(base | change) for change in changes):
                 yield field, value
         yield from self._padding(base)
 

@@ -24,6 +24,9 @@ from pagefuzz.backends._registry import is_registered
 _TITLES = {
     "output": "wrong output",
     "lse": "wrong LSE",
+    "logits": "wrong indexer logits",
+    "topk": "a wrong top-k",
+    "slots": "wrong slots for a selection",
     "cache": "wrong cache contents",
     "inputs": "an input was changed",
     "guards": "a write outside its buffers",

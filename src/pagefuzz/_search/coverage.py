@@ -1,6 +1,6 @@
 """The classes of scenario that reports count, so that a verdict says what it saw and did not."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import get_args
 
 from pagefuzz._worker.messages import BackendInfo
@@ -8,6 +8,7 @@ from pagefuzz.scenario import Row, Scenario, Step, Supports
 from pagefuzz.scenario._facts import has_unlike_layers, shared_pages
 from pagefuzz.scenario._features import BY_FIELD, FEATURES, LENGTHS, Feature
 from pagefuzz.scenario._geometry import cached_layers, live_rows, query_tokens
+from pagefuzz.scenario._indexer import STAGES
 from pagefuzz.scenario._types import EVICTED, DType
 
 Test = Callable[[Scenario], object]
@@ -49,6 +50,7 @@ CLASSES: dict[str, Test] = {
     "float32": lambda scenario: scenario.dtype == "float32",
     **{feature.plural: feature.is_in for feature in FEATURES},
     **{BY_FIELD[field].plural: _hides_a_key(field) for field in LENGTHS},
+    BY_FIELD["topk"].plural: lambda it: BY_FIELD["topk"].is_in(it) and not it.is_indexer,
     "graph replays": _in_a_step(lambda step: step.bucket),
     "NaN in free pages": lambda scenario: scenario.nan_free_pages,
     "NaN in page tails": lambda scenario: scenario.nan_tails,
@@ -68,6 +70,10 @@ CLASSES: dict[str, Test] = {
 
 def classes_of(scenario: Scenario) -> Iterator[str]:
     return (name for name, test in CLASSES.items() if test(scenario))
+
+
+def stage_names(stages: Iterable[str]) -> list[str]:
+    return [f"the stage `{stage}`" for stage in stages]
 
 
 def largest_sizes(scenario: Scenario) -> dict[str, int]:
@@ -113,6 +119,9 @@ def missing_kinds(feature: Feature, supports: Supports) -> list[str]:
 def never_judged(backend: BackendInfo) -> dict[str, str]:
     """What no scenario tests on this backend, and why."""
     gaps = {f"the argument `{name}`": "never passed" for name in backend.unpassed}
+    if stages := backend.supports.indexer:
+        gaps |= dict.fromkeys(stage_names(x for x in STAGES if x not in stages), "no such method")
+        gaps["attention"] = "it is an indexer"
     if not backend.writes_cache:
         gaps["cache writes"] = "done by pagefuzz"
     if backend.supports.clears_tail:

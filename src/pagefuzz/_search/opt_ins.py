@@ -15,7 +15,7 @@ class OptIns:
         self._checks, self._flaws = cycle(sorted(set(checks))), cycle(get_args(Flaw))
 
     def added_to(self, scenario: Scenario) -> Scenario:
-        check = None if scenario.opt_in else next(self._checks, None)
+        check = None if scenario.opt_in or scenario.is_indexer else next(self._checks, None)
         if check != "invalid":
             return replace(scenario, opt_in=check) if check else scenario
         eager = tuple(replace(step, bucket=None) for step in scenario.steps)

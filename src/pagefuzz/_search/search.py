@@ -14,7 +14,13 @@ from pagefuzz._errors import UsageError
 from pagefuzz._narrowing import asked_in_vain, narrowed
 from pagefuzz._onboarding.conventions import first_miss
 from pagefuzz._onboarding.probe import Probe, as_advice
-from pagefuzz._search.coverage import classes_of, largest_sizes, never_judged, undeclared
+from pagefuzz._search.coverage import (
+    classes_of,
+    largest_sizes,
+    never_judged,
+    stage_names,
+    undeclared,
+)
 from pagefuzz._search.events import Counts, Event, Found, Note, Started
 from pagefuzz._search.job import Job
 from pagefuzz._search.model import model_facts, tried_fit
@@ -196,7 +202,8 @@ class Search:
     def _submit(self, scenario: Scenario | None) -> Iterator[Event]:
         if scenario:
             self.worker.submit(scenario)
-            self._running, self._classes = scenario, list(classes_of(scenario))
+            self._running = scenario
+            self._classes = [*stage_names(self.supports.indexer), *classes_of(scenario)]
         else:
             self._unchecked_in_a_row += 1
             yield self._stamped(Counts(dropped=1))

@@ -185,7 +185,8 @@ def _shrink_together(trial: Trial, ids: list[int]) -> None:
         return replace(layer, **{field: length and min(size, length)})
 
     for field in COUNTS:
-        sizes = _smaller(_SMALL_SIZES, None, most(field))
+        allowed = trial.supports.topks if field == "topk" else None
+        sizes = _smaller((*_SMALL_SIZES, *(512, 1024) * bool(allowed)), allowed, most(field))
         trial.first_of(edited(partial(shortened, field), trial.best, size) for size in sizes)
     fewer = partial(edited, lambda e, n: edits.with_heads(e, min(n, e.kv_heads), e.group))
     trial.lower(fewer, most("kv_heads"))

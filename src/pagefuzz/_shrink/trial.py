@@ -12,6 +12,7 @@ from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._edits import all_rows
 from pagefuzz.scenario._geometry import pool_elements, query_tokens
+from pagefuzz.scenario._indexer import STAGES
 from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.scenario._validate import validate
@@ -117,7 +118,7 @@ class Trial:
     def _variants(self, candidate: Scenario) -> Iterator[Scenario]:
         yield candidate
         # A large case has queries enough to aim at everything.
-        may_miss = self.failure.check in ("output", "lse") and not is_large(candidate)
+        may_miss = self.failure.check in ("output", "lse", *STAGES) and not is_large(candidate)
         if self.varies_data and may_miss and _key(candidate) in self._passed:
             data = candidate.data
             yield replace(candidate, data=replace(data, queries="comb", values="spiky"))

@@ -17,6 +17,7 @@ from pagefuzz._triage.signature import UNDIAGNOSED, Signature, symptom
 from pagefuzz._verdict import Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._indexer import STAGES
 from pagefuzz.scenario._simple import one_step
 
 # Which duplicates of a finding are shrunk too, in case one of them is another defect.
@@ -50,10 +51,11 @@ class Triage:
         kept = tuple(failure for failure in verdict.failures if failure not in excuses)
         if not kept:
             self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
+        of_stages = {(each.step, each.layer) for each in excuses if each.check in STAGES}
         return replace(
             verdict,
             failures=kept,
-            calls=verdict.calls - sum(failure.check == "output" for failure in excuses),
+            calls=verdict.calls - len(of_stages) - sum(each.check == "output" for each in excuses),
             lse_calls=verdict.lse_calls - sum(failure.check == "lse" for failure in excuses),
         )
 

@@ -47,6 +47,8 @@ class Feature:
     conflicts: tuple[str, ...] = ()
     # Fields that must be on wherever this is.
     needs: tuple[str, ...] = ()
+    # Otherwise it is on in every layer of a backend that declares it.
+    is_drawn: bool = True
     # Whether libraries agree on the LSE of a call with it.
     judges_lse: bool = True
     # The field of `Supports` that declares it, and its usual kinds if that lists some.
@@ -270,6 +272,15 @@ FEATURES = (
         "pair's cosine and then its sine, and `(x, y)` becomes `(x·cos - y·sin, y·cos + x·sin)`.",
     ),
     Feature(
+        field="indexer",
+        label="an indexer",
+        plural="indexers",
+        off=False,
+        examples=(True,),
+        needs=("topk", "token_scales"),
+        is_drawn=False,
+    ),
+    Feature(
         field="latent",
         label="a latent cache",
         plural="latent caches",
@@ -285,6 +296,7 @@ FEATURES = (
     ),
 )
 BY_FIELD = {feature.field: feature for feature in FEATURES}
+DRAWN = tuple(feature for feature in FEATURES if feature.is_drawn)
 OPTIONS = tuple(feature for feature in FEATURES if feature.is_option)
 # With those that the oracle is not given: a selection's size, the ranks and the rotation.
 LAYER_OPTIONS = (*OPTIONS, *(BY_FIELD[name] for name in ("topk", "cp_size", "rotary")))

@@ -6,6 +6,7 @@ from typing import NamedTuple, cast
 from msgspec.structs import replace
 
 from pagefuzz.scenario._geometry import ceil_div
+from pagefuzz.scenario._indexer import as_indexer
 from pagefuzz.scenario._logits import within_logits
 from pagefuzz.scenario._supports import Supports, admits, head_counts
 from pagefuzz.scenario._types import DType, Layer, Layout, Pool, Row, Scenario, Step, Storage
@@ -71,7 +72,7 @@ def one_step(
         layer = replace(plain_layer(sizes.head_dim, group, kv_heads), **sizes._asdict())
     scenario = Scenario(
         dtype=dtype or cast(DType, next(iter(supports.dtypes))),
-        layers=(layer,),
+        layers=(as_indexer(layer, supports),),
         pools=(pool,),
         steps=(Step(rows=tuple(rows)),),
     )

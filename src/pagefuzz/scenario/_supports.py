@@ -15,6 +15,7 @@ from pagefuzz.scenario._geometry import (
     query_tokens,
     rank_page_size,
 )
+from pagefuzz.scenario._indexer import INDEXER_FIELDS, STAGES
 from pagefuzz.scenario._logits import largest_logit
 from pagefuzz.scenario._types import (
     SERVED_DTYPES,
@@ -38,6 +39,7 @@ _LARGEST = {
     "head_dims": MAX_HEAD_DIM,
     **dict.fromkeys(("q_heads", "kv_heads", "groups"), MAX_HEADS),
     "page_sizes": MAX_CONTEXT,
+    "topks": 2**14,
 }
 _CHOICES = {
     "devices": ("cpu", "cuda"),
@@ -48,6 +50,7 @@ _CHOICES = {
     "storages": get_args(Storage),
     "padding": get_args(PaddingKind),
     "tolerates": JUNK_LEVELS,
+    "indexer": STAGES,
     "compiles_on": COMPILE_AXES,
 }
 _LAYER_LIMITS = (
@@ -100,6 +103,8 @@ class Supports:
     shared_cache: bool = False
     context_parallel: bool = False
     rotary: Collection[str] = ()
+    indexer: Collection[str] = ()
+    topks: Collection[int] | None = None
     limits_with: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     tolerates: Collection[str] = ()
     knobs: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -151,6 +156,11 @@ class Supports:
             for other in (BY_FIELD[name].switch for name in feature.needs):
                 if getattr(self, feature.switch) and not getattr(self, other):
                     raise ValueError(f"{feature.switch}=True needs {other}=True")
+        features = {each.field for each in FEATURES if getattr(self, each.switch)}
+        if self.indexer and (features, self.kv_heads) != ({*INDEXER_FIELDS}, (1,)):
+            raise ValueError("an indexer has one KV head, selections, token scales and no more")
+        if self.topks and not self.indexer:
+            raise ValueError("topks is only for a pagefuzz.Indexer")
         if not isinstance(self.knobs, Mapping) or not all(type(k) is str for k in self.knobs):
             raise ValueError(f"knobs must map names to lists of integers, not {self.knobs!r}")
         for name, values in self.knobs.items():
@@ -285,6 +295,7 @@ def _demands(supports: Supports, scenario: Scenario) -> Iterator[tuple[str, bool
 
 
 def _layer_demands(supports: Supports, layer: Layer) -> Iterator[tuple[str, bool]]:
+    yield "an indexer" if layer.indexer else "attention", layer.indexer == bool(supports.indexer)
     pair = (layer.head_dim, layer.value_dim)
     if layer.latent:
         yield f"a latent cache of {pair[0]}/{pair[1]}", pair in supports.latent_dims
@@ -298,6 +309,7 @@ def _layer_demands(supports: Supports, layer: Layer) -> Iterator[tuple[str, bool
     yield f"a {layer.cache_dtype} cache", layer.cache_dtype in (None, *supports.cache_dtypes)
     if kind := layer.token_scales:
         yield f"a cache of {kind} with token scales", kind in supports.token_scales
+    yield f"a top {layer.topk}", not layer.topk or admits(supports.topks, layer.topk)
     if layer.rotary:
         yield f"{layer.rotary} rotary embeddings", layer.rotary in supports.rotary
     for feature in features_of(layer):

@@ -67,6 +67,8 @@ class Layer(Record, frozen=True, kw_only=True):
     cp_size: int | None = None
     # The backend rotates queries and new keys itself, and pairs their channels in this way.
     rotary: RotaryKind | None = None
+    # It selects the `topk` keys for sparse attention, and attends to none.
+    indexer: bool = False
     # V is the first channels of K, as in absorbed MLA.
     latent: bool = False
     # The id of the earlier layer whose cache it reads. It then writes nothing.
@@ -180,3 +182,7 @@ class Scenario(Record, frozen=True, kw_only=True):
     opt_in: OptInCheck | None = None
     # What the check `invalid` makes wrong in every step's metadata.
     flaw: Flaw | None = None
+
+    @property
+    def is_indexer(self) -> bool:
+        return any(layer.indexer for layer in self.layers if layer.kv_heads)

@@ -3,7 +3,7 @@
 from itertools import chain
 
 from pagefuzz._errors import BadField, in_range, require, within
-from pagefuzz.scenario._features import BY_FIELD, MAX_CONTEXT, conflicts_of, features_of
+from pagefuzz.scenario._features import BY_FIELD, FEATURES, MAX_CONTEXT, conflicts_of, features_of
 from pagefuzz.scenario._geometry import (
     CACHE_FIELDS,
     buffer_tokens,
@@ -17,6 +17,7 @@ from pagefuzz.scenario._geometry import (
     pool_window,
     query_tokens,
 )
+from pagefuzz.scenario._indexer import INDEXER_FIELDS, logit_entries
 from pagefuzz.scenario._types import EVICTED, Data, Layer, Pool, Row, Scenario, Step
 
 MAX_HEAD_DIM = 576
@@ -51,6 +52,8 @@ def validate(scenario: Scenario) -> None:
         with within(f"steps[{index}]."):
             _validate_step(scenario, step, windows)
     _validate_totals(scenario)
+    if scenario.is_indexer:
+        _validate_indexer(scenario)
     is_flawed = scenario.flaw is not None
     cause = 'a flaw and opt_in = "invalid" go together'
     require(is_flawed == (scenario.opt_in == "invalid"), "flaw", cause)
@@ -81,6 +84,16 @@ def _validate_totals(scenario: Scenario) -> None:
     in_range("steps", entries, 1, MAX_TABLE_ENTRIES, "page table entries")
     mask_entries *= len(cached_layers(scenario))
     in_range("steps", mask_entries, 0, MAX_MASK_ENTRIES, "mask entries")
+
+
+def _validate_indexer(scenario: Scenario) -> None:
+    features = {each.field for each in FEATURES if each.is_in(scenario)}
+    fits = all(each.indexer and each.kv_heads == 1 for each in cached_layers(scenario))
+    cause = "every layer must be one, with kv_heads = 1 and no feature but topk and token_scales"
+    require(fits and features == {*INDEXER_FIELDS}, "indexer", cause)
+    # Any key of a tie is right, so its answers need not repeat.
+    require(not scenario.opt_in, "opt_in", "an indexer takes no opt-in check")
+    in_range("steps", logit_entries(scenario), 1, MAX_MASK_ENTRIES, "logits")
 
 
 def _validate_data(data: Data) -> None:

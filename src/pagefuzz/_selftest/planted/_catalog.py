@@ -35,6 +35,7 @@ FAMILIES = {
     "_trees": "trees and custom masks",
     "_spans": "bidirectional spans",
     "_sparse": "selections and right edges",
+    "_indexer": "indexers",
     "_fp8": "FP8",
     "_token_scales": "token scales",
     "_rotary": "rotary embeddings",
