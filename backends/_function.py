@@ -70,7 +70,7 @@ def supports(*misplaced: Never, **declared: Any) -> Callable[[F], F]:
         hint = f"did you mean {meant!r}?" if meant else f"the arguments are {', '.join(fields)}"
         raise TypeError(f"supports() has no argument {name!r}; {hint}")
     # `topks` is valid only beside what the class declares, so it is checked with that.
-    Supports(**declared | {"topks": None})
+    Supports(**{name: value for name, value in declared.items() if name != "topks"})
 
     def declare(adapter: F) -> F:
         if inspect.isclass(adapter):

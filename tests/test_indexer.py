@@ -1,6 +1,7 @@
 """The indexer of sparse attention, from its oracle to the command."""
 
 import re
+import zlib
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from sampling import sample
 
 from pagefuzz import Indexer, Supports, supports
+from pagefuzz._data.indexing import indexer_inputs
 from pagefuzz._errors import BadField
 from pagefuzz._harness.run import run_scenario
 from pagefuzz._selftest.planted._indexer import Stages
@@ -109,6 +111,13 @@ def test_a_long_prefill_is_cut_to_the_room_for_logits():
     cut = _with_room_for_logits(case, Stages.supports, 2**16)
     validate(cut)
     assert logit_entries(cut) == 2**16
+
+
+def test_the_weights_and_logits_of_a_stored_fixture_never_change():
+    case = history()
+    given = indexer_inputs(case, eager(row(0, 64, 70, [3, 1])), list(case.layers), 72)
+    reals = (each.tobytes() for each in given.values() if each.dtype.kind == "f")
+    assert zlib.crc32(b"".join(reals)) == 2248193631
 
 
 def test_neither_kind_of_backend_takes_the_others_scenarios():

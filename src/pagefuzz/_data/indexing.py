@@ -31,7 +31,7 @@ def _styles() -> NDArray[np.float32]:
     styles = [
         *(bell, bell * 64, bell - 8),
         # Ties: a few levels, one level, and the zeros that a ReLU leaves, of either sign.
-        *(bell.round(), np.ones(_PERIOD), np.where(bits >> 50 & 7, sign * 0.0, bell)),
+        *(np.round(bell), np.ones(_PERIOD), np.where(bits >> 50 & 7, sign * 0.0, bell)),
         # Near-ties, which differ only in the last 4, 11 or 16 bits.
         *(1 + (bits & 15) * 2.0**-23, -1 - (bits & 2047) * 2.0**-23, 1 + (bits & 65535) * 2.0**-23),
         # In order, and past float16's range at both ends.
@@ -50,13 +50,14 @@ def indexer_inputs(
     from_end, spare = q_lens[rows] - 1 - index, (0, buffer_tokens(step) - len(rows))
     lengths = np.pad((kv_lens[rows] - from_end).clip(min=0), spare)
     # Counting from the row's end keeps a query's data while a shrinker cuts lengths.
-    identities = mix(np.pad(token_ids(requests[rows], from_end), spare).view(np.uint64))[:, None]
+    ids = np.pad(token_ids(requests[rows], from_end), spare).view(np.uint64)
+    identities: NDArray[Any] = mix(ids)[:, None]
     values: dict[str, NDArray[Any]] = {"token_rows": np.pad(rows, spare), "lengths": lengths}
     for layer in layers:
         salted = mix(identities + np.uint64(scenario.data.seed << 24 | layer.id))
+        heads: NDArray[Any] = np.arange(layer.q_heads, dtype=np.uint64)
         bits, of_heads = (
-            (each >> np.uint64(1)).view(np.int64)
-            for each in (salted, mix(salted + np.arange(layer.q_heads, dtype=np.uint64)))
+            (each >> np.uint64(1)).view(np.int64) for each in (salted, mix(salted + heads))
         )
         # The bound grows with each head that counts, so in most queries a few outweigh the rest.
         sizes = np.ldexp(1 + (of_heads & 255) / 256, -((of_heads >> 8) % (1 + 8 * (bits & 3))))

@@ -1,12 +1,12 @@
 """Scenarios whose layers are indexers, which select the keys of sparse attention."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec.structs import replace
 
 from pagefuzz.scenario._features import BY_FIELD
 from pagefuzz.scenario._geometry import buffer_tokens, cached_layers, context_limit
-from pagefuzz.scenario._types import Layer, Scenario
+from pagefuzz.scenario._types import Layer, ScaledDType, Scenario
 
 if TYPE_CHECKING:
     from pagefuzz.scenario._supports import Supports
@@ -22,7 +22,7 @@ def as_indexer(layer: Layer, supports: "Supports") -> Layer:
         return layer
     wanted = layer.topk or 4
     topk = min(supports.topks or [wanted], key=lambda size: abs(size - wanted))
-    kind = layer.token_scales or next(iter(supports.token_scales))
+    kind = layer.token_scales or cast(ScaledDType, next(iter(supports.token_scales)))
     return replace(layer, indexer=True, topk=topk, token_scales=kind)
 
 
