@@ -257,6 +257,16 @@ def test_a_kernel_for_one_k_is_told_what_to_declare(pagefuzz, tmp_path):  # noqa
     assert "topks=[512]" in pagefuzz("fuzz", BACKEND, "--seed=1", "--examples=5")[1]
 
 
+def test_the_edges_of_an_indexer_are_not_probed(pagefuzz):  # noqa: F811
+    status, output = pagefuzz("backends", "--edges", "--backend=planted/correct-indexer")
+    assert (status, "an indexer's edges are not probed" in output) == (2, True), output
+
+
+def test_the_grid_is_not_said_to_miss_a_fault_that_it_cannot_run(pagefuzz):  # noqa: F811
+    _, output = pagefuzz("selftest", "--only=slots-for-late-holes", "--seed=1", "--device=cpu")
+    assert ("missed" in output, "baseline:  found 0 of 0 faults" in output) == (False, True), output
+
+
 @needs_the_interpreter
 @pytest.mark.parametrize("name", ["vllm-indexer-triton", "vllm-indexer-slots"])
 def test_vllms_triton_kernels_agree(monkeypatch, name):

@@ -26,6 +26,8 @@ def run(specs: list[str], arguments: Namespace) -> Exit:
             progress.show(f"{spec}: starting")
             try:
                 with Worker(Target(spec, settings.device), settings.timeout) as worker:
+                    if worker.info.supports.indexer:
+                        raise Unavailable("an indexer's edges are not probed")
                     exits.append(_probe(worker, ledger, arguments.axes, progress))
             except Unavailable as reason:
                 if arguments.backend:

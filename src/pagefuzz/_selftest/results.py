@@ -116,6 +116,8 @@ class Totals(msgspec.Struct, kw_only=True):
     diagnoses_right: int
     diagnoses_wrong: int
     baseline_found: int
+    # Less those that take no case of the grid, as an indexer does not.
+    baseline_faults: int
     correct_backends: int
     correct_scenarios: int
     alarms: int
@@ -142,6 +144,7 @@ class Totals(msgspec.Struct, kw_only=True):
             diagnoses_right=sum(catch.diagnosis == "right" for catch in catches),
             diagnoses_wrong=sum(catch.diagnosis == "wrong" for catch in catches),
             baseline_found=sum(bool(each.baseline and each.baseline.failure) for each in faults),
+            baseline_faults=sum(not x.baseline or x.baseline.cases > 0 for x in faults),
             correct_backends=len(ran) - len(faults),
             correct_scenarios=sum(search.scenarios for search in on_correct),
             alarms=sum(search.catch is not None for search in on_correct),

@@ -71,7 +71,7 @@ def _cells(planted: Planted, search: SeedRun) -> list[object]:
 
 
 def _baseline(outcome: Measured) -> str:
-    if outcome.baseline is None:
+    if not (outcome.baseline and outcome.baseline.cases):
         return "-"
     words = ("missed", "found") if outcome.backend.family else ("clean", "alarm")
     return words[bool(outcome.baseline.failure)]
@@ -101,7 +101,8 @@ def _totals(totals: Totals) -> Iterator[str]:
         runs = f"{totals.searches} {'search' if totals.searches == 1 else 'searches'}"
         faults = plural(totals.faults, "fault")
         yield f"search:    found its fault in {found} of {runs}, over {faults}"
-        yield f"baseline:  found {totals.baseline_found} of {faults}"
+        tried = plural(totals.baseline_faults, "fault")
+        yield f"baseline:  found {totals.baseline_found} of {tried}"
     if found:
         yield f"time:      median {totals.median_seconds:.1f} s, worst {totals.worst_seconds:.1f} s"
         yield (
