@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pagefuzz import Layer, Model
 from pagefuzz.scenario import Bucket
+from pagefuzz.scenario._geometry import scales_by_head
 
 
 def attention_layers(model: Model) -> list[Layer]:
@@ -37,7 +38,15 @@ def kv_scales(layer: Layer) -> tuple[float, float]:
     return (layer.k_scale, layer.v_scale) if layer.cache_dtype else (1.0, 1.0)
 
 
-def to_fp8(tokens: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+def head_scales(model: Model) -> dict[int, Tensor]:
+    """By layer id, float32 `[2, kv_heads]`: the scales of K and of V, whatever the cache."""
+    return {
+        layer.id: torch.tensor(scales_by_head(layer), device=model.device).T.contiguous()
+        for layer in attention_layers(model)
+    }
+
+
+def to_fp8(tokens: Tensor, scale: float | Tensor, dtype: torch.dtype) -> Tensor:
     """For a library whose append takes tokens that are already in the cache's dtype."""
     largest = torch.finfo(dtype).max
     return (tokens.float() / scale).clamp_(-largest, largest).to(dtype)

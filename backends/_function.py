@@ -20,7 +20,7 @@ from pagefuzz.backends._protocol import (
 )
 from pagefuzz.scenario import Layer, Supports
 from pagefuzz.scenario._features import FEATURES, PER_HEAD, options_of
-from pagefuzz.scenario._geometry import cache_scales
+from pagefuzz.scenario._geometry import cache_scales, scales_by_head
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -121,6 +121,8 @@ def read_signature(function: Callable[..., Result]) -> tuple[Supports, list[str]
             raise AdapterMistake(
                 f"it declares {feature.switch}={value!r} but has no argument {argument!r}"
             )
+    if declared.get("head_scales") and not {"k_scale", "v_scale"} <= {*names}:
+        raise AdapterMistake("it declares head_scales=True but lacks 'k_scale' or 'v_scale'")
     if declared.get("rotary"):
         raise AdapterMistake("it declares rotary embeddings, which only a class adapter is given")
     for knob in knobs:
@@ -249,6 +251,9 @@ class FunctionAdapter:
                 if layer.kv_heads and (per_head := values[name]):
                     values[name] = torch.tensor(per_head, dtype=torch.float32, device=model.device)
             values["k_scale"], values["v_scale"] = cache_scales(layer)
+            if layer.head_scales:
+                pairs = torch.tensor(scales_by_head(layer), device=model.device)
+                values["k_scale"], values["v_scale"] = pairs.T.contiguous()
             values |= {"cp_size": layer.cp_size or 1, "cp_rank": 0}
             for name in ("k_scale_cache", "v_scale_cache"):
                 values[name] = getattr(cache.get(layer.id), name, None)

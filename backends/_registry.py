@@ -82,6 +82,7 @@ _BLACKWELL = ("sm100", "sm103", "sm107")
 _XQA = ("sm90", "sm100", "sm103", "sm107", "sm120", "sm121")
 _SHIPPED = {
     "tiled": Entry("pagefuzz.backends.tiled:Tiled", "pagefuzz"),
+    "tiled-quantized": Entry("pagefuzz.backends.tiled:Quantized", "pagefuzz"),
     "flex": _torch("flex:Flex", gpu_only=False),
     "flex-compiled": _torch("flex_compiled:CompiledFlex"),
     "fa2-varlen": _fa2("fa2:Varlen"),
@@ -99,6 +100,7 @@ _SHIPPED = {
     "fa4-mla": _fa4("fa4:Latent", architectures=_BLACKWELL),
     "flashmla": _fa3("flashmla:Dense", least_version="0.35"),
     "flashmla-sparse": _fa3("flashmla:Sparse", least_version="0.35"),
+    "flashmla-fp8": _fa3("flashmla_fp8:SparseFP8", least_version="0.35"),
     "flashinfer-decode": _flashinfer("decode:Decode"),
     "flashinfer-decode-tc": _flashinfer("decode:TensorCoreDecode"),
     "flashinfer-verify": _flashinfer("decode:Verify", least_version="0.7"),
@@ -125,6 +127,7 @@ _SHIPPED = {
 
 _TRITON = {
     "vllm-triton": _vllm("triton_kernels:UnifiedAttention"),
+    "vllm-triton-int4": _vllm("triton_int4:Int4", least_version="0.35"),
     "vllm-engine": _vllm("engine:Engine"),
     "vllm-indexer-triton": _indexer("indexer:TritonLogits", least_sm=89),
     "vllm-indexer-slots": _indexer("indexer:Slots"),

@@ -5,12 +5,15 @@ graph: its loops are bounded by the host limits `max_q_len` and `max_kv_len`.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pagefuzz import Batch, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz.backends._common import head_scales, to_fp8
+from pagefuzz.scenario._formats import FORMATS
 
 MIN_TILE = 16
 MAX_TILES = 4
@@ -43,6 +46,7 @@ class Tiled:
 
     def __init__(self, model: Model, cache: Mapping[int, Any], limits: Limits) -> None:
         self.pools, self.cache = model.pools, cache
+        self.scales = {id: pair[..., None] for id, pair in head_scales(model).items()}
         self.sinks, self.slopes = (
             {
                 layer.id: torch.tensor(values, device=model.device).view(layer.kv_heads, -1, 1)
@@ -61,10 +65,8 @@ class Tiled:
         # A graph cannot skip padding tokens (slot -1), so they go to the scratch page.
         slots = torch.where(slots < 0, pool.scratch_page * pool.page_size, slots)
         if layer.cache_dtype:
-            largest = torch.finfo(self.cache[layer.id].k.dtype).max
-            k = (k.float() / layer.k_scale).clamp(-largest, largest)
-            v = (v.float() / layer.v_scale).clamp(-largest, largest)
-            k, v = (each.to(self.cache[layer.id].k.dtype) for each in (k, v))
+            (k_scale, v_scale), dtype = self.scales[layer.id], self.cache[layer.id].k.dtype
+            k, v = to_fp8(k, k_scale, dtype), to_fp8(v, v_scale, dtype)
         self.cache[layer.id].load(slots // pool.page_size, slots % pool.page_size, k, v)
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
@@ -81,8 +83,7 @@ class Tiled:
         # Every row is padded to max_q_len: [rows, kv_heads, group, max_q_len, dim].
         offsets = torch.arange(batch.max_q_len, device=q.device)
         padded_tokens = (starts + offsets).clamp(max=len(q) - 1)
-        k_scale, v_scale = (layer.k_scale, layer.v_scale) if layer.cache_dtype else (1, 1)
-        padded_q = q[padded_tokens].float() * (layer.scale * k_scale)
+        padded_q = q[padded_tokens].float() * layer.scale
         padded_q = padded_q.unflatten(2, (layer.kv_heads, layer.group)).permute(0, 2, 3, 1, 4)
         positions = (kv_lens - q_lens + offsets)[:, None, None, :, None]
         first_key = kv_lens - q_lens + 1 - layer.window if layer.window else 0
@@ -106,10 +107,12 @@ class Tiled:
         for keys in tiles:
             owned = (keys < kv_lens) & (keys >= first_key)
             pages, slots = table[:, keys // page_size].clamp(min=0), keys % page_size
-            k, v = k_cache[pages, slots].float(), v_cache[pages, slots].float()
             if layer.token_scales:
-                k = k * cache.k_scale_cache[pages, slots][..., None]
-                v = v * cache.v_scale_cache[pages, slots][..., None]
+                k, v = cache.gather(pages, slots)
+            else:
+                k, v = k_cache[pages, slots].float(), v_cache[pages, slots].float()
+            if layer.cache_dtype:
+                k, v = k * self.scales[layer.id][0], v * self.scales[layer.id][1]
             # Unowned slots may hold NaN, which a weight of zero would not remove.
             v = v.masked_fill(~owned[..., None, None], 0)
 
@@ -141,5 +144,11 @@ class Tiled:
         tokens = torch.arange(len(q), device=q.device, dtype=torch.int32)
         rows = torch.searchsorted(batch.q_indptr[1:], tokens, right=True).clamp(max=len(table) - 1)
         offset = (tokens - batch.q_indptr[rows]).clamp(max=batch.max_q_len - 1)
-        out.copy_((acc * v_scale / row_sum[..., None])[rows, :, :, offset].flatten(1, 2))
+        out.copy_((acc / row_sum[..., None])[rows, :, :, offset].flatten(1, 2))
         return out, (row_max + row_sum.log())[rows, :, :, offset].flatten(1, 2)
+
+
+class Quantized(Tiled):
+    """Also scales for each KV head, and every format of token scales."""
+
+    supports = replace(Tiled.supports, head_scales=True, token_scales=FORMATS)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pagefuzz.oracle._call import Call, Ints, Queries
+from pagefuzz.oracle._call import Call, Ints, Queries, by_head
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import BY_FIELD, conflicts_of, features_of
 
@@ -21,8 +21,8 @@ def checked_call(
     *,
     mask: Tensor | None = None,
     selected: Tensor | None = None,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
     **options: Any,
 ) -> Call:
     """`options` are fields of `Layer`."""
@@ -48,8 +48,18 @@ def checked_call(
             first_page = queries.first[offsets[row]] // page_size
             if bool((page_table[row, first_page : -(-kv_len // page_size)] < 0).any()):
                 raise ValueError(f"page_table[{row}] has a negative entry that a query sees")
+    k_scale = _checked_scale("k_scale", k_scale, k_cache)
+    v_scale = _checked_scale("v_scale", v_scale, v_cache)
     caches = (k_cache, v_cache, page_table)
     return Call(layer, q, *caches, offsets, queries, mask, k_scale, v_scale, selected)
+
+
+def _checked_scale(name: str, scale: float | Tensor, cache: Tensor) -> float | Tensor:
+    if not isinstance(scale, Tensor):
+        return scale
+    if scale.numel() not in (1, kv_heads := cache.shape[2]):
+        raise ValueError(f"{name} has {scale.numel()} scales, for {kv_heads} KV heads")
+    return by_head(scale.to(cache.device).flatten().expand(kv_heads))
 
 
 def _check_selection(layer: Layer, selected: Tensor, kv_lens: Ints, mask: Tensor | None) -> None:

@@ -57,8 +57,8 @@ def reference(
     alibi: Tensor | Sequence[float] | None = None,
     mask: Tensor | None = None,
     selected: Tensor | None = None,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
     logit_error: float = 0.0,
     tanh_error: float = 0.0,
     rounded_sum: bool = False,
@@ -152,7 +152,8 @@ def _attend(
     if layer.group > 1 < height:
         counts = torch.cat([counts] * layer.group, 2)
     weights, lse, delta = (each.view(*stacked, each.shape[-1]) for each in (weights, lse, delta))
-    answer = bounded(weights, v, lse, counts, delta, dtype, call.v_scale, declared.rounded_sum)
+    allowed = declared.rounded_sum, layer.token_scales == "int4"
+    answer = bounded(weights, v, lse, counts, delta, dtype, call.v_scale, *allowed)
     return tokens, torch.cat(answer, dim=-1).view(by_head)
 
 

@@ -37,17 +37,24 @@ def bounded(
     keys: Tensor,
     delta: Tensor,
     dtype: torch.dtype,
-    v_scale: float = 1.0,
+    v_scale: float | Tensor = 1.0,
     rounded_sum: bool = False,
+    zero_points: bool = False,
 ) -> Reference:
     """`weights` is `[..., queries, keys]`; `lse`, `keys` and `delta` are `[..., queries, 1]`."""
     unit = max(torch.finfo(dtype).eps / 2, 2**-20)  # in float32, for an approximate exp
     underflow = unit * torch.finfo(dtype).tiny
     out, magnitude = weights @ v, v.abs()
     rounding = torch.add(4 * unit, keys, alpha=FLOAT32_ROUNDING) * weights
-    out_bound = rounding.add_(weights.clamp(max=underflow), alpha=2) @ magnitude
+    rounding.add_(weights.clamp(max=underflow), alpha=2)
+    if zero_points:
+        # A kernel may sum the unsigned numbers and their zero points apart, and subtract last.
+        out_bound = rounding @ (v - 2 * v.amin(-1, keepdim=True).clamp(max=0))
+    else:
+        out_bound = rounding @ magnitude
     spread = (weights @ magnitude.square_()).addcmul_(out, out, value=-1).clamp_(min=0).sqrt_()
-    out_bound.addcmul_(delta, spread).add_(4 * underflow * max(1.0, v_scale))
+    v_scale = v_scale.clamp(min=1) if isinstance(v_scale, Tensor) else max(1.0, v_scale)
+    out_bound.addcmul_(delta, spread).add_(4 * underflow * v_scale)
     out_bound.addcmul_(lse.abs(), out.abs(), value=MERGE_ROUNDINGS * FLOAT32_ROUNDING)
     lse_bound = 2 * delta + LSE_SLACK
     if rounded_sum:

@@ -49,8 +49,9 @@ class Call:
     q_indptr: Ints
     queries: Queries[Ints]
     mask: Tensor | None = None
-    k_scale: float = 1.0
-    v_scale: float = 1.0
+    # A number, or float64 `[kv_heads, 1, 1]`.
+    k_scale: float | Tensor = 1.0
+    v_scale: float | Tensor = 1.0
     selected: Tensor | None = None
 
     def visible(self, q: Queries[Tensor], k: Tensor) -> Tensor:
@@ -89,7 +90,14 @@ class Call:
             q=self.q[:, heads],
             k_cache=self.k_cache[:, :, kv],
             v_cache=self.v_cache[:, :, kv],
+            k_scale=self.k_scale[kv] if isinstance(self.k_scale, Tensor) else self.k_scale,
+            v_scale=self.v_scale[kv] if isinstance(self.v_scale, Tensor) else self.v_scale,
         )
+
+
+def by_head(scale: float | Tensor) -> float | Tensor:
+    """A scale as `Call` holds it."""
+    return scale.double().reshape(-1, 1, 1) if isinstance(scale, Tensor) else scale
 
 
 def head_group(layer: Layer, heads: slice) -> Layer:

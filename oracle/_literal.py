@@ -28,8 +28,8 @@ def paged_attention(
     alibi: Tensor | Sequence[float] | None = None,
     mask: Tensor | None = None,
     selected: Tensor | None = None,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
+    k_scale: float | Tensor = 1.0,
+    v_scale: float | Tensor = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """Returns (out, lse) in float64. Both are NaN for tokens that have no context."""
     tokens, q_heads, _ = q.shape
@@ -37,7 +37,12 @@ def paged_attention(
     checked_call(
         q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window=window, chunk=chunk,
         causal=causal, window_right=window_right, mask=mask, selected=selected,
+        k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
+    k_scale, v_scale = (
+        torch.as_tensor(each, dtype=torch.float64, device=q.device).reshape(-1, 1)  # by KV head
+        for each in (k_scale, v_scale)
+    )
     out = q.new_full((tokens, q_heads, v_cache.shape[-1]), torch.nan, dtype=torch.float64)
     lse = q.new_full((tokens, q_heads), torch.nan, dtype=torch.float64)
 

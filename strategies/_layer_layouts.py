@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Supports
 from pagefuzz.scenario._features import (
+    BY_FIELD,
     LAYER_OPTIONS,
     LENGTHS,
     OPTIONS,
@@ -20,9 +21,10 @@ from pagefuzz.scenario._features import (
     conflicts_of,
     features_of,
 )
+from pagefuzz.scenario._formats import misfit
 from pagefuzz.scenario._simple import HeadSizes, preferred, unequal_head_sizes
 from pagefuzz.scenario._supports import admits, dtypes_with, head_counts, layer_refusal
-from pagefuzz.scenario._types import CacheDType
+from pagefuzz.scenario._types import WHOLE_HEAD_FORMATS, CacheDType
 from pagefuzz.strategies._choices import Choices, drawn
 from pagefuzz.strategies._numbers import likely_size, near_edge, spread, usual, valid_sizes
 from pagefuzz.strategies._sizes import MEDIUM, SMALL
@@ -55,6 +57,7 @@ _SIBLING_SCALE_FACTOR = 1.5
 # take new tokens from its arguments or from the cache, and scale early or late.
 # With the last, as with a calibrated scale, the largest keys and values are past e4m3's range.
 CACHE_SCALES = (1.0, 0.5, 2.0, 0.75, 1.5, 3.25, 0.4375, 0.09375, 3 / 256, 3 / 1024)
+_HEAD_SCALES = BY_FIELD["head_scales"].examples[0]
 _WIDEST_ID_GAP = 18
 _LONGEST_WINDOW = 9000
 _SERVED_TOPK = (512, 1024, 2048, 2048, 4096)
@@ -141,8 +144,12 @@ def _draw_shape(choose: Choices, supports: Supports, likely: Layer) -> Layer:
         dtype = choose.pick([None, *supports.cache_dtypes], likely.cache_dtype)
         k_scale, v_scale = (choose.pick(CACHE_SCALES, e) for e in (likely.k_scale, likely.v_scale))
         layer = _with_fp8(layer, dtype, k_scale, v_scale)
+        if supports.head_scales:
+            pairs = tuple(islice(cycle(likely.head_scales or _HEAD_SCALES), kv_heads))
+            if choose.flag(likely.head_scales, allowed=dtype and not layer.latent):
+                layer = replace(layer, head_scales=pairs)
     if supports.token_scales:
-        kinds: list[Any] = [] if layer.latent or layer.cache_dtype else [*supports.token_scales]
+        kinds = [] if layer.cache_dtype else _formats(supports, layer)
         layer = replace(layer, token_scales=choose.pick([None, *kinds], likely.token_scales))
     return layer
 
@@ -189,6 +196,18 @@ def _odd_scales(head_dim: int) -> tuple[float, ...]:
 def _with_fp8(layer: Layer, dtype: object, k_scale: float, v_scale: float) -> Layer:
     v_scale = k_scale if layer.latent else v_scale
     return replace(layer, cache_dtype=cast(CacheDType, dtype), k_scale=k_scale, v_scale=v_scale)
+
+
+def _with_head_scales(rng: Random, layer: Layer) -> Layer:
+    """The first head has the layer's own, which a shrinker falls back on."""
+    others = (
+        (rng.choice(CACHE_SCALES), rng.choice(CACHE_SCALES)) for _ in range(1, layer.kv_heads)
+    )
+    return replace(layer, head_scales=((layer.k_scale, layer.v_scale), *others))
+
+
+def _formats(supports: Supports, layer: Layer) -> list[Any]:
+    return [kind for kind in supports.token_scales if not misfit(str(kind), layer)]
 
 
 def _head_kinds(supports: Supports) -> list[HeadSizes | None]:
@@ -261,7 +280,7 @@ def _repeated(rng: Random, kinds: list[Layer], depth: int) -> list[Layer]:
             layer = replace(layer, sinks=_learnt_sinks(rng, layer.q_heads))
         if layer.cache_dtype:
             layer = _with_fp8(layer, layer.cache_dtype, *rng.choices(CACHE_SCALES, k=2))
-        layers[index] = layer
+        layers[index] = _with_head_scales(rng, layer) if layer.head_scales else layer
     return layers
 
 
@@ -274,7 +293,7 @@ def _sibling(rng: Random, first: Layer, other: Layer) -> Layer:
         tuple(each.field for each in OPTIONS if each.field not in PER_HEAD + LENGTHS),
     ]
     changed = rng.sample(respects, rng.choice((0, 1, 1, 2, 4)))
-    fp8 = ("cache_dtype", "k_scale", "v_scale", "token_scales")
+    fp8 = ("cache_dtype", "k_scale", "v_scale", "head_scales", "token_scales")
     is_quantized = any(each.cache_dtype or each.token_scales for each in (first, other))
     if first.latent or other.latent:
         # A latent cache ties these together.
@@ -357,12 +376,17 @@ def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> 
     if is_on(Habit.ODD_SCALES):
         scale = rng.choice(_odd_scales(sizes.head_dim))
     layer = Layer(id=0, q_heads=kv_heads * group, kv_heads=kv_heads, scale=scale, **sizes._asdict())
-    if space.supports.token_scales and not layer.latent and is_on("token_scales"):
-        layer = replace(layer, token_scales=rng.choice(list(space.supports.token_scales)))
+    formats = _formats(space.supports, layer)
+    # The other formats have kernels of their own, which are often all that an adapter is for.
+    has_own_kernel = not {*formats} <= {*WHOLE_HEAD_FORMATS}
+    if formats and (is_on("token_scales") or (has_own_kernel and rng.random() < 0.6)):
+        layer = replace(layer, token_scales=rng.choice(formats))
     elif space.supports.cache_dtypes and "cache_dtype" in space.swarm:
         # A checkpoint has its scales even where the engine keeps the cache in 16 bits.
         dtype = rng.choice(list(space.supports.cache_dtypes)) if rng.random() < 0.85 else None
         layer = _with_fp8(layer, dtype, rng.choice(CACHE_SCALES), rng.choice(CACHE_SCALES))
+        if space.supports.head_scales and dtype and not layer.latent and rng.random() < 0.6:
+            layer = _with_head_scales(rng, layer)
     for option in _declared_options(space.supports):
         if is_on(option.field) and _may_add(space.supports, option, layer):
             layer = replace(

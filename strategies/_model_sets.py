@@ -6,7 +6,7 @@ from random import Random
 from msgspec.structs import replace
 
 from pagefuzz.scenario import Layer, Pool, Supports
-from pagefuzz.scenario._features import DRAWN, LENGTHS
+from pagefuzz.scenario._features import LENGTHS, SWARM_FEATURES
 from pagefuzz.strategies._choices import Choices
 from pagefuzz.strategies._costs import Budget
 from pagefuzz.strategies._layer_layouts import likely_layer, with_dense_pools
@@ -29,7 +29,7 @@ def with_few_kernels(rng: Random, supports: Supports, budget: Budget) -> tuple[S
     sizes = supports.page_sizes and [first, *(size for size in rest if size <= _LARGEST_PAGE)]
     modest = dataclasses.replace(supports, page_sizes=sizes)
     pool = draw_pool(Choices(rng), space._replace(supports=modest, swarm=strided))
-    others: list[Habit | str] = [e.field for e in DRAWN if e.field not in LENGTHS]
+    others: list[Habit | str] = [e.field for e in SWARM_FEATURES if e.field not in LENGTHS]
     layers = []
     for index, local in enumerate(((), LENGTHS)):
         swarm = frozenset([*local, *(e for e in (*others, Habit.ODD_SCALES) if rng.random() < 0.3)])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hypothesis.errors import InvalidArgument
 
 from pagefuzz.scenario import Layer, Supports
-from pagefuzz.scenario._features import BY_FIELD, DRAWN, LENGTHS, MAX_CONTEXT, conflicts_of
+from pagefuzz.scenario._features import BY_FIELD, LENGTHS, MAX_CONTEXT, SWARM_FEATURES, conflicts_of
 from pagefuzz.strategies._choices import Choices
 from pagefuzz.strategies._costs import BUDGETS, Budget
 from pagefuzz.strategies._sizes import QUICK_TIERS, Sizing, Tier
@@ -39,7 +39,7 @@ class Habit(Enum):
 
 _CHANCES: dict[Habit | str, float] = {
     **dict.fromkeys(Habit, 1 / 2),
-    **dict.fromkeys((feature.field for feature in DRAWN), 1 / 4),
+    **dict.fromkeys((feature.field for feature in SWARM_FEATURES), 1 / 4),
     # On more often, since they disable no kernel path.
     **dict.fromkeys((Habit.JUNK, Habit.EVICTION), 2 / 3),
     "window": 1 / 2,
@@ -53,7 +53,7 @@ _CHANCES: dict[Habit | str, float] = {
 # Large scenarios are few, so each must meet more of the features.
 _CHANCES_IF_LARGE: dict[Habit | str, float] = {
     **_CHANCES,
-    **dict.fromkeys((feature.field for feature in DRAWN if feature.off is None), 2 / 5),
+    **dict.fromkeys((feature.field for feature in SWARM_FEATURES if feature.off is None), 2 / 5),
     Habit.GRAPHS: 3 / 4,
     Habit.SWINGING_LOAD: 2 / 5,
     Habit.EXTREME_DATA: 1 / 6,

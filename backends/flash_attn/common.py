@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from pagefuzz import KVCache, Layer, Supports
@@ -39,6 +38,7 @@ def fa3_with_fp8(supports: Supports) -> Supports:
     return replace(
         with_fp8(supports, "float8_e4m3fn"),
         dtypes=["bfloat16"],
+        head_scales=True,
         head_dims=range(16, 257, 16),
         head_dim_pairs=[(192, 128), (160, 112)],
         latent_dims=[],
@@ -56,16 +56,17 @@ class Operands(NamedTuple):
 
 
 def operands(
-    layer: Layer, q: Tensor, cache: KVCache, rows: int, knobs: Mapping[str, int]
+    layer: Layer, q: Tensor, cache: KVCache, scales: Tensor, rows: int, knobs: Mapping[str, int]
 ) -> Operands:
+    """`scales` is the layer's `[2, kv_heads]`."""
     (k, v), q_v, scale, descales = cache, None, layer.scale, {}
     if layer.cache_dtype:
         # Queries are exact in FP8 only unscaled, so the softmax's scale undoes their descale.
         q, scale = q.to(k.dtype), scale / knobs["q_descale"]
-        scales = {"q": knobs["q_descale"], "k": layer.k_scale, "v": layer.v_scale}
         descales = {
-            f"{name}_descale": q.new_full((rows, layer.kv_heads), value, dtype=torch.float32)
-            for name, value in scales.items()
+            "q_descale": scales.new_full((rows, layer.kv_heads), knobs["q_descale"]),
+            "k_descale": scales[0].repeat(rows, 1),
+            "v_descale": scales[1].repeat(rows, 1),
         }
     if layer.latent:
         # It adds q_v·v to q·k, so q and k keep only the channels that V lacks.

@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
-from pagefuzz.backends._common import attention_layers, per_head, window_size
+from pagefuzz.backends._common import attention_layers, head_scales, per_head, window_size
 from pagefuzz.backends._ranks import over_ranks
 from pagefuzz.backends.flash_attn.common import FA3, SPLITS, fa3_with_fp8, operands
 
@@ -54,7 +54,7 @@ class FlashAttention3:
     )
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.cache, self.knobs = cache, model.knobs
+        self.cache, self.knobs, self.scales = cache, model.knobs, head_scales(model)
         for layer in model.layers:
             if layer.sinks and tuple(torch.tensor(layer.sinks).bfloat16().tolist()) != layer.sinks:
                 raise Unsupported("sinks must be exact in bfloat16, the only dtype it takes")
@@ -104,7 +104,7 @@ class FlashAttention3:
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch = self.batch
         q, k, v, q_v, scale, descales = operands(
-            layer, q, self.cache[layer.id], len(batch.rows), self.knobs
+            layer, q, self.cache[layer.id], self.scales[layer.id], len(batch.rows), self.knobs
         )
         result, lse = flash_attn_varlen_func(
             q,

@@ -7,7 +7,7 @@ from flash_attn_interface import flash_attn_with_kvcache
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
-from pagefuzz.backends._common import window_size
+from pagefuzz.backends._common import head_scales, window_size
 from pagefuzz.backends._gpu import capability_at_least
 from pagefuzz.backends.flash_attn.common import COMMON, FA3, SPLITS, fa3_with_fp8, operands
 
@@ -20,7 +20,7 @@ class FlashAttention3:
     )
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.cache, self.knobs = cache, model.knobs
+        self.cache, self.knobs, self.scales = cache, model.knobs, head_scales(model)
 
     def plan(self, batch: Batch) -> None:
         self.batch = batch
@@ -28,7 +28,7 @@ class FlashAttention3:
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch, knobs = self.batch, self.knobs
         q, k, v, q_v, scale, descales = operands(
-            layer, q, self.cache[layer.id], len(batch.rows), knobs
+            layer, q, self.cache[layer.id], self.scales[layer.id], len(batch.rows), knobs
         )
         result, lse, *_ = flash_attn_with_kvcache(
             q,

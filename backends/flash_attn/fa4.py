@@ -11,7 +11,7 @@ from flash_attn.cute.utils import scalar_to_ssa
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports
-from pagefuzz.backends._common import per_head
+from pagefuzz.backends._common import head_scales, per_head
 from pagefuzz.backends._gpu import capability_at_least
 from pagefuzz.backends.flash_attn.common import COMMON, SPLITS, operands, with_fp8
 
@@ -62,7 +62,7 @@ class FlashAttention4:
     supports = with_fp8(ON_BLACKWELL, *FP8) if capability_at_least(10, 0) else ON_HOPPER
 
     def __init__(self, model: Model, cache: Mapping[int, KVCache], limits: Limits) -> None:
-        self.cache, self.knobs = cache, model.knobs
+        self.cache, self.knobs, self.scales = cache, model.knobs, head_scales(model)
         self.sinks, self.slopes = per_head(model, "sinks"), per_head(model, "alibi")
 
     def plan(self, batch: Batch) -> None:
@@ -71,7 +71,7 @@ class FlashAttention4:
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch, scales = self.batch, None
         q, k, v, q_v, scale, descales = operands(
-            layer, q, self.cache[layer.id], len(batch.rows), self.knobs
+            layer, q, self.cache[layer.id], self.scales[layer.id], len(batch.rows), self.knobs
         )
         if descales:
             of_q, of_k, of_v = descales.values()

@@ -83,22 +83,24 @@ class Sparse:
         self.batch = batch
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        batch, k = self.batch, self.cache[layer.id].k
-        tokens = torch.arange(len(q), dtype=torch.int32, device=q.device)
-        rows = torch.searchsorted(batch.q_indptr[1:-1], tokens, right=True)
-        positions = batch.selected[layer.id] if layer.topk else self.visible(layer, tokens, rows)
-        size, listed = k.shape[1], positions.clamp(min=0)
-        slots = batch.page_tables[layer.pool][rows[:, None], listed // size] * size + listed % size
-        slots = pad(slots.where(positions >= 0, -1), (0, -slots.shape[1] % LIST_TILE), value=-1)
         result, _, lse = flash_mla_sparse_fwd(
             q,
-            k.view(-1, 1, layer.head_dim),
-            slots[:, None],
+            self.cache[layer.id].k.view(-1, 1, layer.head_dim),
+            self.slots_seen(layer, q)[:, None],
             layer.scale,
             attn_sink=self.sinks.get(layer.id),
             out=out,
         )
         return result, lse
+
+    def slots_seen(self, layer: Layer, q: Tensor) -> Tensor:
+        batch, size = self.batch, self.cache[layer.id].k.shape[1]
+        tokens = torch.arange(len(q), dtype=torch.int32, device=q.device)
+        rows = torch.searchsorted(batch.q_indptr[1:-1], tokens, right=True)
+        positions = batch.selected[layer.id] if layer.topk else self.visible(layer, tokens, rows)
+        listed = positions.clamp(min=0)
+        slots = batch.page_tables[layer.pool][rows[:, None], listed // size] * size + listed % size
+        return pad(slots.where(positions >= 0, -1), (0, -slots.shape[1] % LIST_TILE), value=-1)
 
     def visible(self, layer: Layer, tokens: Tensor, rows: Tensor) -> Tensor:
         batch = self.batch

@@ -80,7 +80,8 @@ def pretend_hopper() -> Iterator[None]:
 
 def quant_mode(layer: Layer) -> Any:
     if layer.token_scales:
-        return KVQuantMode[f"{'INT8' if layer.token_scales == 'int8' else 'FP8'}_PER_TOKEN_HEAD"]
+        numbers = layer.token_scales.upper().replace("FLOAT8_E4M3FN", "FP8")
+        return KVQuantMode[f"{numbers}_PER_TOKEN_HEAD"]
     return KVQuantMode.FP8_PER_TENSOR if layer.cache_dtype else KVQuantMode.NONE
 
 

@@ -10,7 +10,9 @@ from pagefuzz.backends._registry import load, registered
 from pagefuzz.scenario._features import FEATURES
 
 SWITCHES = [x.switch for x in FEATURES if getattr(Supports(), x.switch) is False]
-SWITCHES.remove("context_parallel")  # It is listed with the other fields.
+# These are listed with the other fields.
+SWITCHES.remove("context_parallel")
+SWITCHES.remove("head_scales")
 KERNELS = """
 import pagefuzz
 

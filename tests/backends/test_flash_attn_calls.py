@@ -34,7 +34,8 @@ def answer(q, k, v, q_v, table, kv_lens, q_indptr, scale, window, descales, out=
     lse, (left, right) = torch.empty(q.shape[1], len(q)), window
 
     def kernel():
-        of_q, of_k, of_v = (each.unique().item() if in_fp8 else 1.0 for each in descales)
+        of_q = descales[0].unique().item() if in_fp8 else 1.0
+        of_k, of_v = (x.unique(dim=0).view(k.shape[2], 1) if in_fp8 else 1.0 for x in descales[1:])
         queries, keys = q.double(), k.double()
         if q_v is not None:
             queries, keys = (

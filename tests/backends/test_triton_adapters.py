@@ -124,3 +124,16 @@ def test_vllms_cache_write_rounds_and_saturates(worker):
     layers = [layer(head_dim=32, cache_dtype="float8_e4m3fn", k_scale=0.75, v_scale=3 / 1024)]
     step, pools = eager(row(0, 9, 20, [3, 1])), [pool(page_size=16, pages=4)]
     assert_right(worker, scenario(step, layers=layers, pools=pools, off_grid=True))
+
+
+@needs_the_interpreter
+@pytest.mark.skipif(find_spec("vllm") is None, reason="vllm is not installed")
+def test_vllms_4_bit_kernels_agree_on_each_path(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    step = eager(row(0, 3, 40, [5, 2, 7]), row(1, 1, 16, [4]))
+    layers = [layer(kv_heads=2, head_dim=40, token_scales="int4")]
+    with Worker(Target("vllm-triton-int4", "cpu")) as started:
+        for split, storage in enumerate(("separate", "fused")):
+            pools, knobs = [pool(page_size=16, pages=8, storage=storage)], {"split": split}
+            case = scenario(step, layers=layers, pools=pools, knobs=knobs, off_grid=True)
+            assert_right(started, case)

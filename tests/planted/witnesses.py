@@ -105,6 +105,9 @@ READS_PAST_A_LAYER = one_row(1, 1, layers=[layer(), layer(1), layer(2, shares_ca
 SHARED_PAGE = [(1, 2, [1, 2]), (1, 2, [1, 3])]
 
 # A tuple is several scenarios in one process.
+_HEAD_SCALES = {"kv_heads": 2, "cache_dtype": "float8_e4m3fn", "head_scales": ((0.5, 2), (1.5, 1))}
+_BLOCKS = {"head_dim": 128, "token_scales": "int8_block32"}
+_PACKED = {"head_dim": 576, "v_head_dim": 512, "latent": True, "token_scales": "fp8_ds_mla"}
 WITNESSES = {
     # public reports
     "rtp-llm-980": history(Graph((2, 2)), Graph((1, 3), tokens=2, max_q_len=2)),
@@ -257,6 +260,15 @@ WITNESSES = {
     "token-scales-as-exponents": one_row(1, 1, model={"token_scales": "int8"}),
     "int8-write-truncates": one_row(1, 1, model={"token_scales": "int8"}, off_grid=True),
     "token-scale-stale-in-decode": one_row(1, 1, model={"token_scales": "int8"}),
+    # head scales, blocks, 4 bits
+    "head-scales-of-head-0-in-decode": one_row(1, 1, model=_HEAD_SCALES),
+    "head-scales-written-as-one": one_row(1, 1, model=_HEAD_SCALES),
+    "block-scales-of-block-0": one_row(1, 1, model=_BLOCKS),
+    "block-scales-in-bfloat16": one_row(1, 1, model=_BLOCKS, dtype="float32"),
+    "packed-rope-written-as-fp8": one_row(1, 1, model=_PACKED),
+    "packed-scales-by-page": one_row(1, 2, model=_PACKED),
+    "int4-high-nibble-first": one_row(1, 1, model={"token_scales": "int4"}),
+    "int4-read-as-symmetric": one_row(1, 1, model={"token_scales": "int4"}),
     # rotary embeddings
     "rotary-from-chunk-start": one_row(2, 3, model={"rotary": "neox"}),
     "rotary-style-of-first-layer": one_row(

@@ -93,3 +93,21 @@ def test_a_script_keeps_new_tokens_off_the_fp8_grid(monkeypatch):
     monkeypatch.setenv("DEFECT", "rounds down")
     on_grid = writer_for(CLASS, case, writer.failure)
     assert execute(on_grid.script(ATTEMPTS[0])).output == ""
+
+
+STORED_FORMS = {
+    "heads": {"kv_heads": 2, "cache_dtype": "float8_e4m3fn", "head_scales": ((0.5, 2), (0.3, 1))},
+    "blocks": {"head_dim": 64, "token_scales": "int8_block32"},
+    "packed": {"head_dim": 576, "v_head_dim": 512, "latent": True, "token_scales": "fp8_ds_mla"},
+    "int4": {"token_scales": "int4"},
+}
+
+
+@pytest.mark.parametrize("form", STORED_FORMS)
+@pytest.mark.parametrize("check", ["output", "cache"])
+def test_a_correct_backend_passes_each_stored_form(form, check):
+    for number, attempt in enumerate(ATTEMPTS):
+        case = replace(case_with([layer(**STORED_FORMS[form])], number % 2), off_grid=True)
+        failure = Failure(check=check, message="wrong", step=0, layer=0, row=0, position=6, head=1)
+        writer = writer_for("tiled-quantized", case, failure)
+        assert execute(writer.script(attempt)).output == "", attempt

@@ -73,8 +73,11 @@ def _padding(supports: Supports) -> str:
 
 
 # Those that are on or off. Those that list kinds or sizes are in the next table.
-# Context parallelism is too long a heading, and is listed with the other fields.
-_SWITCHED = [x for x in FEATURES if getattr(Supports(), x.switch) is False and x.field != "cp_size"]
+# The line has no room for these, which are listed with the other fields.
+_NO_ROOM = ("cp_size", "head_scales")
+_SWITCHED = [
+    x for x in FEATURES if getattr(Supports(), x.switch) is False and x.field not in _NO_ROOM
+]
 _WITH_KINDS = [each for each in FEATURES if each.kinds]
 _TABLES: list[dict[str, Callable[[Supports], str]]] = [
     {

@@ -17,10 +17,10 @@ from pagefuzz._data.selections import selected_by
 from pagefuzz._data.timeline import Contexts, Timeline
 from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
-from pagefuzz.oracle._call import Call, Queries
-from pagefuzz.oracle._quantization import off_grid, off_scaled_grid, quantized
+from pagefuzz.oracle._call import Call, Queries, by_head
+from pagefuzz.oracle._quantization import quantized, to_be_rounded
 from pagefuzz.scenario import Layer, Scenario
-from pagefuzz.scenario._geometry import cache_owner, cache_scales, cached_layers
+from pagefuzz.scenario._geometry import cache_owner, cached_layers
 
 
 class CallInputs(NamedTuple):
@@ -68,12 +68,10 @@ class Inputs:
 
     def as_given(self, layer: Layer, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """New tokens, as the backend gets them to write."""
-        if self.scenario.off_grid and layer.token_scales:
-            return off_scaled_grid(k, layer.token_scales), off_scaled_grid(v, layer.token_scales)
-        if not (self.scenario.off_grid and layer.cache_dtype):
+        if not (self.scenario.off_grid and (layer.cache_dtype or layer.token_scales)):
             return k, v
-        dtype = self.vectors[layer.id].cache_dtype
-        return off_grid(k, dtype, layer.k_scale), off_grid(v, dtype, layer.v_scale)
+        k_scale, v_scale = self.vectors[layer.id].scales
+        return to_be_rounded(layer, k, k_scale), to_be_rounded(layer, v, v_scale)
 
     def unrotated(self, layer: Layer, vectors: Tensor, tokens: slice) -> Tensor:
         """These tokens' queries or keys, as the backend gets them to rotate."""
@@ -106,7 +104,8 @@ class Inputs:
             row_start=None if mask is None else rows.context_lens[of_queries],
         )
         pages = upload(table, self.device)
-        call = Call(layer, q, k_cache, v_cache, pages, q_indptr, asked, mask, *cache_scales(layer))
+        k_scale, v_scale = map(by_head, vectors.scales)
+        call = Call(layer, q, k_cache, v_cache, pages, q_indptr, asked, mask, k_scale, v_scale)
         if layer.topk:
             return replace(call, selected=upload(selected_by(rows, layer, tokens), self.device))
         return call

@@ -5,6 +5,7 @@ of (seed, layer, token, head). Every entry is exact in fp16 and bf16, so no devi
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import TypeAlias
 
@@ -17,7 +18,7 @@ from pagefuzz._data.tokens import NAN, Ints
 from pagefuzz._data.upload import upload
 from pagefuzz.oracle._quantization import quantized, with_token_scales
 from pagefuzz.scenario import Data, Layer
-from pagefuzz.scenario._geometry import cache_owner, cache_scales, ceil_div
+from pagefuzz.scenario._geometry import cache_owner, cache_scales, ceil_div, scales_by_head
 from pagefuzz.scenario._types import EVEN_QUERIES
 
 Hashes: TypeAlias = NDArray[np.uint64]
@@ -85,7 +86,11 @@ class Vectors:
         """`owner` is the layer whose cache this one reads."""
         self.data, self.layer, self.dtype, self.device = data, layer, dtype, device
         self.cache_dtype: torch.dtype = getattr(torch, layer.cache_dtype or "", dtype)
-        self.k_scale, self.v_scale = cache_scales(layer)
+        # Of K and of V: a number, or `[kv_heads, 1]`.
+        self.scales: Sequence[float | Tensor] = cache_scales(layer)
+        if layer.head_scales:
+            pairs = np.array(scales_by_head(layer), dtype=np.float32)
+            self.scales = upload(pairs, device).split_with_sizes([1, 1], 1)
         of_stream = [cache_owner(layer), cache_owner(layer), layer.id, layer.id]
         seeds = [data.seed << 24 | id << 2 | stream for stream, id in enumerate(of_stream)]
         self._salts = mix(np.array(seeds, dtype=np.uint64))
@@ -100,10 +105,13 @@ class Vectors:
         layer = self.layer
         keys = self.keys_of_heads(tokens[:, None], np.arange(layer.kv_heads))
         if not layer.latent or self.data.queries in EVEN_QUERIES:
-            values = self._as_cached(self._own_values(tokens), self.v_scale)
+            values = self._as_cached(self._own_values(tokens), self.scales[1])
             if layer.latent:
                 # No query aims at these keys, so they can be the values that the data asks for.
                 keys[..., 1 : layer.value_dim] = values[..., 1:]
+                if layer.token_scales:
+                    # Channel 0 is the key's own, and shares a scale with them.
+                    keys = with_token_scales(keys, layer.token_scales)
         if layer.latent:
             values = keys[..., : layer.value_dim]
         if (is_nan := tokens == NAN).any():
@@ -120,14 +128,17 @@ class Vectors:
             keys[..., 0] = self.anchor
         # A comb and a shift need all keys to be of one size.
         is_even = self.data.queries == "comb" or bool(self.anchor)
-        return self._as_cached(keys, self.k_scale, spread=not is_even)
+        scale = self.scales[0]
+        if isinstance(scale, Tensor):
+            scale = scale[upload(kv_heads, self.device)]
+        return self._as_cached(keys, scale, spread=not is_even)
 
     def stored(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Keys and values as the cache holds them."""
         dtype = self.cache_dtype
-        return quantized(k, dtype, self.k_scale), quantized(v, dtype, self.v_scale)
+        return quantized(k, dtype, self.scales[0]), quantized(v, dtype, self.scales[1])
 
-    def _as_cached(self, vectors: Tensor, scale: float, spread: bool = True) -> Tensor:
+    def _as_cached(self, vectors: Tensor, scale: float | Tensor, spread: bool = True) -> Tensor:
         """Moves them to where 8 bits hold them, so that no cache write meets a tie in rounding."""
         if self.layer.token_scales:
             return with_token_scales(vectors, self.layer.token_scales, spread)

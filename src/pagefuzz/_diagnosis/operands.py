@@ -16,7 +16,7 @@ from pagefuzz._diagnosis.row import MANY_BITS, FailedRow, evenly_spaced
 from pagefuzz._diagnosis.variant import Floats, Guess, Variant, as_floats
 from pagefuzz._harness.buffers import FLOAT_CANARY
 from pagefuzz.oracle._quantization import dequantized
-from pagefuzz.scenario._geometry import cache_owner, cache_scales
+from pagefuzz.scenario._geometry import cache_owner, scales_by_head
 from pagefuzz.scenario._types import CacheDType, RotaryKind
 
 _LARGEST_POOL = 2**23
@@ -129,10 +129,11 @@ def wrong_layouts(row: FailedRow) -> Iterator[Guess]:
         text = f"took V from the last {layer.value_dim} channels of K, not the first"
         yield guess(own.k, own.k[..., -layer.value_dim :], text)
     if layer.cache_dtype:
-        stored = call.inputs.vectors[layer.id].stored(own.k, own.v)
+        vectors = call.inputs.vectors[layer.id]
+        stored = vectors.stored(own.k, own.v)
         for name in (each for each in get_args(CacheDType) if each != layer.cache_dtype):
             misread = (half.view(getattr(torch, name)) for half in stored)
-            k, v = map(dequantized, misread, cache_scales(layer))
+            k, v = map(dequantized, misread, vectors.scales)
             yield guess(k, v, f"read its {layer.cache_dtype} cache as {name}")
     for other in row.other_layers():
         alike = all(
@@ -140,8 +141,10 @@ def wrong_layouts(row: FailedRow) -> Iterator[Guess]:
         )
         is_another = other.id == cache_owner(other) != cache_owner(layer)
         if alike and is_another and other.kv_heads >= layer.kv_heads:
-            ratios = np.divide(cache_scales(layer), cache_scales(other))
-            k, v = call.vectors_in(own.slots, other)
+            heads = slice(layer.kv_heads)
+            ratios = np.divide(scales_by_head(layer), scales_by_head(other)[heads])
+            ratios = torch.from_numpy(ratios).float().T[..., None]
+            k, v = (each[:, heads] for each in call.vectors_in(own.slots, other))
             yield guess(
                 k.float() * ratios[0], v.float() * ratios[1], f"read layer {other.id}'s cache"
             )

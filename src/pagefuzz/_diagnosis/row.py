@@ -18,7 +18,7 @@ from pagefuzz.oracle._logits import logit_bound
 from pagefuzz.oracle._visibility import key_range
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import OPTIONS, Feature
-from pagefuzz.scenario._geometry import cache_scales, ceil_div
+from pagefuzz.scenario._geometry import ceil_div, scales_by_head
 
 # Work is limited in tensor elements, not seconds, so that a case always gets the same diagnosis.
 LARGEST_ROW = 5 * 2**23
@@ -186,8 +186,9 @@ class FailedRow:
             keys=delta.new_tensor([keys]),
             delta=delta.view(1),
             dtype=dtype,
-            v_scale=cache_scales(self.layer)[1],
+            v_scale=scales_by_head(self.layer)[self.heads[sample] // self.layer.group][1],
             rounded_sum=supports.rounded_sum,
+            zero_points=self.layer.token_scales == "int4",
         )
         return torch.cat(exact[:2]).numpy(), torch.cat(exact[2:]).numpy()
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from pagefuzz._diagnosis.row import MANY_BITS, FailedRow
 from pagefuzz._diagnosis.variant import Guess, Variant
-from pagefuzz.scenario._geometry import cache_scales
+from pagefuzz.oracle._quantization import block_ranges, in_blocks, with_blocks
+from pagefuzz.scenario._geometry import cache_scales, scales_by_head
 
 # A fitted number is reported only if one that is off by this factor does not fit too.
 MARGIN = 1.1
@@ -22,35 +23,79 @@ _CACHE_SCALES = ("k_scale", "v_scale")
 
 def wrong_scales(row: FailedRow) -> Iterator[Guess]:
     # A wrong K scale is a wrong scale too, and says more about it.
-    of_cache = _wrong_cache_scales(row)
+    if row.layer.head_scales:
+        of_cache = next(_misplaced_scales(row), None)
+    else:
+        of_cache = _wrong_cache_scales(row)
     yield from filter(None, [_wrong_scale(row, named_only=of_cache is not None), of_cache])
 
 
 def wrong_token_scales(row: FailedRow) -> Iterator[Guess]:
-    """At most one guess, which says what all those that fit have in common."""
-    if not row.layer.token_scales:
-        return
-    halves = row.kv.k.double(), row.kv.v.double()
-    own = [half.abs().amax(-1, keepdim=True) for half in halves]
-    largest = 127 if row.layer.token_scales == "int8" else 448
-    first_of_page = torch.from_numpy(row.keys - row.keys % row.call.pool.page_size)
+    if row.layer.token_scales:
+        yield from _misplaced_scales(row)
+    if row.layer.token_scales == "int4":
+        yield from _misread_nibbles(row)
+
+
+def _misplaced_scales(row: FailedRow) -> Iterator[Guess]:
+    """For a cache with many scales. At most one guess, which says what all that fit agree on."""
+    layer, kind = row.layer, row.layer.token_scales
+    halves = [row.kv.k.double(), row.kv.v.double()]
+    # Scales are `[keys, kv_heads, blocks, 1]`.
+    if kind:
+        blocks = [in_blocks(half, kind) for half in halves]
+        own = [block_ranges(each, kind)[0] for each in blocks]
+    else:
+        blocks, pairs = [half[:, :, None] for half in halves], torch.tensor(scales_by_head(layer))
+        own = [each[None, :, None, None] for each in pairs.T]
     sources: dict[str, list[Tensor]] = {
-        "no scales": [torch.full_like(each, largest) for each in own],
+        "no scales": [torch.ones_like(each) for each in own],
         "the scales of KV head 0": [each[:, :1] for each in own],
-        "the scales of each page's first slot": [each[first_of_page] for each in own],
-        "the scales of position 0": [each[:1] for each in own],
-        "the other half's scales": own[::-1],
     }
+    if kind:
+        first_of_page = torch.from_numpy(row.keys - row.keys % row.call.pool.page_size)
+        sources |= {
+            "the scales of each page's first slot": [each[first_of_page] for each in own],
+            "the scales of position 0": [each[:1] for each in own],
+            "the scale of each head's first block": [each[:, :, :1] for each in own],
+            "scales rounded to bfloat16": [each.bfloat16() for each in own],
+        }
+    if own[0].shape == own[1].shape:
+        sources["the other half's scales"] = own[::-1]
     guesses = []
-    for (source, used), which in product(sources.items(), ("K", "V", "K and V")):
-        k, v = (
-            half * used[n] / own[n] if "KV"[n] in which else half for n, half in enumerate(halves)
-        )
-        text = f"used {source} for {which}"
-        guesses.append(Guess(row.correct.holding(k, v), "wrong_scale", text))
+    for source, used in sources.items():
+        if not all(map(_is_same, used, own)):
+            moved = (x * new / old for x, new, old in zip(blocks, used, own, strict=True))
+            wrong = list(map(with_blocks, halves, moved))
+            guesses += _for_each_half(row, wrong, "wrong_scale", f"used {source}")
+    yield from _agreed(row, guesses, f"used the wrong {'token' if kind else 'head'} scales")
+
+
+def _misread_nibbles(row: FailedRow) -> Iterator[Guess]:
+    halves = [row.kv.k.double(), row.kv.v.double()]
+    swapped = [half.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) for half in halves]
+    guesses = _for_each_half(row, swapped, "wrong_layout", "swapped the two numbers of each byte")
+    for zero in (0, 8):
+        ranges = (block_ranges(half, "int4") for half in halves)
+        wrong = [x - low - zero * scale for x, (scale, low, _) in zip(halves, ranges, strict=True)]
+        guesses += _for_each_half(row, wrong, "wrong_scale", f"took {zero} as every zero point")
+    yield from _agreed(row, guesses, "misread its 4-bit numbers")
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    return bool(((first == second) | second.isnan()).all())
+
+
+def _for_each_half(row: FailedRow, wrong: list[Tensor], kind: str, text: str) -> list[Guess]:
+    k, v = wrong
+    pairs = {"K": (k, row.kv.v), "V": (row.kv.k, v), "K and V": (k, v)}
+    return [Guess(row.correct.holding(*x), kind, f"{text} for {name}") for name, x in pairs.items()]
+
+
+def _agreed(row: FailedRow, guesses: list[Guess], otherwise: str) -> Iterator[Guess]:
     if fits := row.best_fitting(guesses):
         alike = {each.text.partition(" for ")[0] for each in fits}
-        text = alike.pop() if len(alike) == 1 else "used the wrong token scales"
+        text = alike.pop() if len(alike) == 1 else otherwise
         yield fits[0] if len(fits) == 1 else fits[0]._replace(text=text)
 
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
+from pagefuzz.oracle._quantization import block_ranges, in_blocks
 from pagefuzz.scenario import Layer
+from pagefuzz.scenario._formats import FORMATS
 
 # Unrelated vectors of 8 channels come this close about once in a thousand times.
 _SAME_DIRECTION = 0.9
@@ -26,17 +28,24 @@ def misconverted(layer: Layer, found: Tensor, due: Tensor) -> str | None:
     top = float(found.abs().max())
     if 0 < top < due.abs().max() and torch.equal(found, due.clamp(-top, top)):
         return f"clamped its FP8 numbers at {top:g}"
-    return "did not round to the nearest FP8 number" if apart.max() == 1 else None
+    if apart.max() == 1:
+        return "did not round to the nearest FP8 number"
+    if layer.head_scales and (cosine_similarity(found, due, eps=0) > _SAME_DIRECTION).all():
+        return f"stored KV head {int(apart.amax(-1).argmax())} with a wrong scale"
+    return None
 
 
 def _with_token_scales(kind: str, found: Tensor, due: Tensor) -> str | None:
-    found_top, top = (each.abs().amax(-1, keepdim=True) for each in (found, due))
-    if not (cosine_similarity(found, due, eps=0) > _SAME_DIRECTION).all():
+    if torch.equal(in_blocks(found, kind), in_blocks(due, kind)):
+        return "stored the token's RoPE channels wrongly" if FORMATS[kind].latent else None
+    found, due = in_blocks(found, kind), in_blocks(due, kind)
+    if not (cosine_similarity(found, due, dim=-1, eps=0) > _SAME_DIRECTION).all():
         return None
+    (found_scale, *_), (scale, _, top) = block_ranges(found, kind), block_ranges(due, kind)
     # A scale that is too large leaves the largest number in place, and moves the grid.
-    step = top / 126 if kind == "int8" else due.abs() / 7
+    step = scale * 1.01 if "int" in FORMATS[kind].numbers else due.abs() / 7
     is_near = (found - due).abs() <= step + top * 2**-17
-    if torch.equal(found_top, top) and is_near.all():
+    if torch.equal(found_scale, scale) and is_near.all():
         return f"did not round to the nearest {kind} number, or took too large a scale"
     return "stored the token with a wrong scale"
 

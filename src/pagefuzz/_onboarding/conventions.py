@@ -7,6 +7,7 @@ from pagefuzz._onboarding.plain import EXAMPLES, Case, plain_case, scenario_of
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._features import BY_FIELD
+from pagefuzz.scenario._formats import misfit
 from pagefuzz.scenario._simple import preferred
 from pagefuzz.scenario._supports import admits
 from pagefuzz.scenario._validate import MAX_HEADS
@@ -110,9 +111,14 @@ def _conventions(supports: Supports) -> Iterator[_Convention]:
     for dtype in supports.cache_dtypes:
         case = plain | {"cache_dtype": dtype, "k_scale": 0.5, "v_scale": 0.5}
         yield _Convention(fp8.label, case, fp8.rule, kinds)
-    scaled = BY_FIELD["token_scales"]
-    for dtype in supports.token_scales if not plain["latent"] else ():
-        yield _Convention(scaled.label, several | {"token_scales": dtype}, scaled.rule, kinds)
+    by_head, scaled = BY_FIELD["head_scales"], BY_FIELD["token_scales"]
+    for dtype in supports.cache_dtypes if supports.head_scales and not plain["latent"] else ():
+        case = several | {"cache_dtype": dtype, "head_scales": by_head.examples[0]}
+        yield _Convention(by_head.label, case, by_head.rule, kinds)
+    for kind in supports.token_scales:
+        if not misfit(str(kind), scenario_of(**several).layers[0]):
+            case = several | {"token_scales": kind}
+            yield _Convention(scaled.label, case, scaled.rule, (*kinds, "wrong_layout"))
     case = plain | {"lengths": ((3, 7),), "mask": mask.examples[0]}
     yield _Convention(mask.label, case, mask.rule)
 

@@ -43,7 +43,7 @@ def _describe_layer(layer: Layer, pools: int) -> str:
         *(_describe_feature(feature, layer) for feature in features_of(layer)),
         (layer.k_scale, layer.v_scale) != (1, 1)
         and f"K scale {layer.k_scale:g}, V scale {layer.v_scale:g}"
-        + " (both unused)" * (not layer.cache_dtype),
+        + " (both unused)" * bool(layer.head_scales or not layer.cache_dtype),
         pools > 1 and f"pool {layer.pool}",
     ]
     return f"layer {layer.id}: {', '.join(str(part) for part in parts if part)}"
@@ -55,6 +55,9 @@ def _describe_feature(feature: Feature, layer: Layer) -> str:
         return f"reads the cache of layer {value}"
     if feature.field == "cache_dtype":
         return f"{value} cache"
+    if feature.field == "head_scales":
+        pairs = " ".join(f"{k:g}/{v:g}" for k, v in value[:4])
+        return f"K/V scales by head {pairs}" + " ..." * (len(value) > 4)
     if feature.field == "token_scales":
         return f"{value} cache with token scales"
     if feature.field == "rotary":

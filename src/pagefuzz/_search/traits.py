@@ -30,7 +30,7 @@ _SHAPES = {"kv_heads", "group", "head_dim", "page_size", "pages_per_block"}
 _IGNORED = {
     *("steps", "layer", "layers", "scale", "qk_shift", "q_heads", "v_head_dim", "opt_in", "flaw"),
     *("live_rows", "pool_pages", "pool_extent", "spare_context", "min_q_len", "fp8"),
-    *("queries_without_context", "kv_width", "off_grid"),
+    *("queries_without_context", "kv_width", "off_grid", "head_scales", "cache_format"),
 }
 _ONLY_WHETHER = {
     *("padding_rows", "rows_without_context", "rows_without_queries", "padding_tokens"),

@@ -19,7 +19,8 @@ USUAL_PAGE_SIZE = 16
 _SMALL_SIZES = (1, 2, 3, 4, 8, 16, 32, 64, 128, 256)
 _HEAD_DIMS = (8, 16, 24, 32, 40, 48, 72, 80, 96, 128, 160, 192, 256, 320)
 _PLAIN_OPTIONS: dict[str, Any] = {option.field: option.off for option in LAYER_OPTIONS}
-_PLAIN_OPTIONS |= {"cache_dtype": None, "k_scale": 1.0, "v_scale": 1.0, "token_scales": None}
+_PLAIN_OPTIONS |= dict.fromkeys(("head_scales", "cache_dtype"))
+_PLAIN_OPTIONS |= {"k_scale": 1.0, "v_scale": 1.0, "token_scales": None}
 _LARGEST_MERGED_ROW = 2**25  # queries times keys
 
 

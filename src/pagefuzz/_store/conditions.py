@@ -12,6 +12,7 @@ from pagefuzz._errors import BadField
 from pagefuzz._spelling import did_you_mean
 from pagefuzz.scenario import Supports
 from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, Facts, call_facts
+from pagefuzz.scenario._formats import FORMATS
 from pagefuzz.scenario._simple import one_step
 from pagefuzz.scenario._types import CacheDType, DType, Filler, Flaw, Layout, OptInCheck, Storage
 
@@ -30,6 +31,7 @@ _FORM = re.compile(
 _WORDS = {
     "dtype": get_args(DType),
     "cache_dtype": ("same", *get_args(CacheDType)),
+    "cache_format": ("none", *FORMATS),
     "layout": get_args(Layout),
     "storage": get_args(Storage),
     "filler": get_args(Filler),

@@ -123,7 +123,11 @@ def _overridden(layer: Layer, keys: OwnLayer) -> Layer:
     if layer.latent and keys.k_scale is not None:
         given.setdefault("v_scale", keys.k_scale)
     layer = replace(layer, **given)
-    return replace(layer, **{each.field: _value(each, layer, keys) for each in LAYER_FEATURES})
+    layer = replace(layer, **{each.field: _value(each, layer, keys) for each in LAYER_FEATURES})
+    pairs = len(layer.head_scales or ()) or 1
+    cause = f"{pairs} scales do not go evenly into {layer.kv_heads} KV heads"
+    require(layer.kv_heads % pairs == 0, "head_scales", cause)
+    return layer
 
 
 def _value(feature: Feature, layer: Layer, keys: OwnLayer) -> Any:

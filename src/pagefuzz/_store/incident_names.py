@@ -63,7 +63,12 @@ _LOOKALIKES = {
     }.items()
     for name in names.split()
 }
-_WITH_TOKEN_SCALES = {"int8_per_token_head": "int8", "fp8_per_token_head": "float8_e4m3fn"}
+_WITH_TOKEN_SCALES = {
+    "int8_per_token_head": "int8",
+    "fp8_per_token_head": "float8_e4m3fn",
+    "int4_per_token_head": "int4",
+    "fp8_ds_mla": "fp8_ds_mla",
+}
 _PARTS = ("steps", "layers", "pools")
 
 
@@ -109,6 +114,8 @@ def _entries(name: str, value: Any, table: dict[str, Any]) -> dict[str, Any]:
             return {"page_table": value}
         case _, 1 if key == "cp_size":
             return {}
+        case _, list() if key in ("k_scale", "v_scale"):
+            return {"head_scales": _head_scales(name, table)}
         case _, str() if key == "cache_dtype" and value in _WITH_TOKEN_SCALES:
             return {"token_scales": _WITH_TOKEN_SCALES[value]}
         case _, str() if key in ("dtype", "cache_dtype"):
@@ -117,3 +124,19 @@ def _entries(name: str, value: Any, table: dict[str, Any]) -> dict[str, Any]:
                 return {"dtype": DTYPE_NAMES[word]}
             return {key: CACHE_DTYPE_NAMES.get(word, word) if key == "cache_dtype" else word}
     return {key: value}
+
+
+def _head_scales(name: str, table: dict[str, Any]) -> list[list[Any]]:
+    """Each half is a number, a list by KV head, or FlashAttention's `[batch, kv_heads]`."""
+    halves = []
+    for half in "kv":
+        given = table.get(f"{half}_scale", table.get(f"{half}_descale", 1.0))
+        if isinstance(given, list) and given and isinstance(given[0], list):
+            cause = "its rows differ, but a cache's scales are the same for every request"
+            require(all(row == given[0] for row in given), name, cause)
+            given = given[0]
+        halves.append(given if isinstance(given, list) else [given])
+    k, v = halves
+    cause = f"K has {len(k)} scales and V has {len(v)}"
+    require(k and v and (len(k) == len(v) or 1 in (len(k), len(v))), name, cause)
+    return [[k[head % len(k)], v[head % len(v)]] for head in range(max(len(k), len(v)))]

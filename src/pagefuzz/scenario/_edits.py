@@ -60,7 +60,8 @@ def with_heads(layer: Layer, kv_heads: int, group: int) -> Layer:
     q_heads = kv_heads * group
     per_head = {name: getattr(layer, name) for name in PER_HEAD if getattr(layer, name)}
     repeated = {name: (values * q_heads)[:q_heads] for name, values in per_head.items()}
-    return replace(layer, kv_heads=kv_heads, q_heads=q_heads, **repeated)
+    scales = layer.head_scales and layer.head_scales[: max(1, kv_heads)]
+    return replace(layer, kv_heads=kv_heads, q_heads=q_heads, head_scales=scales, **repeated)
 
 
 def map_lengths(scenario: Scenario, edit: Callable[[int], int]) -> Scenario:

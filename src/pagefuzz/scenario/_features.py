@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from pagefuzz.scenario._types import OCP_FP8, Layer, MaskKind, RotaryKind, ScaledDType, Scenario
+from pagefuzz.scenario._types import (
+    OCP_FP8,
+    WHOLE_HEAD_FORMATS,
+    Layer,
+    MaskKind,
+    RotaryKind,
+    Scenario,
+)
 
 MAX_CONTEXT = 2**20
 
@@ -47,8 +54,9 @@ class Feature:
     conflicts: tuple[str, ...] = ()
     # Fields that must be on wherever this is.
     needs: tuple[str, ...] = ()
-    # Otherwise it is on in every layer of a backend that declares it.
-    is_drawn: bool = True
+    # Whether a scenario's swarm decides on it. If not, it comes with the feature that it needs,
+    # or with the backend, and its row changes no scenario of a backend that does not declare it.
+    in_swarm: bool = True
     # Whether libraries agree on the LSE of a call with it.
     judges_lse: bool = True
     # The field of `Supports` that declares it, and its usual kinds if that lists some.
@@ -231,16 +239,26 @@ FEATURES = (
         rule="A key is the stored number times `k_scale`, and a value likewise with `v_scale`.",
     ),
     Feature(
+        field="head_scales",
+        label="head scales",
+        plural="head scales",
+        examples=(((0.5, 2.0), (1.5, 0.75)),),
+        conflicts=("latent",),
+        needs=("cache_dtype",),
+        in_swarm=False,
+        rule="In such a layer, `k_scale` and `v_scale` are float32 `[kv_heads]`.",
+    ),
+    Feature(
         field="token_scales",
         label="a cache with token scales",
         plural="caches with token scales",
-        examples=get_args(ScaledDType),
-        conflicts=("cache_dtype", "latent"),
-        kinds=get_args(ScaledDType),
+        examples=WHOLE_HEAD_FORMATS,
+        conflicts=("cache_dtype",),
+        kinds=WHOLE_HEAD_FORMATS,
         compile_axis="token_scales",
         arguments=(("k_scale_cache",), ("v_scale_cache",)),
         rule="A key is the stored number times `k_scale_cache[page, slot, kv_head]`, and a value "
-        "likewise with `v_scale_cache`.",
+        "likewise with `v_scale_cache`. docs/contract.md has the formats with blocks and 4 bits.",
     ),
     Feature(
         field="cp_size",
@@ -278,7 +296,7 @@ FEATURES = (
         off=False,
         examples=(True,),
         needs=("topk", "token_scales"),
-        is_drawn=False,
+        in_swarm=False,
     ),
     Feature(
         field="latent",
@@ -296,7 +314,7 @@ FEATURES = (
     ),
 )
 BY_FIELD = {feature.field: feature for feature in FEATURES}
-DRAWN = tuple(feature for feature in FEATURES if feature.is_drawn)
+SWARM_FEATURES = tuple(feature for feature in FEATURES if feature.in_swarm)
 OPTIONS = tuple(feature for feature in FEATURES if feature.is_option)
 # With those that the oracle is not given: a selection's size, the ranks and the rotation.
 LAYER_OPTIONS = (*OPTIONS, *(BY_FIELD[name] for name in ("topk", "cp_size", "rotary")))

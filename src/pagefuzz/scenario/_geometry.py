@@ -17,7 +17,7 @@ from pagefuzz.scenario._types import (
 # What layers that share a cache must agree on.
 CACHE_FIELDS = (
     *("pool", "kv_heads", "head_dim", "v_head_dim"),
-    *("latent", "cache_dtype", "k_scale", "v_scale", "token_scales"),
+    *("latent", "cache_dtype", "k_scale", "v_scale", "head_scales", "token_scales"),
 )
 # Elements between the pages of `padded` storage.
 _PAGE_GAP = 64
@@ -36,8 +36,14 @@ def cache_owner(layer: Layer) -> int:
 
 
 def cache_scales(layer: Layer) -> tuple[float, float]:
-    """What the stored K and V are multiplied by."""
+    """What the stored K and V are multiplied by, unless the layer has `head_scales`."""
     return (layer.k_scale, layer.v_scale) if layer.cache_dtype else (1.0, 1.0)
+
+
+def scales_by_head(layer: Layer) -> list[tuple[float, float]]:
+    """The same for each KV head, of any layer."""
+    pairs = layer.head_scales or [cache_scales(layer)]
+    return [pairs[head % len(pairs)] for head in range(layer.kv_heads)]
 
 
 def rank_page_size(layer: Layer, pool: Pool) -> int:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from pagefuzz.scenario._features import BY_FIELD
 from pagefuzz.scenario._geometry import buffer_tokens, cached_layers, context_limit
-from pagefuzz.scenario._types import Layer, ScaledDType, Scenario
+from pagefuzz.scenario._types import Layer, ScaledFormat, Scenario
 
 if TYPE_CHECKING:
     from pagefuzz.scenario._supports import Supports
@@ -22,7 +22,7 @@ def as_indexer(layer: Layer, supports: "Supports") -> Layer:
         return layer
     wanted = layer.topk or 4
     topk = min(supports.topks or [wanted], key=lambda size: abs(size - wanted))
-    kind = layer.token_scales or cast(ScaledDType, next(iter(supports.token_scales)))
+    kind = layer.token_scales or cast(ScaledFormat, next(iter(supports.token_scales)))
     return replace(layer, indexer=True, topk=topk, token_scales=kind)
 
 

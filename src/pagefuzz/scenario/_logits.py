@@ -4,6 +4,7 @@ import math
 
 from msgspec.structs import replace
 
+from pagefuzz.scenario._formats import FORMATS
 from pagefuzz.scenario._geometry import cached_layers
 from pagefuzz.scenario._types import Layer, Scenario
 
@@ -13,8 +14,10 @@ _MEAN_SQUARE, _SQUARE_DEVIATION, _LARGEST_SQUARE = 1.07, 0.58, 2.25
 _DEVIATIONS = 5
 _COMB_CHANNELS, _COMB_WEIGHT = 10, 2.5
 _LARGEST_VALUE = 6.0
-# Of the one channel that sets a key's token scale.
+# Of the one channel that sets a token scale.
 _SCALED_SQUARE = 16.0
+# With 16 numbers, a key's two ends and its shift's channel may move this far.
+_INT4_ROUNDING = 2.0
 
 
 def largest_logit(scenario: Scenario) -> float:
@@ -43,6 +46,8 @@ def within_logits(scenario: Scenario, limit: float | None) -> Scenario:
 
 def _rounding(scenario: Scenario) -> float:
     """Rounding to FP8 may add an eighth to a key, and so to a query that is aimed at it."""
+    if any(layer.token_scales == "int4" for layer in scenario.layers):
+        return _INT4_ROUNDING
     return 1.27 if any(layer.cache_dtype for layer in scenario.layers) else 1.01
 
 
@@ -63,7 +68,7 @@ def _layer_spread(scenario: Scenario, layer: Layer, keys: int) -> float:
         return _COMB_CHANNELS * _COMB_WEIGHT * element
     square = min(_MEAN_SQUARE + _DEVIATIONS * _SQUARE_DEVIATION / dim**0.5, _LARGEST_SQUARE)
     if layer.token_scales:
-        square += _SCALED_SQUARE / dim
+        square += _SCALED_SQUARE / (FORMATS[layer.token_scales].block or dim)
     plain = layer.scale * dim * square
     # An aimed query may be twice one key, scaled to outweigh all the others.
     aimed = 2 * square * (0.7 * keys.bit_length() + 2)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, TypeGuard, get_args
 
 from pagefuzz.scenario._features import BY_FIELD, FEATURES, LAYER_OPTIONS, MAX_CONTEXT, features_of
+from pagefuzz.scenario._formats import FORMATS
 from pagefuzz.scenario._geometry import (
     buffer_tokens,
     cached_layers,
@@ -46,6 +47,7 @@ _CHOICES = {
     "dtypes": get_args(DType),
     **{feature.switch: feature.kinds for feature in FEATURES if feature.kinds},
     "cache_dtypes": get_args(CacheDType),
+    "token_scales": tuple(FORMATS),
     "layouts": get_args(Layout),
     "storages": get_args(Storage),
     "padding": get_args(PaddingKind),
@@ -72,6 +74,7 @@ class Supports:
     head_dim_pairs: Collection[tuple[int, int]] = ()
     latent_dims: Collection[tuple[int, int]] = ()
     cache_dtypes: Collection[object] = ()
+    head_scales: bool = False
     token_scales: Collection[object] = ()
     q_heads: Collection[int] | None = None
     kv_heads: Collection[int] | None = None
@@ -153,7 +156,8 @@ class Supports:
             if not isinstance(switch := getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {switch!r}")
         for feature in FEATURES:
-            for other in (BY_FIELD[name].switch for name in feature.needs):
+            # A list of kinds may be narrowed to nothing, which leaves what needs it undrawn.
+            for other in (BY_FIELD[x].switch for x in feature.needs if not BY_FIELD[x].kinds):
                 if getattr(self, feature.switch) and not getattr(self, other):
                     raise ValueError(f"{feature.switch}=True needs {other}=True")
         features = {each.field for each in FEATURES if getattr(self, each.switch)}

@@ -7,7 +7,18 @@ import msgspec
 
 DType = Literal["float16", "bfloat16", "float32"]
 CacheDType = Literal["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"]
-ScaledDType = Literal["int8", "float8_e4m3fn"]
+ScaledFormat = Literal[
+    "int8",
+    "float8_e4m3fn",
+    "int4",
+    "int8_block32",
+    "int8_block64",
+    "int8_block128",
+    "fp8_block32",
+    "fp8_block64",
+    "fp8_block128",
+    "fp8_ds_mla",
+]
 Layout = Literal["NHD", "HND"]
 Storage = Literal["separate", "interleaved", "padded", "fused"]
 Filler = Literal["free", "scratch", "negative"]
@@ -30,6 +41,8 @@ Flaw = Literal[
 SERVED_DTYPES: tuple[DType, ...] = ("float16", "bfloat16")
 # Likewise for float8_e4m3fnuz, which only some AMD GPUs use.
 OCP_FP8: tuple[CacheDType, ...] = ("float8_e4m3fn", "float8_e5m2")
+# Likewise for token scales other than one for a whole head of 8 bits.
+WHOLE_HEAD_FORMATS: tuple[ScaledFormat, ...] = ("int8", "float8_e4m3fn")
 EVICTED = -1
 NO_SCALE = 1.0
 
@@ -61,8 +74,10 @@ class Layer(Record, frozen=True, kw_only=True):
     cache_dtype: CacheDType | None = None
     k_scale: float = NO_SCALE
     v_scale: float = NO_SCALE
-    # The cache holds numbers of this type, and a scale for each token and head.
-    token_scales: ScaledDType | None = None
+    # In place of those two, a (K, V) pair for each KV head. A shorter list repeats.
+    head_scales: tuple[tuple[float, float], ...] | None = None
+    # The cache has this format, which keeps scales beside each token.
+    token_scales: ScaledFormat | None = None
     # Context parallelism: of so many ranks, `p % cp_size` holds position `p`.
     cp_size: int | None = None
     # The backend rotates queries and new keys itself, and pairs their channels in this way.
@@ -172,7 +187,7 @@ class Scenario(Record, frozen=True, kw_only=True):
     filler: Filler = "free"
     nan_free_pages: bool = False
     nan_tails: bool = False
-    # New tokens for an 8-bit cache must be rounded or saturated to give what it should hold.
+    # New tokens for a quantized cache must be rounded or saturated to give what it should hold.
     off_grid: bool = False
     fused_qkv: bool = False
     shared_buffers: bool = False

@@ -4,6 +4,7 @@ from itertools import chain
 
 from pagefuzz._errors import BadField, in_range, require, within
 from pagefuzz.scenario._features import BY_FIELD, FEATURES, MAX_CONTEXT, conflicts_of, features_of
+from pagefuzz.scenario._formats import misfit
 from pagefuzz.scenario._geometry import (
     CACHE_FIELDS,
     buffer_tokens,
@@ -34,6 +35,7 @@ MAX_STEP_CONTEXT = 2**25
 MAX_CONTEXT_TOKENS = 2**28
 MAX_TABLE_ENTRIES = 2**26
 MAX_MASK_ENTRIES = 2**29
+_CACHE_SCALES = (2**-12, 2**6)
 
 
 def validate(scenario: Scenario) -> None:
@@ -168,8 +170,14 @@ def validate_layer(layer: Layer) -> None:
             require(needed.is_on(layer), feature.field, cause)
         for other in feature.conflicts:
             require(not BY_FIELD[other].is_on(layer), feature.field, _clash(feature.field, other))
-    in_range("k_scale", layer.k_scale, 2**-12, 2**6)
-    in_range("v_scale", layer.v_scale, 2**-12, 2**6)
+    in_range("k_scale", layer.k_scale, *_CACHE_SCALES)
+    in_range("v_scale", layer.v_scale, *_CACHE_SCALES)
+    if layer.head_scales is not None:
+        in_range("head_scales", len(layer.head_scales), 1, MAX_HEADS, "pairs")
+        for scale in chain.from_iterable(layer.head_scales):
+            in_range("head_scales", scale, *_CACHE_SCALES)
+    if layer.token_scales and (reason := misfit(layer.token_scales, layer)):
+        raise BadField(f"token_scales: {reason}")
     if layer.latent:
         cause = "a latent cache has one KV head, and a v_head_dim below its head_dim"
         require(layer.kv_heads <= 1 and layer.value_dim < layer.head_dim, "latent", cause)

@@ -57,6 +57,8 @@ class ShortWriter:
         layers = order.fixture.scenario.layers
         if any(x.token_scales or x.cp_size for x in layers):
             raise UsageError("the cache has token scales, or is dealt out over ranks")
+        if any(x.head_scales for x in layers):
+            raise UsageError("the cache has scales for each KV head")
         if any(x.rotary for x in layers):
             raise UsageError("the backend rotates its queries and keys")
         if self.adapter.supports.fp8_queries and any(x.cache_dtype for x in layers):

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from pagefuzz._repro.case import Case, Step
+from pagefuzz._repro.standalone.data import with_scales_of
 from pagefuzz.oracle._bound import bounded, fp8_logit_error
 from pagefuzz.oracle._logits import log_sum_exp, logit_bound, modify_logits
 from pagefuzz.oracle._visibility import visible
@@ -20,6 +21,8 @@ def reference(
 ) -> tuple[Tensor, ...]:
     """The output and LSE of one head of one row in float64, and the error allowed in each."""
     q, k, v, kv_len = q[tokens, head].cpu().double(), k.cpu().double(), v.cpu().double(), len(k)
+    if layer.head_scales:
+        layer = with_scales_of(layer, head // layer.group, "cpu")
     if layer.cache_dtype:
         k, v = k * layer.k_scale, v * layer.v_scale
     if case.has_nans:
@@ -51,6 +54,7 @@ def reference(
         weights, v, lse, counts, delta,
         getattr(torch, layer.cache_dtype) if case.fp8_queries and layer.cache_dtype else case.dtype,
         layer.v_scale if layer.cache_dtype else 1.0, case.rounded_sum,
+        layer.token_scales == "int4",
     )  # fmt: skip
 
 

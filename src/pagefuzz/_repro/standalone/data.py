@@ -14,7 +14,7 @@ from pagefuzz._data.rotary import cos_sin, rotary_dim, turned_back
 from pagefuzz._repro.case import Case, Step
 from pagefuzz._repro.standalone.stand_ins import struct
 from pagefuzz.backends._protocol import Batch, Model
-from pagefuzz.oracle._quantization import off_grid, off_scaled_grid, quantized, with_token_scales
+from pagefuzz.oracle._quantization import quantized, to_be_rounded, with_token_scales
 from pagefuzz.scenario import Layer, Pool
 
 QKV = tuple[Tensor, Tensor, Tensor]
@@ -48,6 +48,8 @@ def draw(
         packed = io.BytesIO(lzma.decompress(base64.b85decode(step.tensors[layer.id])))
         changed = step.changed_slots[layer.pool]
         q, k[changed], v[changed] = torch.load(packed, case.device)
+    if layer.head_scales:
+        layer = with_scales_of(layer, slice(None), case.device)
     if layer.cache_dtype:
         # From here on, K and V are the numbers that the cache stores.
         k, v = as_stored(layer, k, layer.k_scale), as_stored(layer, v, layer.v_scale)
@@ -69,6 +71,8 @@ def draw(
                 aimed += (slice(1, None),)
             k[aimed] = 4 * k[aimed].sign()  # so that other keys weigh little
             wanted = torch.tensor(list(logits.values())).double() / layer.scale
+            if layer.head_scales:
+                layer = with_scales_of(layer, head // layer.group, "cpu")
             if layer.cache_dtype:
                 k[aimed] = as_stored(layer, k[aimed], layer.k_scale)
                 wanted /= layer.k_scale
@@ -81,6 +85,13 @@ def draw(
     if case.fp8_queries and layer.cache_dtype:
         q = as_stored(layer, q, 1.0)
     return q, k, v
+
+
+def with_scales_of(layer: Any, heads: int | slice, device: Any) -> Any:
+    """The layer with one KV head's `k_scale` and `v_scale`, or with `[heads, 1]` of each."""
+    pairs = torch.tensor((layer.head_scales * layer.kv_heads)[: layer.kv_heads], device=device)
+    k, v = pairs[heads].tolist() if isinstance(heads, int) else pairs[heads].split(1, -1)
+    return type(layer)(**vars(layer) | {"k_scale": k, "v_scale": v})
 
 
 def as_stored(layer: Any, vectors: Tensor, scale: float) -> Tensor:
@@ -106,18 +117,19 @@ def layer_inputs(
         for name in case.per_head:
             if getattr(layer, name):
                 inputs[name] = torch.tensor(getattr(layer, name), device=case.device)
+    if layer.head_scales:
+        layer = with_scales_of(layer, slice(None), case.device)
+    if layer.head_scales and not case.is_class:
+        inputs |= {x: getattr(layer, x)[:, 0].contiguous() for x in ("k_scale", "v_scale")}
     if case.writes or case.fused_qkv:
         new_slots = torch.tensor(step.new_slots[layer.pool], device=case.device)
         inputs["k"], inputs["v"] = k[new_slots], v[new_slots]
         if layer.cache_dtype:
             inputs["k"] *= layer.k_scale
             inputs["v"] *= layer.v_scale
-        if case.off_grid and layer.cache_dtype:
-            inputs["k"] = off_grid(inputs["k"], getattr(torch, layer.cache_dtype), layer.k_scale)
-            inputs["v"] = off_grid(inputs["v"], getattr(torch, layer.cache_dtype), layer.v_scale)
-        if case.off_grid and layer.token_scales:
-            inputs["k"] = off_scaled_grid(inputs["k"], layer.token_scales)
-            inputs["v"] = off_scaled_grid(inputs["v"], layer.token_scales)
+        if case.off_grid and (layer.cache_dtype or layer.token_scales):
+            inputs["k"] = to_be_rounded(layer, inputs["k"], layer.k_scale)
+            inputs["v"] = to_be_rounded(layer, inputs["v"], layer.v_scale)
         if -1 in step.new_slots[layer.pool]:
             inputs["k"][new_slots < 0] = inputs["v"][new_slots < 0] = case.padding_value
     if layer.rotary:

@@ -38,6 +38,7 @@ FAMILIES = {
     "_indexer": "indexers",
     "_fp8": "FP8",
     "_token_scales": "token scales",
+    "_formats": "head scales, blocks, 4 bits",
     "_rotary": "rotary embeddings",
     "_ranks": "context parallelism",
     "_cascade": "cascade",

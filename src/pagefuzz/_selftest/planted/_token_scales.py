@@ -10,6 +10,7 @@ from pagefuzz import Layer
 from pagefuzz._selftest.planted._base import Base, KernelRow, Pair
 from pagefuzz._selftest.planted._catalog import fault, patch
 from pagefuzz.backends._scaled import ScaledKVCache
+from pagefuzz.scenario._formats import LARGEST
 
 
 @fault("correct-token-scales")
@@ -62,7 +63,7 @@ def token_scales_as_exponents(self: Scaled, row: KernelRow, pages: Tensor, slots
 def int8_write_truncates(self: Scaled, layer: Layer, slots: Tensor, k: Tensor, v: Tensor) -> None:
     """The cast to int8 has no rounding before it."""
     if layer.token_scales == "int8":
-        scale = k.float().abs().amax(-1, keepdim=True) / 127
+        scale = k.float().abs().amax(-1, keepdim=True) / LARGEST["int8"]
         k = ((k / scale).trunc() * scale).to(k.dtype)
     Scaled.append(self, layer, slots, k, v)
 
