@@ -9,7 +9,7 @@ import flashinfer
 import torch
 from torch import Tensor
 
-from pagefuzz import Layer
+from pagefuzz import Layer, Unsupported
 from pagefuzz.backends.flashinfer.paged import COMMON, FP8
 from pagefuzz.backends.flashinfer.prefill import Prefill
 
@@ -63,6 +63,8 @@ class RopeAppend(Prefill):
         rows, positions, indices, indptr, _ = self.appends[layer.pool]
         turning = cos_sin.shape[1]
         if layer.v_scale != layer.k_scale:  # It has one scale for both.
+            if v.dtype == torch.float16:
+                raise Unsupported("two cache scales, whose ratio would round V in float16")
             v = v * (layer.k_scale / layer.v_scale)
         parts = flashinfer.rope.rope_quantize_fp8_append_paged_kv_cache(
             *(each[..., :turning] for each in (q, k)),
