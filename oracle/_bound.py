@@ -8,6 +8,7 @@ from torch import Tensor
 FLOAT32_ROUNDING = 2.0**-24
 LSE_SLACK = 0.002
 MERGE_ROUNDINGS = 16
+_LARGEST_SINH = 600.0  # of which float64 holds a product
 
 
 class Reference(NamedTuple):
@@ -54,7 +55,9 @@ def bounded(
         out_bound = rounding @ magnitude
     spread = (weights @ magnitude.square_()).addcmul_(out, out, value=-1).clamp_(min=0).sqrt_()
     v_scale = v_scale.clamp(min=1) if isinstance(v_scale, Tensor) else max(1.0, v_scale)
-    out_bound.addcmul_(delta, spread).add_(4 * underflow * v_scale)
+    # sinh, since a light key can take over once δ passes 1. The subtraction above may lose it.
+    spread.add_(out.abs(), alpha=FLOAT32_ROUNDING)
+    out_bound.addcmul_(delta.clamp(max=_LARGEST_SINH).sinh_(), spread).add_(4 * underflow * v_scale)
     out_bound.addcmul_(lse.abs(), out.abs(), value=MERGE_ROUNDINGS * FLOAT32_ROUNDING)
     lse_bound = 2 * delta + LSE_SLACK
     if rounded_sum:

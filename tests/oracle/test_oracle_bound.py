@@ -156,7 +156,8 @@ def test_the_bound_is_the_documented_formula(dtype):
         (4 * u + 3 * 2**-24) * weights @ values.abs()
         + 2 * weights.clamp(max=t) @ values.abs()
         + 4 * t
-        + delta * (weights @ values**2 - (weights @ values) ** 2).sqrt()
+        + math.sinh(delta) * (weights @ values**2 - (weights @ values) ** 2).sqrt()
+        + math.sinh(delta) * 2**-24 * (weights @ values).abs()
         + 16 * 2**-24 * math.log(2 + math.exp(-25)) * (weights @ values).abs()
     )
     assert answer.out_bound.item() == pytest.approx(expected.item(), rel=1e-9)
@@ -199,6 +200,16 @@ def test_coarse_logits_pass_only_if_declared():
     out = (logits_of(q * 8, k).bfloat16().float().softmax(-1) @ v[:, 0].float())[None]
     assert worst(out, answer_for(q * 8, k, v)) > 1
     assert worst(out, answer_for(q * 8, k, v, logit_error=2**-8)) <= 1
+
+
+@pytest.mark.parametrize(("error", "gap"), [(0.5, 1), (4, 8), (30, 50), (900, 1000)])
+def test_a_light_key_may_gain_all_that_coarse_logits_allow(error, gap):
+    q, k = torch.ones(1, 1, 1).half(), torch.tensor([2048.0, 2048 - gap]).view(2, 1, 1).half()
+    v = torch.tensor([1.0, -1]).view(2, 1, 1).half()
+    answer = answer_for(q, k, v, scale=1.0, logit_error=error / 2048)
+    logits = k.flatten().double() + torch.tensor([-error, error])
+    assert worst((logits.softmax(0) @ v[:, 0].double())[None, None], answer) <= 1
+    assert worst(torch.full((1, 1, 1), torch.inf), answer) > 1
 
 
 def test_a_coarse_tanh_passes_only_if_declared():
