@@ -71,9 +71,8 @@ def kernel(call, **hooks):
 
 
 def _run(factory, scenario):
-    return run_scenario(
-        factory, SUPPORTS, scenario, torch.device("cpu"), explain=True, diagnose=diagnose
-    )
+    device, in_turn = torch.device("cpu"), partial(diagnose, leads=set())
+    return run_scenario(factory, SUPPORTS, scenario, device, explain=True, diagnose=in_turn)
 
 
 def _first_diagnosis(verdict):

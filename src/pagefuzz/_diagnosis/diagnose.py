@@ -22,6 +22,8 @@ from pagefuzz._verdict import Diagnosis
 from pagefuzz.scenario import Layer
 
 Guesser = Callable[[FailedRow], Iterator[Guess]]
+# The guessers that explained the last wrong call of a run.
+Leads = set[Guesser]
 # The kernel attended to other keys.
 _OF_KEYS: tuple[Guesser, ...] = (
     masks.misapplied_mask,
@@ -52,10 +54,16 @@ _MOST_KEYS_FOR_A_SECOND_TRY = 4096
 
 
 def diagnose(
-    run: Recording, check: str, step: int, layer: Layer, by_head_ratio: Tensor
+    run: Recording,
+    check: str,
+    step: int,
+    layer: Layer,
+    by_head_ratio: Tensor,
+    leads: Leads | None = None,
 ) -> Diagnosis | None:
     """`by_head_ratio` is `[tokens, q_heads]`, and above 1 where `check` failed."""
     call, ratios = RecordedCall(run, step, layer), by_head_ratio.cpu().numpy()
+    leads = set() if leads is None else leads
     token, head = _worst_head(call, ratios)
     if call.kv_lens[call.row_of(token)] * call.slot_elements > LARGEST_ROW:
         return None
@@ -65,8 +73,8 @@ def diagnose(
         if 0 not in row.wrong:
             return None
         if check == "lse" and row.errors[:, :-1].max() <= 1:
-            return _of_lse(row)
-        return _of_output(row, ratios > 1)
+            return _of_lse(row, leads)
+        return _of_output(row, ratios > 1, leads)
 
 
 def _worst_head(call: RecordedCall, ratios: np.ndarray) -> tuple[int, int]:
@@ -81,41 +89,62 @@ def _worst_head(call: RecordedCall, ratios: np.ndarray) -> tuple[int, int]:
     return start + offset, head
 
 
-def _of_lse(row: FailedRow) -> Diagnosis | None:
+def _of_lse(row: FailedRow, leads: Leads) -> Diagnosis | None:
     if (found := misplaced_lse(row)) or row.errors[0, -1] < _LEAST_LSE_ERROR:
         return found
-    found, any_fit = _by_guessing(row)
+    found, any_fit = _by_guessing(row, leads)
     return found if any_fit else miscomputed_lse(row)
 
 
-def _of_output(row: FailedRow, failed: Flags) -> Diagnosis | None:
+def _of_output(row: FailedRow, failed: Flags, leads: Leads) -> Diagnosis | None:
     out, found = row.out[0], zeros_or_nans(row, failed)
     if found or not np.isfinite(out).all() or not out.any() or len(out) < _FEWEST_CHANNELS:
         return found
-    found, any_fit = _by_guessing(row)
+    found, any_fit = _by_guessing(row, leads)
     if any_fit or (found := wrong_merge(row)):
         return found
     if len(set(row.tokens[row.wrong])) > 1 and len(row.keys) <= _MOST_KEYS_FOR_A_SECOND_TRY:
         # Each query may have a wrong mask of its own.
         token, head = int(row.tokens[0]), int(row.heads[0])
-        found, _ = _by_guessing(FailedRow(row.call, token, head, failed, one_token=True))
+        found, _ = _by_guessing(FailedRow(row.call, token, head, failed, one_token=True), leads)
     return found if found and found.kind in (MISSED, MASKED) else precision.rounded_sums(row)
 
 
-def _by_guessing(row: FailedRow) -> tuple[Diagnosis | None, bool]:
-    """The diagnosis, and whether any guess fits."""
+def _by_guessing(row: FailedRow, leads: Leads) -> tuple[Diagnosis | None, bool]:
+    """The diagnosis, and whether any guess fits.
+
+    A defect often strikes every call of a run, and trying all guesses on each would take minutes.
+    """
+    if leads and (found := _best_guess(row, leads)[0]):
+        return found, True
+    leads.clear()
+    row.renew_budget()
+    found, any_fit = _best_guess(row, leads)
+    if any_fit:
+        return found, True
+    found = misplaced_output(row)
+    return found, found is not None
+
+
+def _best_guess(row: FailedRow, leads: Leads) -> tuple[Diagnosis | None, bool]:
+    """Asks only the `leads`, if there are any, and adds the guessers that fit to them."""
+
+    def guesses(*guessers: Guesser) -> Iterator[Guess]:
+        asked = (each for each in guessers if each in leads or not leads)
+        return (guess._replace(guesser=each) for each in asked for guess in each(row))
+
     # Fetching other slots spends the row's budget, so the likelier guesses are made first.
-    stale, off_by_one = list(tables.stale_metadata(row)), list(masks.off_by_one(row))
-    of_keys = row.best_fitting(chain(off_by_one, stale, *(guesser(row) for guesser in _OF_KEYS)))
-    lookups = list(tables.wrong_tables(row))
+    stale, off_by_one = list(guesses(tables.stale_metadata)), list(guesses(masks.off_by_one))
+    of_keys = row.best_fitting(chain(off_by_one, stale, guesses(*_OF_KEYS)))
+    lookups = list(guesses(tables.wrong_tables))
     of_keys = row.best_fitting(of_keys + lookups)
     row.renew_budget()
-    others = row.best_fitting(guess for guesser in _OF_OPERANDS for guess in guesser(row))
+    others = row.best_fitting(guesses(*_OF_OPERANDS))
+    leads.update(guess.guesser for guess in of_keys + others)
     if not of_keys and not others:
         others = row.best_fitting(tables.k_or_v_alone(row, stale + lookups))
     if not of_keys and not others:
-        found = misplaced_output(row)
-        return found, found is not None
+        return None, False
 
     keys_fit, others_fit = (row.fit(each[0].variant) if each else 0 for each in (of_keys, others))
     if others_fit >= keys_fit:
@@ -131,7 +160,7 @@ def _operand_diagnosis(row: FailedRow, guesses: list[Guess], also_keys: bool) ->
         # A sink or a cap that makes no difference is also what any huge scale would give,
         # and equal weights are what any tiny one would.
         guesses = [guess for guess in guesses if guess.text]
-    kinds, (variant, kind, text, min_bits) = {guess.kind for guess in guesses}, guesses[0]
+    kinds, (variant, kind, text, min_bits, _) = {guess.kind for guess in guesses}, guesses[0]
     # Wrong strides land on foreign slots, so those two do not contradict each other.
     if len(kinds) > 1 or (also_keys and kind != "wrong_layout") or not text:
         return None

@@ -146,3 +146,4 @@ class Guess(NamedTuple):
     kind: str = ""
     text: str = ""
     min_bits: float = 0.0  # of `FailedRow.bits`, below which its fit may be chance
+    guesser: Any = None

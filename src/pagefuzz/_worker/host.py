@@ -92,7 +92,7 @@ class Host:
                 scenario,
                 self.device,
                 explain=bool(explain),
-                diagnose=diagnose if explain is True else None,
+                diagnose=partial(diagnose, leads=set()) if explain is True else None,
                 on_phase=on_phase,
                 digests=self._digests,
             )
