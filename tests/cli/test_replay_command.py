@@ -1,12 +1,20 @@
+import dataclasses
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from building import eager, row, scenario
 from cli.users import BUGGY, FIXED, GROUPED, SPEC, UNGROUPED, command, example, with_hook, write
 
+from pagefuzz._store.fixture import Fixture
+from pagefuzz._store.ledger import Ledger
+from pagefuzz._triage.replay import Outcome, replay
 from pagefuzz._verdict import Verdict
+from pagefuzz._worker.host import Host
+from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import Worker
 
 OWN = f'backend = "{SPEC}"\n'
@@ -101,6 +109,18 @@ def test_a_fixture_that_cannot_be_judged_does_not_pass(pagefuzz, tmp_path, monke
     monkeypatch.setattr(Worker, "collect", lambda *_: Verdict(out_of_memory=True, poisoned=True))
     status, output = pagefuzz("replay")
     assert (status, "1 fixture could not be judged" in output) == (2, True)
+
+
+@pytest.mark.parametrize(("shortages", "outcome"), [(4, Outcome.PASSED), (5, Outcome.UNJUDGED)])
+def test_on_a_gpu_a_replay_waits_for_memory(shortages, outcome, monkeypatch):
+    host, waits = Host(Target("tiled", "cpu")), []
+    host.info = dataclasses.replace(host.info, device="cuda")
+    short, run = [Verdict(out_of_memory=True)] * shortages, host.run
+    monkeypatch.setattr(host, "run", lambda case, explain: short.pop() if short else run(case))
+    monkeypatch.setattr(time, "sleep", waits.append)
+    fixture = Fixture(format=1, scenario=scenario(eager(row(0, 1, 3, [1]))))
+    assert replay(host, fixture, Path("case.json"), Ledger()).outcome is outcome
+    assert sum(waits) == 30
 
 
 def test_a_backend_that_does_not_load_leaves_the_others_replayed(pagefuzz, tmp_path):

@@ -1,5 +1,6 @@
 """Runs a fixture again, and says what the result means given the ledger."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -32,6 +33,8 @@ class Outcome(Enum):
 
 
 _PASSES = (Outcome.PASSED, Outcome.UNEXPECTEDLY_PASSED)
+# Searches on the same GPU take most of it for a few seconds at a time.
+_SECONDS_FOR_MEMORY = (2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,12 @@ def _judged(
 
     if in_fresh_process:
         runner.refresh()
-    verdict = run_fixture(runner, fixture, any(defect.intermittent for defect in own))
+    is_intermittent = any(defect.intermittent for defect in own)
+    verdict = run_fixture(runner, fixture, is_intermittent)
+    for pause in () if runner.info.device == "cpu" else _SECONDS_FOR_MEMORY:
+        if verdict.out_of_memory:
+            time.sleep(pause)
+            verdict = run_fixture(runner, fixture, is_intermittent)
     if verdict.out_of_memory:
         return Replayed(Outcome.UNJUDGED, f"it ran out of memory: {verdict.shortage}")
     if verdict.refusal:
