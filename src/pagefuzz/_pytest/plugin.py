@@ -85,8 +85,9 @@ def _spread_searches(items: list[pytest.Item], workers: int) -> None:
     """xdist gives a worker consecutive tests, which would queue every search on one worker."""
     searches = [item for item in items if _kind(item) == "fuzz"]
     if searches and len(items) >= 2 * workers:
-        first_chunk = max(2, len(items) // workers // 4)
+        total, place = len(items), 0
         items[:] = [item for item in items if _kind(item) != "fuzz"]
         for number, item in enumerate(searches):
-            # Once each has had its first chunk, a worker holds up to twice as many tests.
-            items.insert((number + max(0, number - workers)) * first_chunk, item)
+            items.insert(place, item)
+            # xdist's first chunks, and then the most tests that it lets a worker hold.
+            place += max(2, (total // 4 if number < workers else (total - place) // 2) // workers)
