@@ -8,6 +8,7 @@ each row's newest key from the kernel. The exit status is 1 if the first fails o
 
 import argparse
 import dataclasses
+import sys
 from collections.abc import Iterator
 from itertools import product
 from typing import Any
@@ -71,6 +72,9 @@ def main() -> int:
             drawn = list(cases(supports, layer, dtype, arguments.seeds))
             right, wrong = ([run_scenario(x, supports, c, device) for c in drawn] for x in adapters)
             passed = sum(each.checked and not each.failures for each in right)
+            for each in right:
+                if each.failures or not each.checked:
+                    print(each.failures[:1] or each.refusal or each.shortage, file=sys.stderr)
             caught = [x.ratio for each in wrong for x in each.failures[:1] if x.check == "output"]
             cells = [
                 *(f"`{name}`", label, dtype, f"{passed} of {len(drawn)}"),
