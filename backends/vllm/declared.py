@@ -93,8 +93,9 @@ def declared(backend: Any, name: str) -> Supports:
         sinks=takes(dtype, sinks=(0.0,) * plain.q_heads),
         # vLLM offers these to every backend, which must refuse them if it lacks them.
         softcap=True,
-        alibi=True,
         shared_cache=True,
+        # For ALiBi, flash_attn falls back to FlashAttention 2, which a build may lack.
+        alibi=name != "flash_attn" or private.is_fa_version_supported(2),
         compiles_on={*supports.compiles_on, "masks"},
         # Other backends take spans through FlashAttention 4 or kernels of their own.
         masks=["span"] * (name == "triton_attn"),

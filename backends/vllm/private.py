@@ -31,6 +31,7 @@ with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED els
     from vllm.utils.flashinfer import has_flashinfer
     from vllm.utils.torch_utils import set_default_torch_dtype
     from vllm.v1.attention.backend import AttentionCGSupport
+    from vllm.v1.attention.backends.fa_utils import is_fa_version_supported
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
     from vllm.v1.attention.backends.utils import get_supported_kv_cache_layouts
     from vllm.v1.kv_cache_interface import (

@@ -50,6 +50,17 @@ def test_a_backend_takes_what_its_engine_says():
     assert "vllm/narrow" not in registered()
 
 
+@pytest.mark.parametrize(
+    ("name", "versions", "alibi"),
+    [("flash_attn", {2, 3}, True), ("flash_attn", {3}, False), ("narrow", {3}, True)],
+)
+def test_vllms_flash_attention_takes_alibi_only_with_fa2(monkeypatch, name, versions, alibi):
+    from pagefuzz.backends.vllm.declared import declared, private
+
+    monkeypatch.setattr(private, "is_fa_version_supported", versions.__contains__)
+    assert declared(Narrow, name).alibi is alibi
+
+
 @pytest.mark.usefixtures("vllm_registry")
 def test_one_that_does_not_fit_is_skipped_with_the_engines_reason():
     with pytest.raises(Unavailable, match="vLLM says: compute capability not supported"):
