@@ -46,6 +46,12 @@ def test_a_hang_is_cut_short(worker):
     assert_passes(worker)
 
 
+def test_a_stack_dump_in_an_operator_names_the_code_that_called_it(worker):
+    (failure,) = worker.run(acting(unruly.abort_in_operator)).failures
+    assert "in abort_in_operator" in failure.log
+    assert "redispatch" not in failure.log
+
+
 def test_an_exception_keeps_the_process_and_a_crash_does_not(worker):
     assert worker.run(acting(unruly.fail)).failures[0].message == "ValueError: bad shape"
     assert_passes(worker)

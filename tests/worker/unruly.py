@@ -6,7 +6,10 @@ import sys
 import time
 from pathlib import Path
 
+import torch
+
 from pagefuzz import supports
+from pagefuzz._harness.overruns import GuardedAllocations
 from pagefuzz.oracle import paged_attention
 
 # The test names a folder here, for process ids.
@@ -36,6 +39,15 @@ def leave_quietly():
 
 def hang():
     time.sleep(600)
+
+
+def abort_in_operator():
+    library = torch.library.Library("unruly", "DEF")
+    library.define("die(Tensor x) -> ()")
+    library.impl("die", lambda x: abort(), "CPU")
+    # The harness enters this itself only on a GPU.
+    with GuardedAllocations(torch.device("cpu")):
+        torch.ops.unruly.die(torch.ones(1))
 
 
 def fail():
@@ -80,6 +92,7 @@ ACTS = [
     start_helper,
     start_helper_and_abort,
     start_helper_and_hang,
+    abort_in_operator,
 ]
 
 

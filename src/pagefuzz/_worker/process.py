@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import pkgutil
+import re
 import resource
 import signal
 import tempfile
@@ -23,6 +24,10 @@ from pagefuzz._worker.messages import NoRoom, Unavailable
 OWN_WORK_SECONDS = 900
 _LOG_LINES = 25
 _LOG_NOISE = ("<frozen importlib", "Extension modules:")
+# In a stack dump, these lie between an operator and the backend's code that called it.
+_DISPATCH_FRAME = re.compile(
+    r'  File ".*/(_harness/overruns|torch/(_ops|_compile|_dynamo/eval_frame))\.py", line \d+ in '
+)
 
 
 class Died(Exception):
@@ -76,6 +81,7 @@ class Process:
         self._log.seek(0)
         lines = self._log.read().decode(errors="replace").splitlines()
         lines = [line for line in lines if not any(noise in line for noise in _LOG_NOISE)]
+        lines = [line for line in lines if not _DISPATCH_FRAME.match(line)]
         # A stack dump runs from the backend outwards, so it is cut where our frames begin.
         ours = [i for i, line in enumerate(lines) if is_ours(line)]
         kept = lines[: ours[0]] if ours else lines
