@@ -135,5 +135,5 @@ FACTS = """
     q_heads=2 kv_heads=1 group=2 head_dim=16 v_head_dim=8 scale=0.5 default_scale=false window=2
     causal=false softcap=30 sinks=true page_size=4 pool_pages=12 pool_elements=768
     pages_per_block=2 layout=HND storage=padded shared_pages=0 evicted_pages=2
-    output_width=16 pool_extent=1536 sees_later_keys=true
+    output_width=16 pool_extent=1536 sees_later_keys=true fp8_layers=0
 """

@@ -71,6 +71,7 @@ def scenario_facts(scenario: Scenario) -> Facts:
         "dtype": scenario.dtype,
         "layers": len(scenario.layers),
         "cacheless_layers": len(scenario.layers) - len(cached_layers(scenario)),
+        "fp8_layers": sum(bool(layer.cache_dtype) for layer in scenario.layers),
         "unlike_layers": has_unlike_layers(scenario),
         "pools": len(scenario.pools),
         "steps": len(scenario.steps),
