@@ -60,7 +60,7 @@ class Adapter:
 
     def _places(self) -> list[tuple[ModuleType, str]]:
         """Where the adapter is defined. For a class that only mixes others, where those are."""
-        entry = _registry.registered().get(self.spec)
+        entry = _registry.entry_of(self.spec)
         location, _, name = (entry.target if entry else self.spec).rpartition(":")
         if location.endswith(".py"):
             return [(_modules_by_file()[Path(location).absolute()], name)]
@@ -91,7 +91,7 @@ class Adapter:
         packages |= {"triton"} & sys.modules.keys()
         names = {name for each in packages for name in _providers().get(each, ())} - {"torch"}
         # Not every distribution lists its packages.
-        entry = _registry.registered().get(self.spec)
+        entry = _registry.entry_of(self.spec)
         versions = {(entry and entry.distribution) or "adapter": self._version or ""}
         versions |= {x: version(x) for x in sorted(names)} | {"torch": str(torch.__version__)}
         versions |= {"CUDA": torch.version.cuda or "", "ROCm": torch.version.hip or ""}
