@@ -103,8 +103,11 @@ def test_rope_is_fused_into_an_fp8_append(adapter, monkeypatch, rotary, cache):
         pools=[pool(layout="HND")],
         fused_qkv=True,
         off_grid=bool(cache),
+        dtype="bfloat16",
     )
     assert_right(adapter("rope:RopeAppend"), case)
+    in_float16 = run(adapter("rope:RopeAppend"), replace(case, dtype="float16"))
+    assert ("two cache scales" in (in_float16.refusal or "")) == (cache == FP8)
     assert library.rope_quantize_fp8_append_paged_kv_cache.called == bool(cache)
 
 
