@@ -6,9 +6,6 @@ import torch
 from torch import Tensor
 
 FLOAT32_ROUNDING = 2.0**-24
-LSE_SLACK = 0.002
-MERGE_ROUNDINGS = 16
-_LARGEST_SINH = 600.0  # of which float64 holds a product
 
 
 class Reference(NamedTuple):
@@ -53,13 +50,11 @@ def bounded(
         out_bound = rounding @ (v - 2 * v.amin(-1, keepdim=True).clamp(max=0))
     else:
         out_bound = rounding @ magnitude
-    spread = (weights @ magnitude.square_()).addcmul_(out, out, value=-1).clamp_(min=0).sqrt_()
-    v_scale = v_scale.clamp(min=1) if isinstance(v_scale, Tensor) else max(1.0, v_scale)
-    # sinh, since a light key can take over once δ passes 1. The subtraction above may lose it.
-    spread.add_(out.abs(), alpha=FLOAT32_ROUNDING)
-    out_bound.addcmul_(delta.clamp(max=_LARGEST_SINH).sinh_(), spread).add_(4 * underflow * v_scale)
-    out_bound.addcmul_(lse.abs(), out.abs(), value=MERGE_ROUNDINGS * FLOAT32_ROUNDING)
-    lse_bound = 2 * delta + LSE_SLACK
+    spread = (weights @ magnitude.square_()).addcmul_(out, out, value=2**-48 - 1).clamp_(min=0)
+    out_bound.addcmul_(delta.clamp(max=600).sinh_(), spread.sqrt_())  # sinh overflows at 710
+    out_bound.add_(torch.as_tensor(v_scale, dtype=out.dtype).clamp(min=1), alpha=4 * underflow)
+    out_bound.addcmul_(lse.abs(), out.abs(), value=16 * FLOAT32_ROUNDING)  # merging splits
+    lse_bound = 2 * delta + 0.002  # for an approximate exp and log
     if rounded_sum:
         lse_bound += unit
     return Reference(out, lse, out_bound, lse_bound)

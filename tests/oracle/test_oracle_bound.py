@@ -157,7 +157,6 @@ def test_the_bound_is_the_documented_formula(dtype):
         + 2 * weights.clamp(max=t) @ values.abs()
         + 4 * t
         + math.sinh(delta) * (weights @ values**2 - (weights @ values) ** 2).sqrt()
-        + math.sinh(delta) * 2**-24 * (weights @ values).abs()
         + 16 * 2**-24 * math.log(2 + math.exp(-25)) * (weights @ values).abs()
     )
     assert answer.out_bound.item() == pytest.approx(expected.item(), rel=1e-9)

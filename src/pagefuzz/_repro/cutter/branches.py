@@ -56,6 +56,8 @@ class Branches:
 
     def _reduced(self, test: ast.expr) -> ast.expr | bool:
         """The condition's value, or what is left of it to decide."""
+        if isinstance(test, ast.Constant):  # an argument that was inlined
+            return bool(test.value)
         if len(truths := self._truths_of(test)) == 1:
             return True in truths
         if not isinstance(test, ast.BoolOp):

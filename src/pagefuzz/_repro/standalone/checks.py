@@ -54,7 +54,7 @@ def reference(
         weights, v, lse, counts, delta,
         getattr(torch, layer.cache_dtype) if case.fp8_queries and layer.cache_dtype else case.dtype,
         layer.v_scale if layer.cache_dtype else 1.0, case.rounded_sum,
-        layer.token_scales == "int4",
+        layer.token_scales == "int4" if layer.token_scales else False,
     )  # fmt: skip
 
 
