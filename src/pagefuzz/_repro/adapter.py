@@ -60,7 +60,8 @@ class Adapter:
 
     def _places(self) -> list[tuple[ModuleType, str]]:
         """Where the adapter is defined. For a class that only mixes others, where those are."""
-        entry = _registry.entry_of(self.spec)
+        # Not `entry_of`: an engine's entry names the function that makes its backends' classes.
+        entry = _registry.registered().get(self.spec)
         location, _, name = (entry.target if entry else self.spec).rpartition(":")
         if location.endswith(".py"):
             return [(_modules_by_file()[Path(location).absolute()], name)]
