@@ -133,6 +133,16 @@ class Planned:
         return out, lse.T / 2
 
 
+class Nested(Planned):
+    def attend(self, layer, q, out):
+        return self.wrappers[layer].run_nested(q, tuple(self.cache[layer.id]))[0][0]
+
+
+class Named(Planned):
+    def attend(self, layer, q, out):
+        return out.copy_(self.wrappers[layer].run_named(q, tuple(self.cache[layer.id])).out)
+
+
 def featured(
     q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale,
     sinks, softcap, chunk, causal, window_right, selected,

@@ -86,6 +86,16 @@ def test_it_fails_until_the_library_is_fixed(spec, defect, case, monkeypatch):
     assert execute(script) == Ending(0, "")
 
 
+@pytest.mark.parametrize("adapter", ["Nested", "Named"])
+def test_an_output_inside_a_result_is_not_written_by_value(adapter, monkeypatch):
+    monkeypatch.setenv("DEFECT", "output")
+    order = writer_for(f"{ADAPTERS}:{adapter}", ONE_CALL).order
+    (script,) = scripts(order)
+    assert shown_by(execute(script), order.failure, script.says)
+    monkeypatch.delenv("DEFECT")
+    assert execute(script) == Ending(0, "")
+
+
 @pytest.mark.parametrize(
     "fields",
     [

@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import time
+from types import SimpleNamespace
 
 import torch
 
@@ -99,6 +100,12 @@ class Wrapper:
     def run(self, q, cache, out):
         out, lse = paged_attention(q, *cache, *self.arguments, out)
         return out, lse.T * 2
+
+    def run_nested(self, q, cache):
+        return [self.run(q, cache, torch.empty_like(q))]
+
+    def run_named(self, q, cache):
+        return SimpleNamespace(out=self.run(q, cache, torch.empty_like(q))[0])
 
 
 def append(k, v, cache, slots):

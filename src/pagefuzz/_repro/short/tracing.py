@@ -91,6 +91,12 @@ class Trace(TorchFunctionMode):
         self.names[variable] = "wrapper"
         return Library(self, result, variable)
 
+    def read(self, value: object, code: str) -> None:
+        """Follows a part of a result. Written by value, it would outlast the library's fix."""
+        if any(isinstance(each, Tensor) for each in tree_leaves(value)):
+            self.statements.append(statement := Statement([], code, False))
+            statement.targets = self._targets(value)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -133,9 +139,14 @@ class Trace(TorchFunctionMode):
 
     def _targets(self, result: object) -> list[str]:
         if isinstance(result, tuple | list):
-            targets = [self._bind(x) if isinstance(x, Tensor) else "_" for x in result]
-            return targets + ["*_"] * (len(targets) == 1)
+            return [*map(self._target, result), *["*_"] * (len(result) == 1)]
         return [self._bind(result)] if isinstance(result, Tensor) else []
+
+    def _target(self, part: object) -> str:
+        if isinstance(part, tuple | list):
+            self.read(part, variable := self._bind(part))
+            return variable
+        return self._bind(part) if isinstance(part, Tensor) else "_"
 
     def _arguments(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Iterator[str]:
         """By name where that tells the reader more, and without those that have their default."""
@@ -209,7 +220,10 @@ class Library:
 def stand_in(trace: Trace, target: Any, code: str) -> Any:
     is_error = isinstance(target, type) and issubclass(target, BaseException)
     is_code = (callable(target) and not is_error) or isinstance(target, ModuleType)
-    return Library(trace, target, code) if is_code else target
+    if is_code:
+        return Library(trace, target, code)
+    trace.read(target, code)
+    return target
 
 
 def _unwrapped(args: Any) -> list[Any]:
