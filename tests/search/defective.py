@@ -47,6 +47,10 @@ WIDE_WINDOW = "window = window and window + 1"
 NARROW_WINDOW = "window = window and max(1, window - 1)"
 LAST_KEY_LOST = "kv_lens = kv_lens - ((kv_lens > 128) & (q_indptr.diff() == 1)).int()"
 THIRD_PAGE = "page_table = page_table[:, [i - (i == 2) for i in range(page_table.shape[1])]]"
+PACKED_PAGES = """\
+k_cache, v_cache = (
+        each.as_strided(each.shape, each.contiguous().stride()) for each in (k_cache, v_cache)
+    )"""
 CROWDED_SCALE = "scale *= 1 + (rows > 2)"
 CROWDED_ERROR = "assert rows <= 2 or kv_lens.max() < 20, f'no room for {rows} rows'"
 WINDOW_ERROR = "assert not window or window < 8 or kv_lens.min() < 20, 'no tile for the window'"

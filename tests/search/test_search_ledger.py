@@ -3,13 +3,14 @@
 from pathlib import Path
 
 import pytest
-from building import eager, row, scenario
+from building import eager, layer, pool, row, scenario
 from defective import (
     CROWDED_CRASH,
     CROWDED_ERROR,
     CROWDED_LSE,
     CROWDED_SCALE,
     OVERRUN,
+    PACKED_PAGES,
     SHORT_SIGHT,
     SPEC,
     WIDE_WINDOW,
@@ -125,6 +126,22 @@ def test_a_never_run_entry_expires_with_its_canary(defects, is_avoided):
     entry = known("crowded", "rows > 2", never_run=True, canary=canary, fixtures=())
     assert not search(*defects, ledger=[entry], examples=30).findings
     assert (max(rows for rows, _ in calls()) == 3) == is_avoided
+
+
+def test_a_known_defect_is_recognised_in_a_pool_too_large_to_diagnose():
+    def in_pool_of(pages):
+        pools = [pool(page_size=256, pages=pages, storage="padded")]
+        return scenario(ONE, layers=[layer(head_dim=32)], pools=pools)
+
+    write_adapter(PACKED_PAGES)
+    adapter = Path(SPEC.partition(":")[0])
+    adapter.write_text(adapter.read_text().replace("    max_pool_tokens=2048,\n", ""))
+    entry, large = known("packed", "storage = padded", case=in_pool_of(3)), in_pool_of(2**10)
+    with Worker(Target(SPEC, "cpu")) as worker:
+        wrong = worker.run(large, True).failures[0]
+        assert (wrong.check, wrong.diagnosis) == ("output", None)
+        defects = KnownDefects(worker, Ledger(defects=(entry,)))
+        assert defects.excuses(large, [wrong], worker.info.supports)[wrong].name == "packed"
 
 
 def test_a_never_run_entry_holds_on_a_backend_that_does_not_take_its_canary():

@@ -14,18 +14,20 @@ from msgspec.structs import replace
 from pagefuzz._shrink.needs import without_holes
 from pagefuzz._shrink.numbers import enlarge_pages
 from pagefuzz._shrink.shrink import remove_features, shrink
-from pagefuzz._shrink.structure import isolate_failure
+from pagefuzz._shrink.structure import compact_pools, isolate_failure
 from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable
 from pagefuzz._triage.runner import Runner
 from pagefuzz._triage.signature import DIAGNOSED_CHECKS, Signature, is_like, symptom
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._edits import all_rows
+from pagefuzz.scenario._geometry import cached_layers, pool_elements
 from pagefuzz.scenario._repair import repair
 
 _MOST_SECONDS = 30.0
-# Past this many keys in all, a failure may lack a diagnosis only because of its size.
-_DIAGNOSABLE_KEYS = 1024
+# Past this many keys in all, or elements in a cache, a failure may lack a diagnosis only because
+# of its size.
+_DIAGNOSABLE_KEYS, _DIAGNOSABLE_POOL = 1024, 2**21
 _RUNS_THAT_SETTLE = 3
 _OTHER_DATA = (("aimed", 1), ("plain", 1), ("aimed", 2))
 
@@ -84,6 +86,10 @@ def _simpler_cases(trial: Trial) -> Iterator[Scenario]:
         remove_features(trial)
         enlarge_pages(trial)
         if trial.best != isolated:
+            yield trial.best
+        pools, layers = trial.best.pools, cached_layers(trial.best)
+        if any(pool_elements(each, pools[each.pool]) > _DIAGNOSABLE_POOL for each in layers):
+            compact_pools(trial)
             yield trial.best
     # An evicted page holds large decoys, so the shrinker keeps it. But it turns a key that should
     # be hidden into a foreign slot.
