@@ -62,7 +62,7 @@ def main() -> int:
     parser.add_argument("backends", nargs="+", help="class adapters")
     parser.add_argument("--seeds", type=int, default=8)
     arguments, status = parser.parse_args(), 0
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     print("| Backend | Format | dtype | Passed | Most of the bound | Lost key caught | Least |")
     print("|---" * 7 + "|")
     for name in arguments.backends:
