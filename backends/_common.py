@@ -39,10 +39,11 @@ def kv_scales(layer: Layer) -> tuple[float, float]:
 
 
 def head_scales(model: Model) -> dict[int, Tensor]:
-    """By layer id, float32 `[2, kv_heads]`: the scales of K and of V, whatever the cache."""
+    """By the id of each FP8 layer, float32 `[2, kv_heads]`: the scales of K and of V."""
     return {
         layer.id: torch.tensor(scales_by_head(layer), device=model.device).T.contiguous()
         for layer in attention_layers(model)
+        if layer.cache_dtype
     }
 
 

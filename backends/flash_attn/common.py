@@ -56,13 +56,19 @@ class Operands(NamedTuple):
 
 
 def operands(
-    layer: Layer, q: Tensor, cache: KVCache, scales: Tensor, rows: int, knobs: Mapping[str, int]
+    layer: Layer,
+    q: Tensor,
+    cache: KVCache,
+    by_layer: Mapping[int, Tensor],
+    rows: int,
+    knobs: Mapping[str, int],
 ) -> Operands:
-    """`scales` is the layer's `[2, kv_heads]`."""
+    """`by_layer` is the model's `head_scales`."""
     (k, v), q_v, scale, descales = cache, None, layer.scale, {}
     if layer.cache_dtype:
         # Queries are exact in FP8 only unscaled, so the softmax's scale undoes their descale.
         q, scale = q.to(k.dtype), scale / knobs["q_descale"]
+        scales = by_layer[layer.id]
         descales = {
             "q_descale": scales.new_full((rows, layer.kv_heads), knobs["q_descale"]),
             "k_descale": scales[0].repeat(rows, 1),

@@ -104,7 +104,7 @@ class FlashAttention3:
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch = self.batch
         q, k, v, q_v, scale, descales = operands(
-            layer, q, self.cache[layer.id], self.scales[layer.id], len(batch.rows), self.knobs
+            layer, q, self.cache[layer.id], self.scales, len(batch.rows), self.knobs
         )
         result, lse = flash_attn_varlen_func(
             q,

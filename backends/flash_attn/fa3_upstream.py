@@ -28,7 +28,7 @@ class FlashAttention3:
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch, knobs = self.batch, self.knobs
         q, k, v, q_v, scale, descales = operands(
-            layer, q, self.cache[layer.id], self.scales[layer.id], len(batch.rows), knobs
+            layer, q, self.cache[layer.id], self.scales, len(batch.rows), knobs
         )
         result, lse, *_ = flash_attn_with_kvcache(
             q,

@@ -71,7 +71,7 @@ class FlashAttention4:
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch, scales = self.batch, None
         q, k, v, q_v, scale, descales = operands(
-            layer, q, self.cache[layer.id], self.scales[layer.id], len(batch.rows), self.knobs
+            layer, q, self.cache[layer.id], self.scales, len(batch.rows), self.knobs
         )
         if descales:
             of_q, of_k, of_v = descales.values()

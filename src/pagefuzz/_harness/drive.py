@@ -205,7 +205,7 @@ class Driver:
                 self.adapter.write(layer, k, v)
             with nullcontext() if batch.bucket else self._watch():
                 result = self.adapter.attend(layer, q, out)
-            if self.scenario.is_indexer:
+            if layer.indexer:
                 results.indexed.update(accept_stages(result, layer, q, batch.max_kv_len))
                 continue
             for by_layer, tensor in zip(results[:2], accept_result(result, out), strict=True):

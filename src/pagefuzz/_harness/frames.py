@@ -164,7 +164,7 @@ class FrameLayout:
             shapes[f"masks[{layer.id}]"] = (ceil_div(shape.tokens * shape.mask_width, 4),)
         for layer in (each for each in cached_layers(self.scenario) if each.topk):
             shapes[f"selected[{layer.id}]"] = (shape.tokens, layer.topk or 0)
-            if self.scenario.is_indexer:
+            if layer.indexer:
                 shapes["token_rows"] = shapes["lengths"] = (shape.tokens,)
                 shapes[f"weights[{layer.id}]"] = (shape.tokens, layer.q_heads)
                 shapes[f"logits[{layer.id}]"] = (shape.tokens, shape.logit_width)

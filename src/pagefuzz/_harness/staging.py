@@ -85,6 +85,7 @@ class Stage:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, self.scenario, self.device = inputs, inputs.scenario, inputs.device
         self.limit, steps = context_limit(self.scenario), self.scenario.steps
+        self._is_indexer = self.scenario.is_indexer
         self._shapes = list(map(self._shape, steps, masked_steps(self.scenario)))
         self._sparse = [layer for layer in inputs.layers if layer.topk]
         self.capacity = Shape.covering(self._shapes)
@@ -211,7 +212,7 @@ class Stage:
         widths = tuple(timeline.table_width(step) for timeline in self.inputs.timelines)
         mask_width = self._longest(step) if is_masked else 0
         # Each query's logits start at a multiple of 16 bytes, as those of real kernels do.
-        logit_width = ceil_div(self._longest(step), 4) * 4 if self.scenario.is_indexer else 0
+        logit_width = ceil_div(self._longest(step), 4) * 4 if self._is_indexer else 0
         return Shape(len(step.rows), buffer_tokens(step), widths, mask_width, logit_width)
 
     def _longest(self, step: Step) -> int:
@@ -296,11 +297,7 @@ class Stage:
             masks={layer.id: frame.metadata[f"masks[{layer.id}]"] for layer in masked},
             selected={each.id: frame.metadata[f"selected[{each.id}]"] for each in self._sparse},
         )
-        return (
-            IndexerBatch(**vars(batch), tensors=frame.metadata)
-            if self.scenario.is_indexer
-            else batch
-        )
+        return IndexerBatch(**vars(batch), tensors=frame.metadata) if self._is_indexer else batch
 
     def _places(self, slots: Ints, page_size: int) -> tuple[Tensor, ...]:
         return upload(np.array(np.divmod(slots, page_size)), self.device).unbind()

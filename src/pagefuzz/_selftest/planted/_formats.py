@@ -42,7 +42,10 @@ class HeadScaled(Base):
         super().append(layer, slots, k, v)
 
     def load(self, row: KernelRow, pages: Tensor, slots: Tensor) -> Pair:
-        (k, v), scales = super().load(row, pages, slots), self.scales_to_read(row)[..., None, None]
+        k, v = super().load(row, pages, slots)
+        if not row.layer.cache_dtype:
+            return k, v
+        scales = self.scales_to_read(row)[..., None, None]
         return k * scales[0], v * scales[1]
 
 
