@@ -79,7 +79,7 @@ _indexer = _library("vllm", "vllm", "vllm", least_version="0.35")
 _sglang = _library("sglang", "sglang", "sglang")
 
 _BLACKWELL = ("sm100", "sm103", "sm107")
-_XQA = ("sm90", "sm100", "sm103", "sm107", "sm120", "sm121")
+_XQA = ("sm90", *_BLACKWELL, "sm120", "sm121")
 _SHIPPED = {
     "tiled": Entry("pagefuzz.backends.tiled:Tiled", "pagefuzz"),
     "tiled-quantized": Entry("pagefuzz.backends.tiled:Quantized", "pagefuzz"),

@@ -3,9 +3,8 @@
 from enum import Enum, auto
 from typing import Literal, get_args
 
-from pagefuzz.scenario._types import Flaw, OptInCheck, Record
+from pagefuzz.scenario._types import Flaw, OptInCheck, Record, StageCheck
 
-StageCheck = Literal["logits", "topk", "slots"]
 Check = Literal[
     "output", "lse", StageCheck, "cache", "inputs", "guards", "error", "crash", "hang", OptInCheck
 ]

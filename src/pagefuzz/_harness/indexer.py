@@ -15,6 +15,7 @@ from pagefuzz.oracle._bound import error_ratio
 from pagefuzz.oracle._indexer import index_logits, selection_flaws, slots_of
 from pagefuzz.oracle._quantization import quantized
 from pagefuzz.scenario import Layer
+from pagefuzz.scenario._geometry import ceil_div
 
 
 class IndexedLayer:
@@ -60,7 +61,7 @@ class IndexedLayer:
         rows = upload(live - self.tokens.start, device).split(np.diff(starts).tolist())
         exact, bound = q.new_zeros(2, len(q), self.width)
         for own, pages, kv_len in zip(rows, upload(table, device), kv_lens.tolist(), strict=True):
-            context = keys[pages[: -(-kv_len // held.shape[1])]].flatten(0, 2)[:kv_len].double()
+            context = keys[pages[: ceil_div(kv_len, held.shape[1])]].flatten(0, 2)[:kv_len].double()
             exact[own, :kv_len], bound[own, :kv_len] = index_logits(
                 q[own], weights[own], context, self.recording.supports.logit_error
             )
@@ -89,7 +90,7 @@ class IndexedLayer:
     def slots(self) -> Tensor:
         size = self.timeline.pool.page_size
         tables = self.timeline.pages_at(
-            self.rows.clip(0)[:, None], np.arange(-(-self.width // size))
+            self.rows.clip(0)[:, None], np.arange(ceil_div(self.width, size))
         )
         return slots_of(self.given("selected"), upload(tables, self.inputs.device), size)
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from pagefuzz._harness.indexer import IndexedLayer
 from pagefuzz._harness.wording import slot_owner
 from pagefuzz._verdict import Check, Diagnosis, Failure
+from pagefuzz.scenario._formats import FORMATS
+from pagefuzz.scenario._geometry import ceil_div
 
 _MOST_OTHER_PAGES, _MOST_OTHER_QUERIES, _FEWEST_KEYS_OF_A_PAGE = 256, 64, 4
 # The rest of the message; the diagnosis's kind and text, if there is one; the query's selection.
@@ -70,7 +72,7 @@ def _guesses(
         held = timeline.tokens_at(step, (pages[:, None] * size + np.arange(size)).ravel())
         return vectors.pair(held)[0][:, 0].double()
 
-    table = timeline.pages_at(row, np.arange(-(-length // size)))
+    table = timeline.pages_at(row, np.arange(ceil_div(length, size)))
     products = q @ (keys := keys_in(table)[:length]).T
     terms, scales = products.relu(), keys.abs().amax(1)
     sums = {
@@ -83,7 +85,7 @@ def _guesses(
         sums[f"summed only its first {heads} heads"] = weights[:heads] @ terms[:heads]
     yield from (("wrong_sum", text, all_keys, guess) for text, guess in sums.items())
     unscaled = weights @ terms / scales
-    largest = 127 if judged.layer.token_scales == "int8" else 448
+    largest = FORMATS[str(judged.layer.token_scales)].largest
     yield "wrong_scale", "ignored the keys' scales", all_keys, unscaled * largest
     by_page = unscaled * scales[::size].repeat_interleave(size)[:length]
     yield "wrong_scale", "gave each key the scale of its page's first slot", all_keys, by_page

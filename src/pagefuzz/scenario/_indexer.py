@@ -1,17 +1,17 @@
 """Scenarios whose layers are indexers, which select the keys of sparse attention."""
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, cast, get_args
 
 from msgspec.structs import replace
 
 from pagefuzz.scenario._features import BY_FIELD
 from pagefuzz.scenario._geometry import buffer_tokens, cached_layers, context_limit
-from pagefuzz.scenario._types import Layer, ScaledFormat, Scenario
+from pagefuzz.scenario._types import Layer, ScaledFormat, Scenario, StageCheck
 
 if TYPE_CHECKING:
     from pagefuzz.scenario._supports import Supports
 
-STAGES = ("logits", "topk", "slots")
+STAGES = get_args(StageCheck)
 # The features that an indexer's layer has. It has no others, and one KV head.
 INDEXER_FIELDS = ("indexer", *BY_FIELD["indexer"].needs)
 

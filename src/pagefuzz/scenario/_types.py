@@ -19,6 +19,7 @@ ScaledFormat = Literal[
     "fp8_block128",
     "fp8_ds_mla",
 ]
+StageCheck = Literal["logits", "topk", "slots"]
 Layout = Literal["NHD", "HND"]
 Storage = Literal["separate", "interleaved", "padded", "fused"]
 Filler = Literal["free", "scratch", "negative"]
