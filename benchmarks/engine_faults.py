@@ -3,20 +3,32 @@
     python benchmarks/engine_faults.py vllm/flash_attn
 
 Each fault is patched into the installed engine. A failure counts only if the scenario passes
-without the patch, so the engine's own defects do not.
+without the patch, so the engine's own defects do not. Times leave out starts and compiles.
 """
 
 import argparse
+import dataclasses
 import math
 import time
+from contextlib import ExitStack
+from pathlib import Path
 from unittest import mock
 
 import torch
+from msgspec.structs import replace
 
-from pagefuzz._worker.host import Host
+from pagefuzz._narrowing import narrowed
+from pagefuzz._search.job import Job
+from pagefuzz._search.sources import scenarios_for
+from pagefuzz._settings import Settings
+from pagefuzz._store.ledger import load_ledger
+from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._worker.messages import Target
-from pagefuzz.strategies._costs import BUDGETS
-from pagefuzz.strategies._scenarios import seeded_scenarios
+from pagefuzz._worker.worker import Worker
+from pagefuzz.backends._registry import load
+from pagefuzz.scenario._simple import one_step
+
+LEDGER = Path(__file__).parents[1] / "regressions"
 
 
 def wrapped(path, change):
@@ -84,6 +96,7 @@ def sglang_wide_window(original, module, *args, sliding_window_size, **named):
 
 # Freed memory would be used again, and then a kernel could read anywhere.
 KEPT = []
+PATCHES = ExitStack()
 _TABLES = "vllm.v1.worker.gpu.block_table.BlockTables"
 FAULTS = {
     "vllm": {
@@ -127,29 +140,61 @@ def faults_for(backend):
     return {name: fault for name, fault in faults.items() if name != lacks}
 
 
-def search(host, fault, scenarios, seconds):
-    """The seconds and scenarios until the fault showed, or None."""
-    start = time.monotonic()
+def planted(backend):
+    """The backend's adapter, with a knob `fault` that counts its faults from 1."""
+    real, faults = load(backend).source, list(faults_for(backend).values())
+
+    def start(self, model, cache, limits):
+        PATCHES.close()
+        if number := model.knobs["fault"]:
+            PATCHES.enter_context(wrapped(*faults[number - 1]))
+        real.__init__(self, model, cache, limits)
+
+    knobs = {**real.supports.knobs, "fault": range(len(faults) + 1)}
+    supports = dataclasses.replace(real.supports, knobs=knobs)
+    return type(real.__name__, (real,), {"__init__": start, "supports": supports})
+
+
+def __getattr__(backend):
+    """So that a worker loads `engine_faults.py:vllm/flash_attn`."""
+    if "/" not in backend:
+        raise AttributeError(backend)
+    return planted(backend)
+
+
+def search(plain, faulty, number, scenarios, limit):
+    """The seconds and scenarios until the fault showed."""
+    # The last fault may have ended the process.
+    faulty.run(one_step(plain.info.supports, [(1, 5)]))
+    seconds, started = 0.0, time.monotonic()
     for count, scenario in enumerate(scenarios, 1):
-        with wrapped(*fault):
-            failures = host.run_once(scenario).failures
-        if failures and (plain := host.run_once(scenario)).calls and not plain.failures:
-            return round(time.monotonic() - start, 1), count, failures[0].check
-        if time.monotonic() - start > seconds:
+        setup = faulty.setup_seconds
+        verdict = faulty.run(replace(scenario, knobs={**scenario.knobs, "fault": number}))
+        compiling = verdict.compile_seconds + faulty.setup_seconds - setup
+        seconds += time.monotonic() - started - compiling
+        if verdict.failures and (right := plain.run(scenario)).calls and not right.failures:
+            return f"`{verdict.failures[0].check}` after {seconds:.1f} s, in scenario {count}"
+        if seconds > limit:
             break
-    return None
+        started = time.monotonic()
+    return f"not found in {count} scenarios"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("backend")
-    parser.add_argument("--seed", default="1")
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--time", type=float, default=60)
-    arguments = parser.parse_args()
-    host = Host(Target(arguments.backend, None))
-    for name, fault in faults_for(arguments.backend).items():
-        drawn = seeded_scenarios(arguments.seed, host.info.supports, BUDGETS[host.info.device])
-        print(name, search(host, fault, drawn, arguments.time) or "not found")
+    given = parser.parse_args()
+    job = Job(target=Target(given.backend), settings=Settings(seed=given.seed))
+    with Worker(job.target) as plain, Worker(Target(f"{__file__}:{given.backend}")) as faulty:
+        supports, _ = narrowed(plain.info.supports, job.settings)
+        known = KnownDefects(plain, load_ledger(LEDGER))
+        faulty.keep_warm_ups_off(known.must_never_run)
+        for number, name in enumerate(faults_for(given.backend), 1):
+            drawn = scenarios_for(supports, job, plain.info)
+            safe = filter(None, map(known.without_unsafe_steps, drawn))
+            print(f"{name}: {search(plain, faulty, number, safe, given.time)}", flush=True)
 
 
 if __name__ == "__main__":
