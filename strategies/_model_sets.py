@@ -56,10 +56,11 @@ def past_local_lengths(models: ModelSet, supports: Supports, budget: Budget) -> 
     """Decodes past each window and chunk. Drawn contexts may take minutes to outgrow a model's."""
     layers = (layer for model in models for layer in model if layer.kv_heads and lengths_of(layer))
     widest_first = sorted(layers, key=lambda layer: -layer.kv_heads)
+    longest = supports.max_kv_len or MAX_CONTEXT
     for layer in {(*lengths_of(x), x.head_dim): x for x in widest_first}.values():
-        kv_len = max(lengths_of(layer)) + _KEYS_PAST_A_WINDOW
+        kv_len = min(longest, max(lengths_of(layer)) + _KEYS_PAST_A_WINDOW)
         # One context of one layer can have more memory than a whole batch gets.
-        if kv_len <= min(MAX_CONTEXT, 5 * budget.most_cached // (layer.kv_heads * layer.head_dim)):
+        if kv_len * layer.kv_heads * layer.head_dim <= 5 * budget.most_cached:
             alone = replace(layer, pool=0, shares_cache=None)
             one = one_step(supports, [(1, kv_len)], layer=alone)
             requests = range(ceil_div(_HEADS_PAST_A_WINDOW, layer.q_heads))[: supports.max_rows]

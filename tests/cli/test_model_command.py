@@ -117,3 +117,19 @@ def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, window)
     write(tmp_path, {"config.json": config, "mine.py": ignoring})
     status, output = pagefuzz("fuzz", "--backend=mine.py:attention", "--model=.", "-x", *FEW)
     assert (status, "It passes without a window" in output) == (1, True), output
+
+
+def test_a_window_past_the_longest_context_of_a_backend_costs_no_scenario(pagefuzz, tmp_path):
+    config = json.dumps(LLAMA | {"model_type": "mistral", "sliding_window": 500})
+    short = """
+from dataclasses import replace
+from pagefuzz.backends.tiled import Tiled
+
+class Short(Tiled):
+    supports = replace(Tiled.supports, max_kv_len=100)
+"""
+    write(tmp_path, {"config.json": config, "mine.py": short})
+    flags = "--backend=mine.py:Short", "--model=.", "--json=out.json"
+    status, output = pagefuzz("fuzz", *flags, *FEW)
+    (report,) = json.loads((tmp_path / "out.json").read_text())["backends"]
+    assert (status, report["dropped"]) == (0, 0), output
