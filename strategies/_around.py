@@ -62,6 +62,8 @@ def around(key: str, scenario: Scenario, supports: Supports) -> Iterator[Scenari
 
 def conformed(scenario: Scenario, supports: Supports) -> Scenario:
     """Leaves out the junk, strides, graphs and padding rows that the backend does not take."""
+    for key in ("layout", "storage"):
+        scenario = edits.with_cache_form(scenario, key, getattr(supports, f"{key}s"))
     negative = scenario.filler == "negative" and "negative_entries" not in supports.tolerates
     scenario = replace(
         scenario,

@@ -100,3 +100,24 @@ def test_what_the_model_has_and_the_run_lacks_is_said(tmp_path, capsys):
     Path("config.json").write_text('{"model_type": "gpt_oss", "num_hidden_layers": 1}')
     assert run(written(tmp_path, kv_lens=[5], model="config.json", backend="tiled")) is Exit.CLEAN
     assert "sink logits are weights" in capsys.readouterr().out
+
+
+FUSED_ONLY = """
+from dataclasses import replace
+from pagefuzz.backends.tiled import Tiled
+
+class Wrong(Tiled):
+    supports = replace(Tiled.supports, layouts=["HND"], storages=["fused"])
+
+    def attend(self, layer, q, out):
+        out.zero_()
+"""
+
+
+def test_an_incident_leaves_the_form_of_its_cache_to_the_backend(tmp_path):
+    Path("fused.py").write_text(FUSED_ONLY)
+    assert run(written(tmp_path, kv_lens=[5]), "--backend", "fused.py:Wrong") is Exit.FINDING
+    (pool,) = load_fixture(*saved()).scenario.pools
+    assert (pool.layout, pool.storage) == ("HND", "fused")
+    with pytest.raises(UsageError, match="does not take separate storage"):
+        run(written(tmp_path, kv_lens=[5], storage="separate"), "--backend", "fused.py:Wrong")

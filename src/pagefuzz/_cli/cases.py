@@ -41,7 +41,7 @@ def as_it_fails(worker: Worker, fixture: Fixture, path: Path, ledger: Ledger) ->
         raise UsageError(f"{path} was not run on {name}: {with_advice(result).detail}")
     if result.failure and result.failure.origin == PROTOCOL:
         raise UsageError(f"{name} does not follow the adapter protocol: {result.failure.message}")
-    return replace(result.case(fixture), failure=result.failure)
+    return replace(result.case or fixture, failure=result.failure)
 
 
 def own_backend(path: Path, fixture: Fixture, verb: str, trusted: Iterable[str]) -> str:

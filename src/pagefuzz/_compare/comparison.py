@@ -161,7 +161,7 @@ class Comparison(Search):
         """In place of the plain cases, the stored ones: a search may take long to meet them."""
         stored = self._stored_cases()
         ran = 0
-        for case in stored:
+        for case in (each.on(self.supports) for each in stored):
             if (
                 all(map(self._may_run, case.scenarios))
                 and len(self.findings) < self.job.max_findings

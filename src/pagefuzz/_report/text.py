@@ -124,7 +124,7 @@ def replay_text(spec: str, path: Path, fixture: Fixture, result: Replayed) -> st
     line = f"{path} on {spec}: {result.outcome.value}{f' ({result.detail})' * bool(result.detail)}"
     if result.outcome is not Outcome.FAILED or result.failure is None:
         return printable(line)
-    fixture = result.case(fixture)
+    fixture = result.case or fixture
     # What the failure needs was measured on the fixture's own backend only.
     own = fixture if spec == fixture.backend else replace(fixture, needs=(), shrunk=False)
     body = f"{title(spec, result.failure)}\n{failure_text(own, result.failure)}"

@@ -6,7 +6,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -23,7 +23,8 @@ from pagefuzz._store.incident_scenario import read_incident
 from pagefuzz._store.ledger import LEDGER_NAME
 from pagefuzz._store.model_config import read_model
 from pagefuzz._verdict import Failure
-from pagefuzz.scenario import Scenario
+from pagefuzz.scenario import Scenario, Supports
+from pagefuzz.scenario._edits import with_cache_form
 from pagefuzz.scenario._types import Record
 from pagefuzz.scenario._validate import validate
 
@@ -57,9 +58,22 @@ class Fixture(Record, frozen=True, kw_only=True):
         """In the order in which they run."""
         return (*self.preceded_by, self.scenario)
 
+    def on(self, supports: Supports) -> Self:
+        """As it is run on such a backend."""
+        return self
+
 
 class IncidentCase(Fixture, frozen=True, kw_only=True):
     """Its data is only a stand-in for the engine's, so a replay tries several sets."""
+
+    # Of `layout` and `storage`, those that its file leaves to the backend.
+    open_keys: tuple[str, ...] = ()
+
+    def on(self, supports: Supports) -> Self:
+        scenarios = list(self.scenarios)
+        for key in self.open_keys:
+            scenarios = [with_cache_form(x, key, getattr(supports, f"{key}s")) for x in scenarios]
+        return replace(self, preceded_by=tuple(scenarios[:-1]), scenario=scenarios[-1])
 
 
 class _CompactFixture(Fixture, frozen=True, kw_only=True):
@@ -98,15 +112,20 @@ def load_fixture(path: Path) -> Fixture:
 
 def _of_incident(table: Table, folder: Path) -> IncidentCase:
     incident, scenario = read_incident(table, folder)
-    earlier = []
+    earlier, parts = [], [incident, *(incident.pools or ())]
     for index, each in enumerate(incident.preceded_by):
         with within(f"preceded_by[{index}]."):
             require("preceded_by" not in each, "preceded_by", "list them all at the top level")
-            earlier.append(read_incident(each, folder)[1])
+            keys, its_scenario = read_incident(each, folder)
+            earlier.append(its_scenario)
+            parts += [keys, *(keys.pools or ())]
     with within("intermittent."):
         rate = None if incident.intermittent is None else convert(incident.intermittent, Recurrence)
     history: Table = {"preceded_by": tuple(earlier), "intermittent": rate}
-    return IncidentCase(format=FORMAT, backend=incident.backend, scenario=scenario, **history)
+    open_keys = tuple(k for k in ("layout", "storage") if not any(getattr(x, k) for x in parts))
+    return IncidentCase(
+        format=FORMAT, backend=incident.backend, scenario=scenario, open_keys=open_keys, **history
+    )
 
 
 def _map_scenarios(fixture: Table, function: Callable[[Any], Any]) -> Table:

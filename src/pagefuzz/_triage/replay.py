@@ -18,7 +18,6 @@ from pagefuzz._triage.signature import follows_from
 from pagefuzz._triage.variants import variants
 from pagefuzz._verdict import Failure
 from pagefuzz._worker.messages import BackendInfo
-from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._supports import refusal
 
 
@@ -42,17 +41,14 @@ class Replayed:
     outcome: Outcome
     detail: str = ""
     failure: Failure | None = None
-    # What failed, if that is an incident on other data or pages than its own.
-    variant: Scenario | None = None
-
-    def case(self, fixture: Fixture) -> Fixture:
-        return with_fields(fixture, scenario=self.variant or fixture.scenario)
+    # What failed, which for an incident may have other data, pages or storage than its file.
+    case: Fixture | None = None
 
 
 def replay(runner: Runner, fixture: Fixture, path: Path, ledger: Ledger) -> Replayed:
     ignored = list(_ignored_knobs(fixture, path, runner.info))
-    known = KnownDefects(runner, ledger)
-    result = _judged(runner, fixture, path, known)
+    known, fixture = KnownDefects(runner, ledger), fixture.on(runner.info.supports)
+    result = replace(_judged(runner, fixture, path, known), case=fixture)
     if isinstance(fixture, IncidentCase) and result.outcome in _PASSES:
         result = _of_variants(runner, fixture, path, known, result)
     if result.outcome in (Outcome.SKIPPED, Outcome.UNJUDGED):
@@ -73,7 +69,7 @@ def _of_variants(
         other = with_fields(incident, scenario=scenario)
         result = _judged(runner, other, path, known, in_fresh_process=False)
         detail = "; ".join(filter(None, (f"not as written, but with {what}", result.detail)))
-        result = replace(result, detail=detail, variant=scenario)
+        result = replace(result, detail=detail, case=other)
         if result.outcome is Outcome.FAILED:
             return result
         excused = excused or (result if result.outcome is Outcome.KNOWN else None)

@@ -1,6 +1,6 @@
 """Small rewrites of a scenario. They may leave it invalid; `repair` fixes what it can."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
@@ -20,6 +20,14 @@ def map_steps(scenario: Scenario, edit: Callable[[Step], Step]) -> Scenario:
 
 def map_rows(scenario: Scenario, edit: Callable[[Row], Row]) -> Scenario:
     return map_steps(scenario, lambda step: replace(step, rows=tuple(map(edit, step.rows))))
+
+
+def with_cache_form(scenario: Scenario, key: str, taken: Sequence[str]) -> Scenario:
+    """With a `layout` or a `storage` that is taken, in each pool whose own is not."""
+    pools = (
+        p if getattr(p, key) in taken else replace(p, **{key: taken[0]}) for p in scenario.pools
+    )
+    return replace(scenario, pools=tuple(pools))
 
 
 def keep_rows(scenario: Scenario, keep: Callable[[Row], bool]) -> Scenario:
