@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagefuzz import Batch, Layer, Limits, Model, Supports, Unsupported
+from pagefuzz import Batch, Layer, Limits, Model, Supports
 from pagefuzz.backends._common import attention_layers, to_fp8
 from pagefuzz.backends._interpreter import prepare_interpreter
 from pagefuzz.backends._protocol import AdapterMistake
@@ -21,7 +21,6 @@ from pagefuzz.scenario import Bucket, Row
 
 # Longer rows are prefills, unless they carry a tree.
 MAX_DRAFT_ROW = 16
-FLASH_ATTENTION = ("flash_attn", "fa3")
 
 
 def kernel_traits(backend: str) -> dict[str, Any]:
@@ -33,8 +32,11 @@ def kernel_traits(backend: str) -> dict[str, Any]:
     if "flashinfer" in backend:
         sizes = ["dtype", "head_dim", "page_size", "group"]
         traits["compiles_on"] = [*sizes, "window", "softcap", "sinks", "fp8", "masks"]
-    elif backend in FLASH_ATTENTION:
-        traits["limits_with"] = {"sinks": {"dtypes": ["bfloat16"], "q_heads": range(1, 65)}}
+    elif backend in ("flash_attn", "fa3"):
+        traits["limits_with"] = {
+            "sinks": {"dtypes": ["bfloat16"], "q_heads": range(1, 65)},
+            "cache_dtypes": {"dtypes": ["bfloat16"], "head_dims": range(16, 257, 16)},
+        }
     return traits
 
 
@@ -67,9 +69,6 @@ class Runner:
         self.model, self.limits, self.device = model, limits, model.device
         self.layers = attention_layers(model)
         prepare_interpreter(self.layers)
-        for layer in self.layers if type(self).__name__ in FLASH_ATTENTION else ():
-            if layer.cache_dtype and (model.dtype != torch.bfloat16 or layer.head_dim % 16):
-                raise Unsupported("its FP8 needs bfloat16, and a multiple of 16 as the head size")
         self.orders: dict[Bucket | None, TokenOrder] = {}
         # For the buckets whose attention the engine keeps out of its graphs, by layer.
         self.piecewise_inputs: dict[Bucket, dict[int, tuple[Tensor, ...]]] = {}
