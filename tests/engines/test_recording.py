@@ -180,6 +180,12 @@ def test_it_reads_only_what_has_arrived_and_never_waits(folder, monkeypatch):
     assert lengths(saved(folder)[1]) == [5, 6, 6, 6]
 
 
+def test_the_count_of_copies_goes_on_when_its_numbers_run_out(folder, monkeypatch):
+    monkeypatch.setattr(recording, "_MOST_IN_FLIGHT", 4)
+    Server().run(*[sound()] * 9, sound(7), BROKEN["wrong slot"][0], sound())
+    assert list(map(lengths, saved(folder))) == [[6, 7, 6, 6]]
+
+
 def test_a_dead_device_delays_the_last_save_only_so_long(folder, monkeypatch):
     monkeypatch.setattr(Copies, "arrived", lambda _: 0)
     monkeypatch.setattr(recording, "_SECONDS_FOR_LAST_COPIES", 0.02)

@@ -26,6 +26,8 @@ from pagefuzz.scenario._validate import MAX_STEPS
 _USUAL_STEPS, _MOST_STEPS = 32, MAX_STEPS // 4
 _SECONDS_BETWEEN_LOOKS = 1.0
 _SECONDS_FOR_LAST_COPIES = 2.0
+# More steps than a stream can queue.
+_MOST_IN_FLIGHT = 4096
 _log = logging.getLogger("pagefuzz.recorder")
 
 
@@ -178,17 +180,19 @@ class Copies:
 
     def __init__(self, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self._on_device = torch.zeros(1, dtype=torch.int64, device=device)
+            # Ready-made, since a kernel between two copies would hold the stream up.
+            self._numbers = torch.arange(_MOST_IN_FLIGHT, device=device).split(1)
             is_far = device.type != "cpu"
             self._on_host = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=is_far)
-        self._count = self._on_host.numpy()
+        self._last_number, self._marks = self._on_host.numpy(), 0
 
     def mark(self) -> None:
         """A stream copies in order, so this one arrives after the batch's."""
-        self._on_host.copy_(self._on_device.add_(1), non_blocking=True)
+        self._marks += 1
+        self._on_host.copy_(self._numbers[self._marks % _MOST_IN_FLIGHT], non_blocking=True)
 
     def arrived(self) -> int:
-        return int(self._count[0])
+        return self._marks - (self._marks - int(self._last_number[0])) % _MOST_IN_FLIGHT
 
 
 class Breach(NamedTuple):

@@ -51,11 +51,12 @@ def _copied(runner: Any, batch: Any, mode: Any, tables: Any, slots: Tensor) -> B
         names=list(batch.req_ids),
         q_lens=batch.num_scheduled_tokens.tolist(),
         drafts=[0] * rows if drafts is None else drafts.tolist(),
-        kv_lens=to_host(batch.seq_lens[:rows]),
+        # First, since they need a kernel, and a stream is slow to turn from copies to kernels.
         tables=[
             to_host(table[:rows, : ceil_div(longest, size)])
             for table, size in zip(tables, runner.block_tables.block_sizes, strict=True)
         ],
+        kv_lens=to_host(batch.seq_lens[:rows]),
         slots=list(to_host(slots)),
         replayed=mode.name != "NONE",
         graph=padded if mode.name == "FULL" else None,
