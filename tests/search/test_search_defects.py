@@ -17,7 +17,10 @@ from defective import (
     search,
 )
 
-from pagefuzz._store.fixture import FORMAT, Fixture
+from pagefuzz import Supports
+from pagefuzz._store.fixture import FORMAT, Fixture, load_fixture
+from pagefuzz._store.ledger import SHIPPED
+from pagefuzz._triage.duplicates import condition_of
 from pagefuzz._triage.finding import Finding
 from pagefuzz._triage.finding_store import FindingStore
 from pagefuzz._verdict import Failure
@@ -59,6 +62,14 @@ def test_two_errors_of_one_type_in_one_function_are_two_findings_and_no_limit():
     ]
     assert [finding.advice for finding in report.findings] == [None, None]
     assert not report.notes
+
+
+def test_a_write_that_saturates_neither_keys_nor_values_is_one_finding():
+    store, supports = FindingStore(Path(), []), Supports(cache_dtypes=["float8_e4m3fn"])
+    for name in ("sglang-fa3-cache-f12a35c4.json", "sglang-fa3-cache-ffcbfe94.json"):
+        fixture = load_fixture(SHIPPED / name)
+        store.add(Finding(path=name, fixture=fixture, condition=condition_of(fixture, supports)))
+    assert len(store.findings) == 1
 
 
 @pytest.mark.parametrize("order", [[1, 2, 3], [3, 2, 1]])

@@ -85,6 +85,9 @@ def explains(finding: Finding, other: Finding) -> bool:
         return False
     is_same = symptom(first) == symptom(second) != UNDIAGNOSED
     unshared = _causes(finding.condition) ^ _causes(other.condition)
+    if first.check == "cache":
+        # One makes large keys and the other large values, and a write treats both alike.
+        unshared -= {"logit_shift", "value_scale"}
     if not unshared:
         # They need the same. That is one defect if they do the same, or start at the same sizes.
         return is_same or _are_near(ours, theirs)
