@@ -81,7 +81,8 @@ def ledger() -> Rows:
     yield "Entry", "Backends", "Versions", "Checks", "When", "Summary"
     for each in load_ledger().defects:
         name = code(each.id) + " (never run)" * each.never_run
-        scope = code(*each.backends), code(each.versions) or "all"
+        torch = each.torch_versions and f", on torch {code(each.torch_versions)}"
+        scope = code(*each.backends), (code(each.versions) or "all") + torch
         yield name, *scope, code(*each.checks), code(*each.when), each.summary
 
 

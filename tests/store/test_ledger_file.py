@@ -26,9 +26,9 @@ def opened(tmp_path, fixture):
     return opened
 
 
-def backend(version="2.8.3", architecture="sm90", name="kernel.py:attention"):
+def backend(version="2.8.3", architecture="sm90", name="kernel.py:attention", torch="2.11.0+cu130"):
     fields = {"version": version, "architecture": architecture, "supports": Supports()}
-    return SimpleNamespace(name=name, **fields)
+    return SimpleNamespace(name=name, torch_version=torch, **fields)
 
 
 def test_format_1_opens_however_it_was_saved(opened, fixture):
@@ -83,6 +83,12 @@ def test_an_entry_applies_to_its_backends_versions_and_architectures(opened, whe
     assert [defect.id for defect in opened().for_backend(where)] == ["window"] * applies
 
 
+@pytest.mark.parametrize(("torch", "applies"), [("2.11.0+cu130", 1), ("2.13.0a0+git1f", 0)])
+def test_an_entry_may_need_some_releases_of_torch(opened, torch, applies):
+    ledger = opened(LEDGER.replace("versions =", 'torch_versions = "<2.12"\nversions ='))
+    assert len(ledger.for_backend(backend(torch=torch))) == applies
+
+
 def test_a_range_needs_a_version_number(opened):
     assert len(opened().for_backend(backend(None, name="other"))) == 1
     with pytest.raises(UsageError, match="not a version number"):
@@ -94,6 +100,7 @@ MISTAKES = [
     ("[[defect]]", "[[defects]]", "defects: there is no such key; did you mean defect?"),
     ("versions", "version", "defect[0].version: there is no such key; did you mean versions?"),
     (">=2.7,<2.9", "2.8", "defect[0].versions: '2.8' is not a range"),
+    ("never_run = true", 'torch_versions = "2"', "defect[1].torch_versions: '2' is not a range"),
     ('"hang"', '"hung"', "defect[1].checks[0]: 'hung' is not one of batch-invariance"),
     ("never_run = true", 'architectures = ["sm_90"]', "defect[1].architectures[0]: 'sm_90' would"),
     ('["other"]', "[]", "defect[1].backends: it is empty"),

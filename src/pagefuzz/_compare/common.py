@@ -58,6 +58,7 @@ def off_limits(ledger: Ledger, sides: list[BackendInfo], common: Supports) -> li
         for each in ledger.defects:
             if each.applies_to(side) and each.is_unsafe_on(side.device):
                 when = tuple(x for x in found.get(each.id, each).when if not facts_in(x) & unknown)
-                everywhere = replace(each, backends=names, versions="", architectures=(), when=when)
-                found[each.id] = replace(everywhere, never_run=True, canary=None)
+                everywhere = replace(each, versions="", torch_versions="", architectures=())
+                forbidden = replace(everywhere, never_run=True, canary=None)
+                found[each.id] = replace(forbidden, backends=names, when=when)
     return list(found.values())

@@ -32,6 +32,7 @@ class Defect(Record, frozen=True, kw_only=True):
     # Relative to the ledger in its file, and resolved once it is loaded.
     fixtures: tuple[str, ...] = ()
     versions: str = ""
+    torch_versions: str = ""
     architectures: tuple[str, ...] = ()
     intermittent: bool = False
     never_run: bool = False
@@ -45,11 +46,12 @@ class Defect(Record, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         require(self.backends, "backends", "it is empty, so the entry would never apply")
         require(self.checks, "checks", "it is empty, so the entry would match no failure")
-        try:
-            SpecifierSet(self.versions)
-        except InvalidSpecifier:
-            cause = f"{self.versions!r} is not a range such as '>=2.7,<2.9' or '==2.8.3'"
-            raise BadField(f"versions: {cause}") from None
+        for key, text in (("versions", self.versions), ("torch_versions", self.torch_versions)):
+            try:
+                SpecifierSet(text)
+            except InvalidSpecifier:
+                cause = f"{text!r} is not a range such as '>=2.7,<2.9' or '==2.8.3'"
+                raise BadField(f"{key}: {cause}") from None
         for index, name in enumerate(self.architectures):
             cause = f"{name!r} would match no device; write cpu, or as in sm90 or gfx942"
             require(re.fullmatch(r"cpu|sm\d+|gfx[\da-f]+", name), f"architectures[{index}]", cause)
@@ -84,6 +86,8 @@ class Defect(Record, frozen=True, kw_only=True):
         if backend.name not in self.backends:
             return False
         if self.architectures and backend.architecture not in self.architectures:
+            return False
+        if not SpecifierSet(self.torch_versions).contains(backend.torch_version, prereleases=True):
             return False
         if not self.versions:
             return True

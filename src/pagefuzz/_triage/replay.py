@@ -94,7 +94,8 @@ def _ignored_knobs(fixture: Fixture, path: Path, backend: BackendInfo) -> Iterat
 def _mismatch(defect: Defect, fixture: Fixture, backend: BackendInfo) -> str | None:
     """Why an entry that lists this fixture may not do what its author meant."""
     if not defect.applies_to(backend):
-        scope = (", ".join(defect.backends), defect.versions, ", ".join(defect.architectures))
+        scope = [", ".join(defect.backends), defect.versions, ", ".join(defect.architectures)]
+        scope.append(defect.torch_versions and f"on torch {defect.torch_versions}")
         return (
             f"the ledger lists it under {defect.id}, but only for {' '.join(filter(None, scope))}"
         )
