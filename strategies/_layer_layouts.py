@@ -141,7 +141,7 @@ def _draw_shape(choose: Choices, supports: Supports, likely: Layer) -> Layer:
     scale = choose.pick([*scales, *(each * _SIBLING_SCALE_FACTOR for each in scales)], likely.scale)
     layer = Layer(id=0, q_heads=kv_heads * group, kv_heads=kv_heads, scale=scale, **sizes._asdict())
     if supports.cache_dtypes:
-        dtype = choose.pick([None, *supports.cache_dtypes], likely.cache_dtype)
+        dtype = choose.pick([None, *_cache_dtypes(supports, layer)], likely.cache_dtype)
         k_scale, v_scale = (choose.pick(CACHE_SCALES, e) for e in (likely.k_scale, likely.v_scale))
         layer = _with_fp8(layer, dtype, k_scale, v_scale)
         if supports.head_scales:
@@ -204,6 +204,11 @@ def _with_head_scales(rng: Random, layer: Layer) -> Layer:
         (rng.choice(CACHE_SCALES), rng.choice(CACHE_SCALES)) for _ in range(1, layer.kv_heads)
     )
     return replace(layer, head_scales=((layer.k_scale, layer.v_scale), *others))
+
+
+def _cache_dtypes(supports: Supports, layer: Layer) -> list[object]:
+    is_taken = supports.cache_dtypes and _may_add(supports, BY_FIELD["cache_dtype"], layer)
+    return list(supports.cache_dtypes) if is_taken else []
 
 
 def _formats(supports: Supports, layer: Layer) -> list[Any]:
@@ -383,9 +388,9 @@ def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> 
     has_own_kernel = not {*formats} <= {*WHOLE_HEAD_FORMATS}
     if formats and (is_on("token_scales") or (has_own_kernel and rng.random() < 0.6)):
         layer = replace(layer, token_scales=rng.choice(formats))
-    elif space.supports.cache_dtypes and "cache_dtype" in space.swarm:
+    elif "cache_dtype" in space.swarm and (fp8 := _cache_dtypes(space.supports, layer)):
         # A checkpoint has its scales even where the engine keeps the cache in 16 bits.
-        dtype = rng.choice(list(space.supports.cache_dtypes)) if rng.random() < 0.85 else None
+        dtype = rng.choice(fp8) if rng.random() < 0.85 else None
         layer = _with_fp8(layer, dtype, rng.choice(CACHE_SCALES), rng.choice(CACHE_SCALES))
         if space.supports.head_scales and dtype and not layer.latent and rng.random() < 0.6:
             layer = _with_head_scales(rng, layer)

@@ -75,6 +75,9 @@ def declared(name: str) -> Supports:
     traits, is_plain = kernel_traits(name), PLAIN in backends
     # Its cache write is compiled for each width of a token.
     traits["compiles_on"].append("shapes")
+    for feature in ("window", "sinks") if is_plain else ():
+        # No model has them with MLA.
+        traits.setdefault("limits_with", {}).setdefault(feature, {})["latent_dims"] = []
     supports = Supports(
         devices=["cuda"],
         dtypes=DTYPES,

@@ -20,10 +20,6 @@ def servable(model: Model) -> list[list[Layer]]:
     for each in attention_layers(model):
         if each.window == 1:
             raise Unsupported("SGLang reads a window of one key as none")
-        if each.latent and each.window:
-            raise Unsupported("SGLang's MLA has no window")
-        if each.latent and each.sinks:
-            raise Unsupported("SGLang's MLA has no sinks")
         sizes = (each.q_heads, each.kv_heads, each.head_dim, each.value_dim, each.latent)
         options = (each.cache_dtype, each.softcap, each.latent and each.scale)
         shape = (sizes, options, model.pools[each.pool].page_size)

@@ -1,5 +1,7 @@
 """Combinations that a backend rules out are refused, and never drawn."""
 
+from itertools import islice
+
 import pytest
 from building import eager, layer, row, scenario
 from hypothesis import given
@@ -7,8 +9,11 @@ from msgspec.structs import replace
 from sampling import sample, seeded
 
 from pagefuzz import Supports
+from pagefuzz.backends._runner import kernel_traits
 from pagefuzz.scenario._supports import refusal
 from pagefuzz.strategies import scenarios
+from pagefuzz.strategies._costs import BUDGETS
+from pagefuzz.strategies._scenarios import seeded_scenarios
 
 LIMITS = {"sinks": {"dtypes": ["bfloat16"], "q_heads": range(1, 9), "softcap": False}}
 SUPPORTS = Supports(sinks=True, softcap=True, limits_with=LIMITS)
@@ -28,6 +33,16 @@ def test_the_feature_keeps_to_its_limits_and_other_layers_do_not():
 @given(scenarios(SUPPORTS))
 def test_hypothesis_keeps_to_them_too(case):
     assert refusal(SUPPORTS, case) is None
+
+
+@pytest.mark.parametrize("compiles_on", [[], ["shapes"]])
+def test_an_fp8_cache_keeps_to_the_limits_of_the_engines_flash_attention(compiles_on):
+    traits = kernel_traits("flash_attn") | {"compiles_on": compiles_on}
+    supports = Supports(cache_dtypes=["float8_e4m3fn"], head_dims=[24, 32], **traits)
+    streams = (seeded_scenarios(str(key), supports, BUDGETS["cpu"]) for key in range(60))
+    drawn = [case for stream in streams for case in islice(stream, 2)]
+    in_fp8 = {(case.dtype, x.head_dim) for case in drawn for x in case.layers if x.cache_dtype}
+    assert in_fp8 == {("bfloat16", 32)}
 
 
 def test_a_refusal_names_the_combination():

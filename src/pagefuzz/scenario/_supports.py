@@ -178,7 +178,7 @@ class Supports:
     @cached_property
     def _with_feature(self) -> dict[str, "Supports"]:
         """By the switch of a feature: what else a layer with it must keep within."""
-        switches, narrower = [each.switch for each in LAYER_OPTIONS], {}
+        switches, narrower = [*(each.switch for each in LAYER_OPTIONS), "cache_dtypes"], {}
         given = self.limits_with
         if not (isinstance(given, Mapping) and all(isinstance(e, Mapping) for e in given.values())):
             raise ValueError("limits_with must be as in {'sinks': {'dtypes': ['bfloat16']}}")
