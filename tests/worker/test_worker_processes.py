@@ -79,3 +79,7 @@ def test_a_call_gives_its_result_or_says_what_went_wrong():
         call("divide", "operator:truediv", 1, 0)
     with pytest.raises(ToolError, match=r"^could not go on: the process died of SIGABRT"):
         call("go on", "os:abort")
+
+
+def test_a_worker_keeps_to_one_core_in_numpy():
+    assert call("multiply", "unruly:threads_that_numpy_starts") == 0

@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+import psutil
 import torch
 
 from pagefuzz import supports
@@ -115,3 +117,9 @@ def compiled(q, **core):
     with (Path(os.environ[FOLDER]) / "calls").open("a") as file:
         print(q.shape[-1], core["kv_lens"].item(), file=file)
     return paged_attention(q, **core)[0].to(q.dtype)
+
+
+def threads_that_numpy_starts():
+    before = psutil.Process().num_threads()
+    np.ones((500, 500)) @ np.ones((500, 500))
+    return psutil.Process().num_threads() - before

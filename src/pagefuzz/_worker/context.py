@@ -13,6 +13,12 @@ from multiprocessing.process import BaseProcess
 from types import ModuleType
 
 _PRELOADED = ["pagefuzz._worker.child", "pagefuzz._worker.process", "pagefuzz._search.producer"]
+_CHILD_ENVIRONMENT = {
+    # Else a local `random.py` would shadow Python's.
+    "PYTHONSAFEPATH": "1",
+    # Else each worker's diagnoses would keep a thread of NumPy's spinning on every core.
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
 def start(
@@ -25,7 +31,7 @@ def start(
     ours, theirs = context.Pipe()
     everything = (dict(os.environ), main, theirs, *arguments)
     process: BaseProcess = context.Process(target=_enter, args=everything)  # type: ignore[attr-defined]
-    with _without_the_users_main():
+    with _without_the_users_main(), _by_default(_CHILD_ENVIRONMENT):
         with _sigint_blocked():
             if loads_torch:
                 forkserver.ensure_running()
@@ -46,13 +52,19 @@ def _enter(environ: dict[str, str], main: Callable[..., None], *arguments: objec
 
 @contextmanager
 def _without_the_users_main() -> Iterator[None]:
-    """Else a child would rerun the main script, and a local `random.py` would shadow Python's."""
+    """Else a child would rerun the main script."""
     with ExitStack() as undo:
         undo.callback(sys.modules.update, __main__=sys.modules["__main__"])
         sys.modules["__main__"] = ModuleType("__main__")
-        if not os.environ.get("PYTHONSAFEPATH"):
-            undo.callback(os.environ.pop, "PYTHONSAFEPATH")
-            os.environ["PYTHONSAFEPATH"] = "1"
+        yield
+
+
+@contextmanager
+def _by_default(variables: dict[str, str]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for name in (name for name in variables if not os.environ.get(name)):
+            undo.callback(os.environ.pop, name)
+            os.environ[name] = variables[name]
         yield
 
 
