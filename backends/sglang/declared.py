@@ -88,8 +88,7 @@ def declared(name: str) -> Supports:
         page_sizes=None if len(sizes) == len(PAGE_SIZES) else sizes,
         layouts=["NHD"],
         storages=["separate"],
-        # The runner replaces a step's padding by SGLang's, which is of this kind and is written.
-        padding=["dummy_page"],
+        # The runner replaces a step's padding by SGLang's, which is written.
         scratch_page=True,
         graphs=has_graphs,
         window=is_plain,

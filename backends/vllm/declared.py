@@ -74,8 +74,6 @@ def declared(backend: Any, name: str) -> Supports:
         cache_dtypes=[each for each in CACHE_DTYPES if each and takes(dtype, cache_dtype=each)],
         page_sizes=[size for size in range(1, 1025) if takes(dtype, size)],
         storages=["fused"],
-        # The runner replaces a step's padding by vLLM's, which is of this kind.
-        padding=["no_queries"],
         graphs=True,
         # Its attention layer quantizes them on a GPU, for any backend that can take them so.
         fp8_queries=not INTERPRETED,

@@ -1,15 +1,21 @@
 """The engines' own glue under Triton's interpreter: right as it is, and found out when broken."""
 
+import json
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 from building import eager, layer, pool, replay, row, scenario
 from interpreting import needs_the_interpreter
 from msgspec.structs import replace
 
+from pagefuzz._engines.incident import incident_of
+from pagefuzz._engines.protocol import Batch
+from pagefuzz._store.fixture import load_fixture
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import Worker
+from pagefuzz.scenario._supports import refusal
 
 pytestmark = needs_the_interpreter
 
@@ -54,15 +60,30 @@ def run(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
         with Worker(Target(f"{FAULTY}:{request.param}", "cpu")) as worker:
-            knobs = KNOBS[request.param]
-            yield lambda case, fault=0: worker.run(
-                replace(case, knobs=knobs | case.knobs | {"fault": fault})
-            )
+
+            def run(case, fault=0):
+                knobs = KNOBS[request.param] | case.knobs | {"fault": fault}
+                return worker.run(replace(case, knobs=knobs))
+
+            run.supports = worker.info.supports
+            yield run
 
 
 def test_the_engine_agrees_with_the_oracle(run):
     verdicts = [run(case) for case in (SHRINKING, MIXED, DRAFTS)]
     assert [(each.calls, each.failures) for each in verdicts] == [(2, ()), (2, ()), (3, ())]
+
+
+def test_a_recorded_replay_with_padding_runs(run, tmp_path):
+    recorded = Batch(
+        ["a"], [1], [0], torch.tensor([17]), [torch.tensor([[5, 3]])], [], graph=(2, 2)
+    )
+    path = tmp_path / "recorded.json"
+    path.write_text(json.dumps(incident_of([recorded], FULL, "float16", 0, 16, None)))
+    case = load_fixture(path).on(run.supports).scenario
+    assert refusal(run.supports, case) is None
+    verdict = run(case)
+    assert (verdict.calls, verdict.failures) == (1, ())
 
 
 def test_each_founding_fault_in_its_glue_is_a_failure(run):
