@@ -109,7 +109,12 @@ def test_it_uses_only_the_loopback_address_and_leaves_no_file(session):
     assert not list(Path("/dev/shm").glob(f"*pagefuzz{session._pid}_*"))
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ("ninja", "c++"))), reason="n-gram lookup is C++")
+needs_cpp = pytest.mark.skipif(
+    not all(map(shutil.which, ("ninja", "c++"))), reason="n-gram lookup is C++"
+)
+
+
+@needs_cpp
 def test_drafts_and_a_window_pool_are_judged_and_recorded(session, folder):
     layers = tuple(replace(each, q_heads=2, kv_heads=1) for each in LAYERS)
     setup = setup_of(*session.description.flags, layers=layers)
@@ -124,6 +129,23 @@ def test_drafts_and_a_window_pool_are_judged_and_recorded(session, folder):
         (None, result.steps),
     ]
     assert main(["replay", str(folder), "--backend", "tiled"]) == 0
+
+
+@needs_cpp
+def test_an_answer_that_an_abort_leaves_too_long_is_a_known_defect(session):
+    layers = tuple(replace(each, q_heads=2, kv_heads=1) for each in LAYERS)
+    setup = setup_of(*session.description.flags, layers=layers)
+    aborted = Request(id=60, prompt=1, answer=2, abort_after=1)
+    result = session.run(
+        setup,
+        Workload(
+            requests=(aborted, Request(id=61, prompt=3, text=1, shared=3)),
+            seed=2774083025,
+            spare_cache=64,
+        ),
+    )
+    assert "past its limit of 2" in result.failure.message
+    assert "max_new_tokens" in result.known
 
 
 @pytest.mark.parametrize(

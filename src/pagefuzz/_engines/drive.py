@@ -38,8 +38,9 @@ def run_workload(
     clients = _Clients(engine, scripts)
     try:
         stall = clients.play(tell)
+        of_clients = [*clients.wrong_answers.values(), *filter(None, [stall])]
         if not probe.batches:
-            return Result(clients.wrong_answer or stall)
+            return Result(next(iter(of_clients), None))
         trace = Trace(probe, scripts, facts)
     except Exception as error:
         # A fault on the device surfaces at any later call, ours too.
@@ -49,7 +50,7 @@ def run_workload(
             raise ToolError(f"the engine ran out of memory: {error}") from None
         return Result(failure := _failure_of(error), known=known(failure))
     tell(Phase.ORACLE)
-    verdict = _first_unknown(judge(trace), clients.wrong_answer or stall, known)
+    verdict = _first_unknown(judge(trace), of_clients, known)
     activities = trace.activities()
     activities["aborts"] += clients.aborts
     result = Result(
@@ -65,20 +66,23 @@ def run_workload(
 
 
 def _first_unknown(
-    verdicts: Iterator[Judgement], of_clients: Failure | None, known: Callable[[Failure], object]
+    verdicts: Iterator[Judgement], of_clients: list[Failure], known: Callable[[Failure], object]
 ) -> Judgement:
     """Layers do not feed one another, so a known defect in one excuses nothing in the others."""
-    first = next(verdicts)
-    for each in chain([first], verdicts, [Judgement(first.worst_ratio, of_clients)]):
+    best = next(verdicts)
+    for each in chain([best], verdicts, [Judgement(best.worst_ratio, x) for x in of_clients]):
         if each.failure and not known(each.failure):
             return each
-    return first
+        best = each if each.failure and not best.failure else best
+    return best
 
 
 class _Clients:
     def __init__(self, engine: Engine, scripts: Scripts) -> None:
         self._engine, self._scripts, self.aborts = engine, scripts, 0
-        self.wrong_answer: Failure | None = None
+        # The first of each origin.
+        self.wrong_answers: dict[str, Failure] = {}
+        self._aborted: set[int] = set()
         # By sequence that is still owed tokens, how many it has.
         self._owed: dict[int, int] = {}
 
@@ -121,17 +125,21 @@ class _Clients:
         sequences = self._scripts.sequences[index]
         if [each for each in sequences if self._owed.pop(each, None) is not None]:
             self.aborts += 1
+            self._aborted.update(sequences)
             self._engine.abort(sequences)
 
     def _receive(self, sequence: int, answer: Sequence[int]) -> None:
         request, _ = self._scripts.owners[sequence]
         right = self._scripts.of(sequence)[request.prompt :]
-        if list(answer) != right[: len(answer)] and not self.wrong_answer:
+        if list(answer) != right[: len(answer)]:
             pairs = enumerate(zip(answer, [*right, None], strict=False))
             at, (got, due) = next(each for each in pairs if each[1][0] != each[1][1])
             message = f"token {at} of the answer to {self._scripts.name(sequence)} is {got}, "
             message += f"past its limit of {at}" if due is None else f"but the model chose {due}"
-            self.wrong_answer = Failure(check="output", origin="answer", message=message)
+            is_late = due is None and sequence in self._aborted
+            origin = "answer past its limit, after an abort" if is_late else "answer"
+            failure = Failure(check="output", origin=origin, message=message)
+            self.wrong_answers.setdefault(origin, failure)
         if len(answer) >= len(right):
             self._owed.pop(sequence, None)
         elif sequence in self._owed:

@@ -55,6 +55,13 @@ DEFECTS = (
             and not all(each.window for each in setup.layers)
         ),
     ),
+    Defect(
+        "sglang",
+        ("1.0.1",),
+        "drafts that are accepted as a request is aborted take its answer past max_new_tokens",
+        "answer past its limit, after an abort",
+        lambda setup, _, __: "--speculative-algorithm" in " ".join(setup.flags),
+    ),
 )
 
 
