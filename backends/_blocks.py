@@ -42,17 +42,21 @@ class EngineCache:
 
     def load(self, pages: Tensor, slots: Tensor, k: Tensor, v: Tensor) -> None:
         places = self.ids.of_slots(pages * self.ids.pool.page_size + slots)
-        # In the mode that backends run in, a GPU would sort the places and copy the whole cache.
-        mode = torch.get_deterministic_debug_mode()
-        torch.set_deterministic_debug_mode("default")
         for half, tokens in zip(self.halves, (k, v), strict=True):
-            half.index_put_((places // self.size, places % self.size), tokens)
-        torch.set_deterministic_debug_mode(mode)
+            put(half, (places // self.size, places % self.size), tokens)
 
     def read(self) -> tuple[Tensor, Tensor]:
         shape = (self.ids.pool.pages, self.ids.pool.page_size)
         k, v = (half[self.order].reshape(*shape, *half.shape[2:]) for half in self.halves)
         return k, v
+
+
+def put(cache: Tensor, places: tuple[Tensor, ...], values: Tensor) -> None:
+    # In the mode that backends run in, a GPU would sort the places and copy the whole cache.
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("default")
+    cache.index_put_(places, values)
+    torch.set_deterministic_debug_mode(mode)
 
 
 def empty_caches(model: Model, kind: type[EngineCache]) -> dict[int, EngineCache]:

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Layer, Model, Unsupported
-from pagefuzz.backends._blocks import BlockIds, EngineCache
+from pagefuzz.backends._blocks import BlockIds
 from pagefuzz.backends.vllm import private
 from pagefuzz.backends.vllm.model import COPIES, HEAD_DIM, LATENT_RANK, name_of
-
-# NaN in every dtype that a cache can have.
-STATE_BYTE = 0xFF
+from pagefuzz.backends.vllm.recurrent import Cache
 
 
 class Group(NamedTuple):
@@ -30,16 +28,6 @@ class Group(NamedTuple):
 
     def parts(self) -> int:
         return self.ids.size // int(self.vllm.block_size)
-
-
-class Cache(EngineCache):
-    # The blocks of a hybrid model's recurrent layers, which lie between attention's.
-    state: Tensor | None = None
-
-    def read(self) -> tuple[Tensor, Tensor]:
-        if self.state is not None and (self.state != STATE_BYTE).any():
-            raise RuntimeError("attention wrote to a block that holds a recurrent layer's state")
-        return super().read()
 
 
 class LatentCache(Cache):
@@ -114,8 +102,7 @@ def allocate(
     for name, layer in owners.items():
         view, cache = views[name], caches[layer.id]
         if group.ids.spacing > 1:
-            pairs = view.view(torch.uint8).unflatten(0, (group.ids.count // 2, 2, -1))
-            cache.state = pairs[:, 1].fill_(STATE_BYTE)
+            cache.share(view, group.ids.count, group.parts())
         view = view.view(getattr(torch, layer.cache_dtype)) if layer.cache_dtype else view
         halves = view.transpose(1, 2).split(LATENT_RANK if layer.latent else layer.head_dim, -1)
         cache.bind(group.ids, *halves)

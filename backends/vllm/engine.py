@@ -23,8 +23,9 @@ from pagefuzz.backends._common import attention_layers
 from pagefuzz.backends._interpreter import INTERPRETED
 from pagefuzz.backends._runner import MAX_DRAFT_ROW, Runner
 from pagefuzz.backends.vllm import private
-from pagefuzz.backends.vllm.caches import Cache, LatentCache, allocate, cache_groups
+from pagefuzz.backends.vllm.caches import LatentCache, allocate, cache_groups
 from pagefuzz.backends.vllm.model import COPIES, HEAD_DIM, attention_module, engine_config, name_of
+from pagefuzz.backends.vllm.recurrent import Cache, Turnover
 from pagefuzz.backends.vllm.triton_kernels import (
     UnifiedAttention,
     mm_prefix_ranges,
@@ -131,6 +132,15 @@ class VllmRunner(Runner):
         for group, kernel_block in zip(self.groups, kernel_blocks, strict=True):
             views |= allocate(group, kernel_block, config, cache)
         private.bind_kv_caches(views, self.modules, self.kv_cache_config, config, every_group)
+        self.turnovers: dict[int, Turnover] = {}
+        for index, group in enumerate(self.groups if model.knobs["recurrent_state"] else ()):
+            # One for each group, since here each has block ids of its own.
+            blocks = group.ids.count * group.parts()
+            zeroer = private.KVBlockZeroer(
+                self.device, self.attn_groups[index], kernel_blocks, self.modules, blocks
+            )
+            caches = [cache[layer.id] for layer in group.layers]
+            self.turnovers[index] = Turnover(caches, group.vllm.block_size, zeroer)
 
     def context_chunks(self) -> Any:
         """MLA reads a prefill's context in chunks of up to 64k tokens, which few scenarios fill."""
@@ -302,6 +312,9 @@ class VllmRunner(Runner):
             self.tables.append_block_ids(index, new, overwrite=not grows)
             self.sent[index] = blocks
         self.tables.apply_staged_writes()
+        for group, turnover in self.turnovers.items():
+            tables = [self.sent[self.request_rows[row.request]][group] for row in rows]
+            turnover.step(tables, [row.kv_len - row.q_len for row in rows])
 
     def forward(self, layer: Layer, q: Tensor, *new_kv: Tensor) -> Tensor:
         module, (k, v) = self.modules[name_of(layer.id)], new_kv or (None, None)

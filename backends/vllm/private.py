@@ -53,6 +53,7 @@ with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED els
     from vllm.v1.worker.gpu.model_runner import sort_batch_req_ids
     from vllm.v1.worker.gpu.model_states import default as default_state
     from vllm.v1.worker.utils import (
+        KVBlockZeroer,
         allocate_kv_cache,
         customize_layer_config,
         select_common_block_size,

@@ -20,7 +20,18 @@ def __getattr__(engine):
         for each in self.metadata.values() if self.model.knobs["lazy_schedule"] else ():
             if not hasattr(each, "is_scheduled"):
                 each.is_scheduled, each.seq_lens = True, each.seq_lens.clone()
-        return real.forward(self, *arguments)
+        out = real.forward(self, *arguments)
+        if block := self.model.knobs["reads_block"]:
+            # With a weight of zero, as a kernel reads through a stale entry of its table.
+            return out + 0 * self.turnovers[0].caches[0].halves[1][block].sum()
+        return out
 
-    supports = replace(real.supports, knobs={**real.supports.knobs, "lazy_schedule": (0, 1)})
-    return type(real.__name__, (real,), {"forward": forward, "supports": supports})
+    def start(self, *arguments):
+        real.start(self, *arguments)
+        if self.model.knobs["zeroes_half"]:
+            _, _, sizes, *_ = self.turnovers[0].zeroer._meta
+            sizes //= 2
+
+    knobs = {"lazy_schedule": (0, 1), "reads_block": (0, 4), "zeroes_half": (0, 1)}
+    supports = replace(real.supports, knobs={**real.supports.knobs, **knobs})
+    return type(real.__name__, (real,), {"forward": forward, "start": start, "supports": supports})

@@ -108,6 +108,19 @@ def test_a_graph_is_not_captured_with_the_metadata_of_its_warm_up(run):
 
 
 @only_vllm
+def test_a_freed_block_holds_recurrent_state_in_the_next_step(run):
+    # Page 2 is block 4, and its request has left by the second step.
+    (failure,) = run(replace(SHRINKING, knobs={"reads_block": 4})).failures
+    assert (failure.check, failure.step) == ("output", 1)
+
+
+@only_vllm
+def test_state_that_is_left_in_a_new_block_is_a_failure(run):
+    verdict = run(replace(SHRINKING, knobs={"zeroes_half": 1}))
+    assert [(each.check, each.step) for each in verdict.failures] == [("cache", 0)]
+
+
+@only_vllm
 def test_a_bucket_too_small_for_drafts_in_every_row_takes_mixed_batches(run):
     step = replay(row(0, 3, 16, [5]), row(1, 1, 4, [2]), tokens=5)
     verdict = run(replace(DRAFTS, steps=(step,)))
