@@ -53,6 +53,13 @@ def test_a_long_row_tells_noise_from_a_part_with_the_wrong_weight():
     assert said(shifted, weights=heavier_tail) is None
 
 
+def test_a_long_row_tells_noise_from_a_few_wrong_keys():
+    def misread(keys, row):
+        return torch.cat([keys[:60], keys[63:], keys[100:102]])
+
+    assert said(batch((4, 200), data=PLAIN, dtype="bfloat16"), keys=misread) is None
+
+
 def test_a_lost_key_and_a_large_scale_are_told_apart_only_by_the_lse():
     two_keys = batch((1, 2), q_heads=1, scale=0.02)
     assert said(two_keys, scale=always(1.0)) is None

@@ -8,7 +8,7 @@ import torch
 
 from pagefuzz._diagnosis.key_search import prefix_sums
 from pagefuzz._diagnosis.row import FailedRow
-from pagefuzz._diagnosis.variant import Guess, rounded
+from pagefuzz._diagnosis.variant import Floats, Guess, rounded
 from pagefuzz._verdict import Diagnosis
 
 LOST_PRECISION = "lost_precision"
@@ -16,6 +16,8 @@ LOST_PRECISION = "lost_precision"
 _NOISE = (0.25, 32)
 # The cosine at which a guess leaves half of the error.
 _PARALLEL = 0.87
+# How often noise may be taken for a wrong key.
+_CHANCE = 1e-3
 
 
 def rounded_logits(row: FailedRow) -> Iterator[Guess]:
@@ -53,9 +55,15 @@ def _may_be_wrong_weights(row: FailedRow) -> bool:
     exact = weights @ values
     error = row.out[0, row.channels] - exact
     if keys >= channels:
-        # Some sum of so many values fits anything, so try moving weight between two parts.
-        moves = prefix_sums(weights[:, None] * (values - exact))[1:-1]
-        cosines = moves @ error / (np.linalg.norm(moves, axis=1) * np.linalg.norm(error))
-        return bool((np.abs(cosines) > _PARALLEL).any())
+        # Some sum of so many values fits anything, so try moving weight to a part, or to a key.
+        to_parts = prefix_sums(weights[:, None] * (values - exact))[1:-1]
+        to_keys = row.kv.values(int(row.correct.v_heads[0]), row.channels) - exact
+        by_chance = np.sqrt(2 * np.log(len(to_keys) / _CHANCE) / channels)
+        return _is_along(error, to_parts, _PARALLEL) or _is_along(error, to_keys, by_chance)
     rest = error - np.linalg.lstsq(values.T, error, rcond=None)[0] @ values
     return bool(np.linalg.norm(rest) < np.linalg.norm(error) * (1 - keys / channels) ** 0.5 / 2)
+
+
+def _is_along(error: Floats, moves: Floats, least_cosine: float) -> bool:
+    cosines = moves @ error / (np.linalg.norm(moves, axis=1) * np.linalg.norm(error))
+    return bool((np.abs(cosines) > least_cosine).any())
