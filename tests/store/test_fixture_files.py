@@ -13,6 +13,7 @@ from stored_files import FIXTURE, OPERANDS
 from pagefuzz._errors import UsageError
 from pagefuzz._store.files import require_writable, write_atomically
 from pagefuzz._store.fixture import Fixture, file_name, fixture_paths, load_fixture, save_fixture
+from pagefuzz._verdict import Failure
 from pagefuzz.strategies import scenarios
 
 PLAIN = scenario(eager(row(0, 1, 3, [1])))
@@ -100,6 +101,14 @@ def test_a_folder_stands_for_its_fixtures_and_incidents(tmp_path):
     assert fixture_paths([folder, folder / "a.json"]) == [folder / name for name in wanted]
     with pytest.raises(UsageError, match="absent: no such file"):
         fixture_paths([tmp_path / "absent"])
+
+
+@pytest.mark.parametrize(("rows", "is_kept"), [(4, True), (400, False)])
+def test_only_a_small_grid_of_errors_is_saved(tmp_path, rows, is_kept):
+    failure = Failure(check="output", message="wrong", errors=((1.5,) * 32,) * rows)
+    path = save_fixture(Fixture(format=1, failure=failure, scenario=PLAIN), tmp_path)
+    kept = msgspec.structs.replace(failure, errors=failure.errors if is_kept else None)
+    assert load_fixture(path).failure == kept
 
 
 def test_a_name_stays_in_its_folder_and_follows_the_case():

@@ -33,6 +33,8 @@ FORMAT: Literal[1] = 1
 WORKLOAD_SUFFIX, STEPS_SUFFIX = ".workload.json", ".workload-steps.json"
 # A scenario of no more bytes than this reads best in full.
 _SHORT_BYTES = 2000
+# A larger grid of errors would dwarf the scenario, and a replay makes it again.
+_MOST_ERRORS = 512
 
 
 class Recurrence(Record, frozen=True, kw_only=True):
@@ -220,7 +222,9 @@ def file_name(fixture: Fixture) -> str:
 
 
 def save_fixture(fixture: Fixture, folder: Path) -> Path:
-    path = folder / file_name(fixture)
+    path, failure = folder / file_name(fixture), fixture.failure
+    if failure and sum(map(len, failure.errors or ())) > _MOST_ERRORS:
+        fixture = replace(fixture, failure=replace(failure, errors=None))
     write_atomically(path, _laid_out(_shortest(_canonical(fixture))) + "\n")
     return path
 
