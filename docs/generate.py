@@ -86,6 +86,14 @@ def ledger() -> Rows:
         yield name, *scope, code(*each.checks), code(*each.when), each.summary
 
 
+def engine_ledger() -> Rows:
+    yield "Entry", "Engine", "Versions", "When", "Summary"
+    for each in load_ledger().engine_defects:
+        without = each.without_flags and f"no {code(*each.without_flags)}"
+        when = ", ".join(filter(None, [code(*each.when, *each.flags), without]))
+        yield code(each.id), code(each.engine), code(each.versions), when, each.summary
+
+
 def shipped() -> dict[str, Entry]:
     return {name: it for name, it in registered().items() if it.target.startswith("pagefuzz.")}
 
@@ -115,7 +123,8 @@ def backend_features() -> Rows:
         yield code(name), *(cell(getattr(taken, field)) for field in columns.values()), queries
 
 
-TABLES = (settings, checks, flaws, features, supports, facts, ledger, backends, backend_features)
+TABLES = [settings, checks, flaws, features, supports, facts]
+TABLES += [ledger, engine_ledger, backends, backend_features]
 
 
 def rewritten(marked: re.Match[str]) -> str:

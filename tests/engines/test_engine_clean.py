@@ -55,7 +55,9 @@ def test_a_known_defect_is_excused_and_counts_for_nothing(session, tmp_path):
     if session.start(setup).version != "5.19.0":
         pytest.skip("the defect is known in another release")
     report = searched(session, tmp_path, setup, examples=2)
-    assert report.known == {"a window of 1 is taken for none": 2}
+    assert report.known == {
+        "transformers-window-of-one: A window of one key is taken for no window": 2
+    }
     assert (report.status, report.tokens) == ("inconclusive", 0)
 
 

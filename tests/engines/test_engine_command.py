@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 from engine_runs import BROKEN, FLAGS, HERE, needs_transformers
@@ -20,6 +21,18 @@ FIXTURE = {
     },
     "workload": {"requests": [{"id": 0, "prompt": 5}]},
 }
+
+
+def entry(origin, when):
+    return f"""
+        [[engine_defect]]
+        id = "own"
+        summary = "It is known"
+        engine = "transformers"
+        versions = "=={version("transformers")}"
+        origin = "{origin}"
+        when = ["{when}"]
+    """
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +55,13 @@ def test_a_finding_fails_its_replay_until_the_engine_is_fixed(tmp_path, capsys, 
         f"If you trust that code, run: pagefuzz replay {finding['path']}" in capsys.readouterr().err
     )
     assert main(["replay", "--engine", BROKEN]) == 1
+    (ledger := tmp_path / "regressions/ledger.toml").write_text(entry("attention", "requests > 1"))
+    assert main(["replay", "--engine", BROKEN]) == 0
+    assert "failed as the ledger expects (own: It is known)" in capsys.readouterr().out
+    main(["engine", BROKEN, *options, "--", "hash_without_last_token", *FLAGS])
+    assert "own: It is known" in capsys.readouterr().out
+    assert json.loads((tmp_path / "results.json").read_text())["findings"] == []
+    ledger.unlink()
     monkeypatch.setenv("ENGINE_IS_FIXED", "1")
     assert main(["replay", "--engine", BROKEN]) == 0
     (steps,) = (tmp_path / "regressions").glob("*.workload-steps.json")
@@ -61,6 +81,12 @@ def test_from_pytest(tmp_path):
     ran = subprocess.run(command, capture_output=True, text=True, check=False)
     assert "2 failed" in ran.stdout
     assert ran.stdout.count("\n  KeyError: 'no such block'") == 2
+
+    (saved,) = (tmp_path / "regressions").glob("*.workload.json")
+    origin = json.loads(saved.read_text())["failure"]["origin"]
+    saved.with_name("ledger.toml").write_text(entry(origin, "forks > 1"))
+    ran = subprocess.run([*command, "-k", "workloads"], capture_output=True, text=True, check=False)
+    assert "1 xfailed" in ran.stdout
 
 
 @pytest.mark.parametrize(

@@ -149,15 +149,15 @@ def test_an_answer_that_an_abort_leaves_too_long_is_a_known_defect(session):
 
 
 @pytest.mark.parametrize(
-    ("layers", "summary"),
+    ("layers", "entry"),
     [
-        (LAYERS, "torch_native reads the pool"),
-        ((replace(LAYER, window=1), LAYERS[1]), "a window of 1"),
+        (LAYERS, "sglang-native-reads-other-pool"),
+        ((replace(LAYER, window=1), LAYERS[1]), "sglang-window-of-one"),
     ],
 )
-def test_its_known_defects_are_excused(session, layers, summary):
+def test_its_known_defects_are_excused(session, layers, entry):
     setup = setup_of(*NATIVE, layers=layers)
-    assert session.run(setup, WORKLOAD).known.startswith(summary)
+    assert session.run(setup, WORKLOAD).known.startswith(entry)
 
 
 def test_a_planted_fault_is_found_and_shrunk(session, tmp_path):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from pagefuzz._store.engine_defects import EngineDefect
 from pagefuzz._store.files import MAX_FILE_BYTES
 from pagefuzz._store.fixture import Fixture, Recurrence, load_fixture
 from pagefuzz._store.ledger import Defect, Ledger, load_ledger
@@ -43,7 +44,7 @@ def test_the_examples_open_run_and_belong_together(tmp_path):
     [
         ("Fixtures", [Fixture, Recurrence, Failure, Diagnosis]),
         ("Scenarios", [Scenario, Layer, Pool, Step, Bucket, Row, Data]),
-        ("The ledger", [Ledger, Defect]),
+        ("The ledger", [Ledger, Defect, EngineDefect]),
     ],
 )
 def test_every_key_is_described(title, records):

@@ -21,6 +21,7 @@ from pagefuzz._errors import UsageError
 from pagefuzz._report.text import plural, printable
 from pagefuzz._settings import Settings
 from pagefuzz._store.files import require_writable_file, write_atomically
+from pagefuzz._store.ledger import load_ledger
 from pagefuzz._triage.replay import Outcome
 from pagefuzz._worker.messages import Unavailable
 
@@ -33,9 +34,10 @@ def run(arguments: Namespace) -> Exit:
         settings = replace(settings, seed=random.randrange(10**6))
     if settings.json:
         require_writable_file(Path(settings.json))
+    ledger = load_ledger(Path(settings.regressions))
     print(f"seed {settings.seed}", flush=True)
     try:
-        with Session(spec, arguments.engine_flags, settings.timeout) as session:
+        with Session(spec, arguments.engine_flags, settings.timeout, ledger=ledger) as session:
             search = Search(session, settings, draws_flags=not arguments.engine_flags)
             _follow(search, settings)
     except Unavailable as reason:
@@ -79,12 +81,13 @@ def replay_on_engine(path: Path, named: str | None, timeout: float) -> Outcome:
         )
     spec = checked_engine(named or fixture.engine)
     try:
-        failure = replay_workload(spec, fixture, path, timeout)
+        result = replay_workload(spec, fixture, path, timeout)
     except Unavailable as reason:
         if named:
             raise UsageError(f"{spec} cannot run here: {reason}") from None
         print(printable(f"{path} on {spec}: skipped ({reason})"), flush=True)
         return Outcome.SKIPPED
-    text = f"failed\n{failure}\n" if failure else "passed"
+    details = {Outcome.FAILED: f"\n{result.detail}\n", Outcome.KNOWN: f" ({result.detail})"}
+    text = result.outcome.value + details.get(result.outcome, "")
     print(printable(f"{path} on {spec}: {text}"), flush=True)
-    return Outcome.FAILED if failure else Outcome.PASSED
+    return result.outcome

@@ -18,6 +18,7 @@ from pagefuzz._engines.drive import run_workload
 from pagefuzz._engines.protocol import ENGINES, Description, Engine, Setup
 from pagefuzz._errors import UsageError
 from pagefuzz._logs import portable
+from pagefuzz._store.engine_defects import EngineDefect
 from pagefuzz._verdict import Phase
 from pagefuzz._worker.compiles import CompileWatch
 from pagefuzz._worker.messages import Unavailable
@@ -34,7 +35,9 @@ _OFFLINE = {
 _SECONDS_BETWEEN_BEATS = 0.1
 
 
-def serve(connection: Connection, spec: str, folder: str, flags: list[str]) -> None:
+def serve(
+    connection: Connection, spec: str, folder: str, flags: list[str], defects: list[EngineDefect]
+) -> None:
     """Sends a description. Then, for each setup: the fork's id, its messages, and its status."""
     os.chdir(folder)
     os.environ.update(_OFFLINE)
@@ -51,7 +54,7 @@ def serve(connection: Connection, spec: str, folder: str, flags: list[str]) -> N
         if isinstance(setup := connection.recv(), Setup):
             if not (pid := description.forks and os.fork()):
                 connection.send(os.getpid())
-                return _serve_workloads(connection, kind, setup)
+                return _serve_workloads(connection, kind, setup, defects)
             connection.send(("ended", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
 
 
@@ -66,7 +69,9 @@ def _load(spec: str) -> type[Engine]:
         raise UsageError(f"{spec} could not be imported:\n{_described(error)}") from None
 
 
-def _serve_workloads(connection: Connection, kind: type[Engine], setup: Setup) -> None:
+def _serve_workloads(
+    connection: Connection, kind: type[Engine], setup: Setup, defects: list[EngineDefect]
+) -> None:
     os.ftruncate(1, 0)
     try:
         engine = kind(setup)
@@ -80,7 +85,7 @@ def _serve_workloads(connection: Connection, kind: type[Engine], setup: Setup) -
         workload, tell = connection.recv(), _teller(connection)
         os.ftruncate(1, 0)
         with torch.no_grad():
-            connection.send(run_workload(engine, setup, workload, tell))
+            connection.send(run_workload(engine, setup, workload, defects, tell))
         compiles.take_seconds()
 
 

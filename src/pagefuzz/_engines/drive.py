@@ -15,6 +15,7 @@ from pagefuzz._engines.trace import Trace
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._harness.device import is_out_of_memory
 from pagefuzz._logs import portable
+from pagefuzz._store.engine_defects import EngineDefect
 from pagefuzz._verdict import Failure, Phase
 from pagefuzz.scenario._workload import Workload
 
@@ -23,10 +24,14 @@ _IDLE_STEPS = 50
 
 
 def run_workload(
-    engine: Engine, setup: Setup, workload: Workload, tell: Callable[[Phase], None]
+    engine: Engine,
+    setup: Setup,
+    workload: Workload,
+    defects: Sequence[EngineDefect],
+    tell: Callable[[Phase], None],
 ) -> Result:
     probe, facts = engine.probe, engine.facts
-    known = partial(known_defect, facts, setup, workload)
+    known = partial(known_defect, defects, facts, setup, workload)
     if workload.tokens > probe.blank or workload.longest > facts.max_context:
         raise UsageError(
             f"the workload has {workload.tokens:,} tokens and a request of {workload.longest:,}; "

@@ -1,73 +1,25 @@
-"""Defects of engines' releases, which would otherwise be every run's findings."""
+"""Matches a whole engine's failure with the ledger's entries for engines."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from pagefuzz._engines.protocol import Facts, Setup
+from pagefuzz._store.conditions import all_hold
+from pagefuzz._store.engine_defects import EngineDefect
 from pagefuzz._verdict import Failure
+from pagefuzz.scenario._facts import workload_facts
 from pagefuzz.scenario._workload import Workload
 
 
-class Defect(NamedTuple):
-    engine: str
-    versions: tuple[str, ...]
-    summary: str
-    # A failure is excused only if it has this origin, and the case has what the defect takes.
-    origin: str
-    when: Callable[[Setup, Workload, Failure], bool]
-
-
-def _window(setup: Setup, failure: Failure) -> int | None:
-    return next((each.window for each in setup.layers if each.id == failure.layer), None)
-
-
-DEFECTS = (
-    Defect(
-        "transformers",
-        ("5.19.0",),
-        "a window of 1 is taken for none",
-        "attention",
-        lambda setup, _, failure: _window(setup, failure) == 1,
-    ),
-    Defect(
-        "transformers",
-        ("5.19.0",),
-        "a fork with one prompt token left makes a row with no queries",
-        "IndexError in model_runner.py, _forward_process_and_sample",
-        lambda _, workload, __: any(each.forks > 1 for each in workload.requests),
-    ),
-    Defect(
-        "sglang",
-        ("1.0.1",),
-        "a window of 1 is taken for none",
-        "attention",
-        lambda setup, _, failure: _window(setup, failure) == 1,
-    ),
-    Defect(
-        "sglang",
-        ("1.0.1",),
-        "torch_native reads the pool of sliding layers at the other pool's slots",
-        "attention",
-        lambda setup, _, failure: (
-            "torch_native" in " ".join(setup.flags)
-            and "--disable-hybrid-swa-memory" not in setup.flags
-            and bool(_window(setup, failure))
-            and not all(each.window for each in setup.layers)
-        ),
-    ),
-    Defect(
-        "sglang",
-        ("1.0.1",),
-        "drafts that are accepted as a request is aborted take its answer past max_new_tokens",
-        "answer past its limit, after an abort",
-        lambda setup, _, __: "--speculative-algorithm" in " ".join(setup.flags),
-    ),
-)
-
-
-def known_defect(facts: Facts, setup: Setup, workload: Workload, failure: Failure) -> str | None:
-    for each in DEFECTS:
-        is_alike = facts.name == each.engine and failure.origin == each.origin
-        if is_alike and facts.version in each.versions and each.when(setup, workload, failure):
-            return each.summary
+def known_defect(
+    defects: Iterable[EngineDefect],
+    engine: Facts,
+    setup: Setup,
+    workload: Workload,
+    failure: Failure,
+) -> str | None:
+    facts = workload_facts(setup.layers, workload, failure.layer)
+    for each in defects:
+        is_alike = failure.origin == each.origin and all_hold(each.when, facts, of_engine=True)
+        if is_alike and each.applies_to(engine.name, engine.version, setup.flags):
+            return f"{each.id}: {each.summary}"
     return None

@@ -9,16 +9,23 @@ from pagefuzz._engines.session import Session
 from pagefuzz._engines.setups import require_features
 from pagefuzz._engines.text import failure_text
 from pagefuzz._engines.triage import run_fixture
+from pagefuzz._store.ledger import ledger_folder_of, load_ledger
+from pagefuzz._triage.replay import Outcome, Replayed
 
 
 def replay_workload(
     spec: str, fixture: WorkloadFixture, path: Path, timeout: float, folder: str = "."
-) -> str | None:
-    """How it fails, if it does. Raises Unavailable."""
-    with Session(spec, fixture.setup.flags, timeout, folder) as session:
+) -> Replayed:
+    """Raises Unavailable."""
+    ledger = load_ledger(ledger_folder_of(path))
+    with Session(spec, fixture.setup.flags, timeout, folder, ledger) as session:
         require_features(fixture.setup.layers, session.description, str(path))
         # A fixture is data, so it gives the engine only such flags as a user could.
         setup = replace(fixture.setup, flags=tuple(session.description.flags))
         result = run_fixture(session, replace(fixture, setup=setup))
     own = fixture if spec == fixture.engine else replace(fixture, engine=spec, needs=())
-    return failure_text(own, result) if result.failure else None
+    if result.known:
+        return Replayed(Outcome.KNOWN, result.known)
+    if result.failure:
+        return Replayed(Outcome.FAILED, failure_text(own, result))
+    return Replayed(Outcome.PASSED)

@@ -10,6 +10,7 @@ from typing import Any, Self
 from pagefuzz._engines.protocol import ENGINES, Description, Facts, Result, Setup
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._spelling import did_you_mean
+from pagefuzz._store.ledger import Ledger, load_ledger
 from pagefuzz._verdict import Failure, Phase
 from pagefuzz._worker.process import OWN_WORK_SECONDS, Died, Process, describe_exit
 from pagefuzz._worker.specs import checked_spec
@@ -26,11 +27,17 @@ class _Ended(Exception):
 
 class Session:
     def __init__(
-        self, spec: str, flags: tuple[str, ...], timeout: float, folder: str = "."
+        self,
+        spec: str,
+        flags: tuple[str, ...],
+        timeout: float,
+        folder: str = ".",
+        ledger: Ledger | None = None,
     ) -> None:
         """Raises Unavailable. `timeout` is for one step of the engine."""
         self.spec, self.timeout = spec, timeout
-        self._spawn = partial(Process, "pagefuzz._engines.child:serve", spec, folder, list(flags))
+        given = spec, folder, list(flags), list((ledger or load_ledger()).engine_defects)
+        self._spawn = partial(Process, "pagefuzz._engines.child:serve", *given)
         # It is spent once it has run an engine itself, and not in a fork.
         self._process, self._is_spent = self._spawn(), False
         self._pid: int | None = None

@@ -1,5 +1,6 @@
 """What the tests of a whole engine do."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._pytest.runs import failed
 from pagefuzz._pytest.settings import settings_of
 from pagefuzz._store.fixture import fixture_paths
+from pagefuzz._store.ledger import load_ledger
+from pagefuzz._triage.replay import Outcome
 from pagefuzz._worker.messages import Unavailable
 
 
@@ -31,7 +34,13 @@ class EngineTests:
             settings = replace(settings, model=str(self._item.path.parent / model))
         with (
             self._running(engine) as spec,
-            Session(spec, flags, settings.timeout, str(self._root)) as session,
+            Session(
+                spec,
+                flags,
+                settings.timeout,
+                str(self._root),
+                load_ledger(Path(settings.regressions)),
+            ) as session,
         ):
             search = Search(session, settings, draws_flags=not flags)
             texts = list(map(finding_text, search.run()))
@@ -46,15 +55,20 @@ class EngineTests:
         folder, timeout = Path(self._settings.regressions), self._settings.timeout
         with self._running(engine) as spec:
             paths = fixture_paths([folder], of_engines=True) if folder.is_dir() else []
-            failures = {
+            results = {
                 path: replay_workload(spec, fixture, path, timeout, str(self._root))
                 for path in paths
                 if (fixture := load_workload(path)).engine == spec
             }
-        if not failures:
+        if not results:
             pytest.skip(f"no workloads of {spec} yet")
-        if texts := [f"{path}: {text}" for path, text in failures.items() if text]:
-            raise failed("\n\n".join(texts))
+        texts = defaultdict[Outcome, list[str]](list)
+        for path, result in results.items():
+            texts[result.outcome].append(f"{path}: {result.detail}")
+        if texts[Outcome.FAILED]:
+            raise failed("\n\n".join(texts[Outcome.FAILED]))
+        if texts[Outcome.KNOWN]:
+            pytest.xfail("; ".join(texts[Outcome.KNOWN]))
 
     @contextmanager
     def _running(self, engine: str) -> Iterator[str]:

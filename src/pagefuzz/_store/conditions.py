@@ -8,13 +8,14 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, get_args
 
-from pagefuzz._errors import BadField
+from pagefuzz._errors import BadField, within
 from pagefuzz._spelling import did_you_mean
 from pagefuzz.scenario import Supports
-from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, Facts, call_facts
+from pagefuzz.scenario._facts import KNOB_PREFIX, Fact, Facts, call_facts, workload_facts
 from pagefuzz.scenario._formats import FORMATS
 from pagefuzz.scenario._simple import one_step
 from pagefuzz.scenario._types import CacheDType, DType, Filler, Flaw, Layout, OptInCheck, Storage
+from pagefuzz.scenario._workload import Request, Workload
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
@@ -41,18 +42,24 @@ _WORDS = {
 
 
 @cache
-def example_facts() -> Facts:
+def example_facts(of_engine: bool = False) -> Facts:
+    if of_engine:
+        layers, workload = (
+            one_step(Supports()).layers,
+            Workload(requests=(Request(id=0, prompt=1),)),
+        )
+        return workload_facts(layers, workload, layers[0].id)
     return call_facts(one_step(Supports()), 0, 0)
 
 
 @cache
-def parse(text: str) -> Callable[[Facts], bool]:
+def parse(text: str, of_engine: bool = False) -> Callable[[Facts], bool]:
     if not (match := _FORM.fullmatch(text)):
         raise BadField(f"{text!r} is not of the form `fact > value`")
     left, symbol, _, right = match.groups()
-    known, factors, compare = example_facts(), _factors(left), _OPERATORS[symbol]
+    known, factors, compare = example_facts(of_engine), _factors(left), _OPERATORS[symbol]
     for fact in factors:
-        if fact not in known and not fact.startswith(KNOB_PREFIX):
+        if fact not in known and (of_engine or not fact.startswith(KNOB_PREFIX)):
             hint = did_you_mean(fact, known) or f"; the facts are {', '.join(known)}"
             raise BadField(f"{text!r}: there is no fact {fact!r}{hint}")
         if len(factors) > 1 and isinstance(known.get(fact), str | bool):
@@ -69,7 +76,7 @@ def parse(text: str) -> Callable[[Facts], bool]:
         return len(numbers) == len(factors) and compare(math.prod(numbers), limit)
 
     if right in known and not isinstance(known[right], str | bool):
-        return lambda facts: holds(facts, facts[right])
+        return lambda facts: right in facts and holds(facts, facts[right])
     with suppress(ValueError):
         if math.isfinite(number := float(right)):
             return lambda facts: holds(facts, number)
@@ -86,5 +93,11 @@ def facts_in(text: str) -> set[str]:
     return {*_factors(left)} | ({right} & example_facts().keys())
 
 
-def all_hold(conditions: Iterable[str], facts: Facts) -> bool:
-    return all(parse(text)(facts) for text in conditions)
+def all_hold(conditions: Iterable[str], facts: Facts, of_engine: bool = False) -> bool:
+    return all(parse(text, of_engine)(facts) for text in conditions)
+
+
+def validate(when: Iterable[str], of_engine: bool = False) -> None:
+    for index, comparison in enumerate(when):
+        with within(f"when[{index}]: "):
+            parse(comparison, of_engine)

@@ -1,18 +1,19 @@
 """The ledger of known defects: which backends, which versions, and under what condition."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
 
-from pagefuzz._errors import BadField, UsageError, require, within
+from pagefuzz._errors import require, within
 from pagefuzz._store import conditions
 from pagefuzz._store.decoding import convert, require_format
+from pagefuzz._store.engine_defects import EngineDefect
 from pagefuzz._store.files import blaming, read_table
+from pagefuzz._store.versions import version_of, versions_in
 from pagefuzz._verdict import Check, Failure
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Scenario
@@ -46,18 +47,12 @@ class Defect(Record, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         require(self.backends, "backends", "it is empty, so the entry would never apply")
         require(self.checks, "checks", "it is empty, so the entry would match no failure")
-        for key, text in (("versions", self.versions), ("torch_versions", self.torch_versions)):
-            try:
-                SpecifierSet(text)
-            except InvalidSpecifier:
-                cause = f"{text!r} is not a range such as '>=2.7,<2.9' or '==2.8.3'"
-                raise BadField(f"{key}: {cause}") from None
+        versions_in(self.versions)
+        versions_in(self.torch_versions, "torch_versions")
         for index, name in enumerate(self.architectures):
             cause = f"{name!r} would match no device; write cpu, or as in sm90 or gfx942"
             require(re.fullmatch(r"cpu|sm\d+|gfx[\da-f]+", name), f"architectures[{index}]", cause)
-        for index, comparison in enumerate(self.when):
-            with within(f"when[{index}]: "):
-                conditions.parse(comparison)
+        conditions.validate(self.when)
         cause = "a defect needs a fixture, unless it is marked never_run"
         require(self.fixtures or self.never_run, "fixtures", cause)
         cause = 'it needs checks = ["guards"]'
@@ -87,18 +82,11 @@ class Defect(Record, frozen=True, kw_only=True):
             return False
         if self.architectures and backend.architecture not in self.architectures:
             return False
-        if not SpecifierSet(self.torch_versions).contains(backend.torch_version, prereleases=True):
+        if backend.torch_version not in versions_in(self.torch_versions):
             return False
         if not self.versions:
             return True
-        try:
-            version = Version(backend.version or "")
-        except InvalidVersion:
-            raise UsageError(
-                f"ledger entry {self.id!r} names versions, but the `version` of {backend.name} "
-                f"is {backend.version!r}, which is not a version number"
-            ) from None
-        return SpecifierSet(self.versions).contains(version, prereleases=True)
+        return version_of(backend.name, backend.version, self.id) in versions_in(self.versions)
 
     def of(self, backend: BackendInfo) -> "Defect":
         knobs = backend.supports.knobs.items()
@@ -121,11 +109,15 @@ class _DefectOfBackend(Defect, frozen=True, kw_only=True):
         return super().is_met_by(self.default_knobs | call)
 
 
+_Entry = TypeVar("_Entry", Defect, EngineDefect)
+
+
 class Ledger(Record, frozen=True, kw_only=True):
     format: Literal[1] = 1
     # Whether the entries that are installed with pagefuzz apply too.
     shipped: bool = True
     defects: tuple[Defect, ...] = msgspec.field(default=(), name="defect")
+    engine_defects: tuple[EngineDefect, ...] = msgspec.field(default=(), name="engine_defect")
 
     def for_backend(self, backend: BackendInfo) -> list[Defect]:
         return [defect.of(backend) for defect in self.defects if defect.applies_to(backend)]
@@ -134,13 +126,22 @@ class Ledger(Record, frozen=True, kw_only=True):
 def load_ledger(*folders: Path) -> Ledger:
     """The folders' entries, then the installed ones. The first with an id stands."""
     own = [_read(folder) for folder in folders if (folder / LEDGER_NAME).exists()]
-    wants_all = all(ledger.shipped for ledger in own)
-    # What may take a GPU down stays off in any case.
-    shipped = [each for each in _read(SHIPPED).defects if wants_all or each.never_run]
-    defects: dict[str, Defect] = {}
-    for defect in (*(each for ledger in own for each in ledger.defects), *shipped):
-        defects.setdefault(defect.id, defect)
-    return Ledger(defects=tuple(defects.values()))
+    shipped = _read(SHIPPED)
+    if not all(ledger.shipped for ledger in own):
+        # What may take a GPU down stays off in any case.
+        shipped = Ledger(defects=tuple(each for each in shipped.defects if each.never_run))
+    ledgers = [*own, shipped]
+    return Ledger(
+        defects=_first_of_each(each for ledger in ledgers for each in ledger.defects),
+        engine_defects=_first_of_each(x for ledger in ledgers for x in ledger.engine_defects),
+    )
+
+
+def _first_of_each(entries: Iterable[_Entry]) -> tuple[_Entry, ...]:
+    by_id: dict[str, _Entry] = {}
+    for entry in entries:
+        by_id.setdefault(entry.id, entry)
+    return tuple(by_id.values())
 
 
 def _read(folder: Path) -> Ledger:
@@ -160,6 +161,10 @@ def _read(folder: Path) -> Ledger:
                 fixtures = tuple(resolved(name, "fixtures") for name in each.fixtures)
                 canary = each.canary and resolved(each.canary, "canary")
             defects[each.id] = replace(each, fixtures=fixtures, canary=canary)
+        ids = [each.id for each in ledger.engine_defects]
+        for index, id in enumerate(ids):
+            cause = f"two defects have the id {id!r}"
+            require(id not in ids[:index], f"engine_defect[{index}].id", cause)
     return replace(ledger, defects=tuple(defects.values()))
 
 

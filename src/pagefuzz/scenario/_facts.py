@@ -1,6 +1,6 @@
-"""Named facts about one attention call, which ledger conditions compare."""
+"""Named facts about an attention call or a whole engine's run, which ledger conditions compare."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from pagefuzz.scenario._features import FEATURES, Feature
@@ -17,6 +17,7 @@ from pagefuzz.scenario._geometry import (
     rank_page_size,
 )
 from pagefuzz.scenario._types import EVICTED, Layer, Row, Scenario, Step
+from pagefuzz.scenario._workload import Workload
 
 Fact = int | float | str | bool
 Facts = dict[str, Fact]
@@ -179,3 +180,19 @@ def joint_facts(step: Step, layer: Layer) -> Facts:
         "shared_pages": shared_pages(step, layer.pool),
         "evicted_pages": sum(row.pages[layer.pool].count(EVICTED) for row in step.rows),
     }
+
+
+def workload_facts(layers: Sequence[Layer], workload: Workload, failed: int | None) -> Facts:
+    """Of a whole engine's run. A layer's own are there only if that layer failed."""
+    facts: Facts = {
+        "full_layers": sum(not each.window for each in layers),
+        "requests": len(workload.requests),
+        "forks": max(each.forks for each in workload.requests),
+        "aborts": sum(each.abort_after is not None for each in workload.requests),
+        "max_kv_len": workload.longest,
+    }
+    for layer in (each for each in layers if each.id == failed):
+        fields = ("q_heads", "kv_heads", "head_dim", "window", "chunk", "softcap")
+        facts |= {name: getattr(layer, name) or 0 for name in fields}
+        facts |= {name: bool(getattr(layer, name)) for name in ("sinks", "alibi")}
+    return facts
