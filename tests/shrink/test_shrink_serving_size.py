@@ -1,13 +1,18 @@
 """Failures that need a count shrink to it in few runs, and what remains is regular."""
 
+import math
 from collections import Counter
-from itertools import count
+from itertools import count, pairwise
 from random import Random
 
 import pytest
 from building import eager, layer, pool, replay, row, scenario
 from culprits import shrunk
+from sampling import EVERYTHING
 
+from pagefuzz._shrink.shrink import shrink as run_passes
+from pagefuzz._shrink.trial import OutOfTime, Trial
+from pagefuzz._store.fixture import Fixture, save_fixture
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario._geometry import ceil_div, live_rows, query_tokens
 
@@ -85,6 +90,42 @@ def test_a_request_that_decodes_for_60_steps(shrink):
 
     best, needs = shrink(served(steps=200), holds, 190)
     assert ([*map(lengths, best.steps)], needs) == ([[(1, n)] for n in range(1, 61)], set())
+
+
+def changes(steps, of):
+    return sum(of(one) != of(other) for one, other in pairwise(steps))
+
+
+def arrivals_during_a_stay(steps):
+    """The most, of any request in the last step."""
+    arrived = list(dict.fromkeys(each.request for step in steps for each in live_rows(step)))
+    return len(arrived) - 1 - min(arrived.index(each.request) for each in live_rows(steps[-1]))
+
+
+COUNTS = {
+    "replays": lambda steps: sum(bool(step.bucket) for step in steps) > 256,
+    "tokens": lambda steps: sum(query_tokens(live_rows(step)) for step in steps) > 2048,
+    "switches": lambda steps: changes(steps, lambda step: bool(step.bucket)) > 32,
+    "arrivals": lambda steps: arrivals_during_a_stay(steps) > 8,
+}
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_count_over_a_long_history_is_readable_after_a_few_runs(tmp_path, name):
+    """Each run of such a history takes seconds."""
+    start, run = served(steps=600, queries=(1, 30)), []
+
+    def fails(case):
+        run.extend(case.steps)
+        if len(run) > 8 * len(start.steps):
+            raise OutOfTime
+        ends = range(1, len(case.steps) + 1)
+        end = next((end for end in ends if COUNTS[name](case.steps[:end])), None)
+        return end and Failure(check="output", message="", step=end - 1, layer=case.layers[0].id)
+
+    trial = Trial(start, fails(start), EVERYTHING, fails, math.inf)
+    run_passes(trial)
+    assert save_fixture(Fixture(format=1, scenario=trial.best), tmp_path).stat().st_size < 4000
 
 
 def test_the_33rd_layer(shrink):

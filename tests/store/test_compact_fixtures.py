@@ -27,11 +27,23 @@ def decodes(steps, kv_lens):
     return [replay(*each, PADDING) for each in rows]
 
 
+DECODES = decodes(300, [1])
 # name: (steps, layers, the most bytes)
 REGULAR = {
     "one step again": ([eager(row(0, 1, 1, [1]))] * 2000, 1, 600),
     "decode steps": (decodes(300, [1, 7]), 1, 1800),
     "new requests": ([eager(row(n, 1, 1, [1])) for n in range(300)], 1, 600),
+    "new requests on new pages": ([eager(row(n, 1, 1, [n + 1])) for n in range(300)], 1, 600),
+    "new requests beside one that decodes": (
+        [eager(*step.rows[:1], row(n + 1, 1, 1, [PAGES[-1]])) for n, step in enumerate(DECODES)],
+        1,
+        1200,
+    ),
+    "eager steps and replays in turn": (
+        [step if n % 2 else eager(step.rows[0]) for n, step in enumerate(DECODES)],
+        1,
+        1400,
+    ),
     "like layers": ([eager(row(0, 1, 1, [1]))], 128, 600),
     "like rows": (
         [
@@ -82,6 +94,33 @@ def test_any_scenario_opens_as_it_was():
         assert msgspec.convert(expanded(stored), Scenario) == case
 
 
+def test_any_nearly_regular_history_opens_as_it_was():
+    rng, kinds = Random(0), set()
+
+    def pattern(request):
+        adds = rng.choice((0, 0, 10, -10)), rng.choice((0, 0, 1, 2)), rng.choice((0, 0, 1))
+        return lambda n: (
+            500 + request + adds[0] * n,
+            1 + adds[1] * n,
+            1 + 50 * request + adds[2] * n,
+        )
+
+    def row_of(request, kv_len, page):
+        return row(request, 1, kv_len, range(page, page + ceil_div(kv_len, 4)))
+
+    for _ in range(1500):
+        patterns = [pattern(request) for request in range(3)]
+        turns = [rng.sample(patterns, rng.randint(1, 2)) for _ in range(rng.randint(1, 3))]
+        steps = [eager(*(row_of(*each(n)) for each in turn)) for n in range(12) for turn in turns]
+        del steps[rng.randrange(len(steps))]
+        case = scenario(*steps, pools=[pool(4, 200)])
+        stored = json.loads(json.dumps(compacted(msgspec.to_builtins(case))))
+        kinds.update(*stored["steps"])
+        msgspec.convert(stored, CompactScenario)
+        assert msgspec.convert(expanded(stored), Scenario) == case
+    assert kinds >= {"steps", "keep_requests", "add_pages", "add_kv_len", "add_request"}
+
+
 @pytest.mark.parametrize(
     "steps",
     [[eager(row(0, 1, 20, [1, 2, 3, 4, 5]))] * 5, [eager(row(0, 1, 1996, PAGES[:998:2]))]],
@@ -108,6 +147,40 @@ def test_format_2_keeps_its_meaning(tmp_path):
         eager(row(9, 1, 1, [1])),
         layers=[layer(id=1), layer(id=3)],
     )
+
+
+def with_steps(*steps):
+    table = json.loads(COMPACT)
+    return json.dumps(table | {"scenario": table["scenario"] | {"steps": steps}})
+
+
+STAYS = {"request": 0, "q_len": 1, "kv_len": 1, "pages": [[1]]}
+ARRIVES = {"request": 1, "q_len": 1, "kv_len": 1, "pages": [[2]]}
+
+
+def test_steps_in_turn_keep_their_meaning(tmp_path):
+    turns = [{"rows": [STAYS]}, {"rows": [STAYS | {"kv_len": 2}, ARRIVES]}]
+    adds = {"keep_requests": 1, "add_kv_len": 2, "add_request": 5, "add_pages": 1}
+    assert opened(tmp_path, with_steps({"steps": turns, "repeat": 2} | adds)).steps == (
+        eager(row(0, 1, 1, [1])),
+        eager(row(0, 1, 2, [1]), row(1, 1, 1, [2])),
+        eager(row(0, 1, 3, [1])),
+        eager(row(0, 1, 4, [1]), row(6, 1, 1, [3])),
+    )
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ({"repeat": 2}, r"steps\[0].rows: it is missing"),
+        ({"rows": [STAYS], "steps": [{"rows": [STAYS]}]}, r"steps\[0].steps: `rows` and `bucket`"),
+        ({"steps": [{"steps": [{"rows": [STAYS]}]}]}, r"steps\[0].steps\[0].steps: .*no such key"),
+        ({"steps": [{"rows": [STAYS], "repeat": 9999}], "repeat": 9999}, "more rows and pages"),
+    ],
+)
+def test_a_mistake_in_steps_that_take_turns_names_its_field(tmp_path, step, message):
+    with pytest.raises(UsageError, match=message):
+        opened(tmp_path, with_steps(step))
 
 
 @pytest.mark.parametrize(

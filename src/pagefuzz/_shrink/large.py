@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from pagefuzz._shrink.chunks import simplify_most
 from pagefuzz._shrink.numbers import capped, even_out_queries, merge_rows, shorten_all_rows
-from pagefuzz._shrink.structure import drop_all, first_rows
+from pagefuzz._shrink.regular import regular_histories
+from pagefuzz._shrink.structure import drop_all, first_rows, isolate_failure
 from pagefuzz._shrink.trial import MANY, Trial, is_large
-from pagefuzz.scenario import Layer, Row, Scenario, Step
+from pagefuzz.scenario import Layer, Row, Step
 from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._geometry import cached_layers, ceil_div, live_rows, query_tokens
 from pagefuzz.scenario._simple import usual_heads
@@ -19,6 +20,9 @@ def thin_out(trial: Trial) -> None:
     """Makes each run cheap, finds how many of each thing it takes, and makes those alike."""
     if not is_large(trial.best):
         return
+    guesses = regular_histories(trial.best, trial.supports)
+    if len(trial.best.steps) > MANY and trial.first_of(guesses):
+        isolate_failure(trial)
     counts = (1, 1 + (trial.failure.row or 0))
     trial.first_of(edits.map_steps(trial.best, partial(first_rows, count=n)) for n in counts)
     trial.attempt(replace(trial.best, layers=tuple(cached_layers(trial.best)[:1])))
@@ -41,23 +45,9 @@ def _one_token(row: Row) -> Row:
 
 def _thin_steps(trial: Trial) -> None:
     drop_all(trial, "steps")
-    start = trial.best
-    if len(start.steps) <= MANY:
-        return
-    least = min(start.steps, key=lambda step: sum(row.q_len + row.kv_len for row in step.rows))
-
-    def repeated(edit: Callable[[Row, int], Row]) -> Scenario:
-        def nth(number: int) -> Step:
-            rows = (row if row.is_padding else edit(row, number) for row in least.rows)
-            return replace(least, rows=tuple(rows))
-
-        return replace(start, steps=tuple(map(nth, range(len(start.steps)))))
-
-    requests = 1 + max(row.request or 0 for row in least.rows)
-    the_same = repeated(lambda row, _: row)
-    decodes = repeated(lambda row, n: replace(row, q_len=1, kv_len=row.kv_len + n))
-    arrivals = repeated(lambda row, n: replace(row, request=(row.request or 0) + n * requests))
-    if start != the_same and not trial.first_of((the_same, decodes, arrivals)):
+    steps = trial.best.steps
+    if len(steps) > MANY:
+        least = min(steps, key=lambda step: sum(row.q_len + row.kv_len for row in step.rows))
         simplify_most(trial, edits.map_steps, lambda _: least)
 
 

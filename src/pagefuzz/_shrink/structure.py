@@ -29,7 +29,11 @@ def isolate_failure(trial: Trial) -> None:
     else:
         largest = sorted(range(len(steps)), key=lambda at: -query_tokens(steps[at].rows))
         runs = [steps[at : at + count] for count in (1, 2) for at in some(largest)]
-    trial.first_of(replace(trial.best, steps=each) for each in runs)
+    cuts = [replace(trial.best, steps=each) for each in runs]
+    if at is not None and layer is not None:
+        # A long history runs much sooner without its other layers.
+        cuts.insert(-1, replace(cuts[-1], layers=(layer_by_id(trial.best, layer),)))
+    trial.first_of(cuts)
     if (layer := trial.failure.layer) is not None:
         trial.attempt(replace(trial.best, layers=(layer_by_id(trial.best, layer),)))
     suspects = _requests(trial.best)[:_MOST_TRIED_ALONE]

@@ -1,12 +1,13 @@
 """Format 2, which writes a run of like steps, rows, layers or pages once. Works on JSON tables.
 
-An item with `repeat` stands for that many, each `add_...` further than the one before. Among
-pages, "5..9" is a range and "0*4" is four zeros. A row takes as many pages as its length needs,
-from its own `pages`, or else from those that its request last listed.
+An item with `repeat` stands for that many, each `add_...` further than the one before. Steps that
+repeat in turn are the `steps` of one item. Among pages, "5..9" is a range and "0*4" is four zeros.
+A row takes as many pages as its length needs, from its own `pages`, or else from those that its
+request last listed.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, pairwise, starmap
 from typing import Annotated, Any
@@ -23,6 +24,7 @@ from pagefuzz.scenario._validate import MAX_LAYERS, MAX_ROWS, MAX_STEPS, MAX_TAB
 Table = dict[str, Any]
 
 _SHORTEST_RUN = 4
+_STEP_KEYS = ("request", "kv_len", "pages")
 _PAGE_RUN = re.compile(r"(-?\d{1,10})(\.\.|\*)(-?\d{1,10})")
 # In page entries, so that a short file cannot ask for much more memory than a long one may.
 _ITEM_SIZE, _MOST_SIZE = 16, 3 * MAX_TABLE_ENTRIES
@@ -45,28 +47,42 @@ class _Steps(Step, frozen=True, kw_only=True):
     repeat: Annotated[int, Meta(ge=1, le=MAX_STEPS)] = 1
     add_request: int = 0
     add_kv_len: int = 0
+    add_pages: int = 0
+    keep_requests: int = 0
+
+
+class _Turns(_Steps, frozen=True, kw_only=True):
+    rows: tuple[_Rows, ...] = ()
+    steps: tuple[_Steps, ...] = ()
 
 
 class CompactScenario(Scenario, frozen=True, kw_only=True):
     """The keys and types that `expanded` relies on."""
 
     layers: tuple[_Layers, ...]
-    steps: tuple[_Steps, ...]
+    steps: tuple[_Turns, ...]
 
 
-def _later(item: Table, times: int, adds: dict[str, int]) -> Table:
-    """What is added to a step is added to its live rows."""
+def _later(item: Table, times: int, adds: dict[str, int], keep: int = 0) -> Table:
+    """A step's `adds` go to its live rows. With `keep`, lower requests grow and others are new."""
 
     def shifted(value: Any, by: int) -> Any:
         if isinstance(value, tuple):
             return tuple(shifted(each, by) for each in value)
         return value if value in (None, EVICTED) else value + by
 
+    def of_row(request: int | None) -> dict[str, int]:
+        if request is None:
+            return {}
+        stays = request < keep
+        return {key: add for key, add in adds.items() if not keep or stays == (key == "kv_len")}
+
+    if "steps" in item:
+        return item | {"steps": [_later(step, times, adds, keep) for step in item["steps"]]}
     if "rows" in item:
-        rows = [_later(row, times, {} if row["request"] is None else adds) for row in item["rows"]]
-        return item | {"rows": rows}
+        return item | {"rows": [_later(row, times, of_row(row["request"])) for row in item["rows"]]}
     later = item | {key: shifted(item.get(key), times * add) for key, add in adds.items()}
-    if times and "request" not in adds:
+    if times and adds.keys().isdisjoint(("request", "pages")):
         later.pop("pages", None)  # the request has listed them
     return later
 
@@ -83,26 +99,48 @@ def compacted(scenario: Table) -> Table:
         else:
             listing[row["request"]] = row
 
-    steps = _item_runs(steps, "request", "kv_len")
-    for step in steps:
+    steps = list(_in_turns(_item_runs(steps, *_STEP_KEYS)))
+    for step in _flattened(steps):
         step["rows"] = _item_runs(step["rows"], "request", "pages")
         for row in (row for row in step["rows"] if "pages" in row):
             row["pages"] = list(map(_page_runs, row["pages"]))
     return scenario | {"layers": _item_runs(scenario["layers"], "id"), "steps": steps}
 
 
+def _flattened(items: Iterable[Table]) -> Iterator[Table]:
+    return (step for item in items for step in item.get("steps", [item]))
+
+
+def _in_turns(steps: Sequence[Table]) -> Iterator[Table]:
+    """Of the steps that are in no run, pairs may be."""
+    for is_run, stretch in groupby(steps, key=lambda step: "repeat" in step):
+        alone = list(stretch)
+        pairs = [{"steps": alone[at : at + 2]} for at in range(0, len(alone), 2)]
+        for item in pairs if is_run else _item_runs(pairs, *_STEP_KEYS):
+            yield from [item] if "repeat" in item else item["steps"]
+
+
 def _item_runs(items: Sequence[Table], *keys: str) -> list[Table]:
-    def number(item: Table, key: str) -> int:
-        live = (row for row in item.get("rows", ()) if row["request"] is not None)
-        value = next(live, item).get(key) or 0
-        return max(value[0], default=0) if isinstance(value, tuple) else value
+    def live(item: Table) -> list[Table]:
+        rows = (row for step in _flattened([item]) for row in step.get("rows", ()))
+        return [row for row in rows if row["request"] is not None]
 
-    def change(one: Table, other: Table) -> dict[str, int] | None:
-        adds = {key: add for key in keys if (add := number(other, key) - number(one, key))}
-        return adds if _later(one, 1, adds) == other else None
+    def number(value: Any) -> int:
+        return max(value[0], default=0) if isinstance(value, tuple) else value or 0
 
-    def written(first: Table, repeat: int, adds: dict[str, int]) -> Table:
-        return first | {"repeat": repeat} | {f"add_{key}": add for key, add in adds.items()}
+    def change(one: Table, other: Table) -> tuple[dict[str, int], int] | None:
+        rows = list(zip(live(one), live(other), strict=False))
+        pairs = rows or [(one, other)]
+        shared = ((key, a[key], b[key]) for a, b in pairs for key in keys if key in a and key in b)
+        adds = {key: add for key, old, new in shared if (add := number(new) - number(old))}
+        staying = [a["request"] for a, b in rows if a["request"] == b["request"]]
+        keep = 1 + max(staying, default=-1) if adds.get("request", 0) > 0 else 0
+        return (adds, keep) if _later(one, 1, adds, keep) == other else None
+
+    def written(first: Table, repeat: int, change: tuple[dict[str, int], int]) -> Table:
+        adds, keep = change
+        run = first | {"repeat": repeat} | {f"add_{key}": add for key, add in adds.items()}
+        return run | ({"keep_requests": keep} if keep else {})
 
     return list(_runs(items, change, written))
 
@@ -143,15 +181,20 @@ def expanded(scenario: Table) -> Table:
 
     def unrolled(table: Table, key: str) -> Iterator[Table]:
         for index, item in enumerate(map(dict, table[key])):
-            repeat = item.pop("repeat", 1)
+            repeat, keep = item.pop("repeat", 1), item.pop("keep_requests", 0)
             adds = {name[4:]: item.pop(name) for name in list(item) if name.startswith("add_")}
             with within(f"{key}[{index}]."):
                 if "pages" in item:
                     item["pages"] = tuple(tuple(pages_of(own)) for own in item["pages"])
                 if "rows" in item:
                     item["rows"] = list(unrolled(item, "rows"))
+                if "steps" in item:
+                    require(len(item) == 1, "steps", "`rows` and `bucket` belong inside them")
+                    item["steps"] = list(unrolled(item, "steps"))
+                elif key == "steps":
+                    require("rows" in item, "rows", "it is missing")
             grow((repeat - 1) * _size(item), f"{key}[{index}]")
-            yield from map(partial(_later, item, adds=adds), range(repeat))
+            yield from map(partial(_later, item, adds=adds, keep=keep), range(repeat))
 
     listed: dict[int | None, Any] = {}
 
@@ -166,7 +209,7 @@ def expanded(scenario: Table) -> Table:
     sizes = [max(1, pool["page_size"]) for pool in scenario["pools"]]
     steps = [
         step | {"rows": [paged(row, f"steps[{index}]") for row in step["rows"]]}
-        for index, step in enumerate(unrolled(scenario, "steps"))
+        for index, step in enumerate(_flattened(unrolled(scenario, "steps")))
     ]
     return scenario | {"layers": list(unrolled(scenario, "layers")), "steps": steps}
 
@@ -186,4 +229,4 @@ def _page_run(part: Any) -> Sequence[int]:
 
 def _size(item: Table) -> int:
     pages = sum(map(len, item.get("pages") or ()))
-    return _ITEM_SIZE + pages + sum(map(_size, item.get("rows", ())))
+    return _ITEM_SIZE + pages + sum(map(_size, item.get("rows") or item.get("steps", ())))
