@@ -11,6 +11,7 @@ from transformers.generation.continuous_batching import cache, requests, schedul
 from transformers.generation.continuous_batching.cache_allocators import cache_allocator
 
 from pagefuzz._engines.transformers import Transformers
+from pagefuzz.engines import Probe
 
 Ledger, Allocator = cache_allocator.BlockLedger, cache_allocator.CacheAllocator
 
@@ -85,6 +86,12 @@ def fork_hangs(real, *_):
 @broken(cache.PagedAttentionCache, "perform_cache_copy")
 def fork_raises(real, *_):
     raise KeyError("no such block")
+
+
+@broken(Probe, "end")
+def decodes_go_unrecorded(real, probe, batch, hidden):
+    if max(batch.q_lens) > 1:
+        real(probe, batch, hidden)
 
 
 @broken(cache.PagedAttentionCache, "search_prefix_match")

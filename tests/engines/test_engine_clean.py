@@ -61,6 +61,16 @@ def test_a_known_defect_is_excused_and_counts_for_nothing(session, tmp_path):
     assert (report.status, report.tokens) == ("inconclusive", 0)
 
 
+def test_an_abort_after_a_preemption_is_a_known_stall(session):
+    setup = setup_of("--page-size", "64", "--max-batch-tokens", "16", "--safety-margin", "0")
+    if session.start(setup).version != "5.19.0":
+        pytest.skip("the defect is known in another release")
+    requests = (request(0, 182, 12), request(1, 116, 5, abort_after=23))
+    result = session.run(setup, Workload(requests=requests, spare_cache=64))
+    assert "abort-after-preemption" in result.known
+    assert session.run(setup, Workload(requests=requests, spare_cache=999)).failure is None
+
+
 def test_too_few_workloads_are_inconclusive(session, tmp_path):
     report = searched(session, tmp_path, setup_of(*FLAGS), time=0.01, extra_time=0)
     assert (report.status, report.workloads) == ("inconclusive", 1)

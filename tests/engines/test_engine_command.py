@@ -23,7 +23,7 @@ FIXTURE = {
 }
 
 
-def entry(origin, when):
+def entry(origin, when, message=""):
     return f"""
         [[engine_defect]]
         id = "own"
@@ -31,6 +31,7 @@ def entry(origin, when):
         engine = "transformers"
         versions = "=={version("transformers")}"
         origin = "{origin}"
+        message = "{message}"
         when = ["{when}"]
     """
 
@@ -84,7 +85,7 @@ def test_from_pytest(tmp_path):
 
     (saved,) = (tmp_path / "regressions").glob("*.workload.json")
     origin = json.loads(saved.read_text())["failure"]["origin"]
-    saved.with_name("ledger.toml").write_text(entry(origin, "forks > 1"))
+    saved.with_name("ledger.toml").write_text(entry(origin, "forks > 1", "no such block"))
     ran = subprocess.run([*command, "-k", "workloads"], capture_output=True, text=True, check=False)
     assert "1 xfailed" in ran.stdout
 
@@ -119,6 +120,12 @@ def test_mistakes_in_a_fixture(tmp_path, change, message, capsys):
     (tmp_path / "a.workload.json").write_text(json.dumps(FIXTURE | change))
     assert main(["replay", "a.workload.json"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_replay_on_a_backend_names_the_workloads_that_it_skips(tmp_path, capsys):
+    (tmp_path / "a.workload.json").write_text(json.dumps(FIXTURE))
+    assert main(["replay", ".", "--backend", "tiled"]) == 2
+    assert "a.workload.json: skipped (it is a whole engine's" in capsys.readouterr().out
 
 
 def test_other_commands_say_what_a_workload_is(tmp_path, capsys):

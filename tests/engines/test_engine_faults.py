@@ -38,6 +38,7 @@ def finding_of(session, folder, fault):
         ("preemption_loses_a_token", 3, r"gave the model token \d+ at position"),
         ("answer_out_of_order", 3, r"token 0 of the answer .* but the model chose"),
         ("abort_blocks_new_requests", 2, r"runs no batch, but request \d+ is unanswered"),
+        ("decodes_go_unrecorded", 1, r"was answered, but its position \d+ is in no batch"),
         ("fork_raises", 1, "KeyError: 'no such block'"),
         ("fork_crashes", 1, "died of SIGSEGV"),
     ],
@@ -62,6 +63,16 @@ def test_a_known_defect_in_one_layer_hides_no_fault_in_another(session, tmp_path
     (finding,) = searched(session, tmp_path, setup, examples=20, exitfirst=True).findings
     assert finding.fixture.failure.layer == 1
     assert max(request.forks for request in finding.fixture.workload.requests) > 1
+
+
+def test_a_known_exception_hides_no_wrong_output_before_it(session):
+    setup, raises = setup_of("fork_not_copied", *FLAGS), Request(id=1, prompt=1, forks=2, arrival=9)
+    if session.start(setup).version != "5.19.0":
+        pytest.skip("the defect is known in another release")
+    assert "fork-without-queries" in session.run(setup, Workload(requests=(raises,))).known
+    wrong = Request(id=0, prompt=6, forks=3)
+    result = session.run(setup, Workload(requests=(wrong, raises), spare_cache=99))
+    assert (result.failure.origin, result.known) == ("attention", None)
 
 
 def test_a_failure_that_needs_an_earlier_workload_keeps_it(session, tmp_path):

@@ -37,7 +37,9 @@ def opened(tmp_path):
 def known(defects, name="mine", version="1.2", flags="--page-size=1", prompt=20, **failure):
     setup = Setup(dtype="float16", layers=(layer(window=8), layer(id=1)), flags=(*flags.split(),))
     workload = Workload(requests=(Request(id=0, prompt=prompt),))
-    failure = Failure(check="output", message="", **{"origin": "attention", "layer": 0} | failure)
+    failure = Failure(
+        check="output", **{"origin": "attention", "layer": 0, "message": ""} | failure
+    )
     engine = SimpleNamespace(name=name, version=version)
     return known_defect(defects, engine, setup, workload, failure)
 
@@ -64,6 +66,17 @@ def test_it_excuses_nothing_else(opened, other):
     assert known(opened(), **other) is None
 
 
+def test_an_exception_is_told_by_its_words(opened):
+    origin = "KeyError in cache.py, free"
+    defects = opened(ENTRY.replace('"attention"', f'"{origin}"\nmessage = "no such block"'))
+    assert known(defects, origin=origin, message="KeyError: no such block 7")
+    assert not known(defects, origin=origin, message="KeyError: no such request")
+
+
+def test_flags_may_be_quoted_as_a_finding_prints_them(opened):
+    assert known(opened(ENTRY.replace("size 1", "size 'a|b'")), flags="--page-size a|b")
+
+
 def test_own_entries_replace_installed_ones_or_turn_them_off(opened):
     installed = [each.id for each in load_ledger().engine_defects]
     assert [each.id for each in opened()] == ["own", *installed]
@@ -79,6 +92,7 @@ def test_own_entries_replace_installed_ones_or_turn_them_off(opened):
         (ENTRY.replace("max_kv_len", "max_kvlen"), "did you mean max_kv_len"),
         (ENTRY.replace("max_kv_len", "knobs.splits"), "there is no fact"),
         (ENTRY.partition("when")[0], "would excuse every such failure"),
+        (ENTRY.replace('"attention"', '"KeyError in cache.py, free"'), "needs words that it says"),
         (ENTRY * 2, "two defects have the id 'own'"),
     ],
 )

@@ -27,7 +27,10 @@ class _Parser(ArgumentParser):
         """What follows `engine ... --` is the engine's, which argparse would mix with ours."""
         words = list(sys.argv[1:] if args is None else args)
         end = words.index("--") if words[:1] == ["engine"] and "--" in words else len(words)
-        arguments = super().parse_args(words[:end], namespace)
+        arguments, unknown = self.parse_known_args(words[:end], namespace)
+        if unknown:
+            hint = "; the engine's own flags go after --" * (words[0] == "engine")
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
         arguments.engine_flags = tuple(words[end + 1 :])
         return arguments
 

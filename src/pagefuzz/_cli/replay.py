@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> Exit:
             print(printable(str(fault)))
         except UsageError as error:
             errors.append(str(error))
-    workloads = [] if named else fixture_paths(places, of_engines=True)
+    workloads = fixture_paths(places, of_engines=True)
     if not (fixtures or outcomes or errors or workloads):
         raise UsageError(f"no fixtures (*.json, *.toml) under {', '.join(map(str, places))}")
     folders = {path: ledger_folder_of(path) for path in fixtures}
@@ -66,6 +66,10 @@ def run(arguments: Namespace) -> Exit:
             errors.append(str(error))
 
     for path in workloads:
+        if named and not arguments.engine:
+            outcomes[Outcome.SKIPPED] += 1
+            print(printable(f"{path}: skipped (it is a whole engine's; leave out --backend)"))
+            continue
         try:
             outcomes[replay_on_engine(path, arguments.engine, arguments.settings.timeout)] += 1
         except UsageError as error:

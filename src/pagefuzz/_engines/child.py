@@ -7,17 +7,15 @@ import gc
 import multiprocessing
 import os
 import time
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import cast
 
 import torch
 
-from pagefuzz._engines.drive import run_workload
+from pagefuzz._engines.drive import described, run_workload
 from pagefuzz._engines.protocol import ENGINES, Description, Engine, Setup
 from pagefuzz._errors import UsageError
-from pagefuzz._logs import portable
 from pagefuzz._store.engine_defects import EngineDefect
 from pagefuzz._verdict import Phase
 from pagefuzz._worker.compiles import CompileWatch
@@ -66,7 +64,7 @@ def _load(spec: str) -> type[Engine]:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == spec:
             raise Unavailable(f"{spec} is not installed") from None
-        raise UsageError(f"{spec} could not be imported:\n{_described(error)}") from None
+        raise UsageError(f"{spec} could not be imported:\n{described(error)}") from None
 
 
 def _serve_workloads(
@@ -75,11 +73,12 @@ def _serve_workloads(
     os.ftruncate(1, 0)
     try:
         engine = kind(setup)
+        facts, _ = engine.facts, engine.probe
     except (UsageError, Unavailable):
         raise
     except Exception as error:
-        raise UsageError(_described(error)) from None
-    connection.send(engine.facts)
+        raise UsageError(described(error)) from None
+    connection.send(facts)
     compiles = CompileWatch(lambda on: connection.send(Phase.COMPILER if on else Phase.BACKEND))
     while True:
         workload, tell = connection.recv(), _teller(connection)
@@ -100,7 +99,3 @@ def _teller(connection: Connection) -> Callable[[Phase], None]:
             connection.send(phase)
 
     return tell
-
-
-def _described(error: Exception) -> str:
-    return portable("".join(traceback.format_exception(error, limit=-4)).rstrip())

@@ -16,10 +16,12 @@ def known_defect(
     setup: Setup,
     workload: Workload,
     failure: Failure,
+    paused: int = 0,
 ) -> str | None:
-    facts = workload_facts(setup.layers, workload, failure.layer)
+    facts = workload_facts(setup.layers, workload, failure.layer, paused)
     for each in defects:
-        is_alike = failure.origin == each.origin and all_hold(each.when, facts, of_engine=True)
-        if is_alike and each.applies_to(engine.name, engine.version, setup.flags):
+        is_alike = failure.origin == each.origin and each.message in failure.message
+        is_met = is_alike and all_hold(each.when, facts, of_engine=True)
+        if is_met and each.applies_to(engine.name, engine.version, setup.flags):
             return f"{each.id}: {each.summary}"
     return None

@@ -137,9 +137,8 @@ class Search:
                 self.report.setups.append(setup)
             return setup
         self.report.notes.pop()
-        raise UsageError(
-            f"{self._session.spec} did not start with {' '.join(setup.flags)}:\n{cause}"
-        )
+        flags = " ".join(setup.flags) or "no flags"
+        raise UsageError(f"{self._session.spec} did not start with {flags}:\n{cause}")
 
     def _is_repeat(self, result: Result) -> bool:
         for finding in self.report.findings:

@@ -47,6 +47,8 @@ def _options(flags: Sequence[str]) -> dict[str, Any]:
     if unknown:
         known = ", ".join(f"--{name.replace('_', '-')}" for name in vars(options))
         raise UsageError(f"transformers takes no {unknown[0]}; its flags are {known}")
+    if min(options.page_size, options.max_batch_tokens, options.max_requests_per_batch) < 1:
+        raise UsageError("transformers takes no size or count below 1")
     return vars(options) | {"allow_block_sharing": json.loads(options.allow_block_sharing)}
 
 

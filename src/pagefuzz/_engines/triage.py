@@ -16,6 +16,7 @@ from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._store.fixture import Recurrence, load_fixture
 from pagefuzz._store.ledger import load_ledger
 from pagefuzz._triage.replay import Outcome, replay
+from pagefuzz._triage.signature import error_words
 from pagefuzz._verdict import Failure
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.worker import Worker
@@ -35,7 +36,8 @@ class Finding:
 
 
 def signature(failure: Failure | None) -> object:
-    return failure and (failure.check, failure.origin)
+    words = error_words(failure) if failure and failure.check == "error" else None
+    return failure and (failure.check, failure.origin, words)
 
 
 def run_fixture(session: Session, fixture: WorkloadFixture) -> Result:

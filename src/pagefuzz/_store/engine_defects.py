@@ -1,5 +1,6 @@
 """A ledger's entry for a defect that only a whole engine shows."""
 
+import re
 from collections.abc import Sequence
 
 from pagefuzz._errors import require
@@ -8,6 +9,7 @@ from pagefuzz._store.versions import version_of, versions_in
 from pagefuzz.scenario._types import Record
 
 _FAR_FUTURE = "99999"
+_OF_AN_EXCEPTION = re.compile(r"\w+ in \S+, ")
 
 
 class EngineDefect(Record, frozen=True, kw_only=True):
@@ -16,6 +18,7 @@ class EngineDefect(Record, frozen=True, kw_only=True):
     engine: str
     versions: str
     origin: str
+    message: str = ""
     when: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     without_flags: tuple[str, ...] = ()
@@ -25,6 +28,8 @@ class EngineDefect(Record, frozen=True, kw_only=True):
         # No fixture tells a search that it is fixed, since each would cost a start of the engine.
         cause = "it needs a last release, as in '==1.0.1' or '<1.1', so that the entry expires"
         require(_FAR_FUTURE not in versions_in(self.versions), "versions", cause)
+        cause = "an exception's entry needs words that it says, since a function can raise several"
+        require(self.message or not _OF_AN_EXCEPTION.match(self.origin), "message", cause)
         conditions.validate(self.when, of_engine=True)
         cause = "it is empty, and so are `flags`, so the entry would excuse every such failure"
         require(self.when or self.flags, "when", cause)
@@ -40,5 +45,5 @@ class EngineDefect(Record, frozen=True, kw_only=True):
 
 
 def _spelled(flags: str) -> str:
-    """So that `--page-size 1` is in `--page-size=1`, and not in `--page-size 16`."""
-    return f" {' '.join(flags.replace('=', ' ').split())} "
+    """So that `--page-size 1` is in `--page-size=1`, and not in `--page-size 16`. Quotes go."""
+    return " ".join(["", *re.findall(r"""[^\s='"]+""", flags), ""])

@@ -182,13 +182,16 @@ def joint_facts(step: Step, layer: Layer) -> Facts:
     }
 
 
-def workload_facts(layers: Sequence[Layer], workload: Workload, failed: int | None) -> Facts:
+def workload_facts(
+    layers: Sequence[Layer], workload: Workload, failed: int | None, paused: int = 0
+) -> Facts:
     """Of a whole engine's run. A layer's own are there only if that layer failed."""
     facts: Facts = {
         "full_layers": sum(not each.window for each in layers),
         "requests": len(workload.requests),
         "forks": max(each.forks for each in workload.requests),
         "aborts": sum(each.abort_after is not None for each in workload.requests),
+        "paused": paused,
         "max_kv_len": workload.longest,
     }
     for layer in (each for each in layers if each.id == failed):
