@@ -1,5 +1,7 @@
 """From a failure to its finding, on a worker that only applies a rule to what it has run."""
 
+from itertools import count
+
 import msgspec
 from building import eager, layer, pool, row, scenario
 from msgspec.structs import replace
@@ -71,6 +73,13 @@ def test_a_long_history_becomes_a_twin_that_shrinks_with_the_case():
     assert (twin.layers[0].head_dim, twin.layers[0].q_heads) == (64, 1)
     assert replace(twin, layers=case.scenario.layers) == case.scenario
     assert runs < len(OTHERS)
+
+
+def test_a_long_history_that_does_not_shrink_is_still_seen_to_be_intermittent():
+    long, runs = scenario(*[eager(row(0, 1, 9, [3]))] * 300, pools=[pool(16, 8)]), count()
+    case, _ = investigated(lambda _, each: each == long and next(runs) % 3 < 2 and WRONG, long)
+    assert case.scenario == long
+    assert 0 < case.intermittent.failed < case.intermittent.runs
 
 
 def test_without_a_twin_the_most_alike_scenario_is_tried_before_the_whole_history():

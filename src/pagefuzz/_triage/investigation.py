@@ -27,6 +27,8 @@ from pagefuzz.scenario._repair import repair
 SHRINK_SECONDS = {"crash": 150.0, "hang": 150.0}
 DEFAULT_SHRINK_SECONDS = 60.0
 _CONFIRMATIONS = 3
+# A longer history takes seconds to run, so it is confirmed only once before it is shrunk.
+_MANY_STEPS = 256
 _RECURRENCE_RUNS = 30
 # (queries, values, seed). Plain queries spread their weight, so they show where a part ends.
 _OTHER_DATA = [(queries, "dense", seed) for seed in range(1, 5) for queries in ("aimed", "plain")]
@@ -81,7 +83,9 @@ class Investigation:
         self.worker.keep_spares(MANY_SPARES if seen.failure.check in FATAL_CHECKS else 2)
         try:
             # A large case takes seconds to diagnose, and is about to be replaced.
-            case = self._confirmed(seen, "without diagnosis") or self._with_history(seen, earlier)
+            is_long = len(seen.scenario.steps) > _MANY_STEPS
+            case = self._confirmed(seen, "without diagnosis", once=is_long)
+            case = case or self._with_history(seen, earlier)
             if case is None:
                 return replace(seen, intermittent=Recurrence(failed=1, runs=1 + self._most_runs()))
             on_confirmed(case)
@@ -89,8 +93,12 @@ class Investigation:
             for isolated in (True,) if case.preceded_by else (False, True):
                 shrunk = self._shrunk(case, isolated)
                 if smaller := self._confirmed(shrunk) or self._after_a_twin(shrunk):
+                    if smaller.intermittent and not case.intermittent:
+                        # Candidates ran once each, so some passed by chance.
+                        smaller = self._confirmed(self._shrunk(smaller, isolated)) or smaller
                     return self._diagnosed(smaller)
-            return case
+            # It stays as it is, so whether it always fails matters after all.
+            return self._rated(case) if is_long and not case.intermittent else case
         finally:
             self.worker.refresh()
             self.worker.keep_spares(0)
@@ -218,10 +226,15 @@ class Investigation:
         for scenario in earlier:
             self.worker.run(scenario)
 
-    def _confirmed(self, case: Case, explain: Explain = True) -> Case | None:
+    def _rated(self, case: Case) -> Case:
+        rarely = Recurrence(failed=1, runs=1 + self._most_runs())
+        return self._confirmed(case, "without diagnosis") or replace(case, intermittent=rarely)
+
+    def _confirmed(self, case: Case, explain: Explain = True, once: bool = False) -> Case | None:
         """Runs it in a fresh process against the CPU oracle; often, unless it always fails."""
         self._start_after(case.preceded_by)
-        steady = 1 if self.wanted.check in FATAL_CHECKS or case.preceded_by else _CONFIRMATIONS
+        once = once or self.wanted.check in FATAL_CHECKS or bool(case.preceded_by)
+        steady = 1 if once else _CONFIRMATIONS
         failures, runs = list[Failure](), 0
         while runs < (steady if len(failures) == runs else self._most_runs()):
             runs += 1
