@@ -80,7 +80,8 @@ class Review:
         self.diagnoses: dict[tuple[int, int], Diagnosis | None] = {}
         self.inputs, ending = recording.stage.inputs, recording.ending
         # After a fault, the device answers nothing.
-        self.observed = {} if ending and not ending.refusal else recording.observed
+        is_lost = ending and (ending.poisoned or ending.out_of_memory)
+        self.observed = {} if is_lost else recording.observed
 
     @cached_property
     def writes(self) -> Writes:

@@ -73,9 +73,10 @@ def _verdict(reviews: Iterator[Review], digests: bool) -> Verdict:
         overran = {each.origin for each in verdict.failures}
         found = (each for each in failures_of(run, DEFAULT_CHECKS) if each.origin not in overran)
         ending, failures = run.recording.ending, (*verdict.failures, *found)
-        # The steps before a refusal were answered, and may have been answered wrongly.
+        # The steps before a refusal or an exception were answered, perhaps wrongly.
         if ending and not (ending.refusal and failures):
-            return replace(ending, failures=failures)
+            poisoned = ending.poisoned or run.answers.verdict.poisoned
+            return replace(ending, failures=failures, poisoned=poisoned)
         own = run.answers.verdict
         verdict = Verdict(
             failures=failures,

@@ -53,7 +53,7 @@ class _Steps(Step, frozen=True, kw_only=True):
 
 class _Turns(_Steps, frozen=True, kw_only=True):
     rows: tuple[_Rows, ...] = ()
-    steps: tuple[_Steps, ...] = ()
+    steps: Annotated[tuple[_Steps, ...], Meta(min_length=1)] = ()
 
 
 class CompactScenario(Scenario, frozen=True, kw_only=True):

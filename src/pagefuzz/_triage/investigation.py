@@ -16,6 +16,7 @@ from pagefuzz._store.fixture import FORMAT, Fixture, Recurrence
 from pagefuzz._triage.duplicates import is_variant
 from pagefuzz._triage.recognition import recognise
 from pagefuzz._triage.signature import Signature, is_like, symptom
+from pagefuzz._triage.surroundings import surroundings_of
 from pagefuzz._verdict import FATAL_CHECKS, Explain, Failure
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz._worker.worker import MANY_SPARES, Worker, decoded
@@ -79,6 +80,8 @@ class Investigation:
         """Call it straight after the failure, while the worker still knows what ran before."""
         self.wanted, earlier = seen.failure, self.worker.history()[:-1]
         self.lookalikes = self.suspects(seen.scenario, seen.failure)
+        place = seen.scenario, seen.failure
+        self.kept = surroundings_of(self.worker, self.is_off_limits, self.lookalikes, *place)
         self.seconds = SHRINK_SECONDS.get(seen.failure.check, DEFAULT_SHRINK_SECONDS)
         self.worker.keep_spares(MANY_SPARES if seen.failure.check in FATAL_CHECKS else 2)
         try:
@@ -191,9 +194,10 @@ class Investigation:
         if not verdict.checked:
             raise Untestable
 
-        def is_known(failure: Failure) -> tuple[bool, bool]:
+        def is_known(failure: Failure) -> tuple[bool, ...]:
             suspects = self.suspects(scenario, failure)
-            return any(each.explains(scenario, failure) for each in suspects), bool(suspects)
+            is_explained = any(each.explains(scenario, failure) for each in suspects)
+            return is_explained, bool(suspects), not self.kept.hold(scenario, failure)
 
         # A known defect may strike another call of the same scenario.
         alike = (each for each in verdict.failures if is_like(self.wanted, each))
@@ -215,8 +219,12 @@ class Investigation:
         suspects = self.suspects(scenario, failure)
         if not suspects or any(each not in self.lookalikes for each in suspects):
             return bool(suspects)
+        if not self.kept.hold(scenario, failure):
+            return True
         # It was seen inside these defects' conditions, so only a diagnosis tells it from them.
-        diagnosed = self.worker.run(scenario, True).failures
+        diagnosed = (
+            e for e in self.worker.run(scenario, True).failures if self.kept.hold(scenario, e)
+        )
         seen = next((each for each in diagnosed if is_like(failure, each)), failure)
         has_changed = self.wanted.diagnosis and symptom(seen) != symptom(self.wanted)
         return bool(has_changed) or any(each.explains(scenario, seen) for each in suspects)

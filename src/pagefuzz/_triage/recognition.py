@@ -18,6 +18,7 @@ from pagefuzz._shrink.structure import compact_pools, isolate_failure
 from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable
 from pagefuzz._triage.runner import Runner
 from pagefuzz._triage.signature import DIAGNOSED_CHECKS, Signature, is_like, symptom
+from pagefuzz._triage.surroundings import surroundings_of
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._edits import all_rows
@@ -52,11 +53,13 @@ def recognise(
     if not suspects or failure.check not in DIAGNOSED_CHECKS:
         return Recognition(next(iter(suspects), None), scenario, failure)
 
+    kept = surroundings_of(runner, is_off_limits, suspects, scenario, failure)
+
     def fails(candidate: Scenario, explain: bool = False) -> Failure | None:
         if is_off_limits(candidate):
             raise Untestable
-        failures = runner.run(candidate, explain).failures
-        return next((each for each in failures if is_like(failure, each)), None)
+        alike = (each for each in runner.run(candidate, explain).failures if is_like(failure, each))
+        return next((each for each in alike if kept.hold(candidate, each)), None)
 
     trial = Trial(scenario, failure, supports, fails, time.monotonic() + _MOST_SECONDS)
     if_it_never_recurs = next((each for each in suspects if not each.recurs), None)

@@ -25,13 +25,19 @@ class Runner(Protocol):
     def run(self, scenario: Scenario, explain: bool = False) -> Verdict: ...
 
 
-def run_fixture(runner: Runner, fixture: Fixture, intermittent: bool = False) -> Verdict:
+def run_fixture(
+    runner: Runner,
+    fixture: Fixture,
+    intermittent: bool = False,
+    on_earlier: Callable[[int, Verdict], None] = lambda index, verdict: None,
+) -> Verdict:
     """Repeats an intermittent one until it fails."""
     if fixture.preceded_by:
         runner.refresh()
-    for earlier in fixture.preceded_by:
+    for index, earlier in enumerate(fixture.preceded_by):
         if (verdict := runner.run(earlier)).out_of_memory:
             return verdict
+        on_earlier(index, verdict)
     seen = fixture.intermittent
     runs = _RUNS_PER_EXPECTED_FAILURE * seen.runs // max(1, seen.failed) if seen else 1
     for _ in range(min(max(runs, _INTERMITTENT_RUNS if intermittent else 1), _MOST_RUNS)):

@@ -51,12 +51,15 @@ class Triage:
         kept = tuple(failure for failure in verdict.failures if failure not in excuses)
         if not kept:
             self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
-        of_stages = {(each.step, each.layer) for each in excuses if each.check in STAGES}
+
+        def without(count: int, *checks: str) -> int:
+            return max(0, count - len({(e.step, e.layer) for e in excuses if e.check in checks}))
+
         return replace(
             verdict,
             failures=kept,
-            calls=verdict.calls - len(of_stages) - sum(each.check == "output" for each in excuses),
-            lse_calls=verdict.lse_calls - sum(failure.check == "lse" for failure in excuses),
+            calls=without(verdict.calls, "output", *STAGES),
+            lse_calls=without(verdict.lse_calls, "output", "lse"),
         )
 
     def follow_up(
@@ -185,7 +188,9 @@ class Triage:
 
     def _fold(self, finding: Finding, defect: Signature, seen: Failure) -> None:
         """Shrinking showed that it is that defect, which can therefore also look as it did."""
-        defect.symptoms.add(symptom(seen))
+        # A ledger entry would then excuse every failure that has no diagnosis.
+        if symptom(seen) != UNDIAGNOSED or defect.name not in self.known.defects:
+            defect.symptoms.add(symptom(seen))
         self.store.discard(finding.path)
         if defect.name in self.known.defects:
             self.known.excused[defect.name] += 1
