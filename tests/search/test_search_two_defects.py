@@ -8,6 +8,7 @@ from building import eager, layer, pool, replay, row, scenario
 from pagefuzz._store.fixture import Fixture, save_fixture
 from pagefuzz._store.ledger import Defect, Ledger
 from pagefuzz._triage import replay as replays
+from pagefuzz._triage.finding import Finding
 from pagefuzz._triage.finding_store import FindingStore
 from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._triage.replay import Outcome
@@ -110,3 +111,13 @@ def test_a_defect_of_graphs_or_of_later_layers_is_not_simplified_into_the_known_
     assert (bool(small.steps[0].bucket), len(small.layers)) == (
         (True, 1) if zeros == "graph" else (False, 2)
     )
+
+
+def test_a_failure_with_no_diagnosis_that_shrank_to_the_known_one_does_not_widen_its_entry():
+    ledger, steps = ledger_of("output", "rows == 3 and graph"), case(replay(*rows(3)))
+    with Worker(Target(SPEC, "cpu")) as worker:
+        known, (zeros,) = KnownDefects(worker, ledger), worker.run(steps).failures[:1]
+        triage = Triage(worker, known, FindingStore(Path("found"), []), lambda _: None)
+        finding = Finding(path="", fixture=Fixture(format=1, scenario=steps))
+        triage._fold(finding, known.signature(ledger.defects[0]), zeros)
+        assert not known.excuses(steps, [zeros], worker.info.supports)
