@@ -9,7 +9,7 @@ from pagefuzz._engines.session import Session
 from pagefuzz._engines.setups import require_features
 from pagefuzz._engines.text import failure_text
 from pagefuzz._engines.triage import run_fixture
-from pagefuzz._errors import UsageError
+from pagefuzz._errors import within
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
 from pagefuzz._triage.replay import Outcome, Replayed
 
@@ -23,10 +23,8 @@ def replay_workload(
         require_features(fixture.setup.layers, session.description, str(path))
         # A fixture is data, so it gives the engine only such flags as a user could.
         setup = replace(fixture.setup, flags=tuple(session.description.flags))
-        try:
+        with within(f"{path}: "):
             result = run_fixture(session, replace(fixture, setup=setup))
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
     own = fixture if spec == fixture.engine else replace(fixture, engine=spec, needs=())
     if result.known:
         return Replayed(Outcome.KNOWN, result.known)

@@ -21,7 +21,7 @@ def isolate_failure(trial: Trial) -> None:
     steps, at = trial.best.steps, trial.failure.step
     layer, row = trial.failure.layer, trial.failure.row
     if at is not None and layer is not None and row is not None:
-        call = replace(trial.best, steps=(steps[at],), layers=(layer_by_id(trial.best, layer),))
+        call = _with_layer(replace(trial.best, steps=(steps[at],)), layer)
         if trial.attempt(_with_requests(call, {steps[at].rows[row].request})):
             return
     if at is not None:
@@ -32,14 +32,18 @@ def isolate_failure(trial: Trial) -> None:
     cuts = [replace(trial.best, steps=each) for each in runs]
     if at is not None and layer is not None:
         # A long history runs much sooner without its other layers.
-        cuts.insert(-1, replace(cuts[-1], layers=(layer_by_id(trial.best, layer),)))
+        cuts.insert(-1, _with_layer(cuts[-1], layer))
     trial.first_of(cuts)
     if (layer := trial.failure.layer) is not None:
-        trial.attempt(replace(trial.best, layers=(layer_by_id(trial.best, layer),)))
+        trial.attempt(_with_layer(trial.best, layer))
     suspects = _requests(trial.best)[:_MOST_TRIED_ALONE]
     if trial.failure.step is not None and trial.failure.row is not None:
         suspects = [trial.best.steps[trial.failure.step].rows[trial.failure.row].request]
     trial.first_of(_with_requests(trial.best, {each}) for each in suspects)
+
+
+def _with_layer(scenario: Scenario, id: int) -> Scenario:
+    return replace(scenario, layers=(layer_by_id(scenario, id),))
 
 
 def _requests(scenario: Scenario) -> list[int | None]:

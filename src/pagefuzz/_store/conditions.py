@@ -43,13 +43,11 @@ _WORDS = {
 
 @cache
 def example_facts(of_engine: bool = False) -> Facts:
+    plain = one_step(Supports())
     if of_engine:
-        layers, workload = (
-            one_step(Supports()).layers,
-            Workload(requests=(Request(id=0, prompt=1),)),
-        )
-        return workload_facts(layers, workload, layers[0].id)
-    return call_facts(one_step(Supports()), 0, 0)
+        workload = Workload(requests=(Request(id=0, prompt=1),))
+        return workload_facts(plain.layers, workload, plain.layers[0].id)
+    return call_facts(plain, 0, 0)
 
 
 @cache

@@ -154,18 +154,19 @@ def _read(folder: Path) -> Ledger:
 
     with blaming(path):
         require_format(table, newest=1)
-        ledger, defects = convert(table, Ledger), dict[str, Defect]()
+        ledger, defects = convert(table, Ledger), list[Defect]()
+        for key, entries in (("defect", ledger.defects), ("engine_defect", ledger.engine_defects)):
+            ids = [each.id for each in entries]
+            for index, id in enumerate(ids):
+                require(
+                    id not in ids[:index], f"{key}[{index}].id", f"two defects have the id {id!r}"
+                )
         for index, each in enumerate(ledger.defects):
             with within(f"defect[{index}]."):
-                require(each.id not in defects, "id", f"two defects have the id {each.id!r}")
                 fixtures = tuple(resolved(name, "fixtures") for name in each.fixtures)
                 canary = each.canary and resolved(each.canary, "canary")
-            defects[each.id] = replace(each, fixtures=fixtures, canary=canary)
-        ids = [each.id for each in ledger.engine_defects]
-        for index, id in enumerate(ids):
-            cause = f"two defects have the id {id!r}"
-            require(id not in ids[:index], f"engine_defect[{index}].id", cause)
-    return replace(ledger, defects=tuple(defects.values()))
+            defects.append(replace(each, fixtures=fixtures, canary=canary))
+    return replace(ledger, defects=tuple(defects))
 
 
 def ledger_folder_of(fixture: Path) -> Path:

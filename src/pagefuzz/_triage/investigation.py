@@ -90,7 +90,7 @@ class Investigation:
             case = self._confirmed(seen, "without diagnosis", once=is_long)
             case = case or self._with_history(seen, earlier)
             if case is None:
-                return replace(seen, intermittent=Recurrence(failed=1, runs=1 + self._most_runs()))
+                return self._seen_once(seen)
             on_confirmed(case)
             # A result that does not fail alone was helped by what earlier candidates left behind.
             for isolated in (True,) if case.preceded_by else (False, True):
@@ -100,8 +100,10 @@ class Investigation:
                         # Candidates ran once each, so some passed by chance.
                         smaller = self._confirmed(self._shrunk(smaller, isolated)) or smaller
                     return self._diagnosed(smaller)
-            # It stays as it is, so whether it always fails matters after all.
-            return self._rated(case) if is_long and not case.intermittent else case
+            if is_long and not case.intermittent:
+                # It stays as it is, so whether it always fails matters after all.
+                return self._confirmed(case, "without diagnosis") or self._seen_once(case)
+            return case
         finally:
             self.worker.refresh()
             self.worker.keep_spares(0)
@@ -234,9 +236,8 @@ class Investigation:
         for scenario in earlier:
             self.worker.run(scenario)
 
-    def _rated(self, case: Case) -> Case:
-        rarely = Recurrence(failed=1, runs=1 + self._most_runs())
-        return self._confirmed(case, "without diagnosis") or replace(case, intermittent=rarely)
+    def _seen_once(self, case: Case) -> Case:
+        return replace(case, intermittent=Recurrence(failed=1, runs=1 + self._most_runs()))
 
     def _confirmed(self, case: Case, explain: Explain = True, once: bool = False) -> Case | None:
         """Runs it in a fresh process against the CPU oracle; often, unless it always fails."""
