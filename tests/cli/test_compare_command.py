@@ -101,7 +101,8 @@ def test_a_failure_that_both_have_now_and_then_has_not_broken(compare):
 
 def test_too_little_in_common_is_inconclusive(compare):
     refusal = "if rows > 1: raise pagefuzz.Unsupported('crowded')"
-    flags = ("--time=0.5", "--extra-time=0.5", "--min-scenarios=100000")
+    # The floor is never above --examples, and a fast machine checks ten in a second.
+    flags = ("--time=0.5", "--extra-time=0.5", "--min-scenarios=100000", "--examples=100000")
     status, output, results = compare([refusal], [], *flags)
     assert (status, results["status"]) == (2, "inconclusive")
     assert "refused by old: crowded" in output
