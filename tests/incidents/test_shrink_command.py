@@ -13,6 +13,10 @@ from pagefuzz._settings import given_flags
 from pagefuzz._store.fixture import load_fixture
 
 FAULTY = "faulty.py:attention"
+RAISES = """
+def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale):
+    raise RuntimeError("no kernel")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +88,23 @@ def test_a_case_that_is_not_run_is_not_a_pass(tmp_path):
     incident = written(tmp_path, kv_lens=[3], page_table=[[1, -1]])
     with pytest.raises(UsageError, match=r"was not run on .* declare tolerates"):
         run(incident, "--backend", FAULTY)
+
+
+def test_a_case_that_two_entries_list_is_still_shrunk(tmp_path):
+    Path("raises.py").write_text(RAISES)
+    incident, spec = written(tmp_path, kv_lens=[3, 3]), "raises.py:attention"
+    assert run(incident, "--backend", spec) is Exit.FINDING
+    (first,) = saved()
+    first.rename("regressions/listed.json")
+    Path("regressions/ledger.toml").write_text(
+        "".join(
+            f'[[defect]]\nid = "{name}"\nsummary = ""\nbackends = ["{spec}"]\nchecks = ["error"]\n'
+            'when = ["max_kv_len >= 1"]\nfixtures = ["listed.json"]\n'
+            for name in ("one", "two")
+        )
+    )
+    assert run(incident, "--backend", spec) is Exit.FINDING
+    assert first.exists()
 
 
 def test_the_ledger_can_forbid_the_run(tmp_path):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from pagefuzz._cli.cases import as_it_fails, opened_case
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._report.text import plural, printable, title
+from pagefuzz._report.text import as_operand, plural, printable, title
 from pagefuzz._repro.markdown import markdown
 from pagefuzz._repro.order import Order, Script
 from pagefuzz._repro.proof import run_script, shown_by
@@ -119,7 +119,7 @@ def _summary(files: list[Path], script: Script, shown: str, why_long: str | None
     if script.copied_files:
         lines.append(f"It holds a copy of code from {', '.join(script.copied_files)}.")
     lines.append(f"Run without pagefuzz, it failed in the same way:\n  {shown}")
-    command = shlex.join(["python", f"./{output}" if str(output)[0] == "-" else str(output)])
+    command = shlex.join(["python", as_operand(str(output))])
     if script.python_path:
         command = f"PYTHONPATH={shlex.quote(os.pathsep.join(script.python_path))} {command}"
     lines += [f"Run it: {command}", *(f"A report to paste, with the script: {x}" for x in pages)]

@@ -1,13 +1,12 @@
 """`pagefuzz shrink`"""
 
-import shlex
 from argparse import Namespace
 from pathlib import Path
 
 from pagefuzz._cli.cases import as_it_fails, opened_case
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
-from pagefuzz._report.text import finding_text, printable
+from pagefuzz._report.text import command, finding_text, printable
 from pagefuzz._store.files import require_writable
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
 from pagefuzz._triage.finding import Finding
@@ -34,10 +33,9 @@ def run(arguments: Namespace) -> Exit:
     finally:
         for finding in findings:
             print(finding_text(finding))
-    if findings:
+    if failure:
         return Exit.FINDING
-    search = ["pagefuzz", "fuzz", "--around", f"./{path}" if str(path)[0] == "-" else str(path)]
-    search += ["--backend", f"./{spec}" if spec[0] == "-" else spec]
+    search = command("fuzz --around", str(path), spec, names_any_backend=True)
     print(printable(f"{path} passes on {spec}, so there is nothing to shrink."))
-    print(printable(f"To try other data and batches near it: {shlex.join(search)}"))
+    print(printable(f"To try other data and batches near it: {search}"))
     return Exit.CLEAN

@@ -10,7 +10,7 @@ from pagefuzz._engines.protocol import ACTIVITIES, ENGINES, Result, Setup
 from pagefuzz._engines.search import Report
 from pagefuzz._engines.triage import Finding
 from pagefuzz._logs import encodable
-from pagefuzz._report.text import plural, printable, title
+from pagefuzz._report.text import as_operand, plural, printable, title
 from pagefuzz._store.model_fit import _descriptions
 from pagefuzz.scenario._workload import Request
 
@@ -53,7 +53,7 @@ def finding_text(finding: Finding) -> str:
 
 def replay_command(fixture: WorkloadFixture, path: str) -> str:
     named = [] if fixture.engine in ENGINES else [f"--engine={fixture.engine}"]
-    return shlex.join(["pagefuzz", "replay", "./" * path.startswith("-") + path, *named])
+    return shlex.join(["pagefuzz", "replay", as_operand(path), *named])
 
 
 def _setup_text(setup: Setup) -> str:

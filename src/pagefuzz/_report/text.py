@@ -62,10 +62,16 @@ def title(backend: str | None, failure: Failure) -> str:
     return f"{backend}: {_TITLES[failure.check]} ({kind} `{failure.check}`)"
 
 
-def command(verb: str, path: str, backend: str | None) -> str:
-    words = ["pagefuzz", *verb.split(), f"./{path}" if path.startswith("-") else path]
-    if backend and not is_registered(backend):
-        words += ["--backend", f"./{backend}" if backend.startswith("-") else backend]
+def as_operand(path: str) -> str:
+    """A command would take a leading dash for a flag."""
+    return f"./{path}" if path.startswith("-") else path
+
+
+def command(verb: str, path: str, backend: str | None, names_any_backend: bool = False) -> str:
+    """A fixture runs on its own backend with no flag, if that is a registered one."""
+    words = ["pagefuzz", *verb.split(), as_operand(path)]
+    if backend and (names_any_backend or not is_registered(backend)):
+        words += ["--backend", as_operand(backend)]
     return shlex.join(words)
 
 

@@ -96,12 +96,13 @@ class Triage:
     def shrink(self, given: Case) -> None:
         """For a case that the user gave, which may be of a defect that the ledger knows."""
         scenario, supports = given.scenario, self.worker.info.supports
-        shown = self.known.excuses(scenario, [given.failure], supports).values()
-        names = self.known.forget({each.name for each in shown}, scenario)
+        names = self.known.forget(set(), scenario)
+        while shown := self.known.excuses(scenario, [given.failure], supports):
+            names += self.known.forget({each.name for each in shown.values()}, scenario)
         simplest = one_step(supports)
         if given.failure.check == "hang" and not self.known.is_off_limits(simplest):
             self.without_known(simplest, self.worker.run(simplest), supports)
-        if (finding := self._investigate(given, supports)) and names:
+        if (finding := self._investigate(given, supports, folds=False)) and names:
             finding.advice = f"It meets the condition of a known defect: {', '.join(names)}."
 
     def _signature(self, finding: Finding) -> Signature:
@@ -140,6 +141,7 @@ class Triage:
         supports: Supports,
         found_after: tuple[float, int] = (0.0, 0),
         may_be: Finding | None = None,
+        folds: bool = True,
     ) -> Finding | None:
         """Shrinks it without letting it turn into a known defect, other than `may_be`."""
         started, info = time.monotonic(), self.worker.info
@@ -170,7 +172,7 @@ class Triage:
         defect = None
         try:
             save(case := investigation.run(seen, save))
-            defect = investigation.known_defect(case)
+            defect = investigation.known_defect(case) if folds else None
         finally:
             finding.shrink_seconds = time.monotonic() - started
             standing = None if defect else self.store.add(finding)
