@@ -180,7 +180,7 @@ def test_a_killed_job_is_an_error_and_the_other_goes_on(tmp_path):
     assert all_end(family)
     (backend,) = results(tmp_path)["backends"]
     assert (status, backend["scenarios"]) == (2, 3), output
-    assert backend["error"] == "a search process died of SIGKILL"
+    assert backend["error"] == "a search ended: the process died of SIGKILL"
 
 
 def test_a_backend_dumps_no_core_and_is_not_blamed_for_a_killed_fork_server(tmp_path):

@@ -49,6 +49,16 @@ def test_a_sweep_goes_through_every_build_and_resumes_where_it_stopped(pagefuzz)
     assert json.loads(Path("sweep.json").read_text()) == {"swept": {}}
 
 
+def test_a_build_that_checks_too_little_is_not_made_up_for_by_the_others(pagefuzz):
+    refusing = "    if q.shape[-1] == 32:\n        raise pagefuzz.Unsupported('not built')\n"
+    Path("swept.py").write_text(ADAPTER.replace("    scale *=", f"{refusing}    scale *="))
+    limits = ["--time=1", "--extra-time=3", "--min-scenarios=1", "--dtype=float16", "--seed=1"]
+    status, output = pagefuzz(*SWEEP[:3], *SWEEP[5:], *limits, "--json", "results.json")
+    (backend,) = json.loads(Path("results.json").read_text())["backends"]
+    assert (status, backend["status"]) == (2, "inconclusive")
+    assert f"[{BUILDS[1]}]: nothing was checked" in output
+
+
 def test_another_file_is_not_taken_for_a_sweep_and_is_left_alone(pagefuzz):
     Path("swept.py").write_text(ADAPTER)
     Path("sweep.json").write_text('{"seed": 1}')

@@ -12,7 +12,7 @@ from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.model_table import model_table
 from pagefuzz._cli.progress import Progress
 from pagefuzz._config import with_checked_tables
-from pagefuzz._errors import UsageError
+from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._report.files import require_writable_results, save_results
 from pagefuzz._report.text import finding_text, plural, printable, summary_text
 from pagefuzz._search.events import Busy, Errored, Event, Found, Skipped
@@ -55,7 +55,7 @@ def run(arguments: Namespace) -> Exit:
             jobs = [job for job in jobs if job.required or _loads(job, printer)]
             run = partial(run_jobs, at_once=settings.jobs, ledger=ledger, merger=merger)
             if sweep:
-                has_stopped = sweep.run(jobs, run, printer.show)
+                has_stopped = sweep.run(jobs, run, merger, printer.show)
             else:
                 has_stopped = run(shared_out(jobs, settings.jobs), on_event=printer.show)
             stopped = Exit.FINDING if has_stopped else None
@@ -121,7 +121,7 @@ def _loads(job: Job, printer: _Printer) -> bool:
         return True
     except Unavailable as reason:
         printer.merger.record(target, target.spec, Skipped(str(reason)))
-    except UsageError as error:
+    except (UsageError, ToolError) as error:
         printer.merger.record(target, target.spec, Errored(str(error)))
     return False
 

@@ -23,16 +23,13 @@ class Outcomes:
         self._config, self._settings = config, settings_of(config)
         self._merger = Merger(Path(self._settings.regressions), stored)
         self._has_fixtures = bool(stored)
-        self.searches: dict[Hashable, BackendReport] = {}
+        self.searches = self._merger.searches
         # Each with what its text says besides the findings.
         self._failed_tests: dict[Hashable, tuple[pytest.TestReport, str]] = {}
         self.problems: list[str] = []
 
     def record(self, search: Hashable, encoded: bytes) -> None:
-        backend, event = _EVENTS.decode(encoded)
-        report = self.searches.get(search) or BackendReport(backend=backend)
-        self.searches[search] = report.after(event)
-        self._merger.record(search, backend, event)
+        self._merger.record(search, *_EVENTS.decode(encoded))
 
     def conclude(self, search: Hashable, test: pytest.TestReport) -> None:
         """Call it before JUnit takes the test's text."""
@@ -78,20 +75,9 @@ class Outcomes:
 
     def _reports(self) -> list[BackendReport]:
         return [
-            replace(
-                report,
-                findings=list(map(self._shown, report.findings)),
-                min_scenarios=self._floor(report),
-            )
+            replace(report, findings=list(map(self._shown, report.findings)))
             for report in self._merger.reports()
         ]
-
-    def _floor(self, total: BackendReport) -> int:
-        """Each test must reach its own, so extra scenarios in one do not count for another."""
-        ran = (each for each in self.searches.values() if not each.skipped)
-        parts = [each for each in ran if each.backend == total.backend]
-        missing = sum(max(0, each.min_scenarios - each.scenarios) for each in parts)
-        return total.scenarios + missing if missing else sum(each.min_scenarios for each in parts)
 
     def _shown(self, finding: Finding) -> Finding:
         return replace(finding, path=str(from_root(Path(finding.path), self._config)))

@@ -37,6 +37,10 @@ class Job:
     left_out: dict[str, str] = field(default_factory=dict)
 
     @property
+    def key(self) -> tuple[Target, str]:
+        return self.target, self.stream
+
+    @property
     def max_findings(self) -> int:
         return 1 if self.settings.exitfirst else _MOST_FINDINGS
 

@@ -21,8 +21,10 @@ from pagefuzz._store.ledger import Ledger
 from pagefuzz._triage.bare_kernel import culprit
 from pagefuzz._worker.context import die_with_parent, start
 from pagefuzz._worker.messages import Unavailable
+from pagefuzz._worker.process import describe_exit
 from pagefuzz._worker.worker import Worker, why_absent
 from pagefuzz.backends._registry import is_registered, kernels_under
+from pagefuzz.scenario._geometry import ceil_div
 
 
 def run_job(job: Job, ledger: Ledger, on_event: Callable[[Event], None]) -> None:
@@ -68,7 +70,7 @@ def shared_out(jobs: Sequence[Job], at_once: int) -> list[Job]:
 
     The rounds share the time, and the jobs of a backend its examples and its floor.
     """
-    rounds, parts = -(-len(jobs) // at_once), []
+    rounds, parts = ceil_div(len(jobs), at_once), []
     for index, job in enumerate(jobs):
         whole, streams = job.settings, len(range(index, rounds * at_once, len(jobs)))
         has_own_time = "time" in whole.by_backend.get(job.target.spec, ())
@@ -97,10 +99,10 @@ def run_jobs(
     """
 
     def record(job: Job, event: Event) -> None:
-        merger.record((job.target, job.stream), job.target.spec, event)
+        merger.record(job.key, job.target.spec, event)
 
     def is_last(job: Job) -> bool:
-        return job.settings.exitfirst and bool(merger.findings_of((job.target, job.stream)))
+        return job.settings.exitfirst and bool(merger.findings_of(job.key))
 
     def tell(job: Job, event: Event) -> None:
         record(job, event)
@@ -127,7 +129,7 @@ def run_jobs(
                 process.join()
                 event = None
                 if not stopping:
-                    record(job, Errored(f"a search process {_end_of(process)}"))
+                    record(job, Errored(f"a search ended: {describe_exit(process.exitcode)}"))
             if event is None:
                 process.join()
                 connection.close()
@@ -161,11 +163,6 @@ def run_jobs(
         finally:
             for _, process in running.values():
                 process.kill()
-
-
-def _end_of(process: BaseProcess) -> str:
-    code = process.exitcode or 0
-    return f"died of {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
 
 
 @contextmanager

@@ -29,11 +29,13 @@ class Merger:
         self._found: dict[Hashable, list[Finding]] = {}
         self._local_paths: dict[str, str] = {}
         self._arrivals: dict[str, int] = {}
+        self.searches: dict[Hashable, BackendReport] = {}
         # By backend, without the findings.
         self.totals: dict[str, BackendReport] = {}
 
     def record(self, search: Hashable, backend: str, event: Event) -> None:
-        total = self.totals.setdefault(backend, BackendReport(backend=backend))
+        total = self.totals.setdefault(backend, empty := BackendReport(backend=backend))
+        self.searches[search] = self.searches.get(search, empty).after(event)
         if isinstance(event, Found):
             self._found[search] = list(map(self._local, event.findings))
         else:
@@ -54,7 +56,11 @@ class Merger:
     def reports(self) -> list[BackendReport]:
         findings = self.findings()
         return [
-            replace(total, findings=[each for each in findings if each.fixture.backend == backend])
+            replace(
+                total,
+                findings=[each for each in findings if each.fixture.backend == backend],
+                min_scenarios=self._floor(total),
+            )
             for backend, total in self.totals.items()
         ]
 
@@ -71,6 +77,13 @@ class Merger:
             if path.name not in self._stored:
                 with blaming(path):
                     path.unlink(missing_ok=True)
+
+    def _floor(self, total: BackendReport) -> int:
+        """Each search must reach its own, so extra scenarios in one do not count for another."""
+        ran = (each for each in self.searches.values() if not each.skipped)
+        parts = [each for each in ran if each.backend == total.backend]
+        missing = sum(max(0, each.min_scenarios - each.scenarios) for each in parts)
+        return total.scenarios + missing if missing else sum(each.min_scenarios for each in parts)
 
     def _local(self, finding: Finding) -> Finding:
         if finding.path not in self._local_paths:

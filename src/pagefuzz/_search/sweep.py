@@ -9,9 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
-from pagefuzz._search.events import Event, Finished
+from pagefuzz._search.events import Event, Finished, Note
 from pagefuzz._search.job import Job
-from pagefuzz._search.report import BackendReport
+from pagefuzz._search.merging import Merger
 from pagefuzz._settings import OPT_IN_COMPILES, Settings
 from pagefuzz._store.decoding import convert
 from pagefuzz._store.files import blaming, read_table, require_writable_file, write_atomically
@@ -38,17 +38,22 @@ class Sweep:
         self._path = path
 
     def run(
-        self, jobs: list[Job], run_jobs: Callable[..., bool], on_event: Callable[[Job, Event], None]
+        self,
+        jobs: list[Job],
+        run_jobs: Callable[..., bool],
+        merger: Merger,
+        on_event: Callable[[Job, Event], None],
     ) -> bool:
         """Returns whether it stopped at a finding. After a whole sweep, the next starts anew."""
-        reports: dict[tuple[str, str], BackendReport] = {}
 
         def record(job: Job, event: Event) -> None:
-            spec, build = key = job.target.spec, job.stream.partition("/")[2]
-            report = reports[key] = reports.get(key, BackendReport(backend=spec)).after(event)
+            spec, build = job.target.spec, job.stream.partition("/")[2]
+            report = merger.searches[job.key]
             if isinstance(event, Finished) and report.status == "clean":
                 self._swept.setdefault(f"{spec} {report.version}", []).append(build)
                 self._save()
+            elif isinstance(event, Finished) and report.status == "inconclusive":
+                merger.record(job.key, spec, Note(f"[{build}]: {report.problem()}"))
             on_event(job, event)
 
         has_stopped = run_jobs([part for job in jobs for part in self._left(job)], on_event=record)
