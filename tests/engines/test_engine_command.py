@@ -6,6 +6,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
+from cli.users import write
 from engine_runs import BROKEN, FLAGS, HERE, needs_transformers
 
 from pagefuzz._cli.main import main
@@ -67,6 +68,28 @@ def test_a_finding_fails_its_replay_until_the_engine_is_fixed(tmp_path, capsys, 
     assert main(["replay", "--engine", BROKEN]) == 0
     (steps,) = (tmp_path / "regressions").glob("*.workload-steps.json")
     assert main(["replay", str(steps), "--backend", "tiled"]) == 0
+
+
+@needs_transformers
+def test_a_replay_fails_if_an_earlier_workload_does(tmp_path, capsys):
+    forked = {"requests": [{"id": 0, "prompt": 5, "answer": 3, "forks": 2}]}
+    setup = FIXTURE["setup"] | {"flags": ["fork_raises", *FLAGS]}
+    for earlier, status in (([], 0), ([forked], 1)):
+        fixture = FIXTURE | {"setup": setup, "preceded_by": earlier}
+        (tmp_path / "a.workload.json").write_text(json.dumps(fixture))
+        assert main(["replay", "a.workload.json", "--engine", BROKEN]) == status
+    assert "no such block" in capsys.readouterr().out
+
+
+@needs_transformers
+def test_a_model_can_be_a_hub_id(tmp_path, capsys, monkeypatch):
+    commit = "a" * 40
+    files = {"refs/main": commit, f"snapshots/{commit}/config.json": json.dumps(CONFIG)}
+    write(tmp_path / "hub/models--acme--tiny", files)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    main(["engine", "transformers", "--model=acme/tiny", "--seed=1", "--examples=1", "--", *FLAGS])
+    assert f"the model is acme/tiny@{commit}" in capsys.readouterr().out
 
 
 @needs_transformers

@@ -1,6 +1,5 @@
 """`pagefuzz engine`, and `pagefuzz replay` of the workloads that it saves."""
 
-import json
 import random
 from argparse import Namespace
 from collections.abc import Sequence
@@ -18,9 +17,10 @@ from pagefuzz._engines.session import Session, checked_engine
 from pagefuzz._engines.text import as_json, finding_text, replay_command, summary_text
 from pagefuzz._engines.triage import Finding
 from pagefuzz._errors import UsageError
+from pagefuzz._report.files import write_json
 from pagefuzz._report.text import plural, printable
 from pagefuzz._settings import Settings
-from pagefuzz._store.files import require_writable_file, write_atomically
+from pagefuzz._store.files import require_writable_file
 from pagefuzz._store.ledger import load_ledger
 from pagefuzz._triage.replay import Outcome
 from pagefuzz._worker.messages import Unavailable
@@ -65,8 +65,7 @@ def _follow(search: Search, settings: Settings) -> None:
 
 def _conclude(report: Report, settings: Settings, unshown: Sequence[Finding]) -> None:
     if settings.json:
-        results = {"seed": settings.seed} | as_json(report)
-        write_atomically(Path(settings.json), json.dumps(results, indent=2) + "\n")
+        write_json(Path(settings.json), {"format": 1, "seed": settings.seed} | as_json(report))
     for finding in unshown:
         print(f"\n{finding_text(finding)}")
     print(f"\n{summary_text(report)}", flush=True)

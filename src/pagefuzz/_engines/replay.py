@@ -24,10 +24,14 @@ def replay_workload(
         # A fixture is data, so it gives the engine only such flags as a user could.
         setup = replace(fixture.setup, flags=tuple(session.description.flags))
         with within(f"{path}: "):
-            result = run_fixture(session, replace(fixture, setup=setup))
+            results = run_fixture(session, replace(fixture, setup=setup))
     own = fixture if spec == fixture.engine else replace(fixture, engine=spec, needs=())
-    if result.known:
-        return Replayed(Outcome.KNOWN, result.known)
-    if result.failure:
-        return Replayed(Outcome.FAILED, failure_text(own, result))
-    return Replayed(Outcome.PASSED)
+    # The last workload's pass proves nothing if one before it failed.
+    workloads = (*own.preceded_by, own.workload)
+    for at, result in reversed(list(enumerate(results))):
+        if result.failure and not result.known:
+            part = replace(own, preceded_by=workloads[:at], workload=workloads[at])
+            text = failure_text(own if part == own else replace(part, needs=()), result)
+            return Replayed(Outcome.FAILED, text)
+    known = next((result.known for result in reversed(results) if result.known), None)
+    return Replayed(Outcome.KNOWN, known) if known else Replayed(Outcome.PASSED)

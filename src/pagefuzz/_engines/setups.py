@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from random import Random
 
 from msgspec.structs import replace
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from pagefuzz._engines.protocol import Description, Setup
 from pagefuzz._errors import UsageError
 from pagefuzz._store.model_config import read_model
+from pagefuzz._store.model_hub import config_of
 from pagefuzz.scenario import Layer
 from pagefuzz.scenario._features import features_of
 
@@ -23,7 +23,7 @@ class Setups:
         self._engine, self._draws_flags = engine, draws_flags
         self.notes, self._model, self._had_window = list(engine.notes), None, True
         if model:
-            self._model = self._of_model(Path(model))
+            self._model = self._of_model(model)
 
     def draw(self, rng: Random) -> Setup:
         engine, setup = self._engine, self._model
@@ -40,7 +40,8 @@ class Setups:
         drawn = " ".join(map(rng.choice, engine.choices)).split()
         return replace(setup, flags=tuple(drawn if self._draws_flags else engine.flags))
 
-    def _of_model(self, path: Path) -> Setup:
+    def _of_model(self, name: str) -> Setup:
+        path, notes = config_of(name)
         model = read_model(path)
         if model.absorbed:
             raise UsageError(f"{path}: the probe model has no MLA; try `pagefuzz fuzz --model`")
@@ -51,7 +52,8 @@ class Setups:
                 layers.append(layer)
         require_features(layers, self._engine, str(path))
         ids = ", ".join(str(layer.id) for layer in layers)
-        self.notes += [*model.notes, f"of {len(model.layers)} layers, these were run: {ids}"]
+        ran = f"of {len(model.layers)} layers, these were run: {ids}"
+        self.notes += [*notes, *model.notes, ran]
         return Setup(dtype=model.dtype or "bfloat16", layers=tuple(layers))
 
 

@@ -1,4 +1,4 @@
-"""From a failure to a finding: saved at once, then shrunk, confirmed, and taken a depth down."""
+"""From a failure to a finding: saved at once, then shrunk, confirmed, and replayed on a backend."""
 
 import time
 from collections.abc import Callable
@@ -40,15 +40,15 @@ def signature(failure: Failure | None) -> object:
     return failure and (failure.check, failure.origin, words)
 
 
-def run_fixture(session: Session, fixture: WorkloadFixture) -> Result:
-    """On an engine that has served nothing else."""
+def run_fixture(session: Session, fixture: WorkloadFixture) -> list[Result]:
+    """The result of each of its workloads, on an engine that has served nothing else."""
+    workloads = (*fixture.preceded_by, fixture.workload)
     for _ in range(_RUNS_OF_INTERMITTENT if fixture.intermittent else 1):
         session.stop()
-        for workload in fixture.preceded_by:
-            session.run(fixture.setup, workload)
-        if (result := session.run(fixture.setup, fixture.workload)).failure:
+        results = [session.run(fixture.setup, workload) for workload in workloads]
+        if any(result.failure for result in results):
             break
-    return result
+    return results
 
 
 class Triage:
@@ -79,7 +79,7 @@ class Triage:
             recurrence = Recurrence(failed=1, runs=len(cases) + 1)
             self._keep(replace(original, intermittent=recurrence), self.finding.result)
         tell("replaying its steps")
-        self._go_down()
+        self._replay_on_backend()
         if not self.finding.fixture.intermittent:
             tell("trying it without features")
             self._keep(replace(self.finding.fixture, needs=self._needs()), self.finding.result)
@@ -89,7 +89,7 @@ class Triage:
         return is_alike and not result.known
 
     def _failing(self, case: WorkloadFixture) -> Result | None:
-        result = run_fixture(self._session, case)
+        result = run_fixture(self._session, case)[-1]
         return result if self._is_same(result) else None
 
     def _shrunk(self, case: WorkloadFixture) -> WorkloadFixture:
@@ -112,12 +112,12 @@ class Triage:
             if activity in self.finding.result.activities:
                 setup = replace(case.setup, flags=case.setup.flags + flags)
                 with suppress(Refused):
-                    result = run_fixture(self._session, replace(case, setup=setup))
+                    result = run_fixture(self._session, replace(case, setup=setup))[-1]
                     if result.known or not result.failure:
                         needs.append(activity)
         return tuple(needs)
 
-    def _go_down(self) -> None:
+    def _replay_on_backend(self) -> None:
         finding, backend = self.finding, self._facts.backend
         if not finding.result.incident:
             return
@@ -151,8 +151,8 @@ class Triage:
     def _keep(self, fixture: WorkloadFixture, result: Result) -> None:
         fixture = replace(fixture, failure=result.failure)
         path, outdated = path_of(fixture, self._folder), self._own_file
-        is_own = path == outdated or not path.exists()
-        save(fixture, path)
+        if is_own := path == outdated or not path.exists():
+            save(fixture, path)
         if outdated and outdated != path:
             outdated.unlink(missing_ok=True)
         self._own_file = path if is_own else None

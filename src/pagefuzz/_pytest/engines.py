@@ -19,6 +19,7 @@ from pagefuzz._pytest.runs import failed
 from pagefuzz._pytest.settings import settings_of
 from pagefuzz._store.fixture import fixture_paths
 from pagefuzz._store.ledger import load_ledger
+from pagefuzz._store.model_hub import anchored_model
 from pagefuzz._triage.replay import Outcome
 from pagefuzz._worker.messages import Unavailable
 
@@ -31,7 +32,7 @@ class EngineTests:
     def search(self, engine: str, flags: tuple[str, ...], model: str | None) -> None:
         settings = self._settings
         if model:
-            settings = replace(settings, model=str(self._item.path.parent / model))
+            settings = replace(settings, model=anchored_model(model, self._item.path.parent))
         with (
             self._running(engine) as spec,
             Session(
