@@ -96,6 +96,16 @@ def test_a_backend_that_is_wrong_inside_is_not_probed():
     assert "just outside" not in text
 
 
+def test_a_named_backend_that_is_not_probed_fails_the_run(tmp_path):
+    (tmp_path / "picky.py").write_text(
+        "import pagefuzz\n"
+        "def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale):\n"
+        "    raise pagefuzz.Unsupported('nothing')\n"
+    )
+    specs = [f"{tmp_path / 'picky.py'}:attention", f"{ADAPTERS}:wrong_inside"]
+    assert probe(*(f"--backend={spec}" for spec in specs))[0] == 2
+
+
 def test_compile_needs_edges(capsys):
     assert main(["backends", "--compile", "dtype"]) == 2
     assert "--edges" in capsys.readouterr().err

@@ -35,6 +35,8 @@ def run(specs: list[str], arguments: Namespace) -> Exit:
                 progress.print(printable(f"{spec}: skipped: {reason}"))
     if set(exits) <= {Exit.ERROR}:
         raise UsageError("no backend was probed")
+    if arguments.backend and Exit.ERROR in exits:
+        raise UsageError("a backend that was named could not be probed")
     return Exit.FINDING if Exit.FINDING in exits else Exit.CLEAN
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from pagefuzz._cli.cases import own_backend, print_model_notes
 from pagefuzz._cli.engine import replay_on_engine
 from pagefuzz._cli.exits import Exit
-from pagefuzz._errors import UsageError
+from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._report.text import not_replayed, plural, printable, replay_text, with_advice
 from pagefuzz._store.fixture import Fixture, fixture_paths, load_fixture
 from pagefuzz._store.incident_faults import MetadataFault
@@ -61,7 +61,7 @@ def run(arguments: Namespace) -> Exit:
                 errors.append(f"{spec} cannot run here: {reason}")
             for path in () if named else paths:
                 show(spec, path, Replayed(Outcome.SKIPPED, str(reason)))
-        except UsageError as error:
+        except (UsageError, ToolError) as error:
             # One broken library must not keep the other backends from being checked.
             errors.append(str(error))
 
@@ -72,7 +72,7 @@ def run(arguments: Namespace) -> Exit:
             continue
         try:
             outcomes[replay_on_engine(path, arguments.engine, arguments.settings.timeout)] += 1
-        except UsageError as error:
+        except (UsageError, ToolError) as error:
             errors.append(str(error))
 
     if outcomes:
