@@ -34,10 +34,6 @@ def window_size(layer: Layer) -> tuple[int, int]:
     return window_left(layer), -1 if layer.window_right is None else layer.window_right
 
 
-def kv_scales(layer: Layer) -> tuple[float, float]:
-    return (layer.k_scale, layer.v_scale) if layer.cache_dtype else (1.0, 1.0)
-
-
 def head_scales(model: Model) -> dict[int, Tensor]:
     """By the id of each FP8 layer, float32 `[2, kv_heads]`: the scales of K and of V."""
     return {

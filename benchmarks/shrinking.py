@@ -105,10 +105,10 @@ def first_history(name: str, seed: int) -> Scenario:
 
 
 def measure(name: str, seed: int, folder: Path) -> str:
-    from pagefuzz._store.fixture import FORMAT, Fixture, load_fixture, save_fixture
+    from pagefuzz._store.fixture import Fixture, load_fixture, save_fixture
 
     history = first_history(name, seed)
-    start = save_fixture(Fixture(format=FORMAT, scenario=history), folder / "histories")
+    start = save_fixture(Fixture(format=1, scenario=history), folder / "histories")
     shrunk = Path(tempfile.mkdtemp(prefix=name, dir=folder))
     command = [sys.executable, "-m", "pagefuzz", "shrink", start, "--regressions", shrunk]
     command += ["--backend", f"{__file__}:{name}", "--device", "cpu"]

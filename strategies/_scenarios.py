@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
 from pagefuzz.scenario import Data, Layer, Pool, Row, Scenario, Step, Supports
-from pagefuzz.scenario._edits import all_rows, map_rows
+from pagefuzz.scenario._edits import all_rows, map_rows, most_rows
 from pagefuzz.scenario._geometry import context_limit, pool_elements
 from pagefuzz.scenario._indexer import as_indexer, logit_entries
 from pagefuzz.scenario._logits import within_logits
@@ -193,7 +193,7 @@ def draw_surroundings(
         return choose.flag(has_junk and rng.random() < 0.6, level in supports.tolerates)
 
     limit = context_limit(scenario) - scenario.spare_context
-    widest = max(len(step.rows) for step in scenario.steps)
+    widest = most_rows(scenario)
     spare = choose.any_of((0, 0, 1, scenario.pools[0].page_size, min(limit, 4096), 2048 // widest))
     filler = choose.any_of(("free", "free", "scratch"))
     return replace(

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, Layer
-from pagefuzz.backends._common import host_ints, kv_scales, window_left
+from pagefuzz.backends._common import host_ints, window_left
 from pagefuzz.backends.flashinfer.lists import Span, plan_lists, row_spans
 from pagefuzz.backends.flashinfer.paged import COMMON, FP8, OVERFLOWS, Paged, refusing, workspace
+from pagefuzz.scenario._geometry import cache_scales
 
 
 class BatchPOD(Paged):
@@ -53,7 +54,7 @@ class BatchPOD(Paged):
                     q_data_type=self.model.dtype,
                     kv_data_type=self.cache_dtype(layer),
                     # The scales that run() takes are for the decodes only.
-                    sm_scale=layer.scale * kv_scales(layer)[0],
+                    sm_scale=layer.scale * cache_scales(layer)[0],
                 )
 
     def side_lists(self, batch: Batch, index: int, decodes: bool) -> list[Tensor]:
@@ -74,4 +75,4 @@ class BatchPOD(Paged):
             prefills, cache, decodes, cache, causal_p=layer.causal, return_lse=True
         )
         result, lse_base_2 = (torch.cat(sides).index_select(0, self.scatter) for sides in states)
-        return result.mul_(kv_scales(layer)[1]), lse_base_2 * math.log(2)
+        return result.mul_(cache_scales(layer)[1]), lse_base_2 * math.log(2)

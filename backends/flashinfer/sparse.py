@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, Layer, Unsupported
-from pagefuzz.backends._common import host_ints, kv_scales, offsets
+from pagefuzz.backends._common import host_ints, offsets
 from pagefuzz.backends.flashinfer.lists import like
 from pagefuzz.backends.flashinfer.paged import COMMON, FP8, OVERFLOWS, Paged, refusing, workspace
 from pagefuzz.scenario import Row
+from pagefuzz.scenario._geometry import cache_scales
 
 MAX_DENSE_ENTRIES = 2**24
 
@@ -62,7 +63,7 @@ class BlockSparse(Paged):
                     num_kv_heads=layer.kv_heads,
                     head_dim=layer.head_dim,
                     # Its scales are for FP8 queries only.
-                    sm_scale=layer.scale * kv_scales(layer)[0],
+                    sm_scale=layer.scale * cache_scales(layer)[0],
                     logits_soft_cap=layer.softcap,
                     q_data_type=self.model.dtype,
                     kv_data_type=self.cache_dtype(layer),
@@ -88,4 +89,4 @@ class BlockSparse(Paged):
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         k, v = (k_or_v.flatten(0, 1) for k_or_v in self.views[layer.id])
         result, lse_base_2 = self.wrapper(layer).run(q, k, v, out=out, return_lse=True)
-        return result.mul_(kv_scales(layer)[1]), lse_base_2 * math.log(2)
+        return result.mul_(cache_scales(layer)[1]), lse_base_2 * math.log(2)

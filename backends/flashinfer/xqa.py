@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
-from pagefuzz.backends._common import kv_scales, window_left
+from pagefuzz.backends._common import window_left
 from pagefuzz.backends.flashinfer.paged import BEFORE_0_7, Paged, workspace
+from pagefuzz.scenario._geometry import cache_scales
 
 # XQA compiles for each q_len_per_req, so every batch passes the same one.
 MAX_DRAFT_LEN = 64
@@ -49,7 +50,7 @@ class Decode(Paged):
         return {}
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> Any:
-        k_scale, v_scale = kv_scales(layer)
+        k_scale, v_scale = cache_scales(layer)
         return flashinfer.decode.xqa_batch_decode_with_kv_cache(
             q,
             self.cache[layer.id],

@@ -18,12 +18,12 @@ from pagefuzz import Batch, KVCache, Layer, Limits, Model, Supports, Unsupported
 from pagefuzz.backends._common import (
     GraphBuffers,
     attention_layers,
-    kv_scales,
     per_head,
     window_left,
 )
 from pagefuzz.backends._gpu import DTYPES, TRITON_E4M3, capability_at_least
 from pagefuzz.backends._interpreter import INTERPRETED, on_interpreter, prepare_interpreter
+from pagefuzz.scenario._geometry import cache_scales
 
 MAX_SPLITS = 3 if INTERPRETED else 8
 
@@ -117,7 +117,7 @@ class Decode(Paged):
         return max(0, kv_len - (layer.window or kv_len)), kv_len
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
-        k_scale, v_scale = kv_scales(layer)
+        k_scale, v_scale = cache_scales(layer)
         splits = -(-self.batch.kv_lens // self.model.knobs["keys_per_split"])
         shape, lse = (len(q), layer.q_heads, MAX_SPLITS), torch.empty(q.shape[:2], device=q.device)
         decode_attention_fwd(
@@ -203,7 +203,7 @@ class Extend(Paged):
 
     def attend(self, layer: Layer, q: Tensor, out: Tensor) -> tuple[Tensor, Tensor]:
         batch, lse = self.batch, torch.empty(q.shape[:2], device=q.device)
-        (k_cache, v_cache), (k_scale, v_scale) = self.cache[layer.id], kv_scales(layer)
+        (k_cache, v_cache), (k_scale, v_scale) = self.cache[layer.id], cache_scales(layer)
         # The new tokens are passed apart from the prefix; the backend can gather them so too.
         new_slots = batch.slots[layer.pool].long().clamp(min=0)
         extend_attention_fwd(

@@ -12,7 +12,7 @@ import pytest
 from hypothesis.control import current_build_context
 
 from pagefuzz._report.text import failure_text, title
-from pagefuzz._store.fixture import FORMAT, Fixture
+from pagefuzz._store.fixture import Fixture
 from pagefuzz.backends._protocol import Unsupported
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._geometry import cached_layers
@@ -51,7 +51,7 @@ def check(backend: Backend, scenario: Scenario, *, device: str | None = None) ->
     if is_shown and not verdict.poisoned:
         explained = host.run(scenario, explain=True).failures
         failure = next((each for each in explained if each.check == failure.check), failure)
-    text = failure_text(Fixture(format=FORMAT, scenario=scenario), failure)
+    text = failure_text(Fixture(format=1, scenario=scenario), failure)
     raise AssertionError(f"{title(host.info.name, failure)}\n{text}")
 
 

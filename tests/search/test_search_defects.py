@@ -18,7 +18,7 @@ from defective import (
 )
 
 from pagefuzz import Supports
-from pagefuzz._store.fixture import FORMAT, Fixture, load_fixture
+from pagefuzz._store.fixture import Fixture, load_fixture
 from pagefuzz._store.ledger import SHIPPED
 from pagefuzz._triage.duplicates import condition_of
 from pagefuzz._triage.finding import Finding
@@ -78,7 +78,7 @@ def test_overruns_of_one_tensor_are_one_finding_whatever_each_needs(order):
         origin = "its own 3-D float16 tensor" if q_len == 3 else "its own 2-D float32 tensor"
         failure = Failure(check="guards", message="", origin=origin)
         case = scenario(eager(row(0, q_len, q_len, [1])))
-        fixture = Fixture(format=FORMAT, backend="x", failure=failure, shrunk=True, scenario=case)
+        fixture = Fixture(format=1, backend="x", failure=failure, shrunk=True, scenario=case)
         return Finding(path=f"{q_len}.json", fixture=fixture, condition=(f"tokens = {q_len}",))
 
     store = FindingStore(Path(), [])

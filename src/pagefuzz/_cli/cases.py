@@ -31,7 +31,7 @@ def opened_case(arguments: Namespace) -> Iterator[tuple[Fixture, Worker]]:
         with Worker(Target(spec, settings.device), settings.timeout) as worker:
             yield fixture, worker
     except Unavailable as reason:
-        raise UsageError(f"{spec} cannot run here: {reason}") from None
+        raise UsageError(reason.of(spec)) from None
 
 
 def as_it_fails(worker: Worker, fixture: Fixture, path: Path, ledger: Ledger) -> Fixture:

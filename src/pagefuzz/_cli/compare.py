@@ -1,6 +1,5 @@
 """`pagefuzz compare`"""
 
-import random
 import shutil
 import tempfile
 from argparse import Namespace
@@ -8,7 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import cast
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
@@ -35,8 +34,6 @@ _EXITS = {"clean": Exit.CLEAN, "broke": Exit.FINDING}
 
 def run(arguments: Namespace) -> Exit:
     settings = with_checked_tables(arguments.settings, Path())
-    if settings.seed is None:
-        settings = replace(settings, seed=random.randrange(10**6))
     specs = [checked_spec(each) for each in (arguments.old, arguments.new or arguments.old)]
     pythons = [each and _interpreter(each) for each in (arguments.old_python, arguments.new_python)]
     if specs[0] == specs[1] and pythons[0] == pythons[1]:

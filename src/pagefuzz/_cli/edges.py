@@ -31,7 +31,7 @@ def run(specs: list[str], arguments: Namespace) -> Exit:
                     exits.append(_probe(worker, ledger, arguments.axes, progress))
             except Unavailable as reason:
                 if arguments.backend:
-                    raise UsageError(f"{spec} cannot run here: {reason}") from None
+                    raise UsageError(reason.of(spec)) from None
                 progress.print(printable(f"{spec}: skipped: {reason}"))
     if set(exits) <= {Exit.ERROR}:
         raise UsageError("no backend was probed")

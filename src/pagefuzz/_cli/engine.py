@@ -1,11 +1,8 @@
 """`pagefuzz engine`, and `pagefuzz replay` of the workloads that it saves."""
 
-import random
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from pagefuzz._cli.exits import Exit
 from pagefuzz._cli.progress import Progress
@@ -30,8 +27,6 @@ _EXITS = {"clean": Exit.CLEAN, "findings": Exit.FINDING}
 
 def run(arguments: Namespace) -> Exit:
     settings, spec = arguments.settings, checked_engine(arguments.engine)
-    if settings.seed is None:
-        settings = replace(settings, seed=random.randrange(10**6))
     if settings.json:
         require_writable_file(Path(settings.json))
     ledger = load_ledger(Path(settings.regressions))
@@ -41,7 +36,7 @@ def run(arguments: Namespace) -> Exit:
             search = Search(session, settings, draws_flags=not arguments.engine_flags)
             _follow(search, settings)
     except Unavailable as reason:
-        raise UsageError(f"{spec} cannot run here: {reason}") from None
+        raise UsageError(reason.of(spec)) from None
     return _EXITS.get(search.report.status, Exit.ERROR)
 
 
@@ -83,7 +78,7 @@ def replay_on_engine(path: Path, named: str | None, timeout: float) -> Outcome:
         result = replay_workload(spec, fixture, path, timeout)
     except Unavailable as reason:
         if named:
-            raise UsageError(f"{spec} cannot run here: {reason}") from None
+            raise UsageError(reason.of(spec)) from None
         print(printable(f"{path} on {spec}: skipped ({reason})"), flush=True)
         return Outcome.SKIPPED
     details = {Outcome.FAILED: f"\n{result.detail}\n", Outcome.KNOWN: f" ({result.detail})"}

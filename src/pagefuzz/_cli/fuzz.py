@@ -1,6 +1,5 @@
 """`pagefuzz fuzz`"""
 
-import random
 from argparse import Namespace
 from functools import partial
 from pathlib import Path
@@ -34,8 +33,6 @@ from pagefuzz.backends._registry import registered
 
 def run(arguments: Namespace) -> Exit:
     settings = with_checked_tables(arguments.settings, Path())
-    if settings.seed is None:
-        settings = replace(settings, seed=random.randrange(10**6))
     named, folder = _named(settings, bool(arguments.backends)), Path(settings.regressions)
     ledger = load_ledger(folder)
     require_writable_results(settings)

@@ -3,6 +3,7 @@ import importlib
 import io
 import math
 import os
+import random
 import signal
 import sys
 import tempfile
@@ -11,6 +12,8 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from pagefuzz._cli.arguments import build_parser
 from pagefuzz._cli.exits import Exit
@@ -29,7 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             if arguments.command not in ("new", "selftest"):
                 from pagefuzz._config import load_settings
 
-                arguments.settings = load_settings(Path(), given_flags(arguments), Path())
+                settings = load_settings(Path(), given_flags(arguments), Path())
+                seed = random.randrange(10**6) if settings.seed is None else settings.seed
+                arguments.settings = replace(settings, seed=seed)
             status = importlib.import_module(f"pagefuzz._cli.{arguments.command}").run(arguments)
             sys.stdout.flush()
             return int(status)

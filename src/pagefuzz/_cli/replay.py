@@ -58,7 +58,7 @@ def run(arguments: Namespace) -> Exit:
                 print(printable(f"not tested on {spec}: {not_replayed(runner.info)}"))
         except Unavailable as reason:
             if named:
-                errors.append(f"{spec} cannot run here: {reason}")
+                errors.append(reason.of(spec))
             for path in () if named else paths:
                 show(spec, path, Replayed(Outcome.SKIPPED, str(reason)))
         except (UsageError, ToolError) as error:

@@ -22,7 +22,7 @@ from pagefuzz._verdict import OPT_IN_CHECKS
 from pagefuzz._worker.process import OWN_WORK_SECONDS, call
 
 # An intermittent failure is then missed with a chance of about e^-14.
-_RUNS_PER_EXPECTED_FAILURE = 14
+_EXPECTED_FAILURES = 14
 _MOST_RUNS = 2000
 
 
@@ -94,7 +94,7 @@ def _confirmed(arguments: Namespace, ledger: Ledger) -> Order:
     if info.name != fixture.backend:
         seen = replace(seen, needs=(), shrunk=False)
     rate = fixture.intermittent
-    runs = _RUNS_PER_EXPECTED_FAILURE * rate.runs // max(1, rate.failed) if rate else 1
+    runs = rate.runs_for(_EXPECTED_FAILURES) if rate else 1
     runs = max(1, min(runs, _MOST_RUNS))
     return Order(info.name, seen, info.device, worker.timeout, runs)
 

@@ -28,7 +28,6 @@ from pagefuzz._triage.variants import variants
 from pagefuzz._verdict import Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario
-from pagefuzz.scenario._supports import refusal
 
 _MOST_LISTED = 10
 # Each scenario that fails on both sides is examined, so a search's own limit would take too long.
@@ -179,9 +178,6 @@ class Comparison(Search):
         if stored:
             yield Note(f"stored cases that were compared first: {ran} of {len(stored)}")
         return True
-
-    def _may_run(self, scenario: Scenario) -> bool:
-        return not (refusal(self.supports, scenario) or self.known.is_off_limits(scenario))
 
     def _stored_cases(self) -> list[Fixture]:
         """The ledger's fixtures for either side, and the user's own."""

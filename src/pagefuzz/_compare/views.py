@@ -10,7 +10,7 @@ from pagefuzz._triage.signature import follows_from
 from pagefuzz._verdict import NO_ANSWER_CHECKS, OPT_IN_CHECKS, Explain, Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario, Supports
-from pagefuzz.scenario._geometry import cached_layers
+from pagefuzz.scenario._geometry import call_count
 
 
 def is_unshared(failure: Failure, other: Verdict, scenario: Scenario) -> bool:
@@ -28,7 +28,7 @@ def is_unshared(failure: Failure, other: Verdict, scenario: Scenario) -> bool:
         return is_same or follows_from(theirs, failure) or failure.check in OPT_IN_CHECKS
 
     # A run that ended early says nothing of the calls that it did not judge.
-    is_whole = other.calls == len(scenario.steps) * len(cached_layers(scenario))
+    is_whole = other.calls == call_count(scenario)
     return other.checked and is_whole and not any(map(is_alike, other.failures))
 
 

@@ -10,7 +10,7 @@ from pagefuzz._engines.protocol import ACTIVITIES, ENGINES, Result, Setup
 from pagefuzz._engines.search import Report
 from pagefuzz._engines.triage import Finding
 from pagefuzz._logs import encodable
-from pagefuzz._report.text import as_operand, plural, printable, title
+from pagefuzz._report.text import as_operand, how_often, plural, printable, title, what_went_wrong
 from pagefuzz._store.model_fit import _descriptions
 from pagefuzz.scenario._workload import Request
 
@@ -20,16 +20,12 @@ _MOST_REQUESTS, _MOST_SETUPS = 12, 8
 def failure_text(fixture: WorkloadFixture, result: Result, *more: str) -> str:
     failure, workload = result.failure, fixture.workload
     assert failure is not None
-    place = {"step": failure.step, "layer": failure.layer}
-    where = ", ".join(f"{name} {value}" for name, value in place.items() if value is not None)
-    lines = [f"What it did: {failure.diagnosis.text}."] if failure.diagnosis else []
-    lines.append(f"{f'In {where}: ' * bool(where)}{failure.message}")
-    lines += [f"It passes without {each}." for each in fixture.needs]
+    lines = [*what_went_wrong(failure), *(f"It passes without {each}." for each in fixture.needs)]
     if fixture.preceded_by:
         earlier = plural(len(fixture.preceded_by), "earlier workload")
         lines.append(f"The fixture also holds {earlier} that the same engine served.")
-    if seen := fixture.intermittent:
-        lines.append(f"It is intermittent: {seen.failed} of {seen.runs} runs failed.")
+    if fixture.intermittent:
+        lines.append(how_often(fixture.intermittent))
     case = [_setup_text(fixture.setup), *map(_request_text, workload.requests[:_MOST_REQUESTS])]
     if (rest := len(workload.requests) - _MOST_REQUESTS) > 0:
         case.append(f"and {plural(rest, 'more request')}")

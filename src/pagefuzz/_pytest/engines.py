@@ -79,6 +79,6 @@ class EngineTests:
             else:
                 yield checked_engine(engine)
         except Unavailable as reason:
-            raise failed(f"{engine} cannot run here: {reason}") from None
+            raise failed(reason.of(engine)) from None
         except (UsageError, ToolError) as error:
             raise failed(str(error)) from None

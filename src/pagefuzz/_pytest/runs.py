@@ -106,7 +106,7 @@ class Replay:
                 result = replay(worker, self.fixture, self.path, load_ledger(folder))
         except Unavailable as reason:
             if self.required:
-                raise failed(f"{spec} cannot run here: {reason}") from None
+                raise failed(reason.of(spec)) from None
             pytest.skip(printable(f"{spec}: {reason}"))
         except (UsageError, ToolError) as error:
             raise failed(str(error)) from None

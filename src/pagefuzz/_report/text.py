@@ -14,7 +14,7 @@ from pagefuzz._logs import escaped
 from pagefuzz._report.history import describe_history
 from pagefuzz._search.coverage import never_judged
 from pagefuzz._search.report import BackendReport, gaps_text
-from pagefuzz._store.fixture import Fixture
+from pagefuzz._store.fixture import Fixture, Recurrence
 from pagefuzz._triage.finding import Finding
 from pagefuzz._triage.replay import Outcome, Replayed
 from pagefuzz._verdict import OPT_IN_CHECKS, Failure
@@ -75,8 +75,7 @@ def command(verb: str, path: str, backend: str | None, names_any_backend: bool =
     return shlex.join(words)
 
 
-def evidence(fixture: Fixture, failure: Failure) -> Iterator[str]:
-    """What went wrong, and what it takes."""
+def what_went_wrong(failure: Failure) -> Iterator[str]:
     place = {"step": failure.step, "layer": failure.layer}
     where = ", ".join(f"{name} {value}" for name, value in place.items() if value is not None)
     if failure.diagnosis:
@@ -85,6 +84,15 @@ def evidence(fixture: Fixture, failure: Failure) -> Iterator[str]:
     if failure.largest:
         error, output = failure.largest
         yield f"The call's largest error is {error:g}, on outputs of up to {output:g}."
+
+
+def how_often(seen: Recurrence) -> str:
+    return f"It is intermittent: {seen.failed} of {seen.runs} runs failed."
+
+
+def evidence(fixture: Fixture, failure: Failure) -> Iterator[str]:
+    """What went wrong, and what it takes."""
+    yield from what_went_wrong(failure)
     if fixture.needs:
         any_one = "any one of: " * (len(fixture.needs) > 1)
         yield f"It passes without {any_one}{'; '.join(fixture.needs)}."
@@ -95,8 +103,8 @@ def evidence(fixture: Fixture, failure: Failure) -> Iterator[str]:
     if fixture.preceded_by:
         earlier = plural(len(fixture.preceded_by), "earlier scenario")
         yield f"It fails only after {earlier} in the same process; the fixture holds that history."
-    if seen := fixture.intermittent:
-        yield f"It is intermittent: {seen.failed} of {seen.runs} runs failed."
+    if fixture.intermittent:
+        yield how_often(fixture.intermittent)
 
 
 def failure_text(fixture: Fixture, failure: Failure) -> str:

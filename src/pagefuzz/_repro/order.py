@@ -5,7 +5,7 @@ import msgspec
 from pagefuzz._report.text import evidence
 from pagefuzz._store.fixture import Fixture
 from pagefuzz._verdict import Failure
-from pagefuzz.scenario._geometry import cached_layers
+from pagefuzz.scenario._geometry import call_count
 
 
 class Order(msgspec.Struct):
@@ -36,7 +36,7 @@ class Order(msgspec.Struct):
             "the failure needs earlier scenarios": self.fixture.preceded_by,
             "the failure is intermittent": self.runs > 1,
             "the case replays a graph": any(step.bucket for step in scenario.steps),
-            "the case has several calls": len(scenario.steps) * len(cached_layers(scenario)) > 1,
+            "the case has several calls": call_count(scenario) > 1,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 

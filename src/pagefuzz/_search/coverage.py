@@ -5,6 +5,7 @@ from typing import get_args
 
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Row, Scenario, Step, Supports
+from pagefuzz.scenario._edits import most_rows
 from pagefuzz.scenario._facts import has_unlike_layers, shared_pages
 from pagefuzz.scenario._features import BY_FIELD, FEATURES, LENGTHS, Feature
 from pagefuzz.scenario._geometry import cached_layers, live_rows, query_tokens
@@ -79,7 +80,7 @@ def stage_names(stages: Iterable[str]) -> list[str]:
 def largest_sizes(scenario: Scenario) -> dict[str, int]:
     steps, layers = scenario.steps, cached_layers(scenario)
     return {
-        "rows": max(len(step.rows) for step in steps),
+        "rows": most_rows(scenario),
         "context": max(row.kv_len for step in steps for row in step.rows),
         "tokens": max(query_tokens(step.rows) for step in steps),
         "heads": max(layer.q_heads for layer in layers),

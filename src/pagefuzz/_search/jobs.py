@@ -48,7 +48,7 @@ def run_job(job: Job, ledger: Ledger, on_event: Callable[[Event], None]) -> None
             on_event(search.found())
         on_event(Finished())
     except Unavailable as reason:
-        message = f"{job.target.spec} cannot run here: {reason}"
+        message = reason.of(job.target.spec)
         on_event(Errored(message) if job.required else Skipped(str(reason)))
         on_event(Finished())
     except (UsageError, ToolError) as error:

@@ -34,7 +34,8 @@ from pagefuzz._triage.triage import Triage
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario
-from pagefuzz.scenario._geometry import cached_layers, context_limit
+from pagefuzz.scenario._edits import most_rows
+from pagefuzz.scenario._geometry import call_count, context_limit
 from pagefuzz.scenario._supports import refusal
 
 _GIVE_UP_AFTER_UNCHECKED = 3000
@@ -221,7 +222,7 @@ class Search:
         self._unchecked_in_a_row = 0 if counts.scenarios else self._unchecked_in_a_row + 1
         yield self._stamped(counts)
         if verdict.out_of_memory and not self._was_out_of_memory:
-            self._was_out_of_memory, rows = True, max(len(step.rows) for step in scenario.steps)
+            self._was_out_of_memory, rows = True, most_rows(scenario)
             size = f"rows: {rows:,}; context: {context_limit(scenario):,}"
             yield Note(f"the first to run out of memory ({size}): {verdict.shortage}")
         yield from self._follow_up(scenario, verdict.failures)
@@ -239,7 +240,7 @@ class Search:
         if verdict.calls < 1 and not verdict.failures:
             return replace(opt_ins, unjudged=1)
         # A long history ends soon after its first failure, even one that is excused.
-        is_whole = verdict.calls == len(scenario.steps) * len(cached_layers(scenario))
+        is_whole = verdict.calls == call_count(scenario)
         return replace(
             opt_ins,
             scenarios=1,
@@ -281,8 +282,11 @@ class Search:
             return (yield from self._check_conventions())
         return not miss.spoils_all
 
+    def _may_run(self, scenario: Scenario) -> bool:
+        return not (refusal(self.supports, scenario) or self.known.is_off_limits(scenario))
+
     def _run_plain(self, scenario: Scenario) -> Verdict | None:
-        if refusal(self.supports, scenario) or self.known.is_off_limits(scenario):
+        if not self._may_run(scenario):
             return None
         if self._has_run and self._must_wait(scenario):
             self._deferred.append(scenario)

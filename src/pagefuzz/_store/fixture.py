@@ -28,7 +28,6 @@ from pagefuzz.scenario._edits import with_cache_form
 from pagefuzz.scenario._types import Record
 from pagefuzz.scenario._validate import validate
 
-FORMAT: Literal[1] = 1
 # A whole engine's fixture, and its steps as an incident, which is replayed only by name.
 WORKLOAD_SUFFIX, STEPS_SUFFIX = ".workload.json", ".workload-steps.json"
 # A scenario of no more bytes than this reads best in full.
@@ -40,6 +39,10 @@ _MOST_ERRORS = 512
 class Recurrence(Record, frozen=True, kw_only=True):
     failed: int
     runs: int
+
+    def runs_for(self, failures: int) -> int:
+        """How many runs would be expected to give so many."""
+        return failures * self.runs // max(1, self.failed)
 
 
 class Fixture(Record, frozen=True, kw_only=True):
@@ -107,7 +110,7 @@ def load_fixture(path: Path) -> Fixture:
         is_compact = table.get("format") == 2
         fixture = convert(table, _CompactFixture if is_compact else Fixture)
         if is_compact:
-            fixture = convert(_map_scenarios(table, expanded) | {"format": FORMAT}, Fixture)
+            fixture = convert(_map_scenarios(table, expanded) | {"format": 1}, Fixture)
         _map_scenarios(asdict(fixture), validate)
     return _without_stale_place(fixture)
 
@@ -126,7 +129,7 @@ def _of_incident(table: Table, folder: Path) -> IncidentCase:
     history: Table = {"preceded_by": tuple(earlier), "intermittent": rate}
     open_keys = tuple(k for k in ("layout", "storage") if not any(getattr(x, k) for x in parts))
     return IncidentCase(
-        format=FORMAT, backend=incident.backend, scenario=scenario, open_keys=open_keys, **history
+        format=1, backend=incident.backend, scenario=scenario, open_keys=open_keys, **history
     )
 
 

@@ -12,7 +12,7 @@ from pagefuzz._shrink.chunks import drop_chunks
 from pagefuzz._shrink.history import TWINS, Twin, likely_histories
 from pagefuzz._shrink.shrink import Shrunk, shrink
 from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable, outgrows
-from pagefuzz._store.fixture import FORMAT, Fixture, Recurrence
+from pagefuzz._store.fixture import Fixture, Recurrence
 from pagefuzz._triage.duplicates import is_variant
 from pagefuzz._triage.recognition import recognise
 from pagefuzz._triage.signature import Signature, is_like, symptom
@@ -48,7 +48,7 @@ class Case:
 
     def as_fixture(self, backend: BackendInfo) -> Fixture:
         return Fixture(
-            format=FORMAT,
+            format=1,
             backend=backend.name,
             version=backend.version,
             device=backend.device_name,

@@ -9,7 +9,7 @@ from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Scenario
 
 # An intermittent failure is missed with a chance of about e^-7.
-_RUNS_PER_EXPECTED_FAILURE = 7
+_EXPECTED_FAILURES = 7
 # For a defect that the ledger calls intermittent, whatever its fixture recorded.
 _INTERMITTENT_RUNS = 100
 _MOST_RUNS = 1000
@@ -39,7 +39,7 @@ def run_fixture(
             return verdict
         on_earlier(index, verdict)
     seen = fixture.intermittent
-    runs = _RUNS_PER_EXPECTED_FAILURE * seen.runs // max(1, seen.failed) if seen else 1
+    runs = seen.runs_for(_EXPECTED_FAILURES) if seen else 1
     for _ in range(min(max(runs, _INTERMITTENT_RUNS if intermittent else 1), _MOST_RUNS)):
         verdict = runner.run(fixture.scenario, explain=True)
         if verdict.failures or not verdict.checked:

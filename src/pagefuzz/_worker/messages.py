@@ -42,6 +42,9 @@ class BackendInfo:
 class Unavailable(Exception):
     """The backend is sound, but does not run on this machine."""
 
+    def of(self, spec: str) -> str:
+        return f"{spec} cannot run here: {self}"
+
 
 class NoRoom(Exception):
     """The child ran out of memory as it started. Others on its GPU may soon give some back."""

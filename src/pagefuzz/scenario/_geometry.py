@@ -31,6 +31,10 @@ def cached_layers(scenario: Scenario) -> list[Layer]:
     return [layer for layer in scenario.layers if layer.kv_heads]
 
 
+def call_count(scenario: Scenario) -> int:
+    return len(scenario.steps) * len(cached_layers(scenario))
+
+
 def cache_owner(layer: Layer) -> int:
     return layer.id if layer.shares_cache is None else layer.shares_cache
 
@@ -82,12 +86,6 @@ def masked_steps(scenario: Scenario) -> list[bool]:
     ]
 
 
-def is_masked(scenario: Scenario, step: Step) -> bool:
-    """`step` may be a capture, which is none of the scenario's steps."""
-    alike = [s for s in scenario.steps if s.bucket == step.bucket] if step.bucket else [step]
-    return any(row.mask for each in alike for row in each.rows)
-
-
 def span_mask(row: Row, spans: Iterable[range]) -> tuple[str, ...] | None:
     """The mask with these `Row.spans`. What lies outside the row's new tokens changes nothing."""
     context = row.kv_len - row.q_len
@@ -122,11 +120,6 @@ def context_limit(scenario: Scenario) -> int:
     longest = max(row.kv_len for step in scenario.steps for row in step.rows)
     longest_query = max((bucket.max_q_len for bucket in buckets(scenario)), default=0)
     return max(longest, longest_query) + scenario.spare_context
-
-
-def longest_context(scenario: Scenario, step: Step) -> int:
-    """The `max_kv_len` that a backend is given."""
-    return context_limit(scenario) if step.bucket else max(row.kv_len for row in step.rows)
 
 
 def pool_window(layers: Iterable[Layer], pool: int) -> int | None:
