@@ -25,7 +25,7 @@ from pagefuzz._store.ledger import load_ledger
 from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import Worker
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 from pagefuzz.scenario._simple import one_step
 
 LEDGER = Path(__file__).parents[1] / "regressions"

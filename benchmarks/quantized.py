@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from pagefuzz import Batch, Layer, Supports
 from pagefuzz._harness.run import run_scenario
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 from pagefuzz.scenario import Data, Scenario
 from pagefuzz.scenario._formats import FORMATS
 from pagefuzz.scenario._simple import one_step

@@ -66,7 +66,7 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate,
     import torch
 
     from pagefuzz._harness import device as devices
-    from pagefuzz.backends._registry import load
+    from pagefuzz.backends._loading import load
 
     torch.set_num_threads(1)
     with Worker(Target(arguments.backend)) as worker, tempfile.TemporaryDirectory() as folder:

@@ -17,7 +17,8 @@ from pagefuzz._settings import BackendSettings, declared
 from pagefuzz._store.conditions import example_facts
 from pagefuzz._store.ledger import load_ledger
 from pagefuzz._verdict import FLAWS, OPT_IN_CHECKS
-from pagefuzz.backends._registry import Entry, load, registered
+from pagefuzz.backends._loading import load
+from pagefuzz.backends._registry import Entry, registered
 from pagefuzz.scenario._features import FEATURES, conflicts_of
 from pagefuzz.scenario._supports import _CHOICES
 

@@ -21,7 +21,7 @@ from pagefuzz._selftest.planted._base import State, by_group, normalized
 from pagefuzz._selftest.planted._formats import HeadScaled, Unpacking
 from pagefuzz._store import conditions
 from pagefuzz._store.fixture import load_fixture
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 from pagefuzz.backends._scaled import ScaledKVCache
 from pagefuzz.backends.tiled import Quantized
 from pagefuzz.oracle import paged_attention, reference

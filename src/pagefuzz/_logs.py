@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-_OUR_FRAMES = re.compile(r"pagefuzz/_harness/|backends/_(function|registry)\.py|/contextlib\.py")
+_OUR_FRAMES = re.compile(r"pagefuzz/_harness/|backends/_(function|loading)\.py|/contextlib\.py")
 _DISPATCH_FRAMES = re.compile(r"/torch/(_ops|_compile|_library/|_dynamo/|autograd/|utils/_)")
 _LONGEST_LOG = 4000
 

@@ -6,7 +6,8 @@ from pagefuzz import Supports
 from pagefuzz._cli.backend_tables import _FIELDS_IN_TABLES, backends_text
 from pagefuzz._cli.main import main
 from pagefuzz._worker.messages import BackendInfo, Unavailable
-from pagefuzz.backends._registry import load, registered
+from pagefuzz.backends._loading import load
+from pagefuzz.backends._registry import registered
 from pagefuzz.scenario._features import FEATURES
 
 SWITCHES = [x.switch for x in FEATURES if getattr(Supports(), x.switch) is False]

@@ -12,7 +12,8 @@ from pagefuzz._errors import UsageError
 from pagefuzz._worker.host import Host
 from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.specs import checked_spec
-from pagefuzz.backends._registry import load, registered
+from pagefuzz.backends._loading import load
+from pagefuzz.backends._registry import registered
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("stand_ins")

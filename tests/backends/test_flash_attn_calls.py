@@ -10,7 +10,7 @@ from absent_libraries import stand_ins  # noqa: F401
 from sampling import is_small, sample
 
 from pagefuzz.backends._launch import launch
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 from pagefuzz.oracle import paged_attention
 from pagefuzz.scenario._features import FEATURES
 from pagefuzz.scenario._supports import refusal

@@ -3,7 +3,7 @@
 import pytest
 from absent_libraries import stand_ins  # noqa: F401
 
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 

@@ -7,7 +7,7 @@ from sampling import is_small, sample
 
 from pagefuzz._cli.main import main
 from pagefuzz._harness.run import run_scenario
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 
 
 @pytest.fixture(autouse=True)

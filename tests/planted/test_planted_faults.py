@@ -10,7 +10,7 @@ from pagefuzz._selftest.planted._catalog import catalog
 from pagefuzz._selftest.results import Size
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import Worker
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 from pagefuzz.scenario._geometry import ceil_div
 from pagefuzz.scenario._simple import one_step
 from pagefuzz.scenario._supports import refusal

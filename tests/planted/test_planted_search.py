@@ -7,7 +7,7 @@ from sampling import sample
 from pagefuzz._harness.run import run_scenario
 from pagefuzz._selftest.bench import Bench
 from pagefuzz._selftest.planted._catalog import catalog
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 
 CORRECT = [name for name, each in catalog().items() if not each.family and not each.cuda_only]
 # Each is usually found within a hundred scenarios.

@@ -13,7 +13,7 @@ from pagefuzz._repro.order import ATTEMPTS, Order
 from pagefuzz._repro.proof import Ending, shown_by
 from pagefuzz._repro.script import Writer
 from pagefuzz._store.fixture import Fixture
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 
 ADAPTERS = Path(__file__).with_name("fake_adapters.py")
 FUNCTION, CLASS = f"{ADAPTERS}:attention", f"{ADAPTERS}:Engine"

@@ -27,7 +27,7 @@ from pagefuzz._repro.order import ATTEMPTS
 from pagefuzz._repro.standalone import checks, driver
 from pagefuzz._verdict import Failure
 from pagefuzz.backends._function import CORE_ARGUMENTS
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 from pagefuzz.backends.tiled import Tiled
 from pagefuzz.oracle._arguments import checked_call
 from pagefuzz.oracle._batched import evaluate

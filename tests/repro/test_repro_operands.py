@@ -9,7 +9,7 @@ from scripting import ADAPTERS, CLASS, ONE_CALL, assert_fails_until_fixed, execu
 from pagefuzz._data.masks import step_mask
 from pagefuzz._repro.order import ATTEMPTS
 from pagefuzz._verdict import Failure
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 
 DENSE = f"{ADAPTERS}:dense"
 FP8 = {"cache_dtype": "float8_e4m3fn", "k_scale": 0.3, "v_scale": 2.0}

@@ -12,7 +12,8 @@ from stored_files import FIXTURE, OPERANDS
 
 from pagefuzz._errors import UsageError
 from pagefuzz._store.files import require_writable, write_atomically
-from pagefuzz._store.fixture import Fixture, file_name, fixture_paths, load_fixture, save_fixture
+from pagefuzz._store.fixture import Fixture, file_name, load_fixture, save_fixture
+from pagefuzz._store.fixture_paths import fixture_paths
 from pagefuzz._verdict import Failure
 from pagefuzz.strategies import scenarios
 

@@ -11,7 +11,7 @@ import pytest
 
 from pagefuzz._errors import UsageError
 from pagefuzz._store.files import require_writable_file, write_atomically
-from pagefuzz._store.fixture import fixture_paths
+from pagefuzz._store.fixture_paths import fixture_paths
 
 
 def write(path, text):

@@ -11,7 +11,8 @@ from pagefuzz._cli.engine import replay_on_engine
 from pagefuzz._cli.exits import Exit
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._report.text import not_replayed, plural, printable, replay_text, with_advice
-from pagefuzz._store.fixture import Fixture, fixture_paths, load_fixture
+from pagefuzz._store.fixture import Fixture, load_fixture
+from pagefuzz._store.fixture_paths import fixture_paths
 from pagefuzz._store.incident_faults import MetadataFault
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
 from pagefuzz._triage.replay import Outcome, Replayed, replay

@@ -16,7 +16,8 @@ from pagefuzz._search.events import Counts, Event, Note
 from pagefuzz._search.job import Job
 from pagefuzz._search.report import BackendReport
 from pagefuzz._search.search import Search
-from pagefuzz._store.fixture import Fixture, IncidentCase, fixture_paths, load_fixture
+from pagefuzz._store.fixture import Fixture, IncidentCase, load_fixture
+from pagefuzz._store.fixture_paths import fixture_paths
 from pagefuzz._store.incident_faults import MetadataFault
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._triage.finding import Finding

@@ -20,7 +20,7 @@ from pagefuzz._store.engine_defects import EngineDefect
 from pagefuzz._verdict import Phase
 from pagefuzz._worker.compiles import CompileWatch
 from pagefuzz._worker.messages import Unavailable
-from pagefuzz.backends._registry import _resolve
+from pagefuzz.backends._loading import resolve
 
 # No engine may call out, or listen anywhere but on the loopback address.
 _OFFLINE = {
@@ -58,7 +58,7 @@ def serve(
 
 def _load(spec: str) -> type[Engine]:
     try:
-        return cast(type[Engine], _resolve(ENGINES.get(spec, spec)))
+        return cast(type[Engine], resolve(ENGINES.get(spec, spec)))
     except Unavailable:
         raise
     except Exception as error:

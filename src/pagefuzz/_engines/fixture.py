@@ -12,12 +12,8 @@ from pagefuzz._errors import in_range, within
 from pagefuzz._logs import encodable
 from pagefuzz._store.decoding import convert, require_format
 from pagefuzz._store.files import blaming, read_table, write_atomically
-from pagefuzz._store.fixture import (
-    STEPS_SUFFIX,
-    WORKLOAD_SUFFIX,
-    Recurrence,
-    _laid_out,
-)
+from pagefuzz._store.fixture import Recurrence, _laid_out
+from pagefuzz._store.fixture_paths import STEPS_SUFFIX, WORKLOAD_SUFFIX
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario._types import Record
 from pagefuzz.scenario._validate import MAX_LAYERS, validate_layer

@@ -17,7 +17,7 @@ from pagefuzz._engines.text import finding_text, summary_text
 from pagefuzz._errors import ToolError, UsageError
 from pagefuzz._pytest.runs import failed
 from pagefuzz._pytest.settings import settings_of
-from pagefuzz._store.fixture import fixture_paths
+from pagefuzz._store.fixture_paths import fixture_paths
 from pagefuzz._store.ledger import load_ledger
 from pagefuzz._store.model_hub import anchored_model
 from pagefuzz._triage.replay import Outcome

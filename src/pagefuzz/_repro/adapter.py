@@ -16,7 +16,7 @@ import torch
 from pagefuzz._errors import UsageError
 from pagefuzz._repro.cutter.extract import Extract
 from pagefuzz._repro.cutter.modules import INSTALLED, STAND_INS, Module, Modules
-from pagefuzz.backends import _registry
+from pagefuzz.backends import _loading, _registry
 from pagefuzz.backends._function import read_signature
 from pagefuzz.backends._protocol import Batch, Limits
 from pagefuzz.scenario import Layer, Pool, Row
@@ -29,7 +29,7 @@ _EVERY_FIELD = {name for record in _RECORDS for name in (*dir(record), *record._
 class Adapter:
     def __init__(self, spec: str, faithful: bool, reserved: Iterable[str] = ()) -> None:
         """Unless it is `faithful`, a class is given only the fields that its code names."""
-        backend = _registry.load(spec)
+        backend = _loading.load(spec)
         self.spec, self.supports, self._version = spec, backend.supports, backend.version
         self._reserved = ["CASE", "EARLIER", "FOUND", *reserved]
         source: Any = backend.source

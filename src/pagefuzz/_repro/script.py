@@ -21,7 +21,7 @@ from pagefuzz._repro.cutter.source import rewritten
 from pagefuzz._repro.literals import literal
 from pagefuzz._repro.order import ATTEMPTS, Attempt, Order, Script
 from pagefuzz._repro.standalone import driver
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 
 HEADER = (
     '"""A case from pagefuzz: it fails while the defect is there, and passes once it is fixed."""'

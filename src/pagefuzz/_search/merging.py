@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from pagefuzz._search.events import Event, Found
 from pagefuzz._search.report import BackendReport
 from pagefuzz._store.files import blaming
-from pagefuzz._store.fixture import file_name, fixture_paths, save_fixture
+from pagefuzz._store.fixture import file_name, save_fixture
+from pagefuzz._store.fixture_paths import fixture_paths
 from pagefuzz._triage.duplicates import explains
 from pagefuzz._triage.finding import Finding
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from pagefuzz import Batch, KVCache, Limits, Model
 from pagefuzz._data.masks import step_mask
 from pagefuzz._selftest.grid import grid
-from pagefuzz.backends._registry import Loaded, load
+from pagefuzz.backends._loading import Loaded, load
 from pagefuzz.oracle import paged_attention
 from pagefuzz.oracle._quantization import quantized
 from pagefuzz.scenario import Scenario

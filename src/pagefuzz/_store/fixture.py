@@ -3,8 +3,7 @@
 import hashlib
 import json
 import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -17,6 +16,7 @@ from pagefuzz._spelling import closest
 from pagefuzz._store.compact import CompactScenario, Table, compacted, expanded
 from pagefuzz._store.decoding import convert, require_format
 from pagefuzz._store.files import blaming, read_table, write_atomically
+from pagefuzz._store.fixture_paths import WORKLOAD_SUFFIX
 from pagefuzz._store.incident import Incident
 from pagefuzz._store.incident_faults import MetadataFault
 from pagefuzz._store.incident_scenario import read_incident
@@ -28,8 +28,6 @@ from pagefuzz.scenario._edits import with_cache_form
 from pagefuzz.scenario._types import Record
 from pagefuzz.scenario._validate import validate
 
-# A whole engine's fixture, and its steps as an incident, which is replayed only by name.
-WORKLOAD_SUFFIX, STEPS_SUFFIX = ".workload.json", ".workload-steps.json"
 # A scenario of no more bytes than this reads best in full.
 _SHORT_BYTES = 2000
 # A larger grid of errors would dwarf the scenario, and a replay makes it again.
@@ -172,44 +170,6 @@ def model_notes(path: Path) -> tuple[str, ...]:
     """For a file that loads: what an incident's model has that its scenario does not show."""
     model = read_table(path).get("model") if path.is_file() else None
     return read_model(path.parent / model, for_incident=True).notes if model is not None else ()
-
-
-def fixture_paths(paths: Iterable[Path], of_engines: bool = False) -> list[Path]:
-    """Files stand for themselves, and folders for the fixtures and incidents under them."""
-    found: dict[Path, Path] = {}
-    for path in paths:
-        if not path.exists():
-            raise UsageError(f"{path}: no such file or folder")
-        for file in sorted(_cases_under(path)) if path.is_dir() else [path]:
-            if file.name.endswith(WORKLOAD_SUFFIX) == of_engines:
-                found.setdefault(file.resolve(), file)
-    return list(found.values())
-
-
-def _cases_under(folder: Path) -> Iterator[Path]:
-    """Follows symlinks, but last: what has several paths is given once, by the most direct."""
-    waiting, seen = deque([folder]), set()
-    while waiting:
-        path = waiting.popleft()
-        with blaming(path):
-            if path.is_symlink() and not path.exists():
-                raise UsageError(f"{path}: it is a broken link, which may hide fixtures; remove it")
-            if (real := path.resolve()) in seen or not (path.is_dir() or _is_case(path)):
-                continue
-            seen.add(real)
-            if not path.is_dir():
-                yield path
-                continue
-            # Hidden files are editors' and operating systems' own, such as `._name.json`.
-            for each in sorted(each for each in path.iterdir() if not each.name.startswith(".")):
-                (waiting.append if each.is_symlink() else waiting.appendleft)(each)
-
-
-def _is_case(path: Path) -> bool:
-    # A model's config may lie beside the incident that names it.
-    other = path.name == LEDGER_NAME or re.fullmatch(r"(.*\.)?config\.json", path.name)
-    is_steps = path.name.endswith(STEPS_SUFFIX)
-    return path.suffix.lower() in (".json", ".toml") and not (other or is_steps)
 
 
 def file_name(fixture: Fixture) -> str:

@@ -21,7 +21,7 @@ from pagefuzz._harness.run import run_scenario
 from pagefuzz._verdict import Explain, Phase, Verdict
 from pagefuzz._worker.memory import Memory, Repeats, host_memory, weighed
 from pagefuzz._worker.messages import BackendInfo, Target, Unavailable
-from pagefuzz.backends import _registry
+from pagefuzz.backends import _loading, _registry
 from pagefuzz.backends._function import FunctionAdapter, unpassed_arguments
 from pagefuzz.backends._protocol import AdapterMistake, DoesNotFit
 from pagefuzz.scenario import Scenario, Supports
@@ -122,10 +122,10 @@ def _require_working_interpreter() -> None:
         )
 
 
-def _load(target: Target, source: object) -> _registry.Loaded:
+def _load(target: Target, source: object) -> _loading.Loaded:
     spec = target.spec
     try:
-        return _registry.load(spec, source, target.installed_first)
+        return _loading.load(spec, source, target.installed_first)
     except DoesNotFit as reason:
         raise Unavailable(str(reason)) from None
     except AdapterMistake as mistake:
@@ -143,4 +143,4 @@ def _load(target: Target, source: object) -> _registry.Loaded:
 
 
 def _is_loader(filename: str) -> bool:
-    return filename in (__file__, _registry.__file__) or "importlib" in Path(filename).as_posix()
+    return filename in (__file__, _loading.__file__) or "importlib" in Path(filename).as_posix()

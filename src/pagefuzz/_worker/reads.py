@@ -10,7 +10,7 @@ from typing import Any
 
 from pagefuzz._worker.messages import Target
 from pagefuzz.backends._function import read_signature
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 
 
 def names_read(target: Target) -> set[str]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from pagefuzz import Batch, KVCache, Layer, Limits, Model
 from pagefuzz._selftest.planted._base import Base
 from pagefuzz.backends._common import GraphBuffers, host_ints
-from pagefuzz.backends._registry import load
+from pagefuzz.backends._loading import load
 from pagefuzz.scenario import Row
 
 FA3, FLASHINFER = "fa3", "flashinfer-prefill-fa2"
