@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from pagefuzz._errors import UsageError
 from pagefuzz.scenario import Data, Layer, Pool, Row, Scenario, Step, Supports
 from pagefuzz.scenario._edits import all_rows, map_rows, most_rows
-from pagefuzz.scenario._geometry import context_limit, pool_elements
+from pagefuzz.scenario._geometry import cache_elements, context_limit
 from pagefuzz.scenario._indexer import as_indexer, logit_entries
 from pagefuzz.scenario._logits import within_logits
 from pagefuzz.scenario._repair import repair
@@ -130,7 +130,7 @@ def _cut_to(scenario: Scenario, longest: int) -> Scenario:
 
 def _dtypes_for(supports: Supports, layers: Sequence[Layer], pools: Sequence[Pool]) -> list[object]:
     """A huge pool is sized for 16 bits."""
-    is_huge = any(pool_elements(each, pools[each.pool]) > HUGE_POOL_BYTES // 4 for each in layers)
+    is_huge = any(cache_elements(each, pools[each.pool]) > HUGE_POOL_BYTES // 4 for each in layers)
     taken = dtypes_with(supports, layers) or list(supports.dtypes)
     return [each for each in taken if not (is_huge and each == "float32")] or taken
 

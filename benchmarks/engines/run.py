@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from pagefuzz._engines.search import Search
+from pagefuzz._engines.search import EngineSearch
 from pagefuzz._engines.session import Session
 from pagefuzz._engines.text import finding_text
 from pagefuzz._settings import Settings
@@ -48,10 +48,10 @@ def main() -> None:
         flags = session.description.flags
         for name in given.faults or names:
             session.description = session.description._replace(flags=[*flags, f"--fault={name}"])
-            measure(name, Search(session, settings, draws_flags=False))
+            measure(name, EngineSearch(session, settings, draws_flags=False))
 
 
-def measure(name: str, search: Search) -> None:
+def measure(name: str, search: EngineSearch) -> None:
     report, started = search.report, time.monotonic()
 
     def tell(activity: str) -> None:

@@ -67,7 +67,7 @@ def narrowed(supports: Supports, settings: Settings) -> tuple[Supports, dict[str
     return replace(supports, **changes), left_out
 
 
-def asked_in_vain(supports: Supports, settings: Settings) -> Iterator[str]:
+def asked_but_not_taken(supports: Supports, settings: Settings) -> Iterator[str]:
     yield from (dtype for dtype in settings.dtypes if dtype not in supports.dtypes)
     unequal = {dim for dim, _ in (*supports.head_dim_pairs, *supports.latent_dims)}
     for dim in settings.head_dims:

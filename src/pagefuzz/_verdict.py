@@ -15,7 +15,7 @@ NO_ANSWER_CHECKS = ("error", *FATAL_CHECKS)
 PROTOCOL = "protocol"
 # Whether to map the errors of a wrong answer, and to diagnose it.
 Explain = bool | Literal["without diagnosis"]
-_PLAIN_RATIO = 8.0
+_LARGE_RATIO = 8.0
 FLAWS: dict[Flaw, str] = {
     "int64_table": "an int64 page table",
     "int64_lengths": "int64 lengths",
@@ -75,14 +75,14 @@ class Failure(Record, frozen=True, kw_only=True):
 
     @property
     def is_slight(self) -> bool:
-        return bool(self.ratio and self.ratio < _PLAIN_RATIO)
+        return bool(self.ratio and self.ratio < _LARGE_RATIO)
 
-    def is_as_plain_as(self, other: "Failure") -> bool:
+    def is_as_large_as(self, other: "Failure") -> bool:
         """Whether it is far enough past the bound to stand for `other`.
 
         Otherwise a large error could be traded for a slight one, which may have another cause.
         """
-        return not (self.ratio and other.ratio) or self.ratio >= min(_PLAIN_RATIO, other.ratio / 4)
+        return not (self.ratio and other.ratio) or self.ratio >= min(_LARGE_RATIO, other.ratio / 4)
 
 
 class Verdict(Record, frozen=True, kw_only=True):

@@ -180,7 +180,7 @@ def test_it_says_when_the_new_side_returns_no_lse(compare):
     ("words", "message"),
     [
         ("tiled", "both sides are the same"),
-        ("tiled --old-python=nowhere", "nowhere: it is no Python interpreter"),
+        ("tiled --old-python=nowhere", "nowhere: it is not a Python interpreter"),
         ("tiled --old-python=bare", "with pagefuzz's dependencies installed:\n  "),
         ("fa3 tiled", "old side: fa3 cannot run there: it needs a CUDA GPU"),
     ],

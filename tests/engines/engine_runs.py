@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pagefuzz._engines.protocol import Setup
-from pagefuzz._engines.search import Search
+from pagefuzz._engines.search import EngineSearch
 from pagefuzz._settings import Settings
 from pagefuzz.scenario import Layer
 
@@ -27,7 +27,7 @@ def setup_of(*flags, layers=(LAYER,)):
 
 def searched(session, folder, setup, **settings):
     """One setup, so that a test does not rest on which layers a seed draws."""
-    search = Search(session, Settings(seed=1, regressions=str(folder), **settings), False)
+    search = EngineSearch(session, Settings(seed=1, regressions=str(folder), **settings), False)
     search._setups.draw = lambda rng: setup
     list(search.run())
     return search.report

@@ -4,7 +4,7 @@ import pytest
 from engine_runs import FLAGS, LAYER, needs_transformers, searched, setup_of
 from msgspec.structs import replace
 
-from pagefuzz._engines.search import Search
+from pagefuzz._engines.search import EngineSearch
 from pagefuzz._engines.session import Refused, Session
 from pagefuzz._errors import UsageError
 from pagefuzz._settings import Settings
@@ -20,7 +20,7 @@ def session():
 
 
 def test_drawn_settings_are_clean(session, tmp_path):
-    search = Search(session, Settings(seed=2, examples=24, regressions=str(tmp_path)), True)
+    search = EngineSearch(session, Settings(seed=2, examples=24, regressions=str(tmp_path)), True)
     assert list(search.run()) == []
     assert search.report.status == "clean"
     assert len(search.report.setups) > 2

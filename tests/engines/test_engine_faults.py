@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pagefuzz._engines.fixture import load_workload, steps_path
 from pagefuzz._engines.session import Refused, Session
 from pagefuzz._engines.text import summary_text
-from pagefuzz._engines.triage import Triage, run_fixture, signature
+from pagefuzz._engines.triage import EngineTriage, run_fixture, signature
 from pagefuzz._store.fixture import load_fixture
 from pagefuzz.scenario._workload import Request, Workload
 
@@ -99,12 +99,12 @@ def test_a_run_that_reaches_no_prefix_hit_is_not_clean(session, tmp_path):
     assert "a clean verdict needs prefix hits" in summary_text(report)
 
 
-def test_the_next_depth_down_says_whose_fault_it_is(session, tmp_path):
+def test_a_replay_on_the_backend_says_whose_fault_it_is(session, tmp_path):
     finding = finding_of(session, tmp_path, "fork_not_copied")
     assert (
         "(fork 2) read position 0 from a slot that nothing" in finding.result.failure.diagnosis.text
     )
-    assert "No registered backend" in finding.next_depth
+    assert "No registered backend" in finding.on_backend
     steps = load_fixture(steps_path(finding.path)).scenario.steps
     assert len(steps) == finding.fixture.failure.step + 1
     (tmp_path / "wrong.py").write_text(
@@ -114,9 +114,9 @@ def test_the_next_depth_down_says_whose_fault_it_is(session, tmp_path):
     blame = {"tiled": "the scheduler", f"{tmp_path}/wrong.py:attention": "the backend"}
     for backend, culprit in blame.items():
         session.facts = session.facts._replace(backend=backend)
-        triage = Triage(session, finding.fixture, finding.result, tmp_path)
+        triage = EngineTriage(session, finding.fixture, finding.result, tmp_path)
         triage._go_down()
-        assert f"points to {culprit}" in triage.finding.next_depth
+        assert f"points to {culprit}" in triage.finding.on_backend
 
 
 def test_an_engine_that_cannot_be_forked_is_imported_for_each_start(monkeypatch):

@@ -12,7 +12,7 @@ from pagefuzz import Supports
 from pagefuzz._shrink.shrink import shrink
 from pagefuzz._shrink.trial import Trial, Untestable
 from pagefuzz._verdict import Failure
-from pagefuzz.scenario._geometry import pool_elements
+from pagefuzz.scenario._geometry import cache_elements
 
 LONG = in_a_call(lambda facts: facts["max_kv_len"] > 37)
 
@@ -84,7 +84,7 @@ def test_a_huge_pool_is_not_multiplied_to_make_its_sizes_plain():
     pages, sizes = 2**25, []
 
     def elements(candidate):
-        return pool_elements(candidate.layers[0], candidate.pools[0])
+        return cache_elements(candidate.layers[0], candidate.pools[0])
 
     def past_4_gib(candidate):
         sizes.append(elements(candidate))

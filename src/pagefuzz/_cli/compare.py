@@ -76,7 +76,7 @@ def _interpreter(given: str) -> Path:
     """Not resolved, since an environment's `python` is a link out of it."""
     found = shutil.which(given) or shutil.which(Path(given, "bin", "python"))
     if not found:
-        raise UsageError(f"{given}: it is no Python interpreter, and no folder with bin/python")
+        raise UsageError(f"{given}: it is not a Python interpreter or a virtual environment")
     return Path(found).absolute()
 
 

@@ -9,10 +9,10 @@ from pagefuzz._cli.progress import Progress
 from pagefuzz._engines.fixture import load_workload
 from pagefuzz._engines.protocol import ENGINES
 from pagefuzz._engines.replay import replay_workload
-from pagefuzz._engines.search import Report, Search
+from pagefuzz._engines.search import EngineReport, EngineSearch
 from pagefuzz._engines.session import Session, checked_engine
 from pagefuzz._engines.text import as_json, finding_text, replay_command, summary_text
-from pagefuzz._engines.triage import Finding
+from pagefuzz._engines.triage import EngineFinding
 from pagefuzz._errors import UsageError
 from pagefuzz._report.files import write_json
 from pagefuzz._report.text import plural, printable
@@ -33,15 +33,15 @@ def run(arguments: Namespace) -> Exit:
     print(f"seed {settings.seed}", flush=True)
     try:
         with Session(spec, arguments.engine_flags, settings.timeout, ledger=ledger) as session:
-            search = Search(session, settings, draws_flags=not arguments.engine_flags)
+            search = EngineSearch(session, settings, draws_flags=not arguments.engine_flags)
             _follow(search, settings)
     except Unavailable as reason:
         raise UsageError(reason.of(spec)) from None
     return _EXITS.get(search.report.status, Exit.ERROR)
 
 
-def _follow(search: Search, settings: Settings) -> None:
-    report, shown = search.report, list[Finding]()
+def _follow(search: EngineSearch, settings: Settings) -> None:
+    report, shown = search.report, list[EngineFinding]()
 
     def tell(activity: str) -> None:
         counts = f"{plural(report.tokens, 'token')} in {report.seconds:.0f} s"
@@ -58,7 +58,7 @@ def _follow(search: Search, settings: Settings) -> None:
             _conclude(report, settings, report.findings[len(shown) :])
 
 
-def _conclude(report: Report, settings: Settings, unshown: Sequence[Finding]) -> None:
+def _conclude(report: EngineReport, settings: Settings, unshown: Sequence[EngineFinding]) -> None:
     if settings.json:
         write_json(Path(settings.json), {"format": 1, "seed": settings.seed} | as_json(report))
     for finding in unshown:

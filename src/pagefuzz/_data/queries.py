@@ -121,7 +121,7 @@ def _aims(vectors: Vectors, timeline: Timeline, rows: Ints, positions: Ints) -> 
     rows = rows[:, None, None]
     kv_len, covered = columns.kv_lens[rows], columns.mask_widths[rows]
     first, last = key_range(layer, positions[:, None, None], kv_len)
-    targets = _targets(bits, first, last, kv_len, columns.q_lens[rows], timeline.pool)
+    targets = target_positions(bits, first, last, kv_len, columns.q_lens[rows], timeline.pool)
     if covered.any():
         # A mask has its edges anywhere, so half the targets are spread over all that it covers.
         spread = kv_len - 1 - (bits >> 24) % np.maximum(covered, 1)
@@ -156,7 +156,9 @@ def strength(layer: Layer, visible: Ints) -> np.ndarray:
     return factors
 
 
-def _targets(bits: Ints, first: Ints, last: Ints, kv_len: Ints, q_len: Ints, pool: Pool) -> Ints:
+def target_positions(
+    bits: Ints, first: Ints, last: Ints, kv_len: Ints, q_len: Ints, pool: Pool
+) -> Ints:
     kind, side, pick, draw = bits & 15, bits >> 4 & 1, bits >> 5 & 1023, bits >> 16 & (2**32 - 1)
     visible = last - first + 1
     anywhere = first + draw % visible

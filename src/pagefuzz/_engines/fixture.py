@@ -12,7 +12,7 @@ from pagefuzz._errors import in_range, within
 from pagefuzz._logs import encodable
 from pagefuzz._store.decoding import convert, require_format
 from pagefuzz._store.files import blaming, read_table, write_atomically
-from pagefuzz._store.fixture import Recurrence, _laid_out
+from pagefuzz._store.fixture import Recurrence, laid_out
 from pagefuzz._store.fixture_paths import STEPS_SUFFIX, WORKLOAD_SUFFIX
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario._types import Record
@@ -64,4 +64,4 @@ def steps_path(path: Path) -> Path:
 
 
 def save(value: object, path: Path) -> None:
-    write_atomically(path, _laid_out(encodable(value)) + "\n")
+    write_atomically(path, laid_out(encodable(value)) + "\n")

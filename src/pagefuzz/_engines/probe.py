@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagefuzz._data.queries import PLAIN_HEAD, SINGLE_TARGET, _targets, strength
+from pagefuzz._data.queries import PLAIN_HEAD, SINGLE_TARGET, strength, target_positions
 from pagefuzz._data.upload import upload
 from pagefuzz._data.vectors import Vectors
 from pagefuzz._engines.protocol import Batch, Facts
@@ -137,7 +137,7 @@ class Probe:
         q_len = np.maximum(1, position + 1 - shared.astype(np.int64)[sequence])
         first, last = key_range(layer, position, position + 1)
         pool = Pool(page_size=page_size, pages=0)
-        targets = _targets(bits, first, last, position + 1, q_len, pool)
+        targets = target_positions(bits, first, last, position + 1, q_len, pool)
         style = bits[..., :1] >> 56 & 7
         targets = np.where(style == SINGLE_TARGET, targets[..., :1], targets)
         places = scripts.starts[sequence] + targets

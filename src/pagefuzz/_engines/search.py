@@ -11,7 +11,7 @@ from pagefuzz._engines.fixture import WorkloadFixture
 from pagefuzz._engines.protocol import ACTIVITIES, Activity, Result, Setup
 from pagefuzz._engines.session import Refused, Session
 from pagefuzz._engines.setups import Setups
-from pagefuzz._engines.triage import Finding, Triage, signature
+from pagefuzz._engines.triage import EngineFinding, EngineTriage, signature
 from pagefuzz._errors import UsageError
 from pagefuzz._search.report import Status
 from pagefuzz._settings import Settings
@@ -26,7 +26,7 @@ _WORKLOADS_OF_FIRST_START = 8
 
 
 @dataclass
-class Report:
+class EngineReport:
     engine: str
     min_workloads: int
     version: str | None = None
@@ -46,7 +46,7 @@ class Report:
     known: Counter[str] = field(default_factory=Counter)
     setups: list[Setup] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[EngineFinding] = field(default_factory=list)
 
     @property
     def missing(self) -> list[Activity]:
@@ -74,7 +74,7 @@ class Report:
             self.worst_ratio = max(self.worst_ratio, result.worst_ratio)
 
 
-class Search:
+class EngineSearch:
     def __init__(self, session: Session, settings: Settings, draws_flags: bool) -> None:
         self._session, self._settings = session, settings.for_backend(session.spec)
         self._folder = Path(settings.regressions)
@@ -83,9 +83,9 @@ class Search:
         self._draws_flags = draws_flags
         self._rng = Random(f"{settings.seed} {settings.shard}")
         least = self._settings.examples or self._settings.min_scenarios
-        self.report = Report(session.spec, least, notes=self._setups.notes)
+        self.report = EngineReport(session.spec, least, notes=self._setups.notes)
 
-    def run(self, tell: Callable[[str], None] = lambda activity: None) -> Iterator[Finding]:
+    def run(self, tell: Callable[[str], None] = lambda activity: None) -> Iterator[EngineFinding]:
         """Yields each finding once it is investigated. Only workloads count as search time."""
         session, report = self._session, self.report
         while not self._is_done():
@@ -113,7 +113,7 @@ class Search:
                         preceded_by=served,
                         workload=workload,
                     )
-                    triage = Triage(session, case, result, self._folder)
+                    triage = EngineTriage(session, case, result, self._folder)
                     report.findings.append(triage.finding)
                     triage.investigate(tell)
                     yield triage.finding

@@ -7,11 +7,11 @@ from typing import Any
 
 from pagefuzz._engines.fixture import WorkloadFixture, steps_path
 from pagefuzz._engines.protocol import ACTIVITIES, ENGINES, Result, Setup
-from pagefuzz._engines.search import Report
-from pagefuzz._engines.triage import Finding
+from pagefuzz._engines.search import EngineReport
+from pagefuzz._engines.triage import EngineFinding
 from pagefuzz._logs import encodable
 from pagefuzz._report.text import as_operand, how_often, plural, printable, title, what_went_wrong
-from pagefuzz._store.model_fit import _descriptions
+from pagefuzz._store.model_fit import layer_lines
 from pagefuzz.scenario._workload import Request
 
 _MOST_REQUESTS, _MOST_SETUPS = 12, 8
@@ -36,14 +36,14 @@ def failure_text(fixture: WorkloadFixture, result: Result, *more: str) -> str:
     return printable(f"{title(fixture.engine, failure)}\n{indent(body, '  ')}")
 
 
-def finding_text(finding: Finding) -> str:
+def finding_text(finding: EngineFinding) -> str:
     fixture, path = finding.fixture, finding.path
     closing = [
         f"Saved{'' if fixture.shrunk else ', not fully shrunk,'} as {path}",
         f"Replay it: {replay_command(fixture, str(path))}",
     ]
-    if finding.next_depth:
-        closing = [finding.next_depth, f"Its steps, as an incident: {steps_path(path)}", *closing]
+    if finding.on_backend:
+        closing = [finding.on_backend, f"Its steps, as an incident: {steps_path(path)}", *closing]
     return failure_text(fixture, finding.result, "\n".join(closing))
 
 
@@ -54,7 +54,7 @@ def replay_command(fixture: WorkloadFixture, path: str) -> str:
 
 def _setup_text(setup: Setup) -> str:
     flags = shlex.join(setup.flags) or "no flags"
-    return f"{flags}; {setup.dtype}; {'; '.join(map(str.strip, _descriptions(setup.layers)))}"
+    return f"{flags}; {setup.dtype}; {'; '.join(map(str.strip, layer_lines(setup.layers)))}"
 
 
 def _request_text(request: Request) -> str:
@@ -72,13 +72,13 @@ def _request_text(request: Request) -> str:
     return f"request {request.id}: {', '.join(parts)}"
 
 
-def summary_text(report: Report) -> str:
+def summary_text(report: EngineReport) -> str:
     status = plural(len(report.findings), "finding") if report.findings else report.status
     name = " ".join(filter(None, (report.engine, report.version)))
     return printable("\n  ".join((f"{name}: {status}", *_details(report))))
 
 
-def _details(report: Report) -> Iterator[str]:
+def _details(report: EngineReport) -> Iterator[str]:
     yield (
         f"{plural(report.tokens, 'token')} judged in {plural(report.workloads, 'workload')}, "
         f"{plural(report.steps, 'step')} and {report.seconds:.0f} s; the longest context "
@@ -106,9 +106,9 @@ def _details(report: Report) -> Iterator[str]:
         yield f"a clean verdict needs {', '.join(report.missing)}, which these settings allow"
 
 
-def as_json(report: Report) -> Any:
+def as_json(report: EngineReport) -> Any:
     findings = [
-        {"path": str(each.path), "repeats": each.repeats, "next_depth": each.next_depth}
+        {"path": str(each.path), "repeats": each.repeats, "on_backend": each.on_backend}
         | encodable(each.fixture)
         for each in report.findings
     ]

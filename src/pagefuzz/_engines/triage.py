@@ -27,11 +27,11 @@ _RUNS_OF_INTERMITTENT = 3
 
 
 @dataclass
-class Finding:
+class EngineFinding:
     fixture: WorkloadFixture
     result: Result
     path: Path
-    next_depth: str | None = None
+    on_backend: str | None = None
     repeats: int = 0
 
 
@@ -51,14 +51,14 @@ def run_fixture(session: Session, fixture: WorkloadFixture) -> list[Result]:
     return results
 
 
-class Triage:
+class EngineTriage:
     """The finding is on disk, as it stands, after every stage."""
 
     def __init__(
         self, session: Session, fixture: WorkloadFixture, result: Result, folder: Path
     ) -> None:
         self._session, self._folder, self._facts = session, folder, session.facts
-        self.finding = Finding(fixture, result, path_of(fixture, folder))
+        self.finding = EngineFinding(fixture, result, path_of(fixture, folder))
         self._own_file: Path | None = None
         self._keep(fixture, result)
 
@@ -127,26 +127,26 @@ class Triage:
             steps = load_fixture(path)
         except UsageError as error:
             cause = str(error).removeprefix(f"{path}: ").partition("; ")[0]
-            finding.next_depth = f"The engine's own batches are not valid: {cause}."
+            finding.on_backend = f"The engine's own batches are not valid: {cause}."
             return
         if not backend:
-            finding.next_depth = "No registered backend is this engine's, to replay its steps on."
+            finding.on_backend = "No registered backend is this engine's, to replay its steps on."
             return
         self._session.stop()
         try:
             with Worker(Target(backend), self._session.timeout) as worker:
                 replayed = replay(worker, steps, path, load_ledger(self._folder))
         except (Unavailable, UsageError, ToolError) as error:
-            finding.next_depth = f"Its steps could not be replayed on {backend}: {error}"
+            finding.on_backend = f"Its steps could not be replayed on {backend}: {error}"
             return
         if replayed.outcome is Outcome.PASSED:
             meaning = "which points to the scheduler, the cache manager or the runner"
-            finding.next_depth = f"Its steps pass on {backend} alone, {meaning}."
+            finding.on_backend = f"Its steps pass on {backend} alone, {meaning}."
         elif replayed.failure:
             meaning = "which points to the backend or its kernel"
-            finding.next_depth = f"Its steps fail on {backend} alone too, {meaning}."
+            finding.on_backend = f"Its steps fail on {backend} alone too, {meaning}."
         else:
-            finding.next_depth = f"Its steps were not judged on {backend}: {replayed.detail}."
+            finding.on_backend = f"Its steps were not judged on {backend}: {replayed.detail}."
 
     def _keep(self, fixture: WorkloadFixture, result: Result) -> None:
         fixture = replace(fixture, failure=result.failure)

@@ -152,6 +152,6 @@ def _swapped_axes(run: Run, supports: Supports, miss: Miss) -> Miss | None:
     verdict = run(scenario)
     diagnosis = verdict.failures[0].diagnosis if verdict and verdict.failures else None
     if verdict and diagnosis and diagnosis.kind == "wrong_layout" and "HND" in diagnosis.text:
-        advice = "It takes slots for heads, so the search was not run. Check this convention:\n"
+        advice = "It reads the cache as HND, so the search was not run. Check this convention:\n"
         return Miss(scenario, verdict.failures, advice + _LAYOUT, spoils_all=True)
     return None

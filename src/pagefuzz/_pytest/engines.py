@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pagefuzz._config import spec_from_root
 from pagefuzz._engines.fixture import load_workload
 from pagefuzz._engines.replay import replay_workload
-from pagefuzz._engines.search import Search
+from pagefuzz._engines.search import EngineSearch
 from pagefuzz._engines.session import Session, checked_engine
 from pagefuzz._engines.text import finding_text, summary_text
 from pagefuzz._errors import ToolError, UsageError
@@ -43,7 +43,7 @@ class EngineTests:
                 load_ledger(Path(settings.regressions)),
             ) as session,
         ):
-            search = Search(session, settings, draws_flags=not flags)
+            search = EngineSearch(session, settings, draws_flags=not flags)
             texts = list(map(finding_text, search.run()))
         report = search.report
         self._item.user_properties += [("seed", settings.seed), ("status", report.status)]

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
-from pagefuzz._narrowing import asked_in_vain, narrowed
+from pagefuzz._narrowing import asked_but_not_taken, narrowed
 from pagefuzz._onboarding.conventions import first_miss
 from pagefuzz._onboarding.probe import Probe, as_advice
 from pagefuzz._search.coverage import (
@@ -122,7 +122,7 @@ class Search:
         if fit:
             yield Note("tested " + "\n".join(fit.tested))
         knobs = job.around.knobs.keys() - supports.knobs.keys() if job.around else ()
-        untaken = [*asked_in_vain(info.supports, self.settings)]
+        untaken = [*asked_but_not_taken(info.supports, self.settings)]
         if untaken := untaken + [f"the knob {knob}" for knob in sorted(knobs)]:
             yield Note(f"asked for, but not taken by the backend: {', '.join(untaken)}")
         slack = {"q·k": supports.logit_error, "tanh": supports.tanh_error * supports.softcap}

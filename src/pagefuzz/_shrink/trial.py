@@ -11,7 +11,7 @@ from pagefuzz._errors import BadField
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._edits import all_rows
-from pagefuzz.scenario._geometry import pool_elements, query_tokens
+from pagefuzz.scenario._geometry import cache_elements, query_tokens
 from pagefuzz.scenario._indexer import STAGES
 from pagefuzz.scenario._repair import repair
 from pagefuzz.scenario._supports import refusal
@@ -107,7 +107,7 @@ class Trial:
         except Untestable:
             self._spent.add(key)
             return False
-        if failure and not failure.is_as_plain_as(self._plainest):
+        if failure and not failure.is_as_large_as(self._plainest):
             failure = None
         (self._spent if failure else self._passed).add(key)
         if failure:
@@ -147,7 +147,7 @@ def outgrows(candidate: Scenario, start: Scenario) -> bool:
 
 def _cache_bytes(scenario: Scenario) -> int:
     return sum(
-        pool_elements(layer, scenario.pools[layer.pool]) * (1 if layer.cache_dtype else 2)
+        cache_elements(layer, scenario.pools[layer.pool]) * (1 if layer.cache_dtype else 2)
         for layer in scenario.layers
         if layer.kv_heads and layer.shares_cache is None
     )

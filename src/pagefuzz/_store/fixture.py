@@ -188,7 +188,7 @@ def save_fixture(fixture: Fixture, folder: Path) -> Path:
     path, failure = folder / file_name(fixture), fixture.failure
     if failure and sum(map(len, failure.errors or ())) > _MOST_ERRORS:
         fixture = replace(fixture, failure=replace(failure, errors=None))
-    write_atomically(path, _laid_out(_shortest(_canonical(fixture))) + "\n")
+    write_atomically(path, laid_out(_shortest(_canonical(fixture))) + "\n")
     return path
 
 
@@ -213,14 +213,14 @@ def _canonical(fixture: Fixture) -> Fixture:
     return replace(copy, scenario=canonical(copy.scenario), preceded_by=earlier)
 
 
-def _laid_out(value: Any, indent: str = "") -> str:
+def laid_out(value: Any, indent: str = "") -> str:
     """JSON with one line for each row, layer and pool, so that a diff shows what changed."""
     inner = indent + "  "
     if isinstance(value, dict) and ("message" in value or any(map(_lists_objects, value.values()))):
-        items = [f"{json.dumps(key)}: {_laid_out(item, inner)}" for key, item in value.items()]
+        items = [f"{json.dumps(key)}: {laid_out(item, inner)}" for key, item in value.items()]
         opening, closing = "{}"
     elif isinstance(value, list | tuple) and _lists_objects(value):
-        items = [_laid_out(item, inner) for item in value]
+        items = [laid_out(item, inner) for item in value]
         opening, closing = "[]"
     else:
         return json.dumps(value, ensure_ascii=False)

@@ -10,7 +10,7 @@ from pagefuzz._store.incident import Incident, PoolKeys
 from pagefuzz.scenario import Layer, Pool, Row, Scenario
 from pagefuzz.scenario._edits import all_rows, map_rows, with_pages
 from pagefuzz.scenario._features import MAX_CONTEXT
-from pagefuzz.scenario._geometry import ceil_div, evictable_pages, pool_elements, pool_window
+from pagefuzz.scenario._geometry import cache_elements, ceil_div, evictable_pages, pool_window
 from pagefuzz.scenario._types import EVICTED, Filler
 from pagefuzz.scenario._validate import MAX_CACHE_ELEMENTS, MAX_CONTEXT_TOKENS
 
@@ -102,7 +102,7 @@ def _pool(draft: Scenario, index: int, keys: PoolKeys, blocks: int | None) -> Po
         key, pages = f"pools[{index}].pool_pages", keys.pool_pages
         in_range(key, pages, 2, (2**31 - 1) // size)
     layers = [layer for layer in draft.layers if layer.pool == index]
-    per_page = sum(pool_elements(layer, Pool(page_size=size, pages=1)) for layer in layers)
+    per_page = sum(cache_elements(layer, Pool(page_size=size, pages=1)) for layer in layers)
     most = min(MAX_CACHE_ELEMENTS // max(1, per_page), (2**31 - 1) // size)
     cause = f"it takes a pool of {pages} pages, and the limit for these layers is {most}"
     require(pages <= most, key, cause)

@@ -37,7 +37,7 @@ def fit_model(
         models += [ranks[size] for size in taken]
         sizes = ", ".join(map(str, taken))
         heading = f"{name}, at tensor-parallel size{'s' * (not only_size)} {sizes}:"
-        tested += [heading, *_descriptions(ranks[only_size] if only_size else form)]
+        tested += [heading, *layer_lines(ranks[only_size] if only_size else form)]
         not_tested += [
             f"{name} at tensor-parallel size {size}: {why}" for size, why in refusals.items() if why
         ]
@@ -88,7 +88,7 @@ def by_tensor_parallel_size(layers: Layers, only_size: int | None = None) -> dic
     return {size: tuple(share(layer, size) for layer in layers) for size in sizes}
 
 
-def _descriptions(layers: Layers) -> Iterator[str]:
+def layer_lines(layers: Layers) -> Iterator[str]:
     ids: dict[str, list[int]] = {}
     for layer in layers:
         if layer.kv_heads:

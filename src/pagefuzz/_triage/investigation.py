@@ -185,7 +185,7 @@ class Investigation:
                 self._start_after(case.preceded_by)
             with suppress(Untestable):
                 failure = self._failure(other, explain=True)
-                if failure and failure.is_as_plain_as(case.failure):
+                if failure and failure.is_as_large_as(case.failure):
                     yield replace(case, scenario=other, failure=failure)
 
     def _most_runs(self) -> int:
@@ -199,7 +199,7 @@ class Investigation:
         def is_known(failure: Failure) -> tuple[bool, ...]:
             suspects = self.suspects(scenario, failure)
             is_explained = any(each.explains(scenario, failure) for each in suspects)
-            return is_explained, bool(suspects), not self.kept.hold(scenario, failure)
+            return is_explained, bool(suspects), not self.kept.are_in(scenario, failure)
 
         # A known defect may strike another call of the same scenario.
         alike = (each for each in verdict.failures if is_like(self.wanted, each))
@@ -209,23 +209,25 @@ class Investigation:
         """A candidate that fails in another way says nothing about this failure."""
         verdict = self.worker.run(scenario, False, timeout)
         alike = (failure for failure in verdict.failures if is_like(self.wanted, failure))
-        found = next((each for each in alike if not self._has_slipped(scenario, each)), None)
+        found = next(
+            (each for each in alike if not self._may_be_known_defect(scenario, each)), None
+        )
         # An overrun of the backend's own tensor leaves all else judged.
         passed = verdict.checked and all(each.overrun for each in verdict.failures)
         if not (found or passed):
             raise Untestable
         return found
 
-    def _has_slipped(self, scenario: Scenario, failure: Failure) -> bool:
+    def _may_be_known_defect(self, scenario: Scenario, failure: Failure) -> bool:
         """Whether a candidate may show a known defect, in place of the one being shrunk."""
         suspects = self.suspects(scenario, failure)
         if not suspects or any(each not in self.lookalikes for each in suspects):
             return bool(suspects)
-        if not self.kept.hold(scenario, failure):
+        if not self.kept.are_in(scenario, failure):
             return True
         # It was seen inside these defects' conditions, so only a diagnosis tells it from them.
         diagnosed = (
-            e for e in self.worker.run(scenario, True).failures if self.kept.hold(scenario, e)
+            e for e in self.worker.run(scenario, True).failures if self.kept.are_in(scenario, e)
         )
         seen = next((each for each in diagnosed if is_like(failure, each)), failure)
         has_changed = self.wanted.diagnosis and symptom(seen) != symptom(self.wanted)

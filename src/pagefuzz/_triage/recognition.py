@@ -22,7 +22,7 @@ from pagefuzz._triage.surroundings import surroundings_of
 from pagefuzz._verdict import Failure
 from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._edits import all_rows
-from pagefuzz.scenario._geometry import cached_layers, pool_elements
+from pagefuzz.scenario._geometry import cache_elements, cached_layers
 from pagefuzz.scenario._repair import repair
 
 _MOST_SECONDS = 30.0
@@ -59,7 +59,7 @@ def recognise(
         if is_off_limits(candidate):
             raise Untestable
         alike = (each for each in runner.run(candidate, explain).failures if is_like(failure, each))
-        return next((each for each in alike if kept.hold(candidate, each)), None)
+        return next((each for each in alike if kept.are_in(candidate, each)), None)
 
     trial = Trial(scenario, failure, supports, fails, time.monotonic() + _MOST_SECONDS)
     if_it_never_recurs = next((each for each in suspects if not each.recurs), None)
@@ -91,7 +91,7 @@ def _simpler_cases(trial: Trial) -> Iterator[Scenario]:
         if trial.best != isolated:
             yield trial.best
         pools, layers = trial.best.pools, cached_layers(trial.best)
-        if any(pool_elements(each, pools[each.pool]) > _DIAGNOSABLE_POOL for each in layers):
+        if any(cache_elements(each, pools[each.pool]) > _DIAGNOSABLE_POOL for each in layers):
             compact_pools(trial)
             yield trial.best
     # An evicted page holds large decoys, so the shrinker keeps it. But it turns a key that should

@@ -85,13 +85,13 @@ def _of_variants(
 
 
 def _ignored_knobs(fixture: Fixture, path: Path, backend: BackendInfo) -> Iterator[str]:
-    """Another backend's knobs are left aside, but in a case that a person wrote may be a typo."""
+    """Another backend's knobs are ignored, but in a case that a person wrote may be a typo."""
     declared, given = backend.supports.knobs.keys(), fixture.scenario.knobs.keys()
     for name in sorted(given - declared):
         if fixture.failure is None and (close := closest(name, declared - given)):
             cause = f"{backend.name} has no such knob; did you mean {close}?"
             raise UsageError(f"{path}: knobs.{name}: {cause}")
-        yield f"the backend has no knob {name}, so it was left aside"
+        yield f"the backend has no knob {name}, so it was ignored"
 
 
 def _mismatch(defect: Defect, fixture: Fixture, backend: BackendInfo) -> str | None:
@@ -155,7 +155,7 @@ def _unjudged_parts(
     layers = tuple(layer for layer in scenario.layers if layer.id not in struck)
     parts = {
         f"without the steps that meet {names}": with_fields(scenario, steps=steps),
-        f"without the layers that {names} struck": with_fields(scenario, layers=layers),
+        f"without the layers that fail with {names}": with_fields(scenario, layers=layers),
     }
     for what, part in parts.items():
         part = repair(part, supports)

@@ -19,7 +19,7 @@ from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._edits import map_steps
 from pagefuzz.scenario._geometry import layer_by_id
 
-# Rounding, which a graph may change, moves a plain error by less than this share.
+# Rounding, which a graph may change, moves a large error by less than this share.
 _SAME_ERROR = 0.1
 _CALL = attrgetter("check", "step", "layer")
 
@@ -29,7 +29,7 @@ class Surroundings(NamedTuple):
     # The failing layer's place among the layers.
     place: int | None = None
 
-    def hold(self, scenario: Scenario, failure: Failure) -> bool:
+    def are_in(self, scenario: Scenario, failure: Failure) -> bool:
         in_graph = not self.graph or scenario.steps[failure.step or 0].bucket is not None
         return in_graph and self.place in (None, _place(scenario, failure.layer))
 

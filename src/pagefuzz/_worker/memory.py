@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from pagefuzz._verdict import Failure, Verdict
 from pagefuzz.scenario import Scenario
-from pagefuzz.scenario._geometry import buffer_tokens, cached_layers, pool_elements
+from pagefuzz.scenario._geometry import buffer_tokens, cache_elements, cached_layers
 
 _GIB = 2**30
 # What a library may take whatever the batch: workspaces, loaded kernels, a compiler.
@@ -121,7 +121,7 @@ def _bytes_asked(message: str) -> float:
 def _bytes_needed(scenario: Scenario) -> tuple[int, int]:
     """By the harness, and by a kernel that gathers and scores everything at once in float32."""
     layers, steps = cached_layers(scenario), scenario.steps
-    caches = sum(pool_elements(layer, scenario.pools[layer.pool]) for layer in layers)
+    caches = sum(cache_elements(layer, scenario.pools[layer.pool]) for layer in layers)
     width = sum(
         (each.q_heads + each.kv_heads) * (each.head_dim + each.value_dim) for each in layers
     )

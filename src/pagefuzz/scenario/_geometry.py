@@ -157,6 +157,6 @@ def page_strides(layer: Layer, pool: Pool) -> list[int]:
     return [vectors * dim + _PAGE_GAP * (pool.storage == "padded") for dim in dims]
 
 
-def pool_elements(layer: Layer, pool: Pool) -> int:
+def cache_elements(layer: Layer, pool: Pool) -> int:
     channels = layer.head_dim + (0 if layer.latent else layer.value_dim)
     return pool.pages * pool.page_size * layer.kv_heads * channels

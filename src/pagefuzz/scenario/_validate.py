@@ -8,13 +8,13 @@ from pagefuzz.scenario._formats import misfit
 from pagefuzz.scenario._geometry import (
     CACHE_FIELDS,
     buffer_tokens,
+    cache_elements,
     cached_layers,
     ceil_div,
     context_limit,
     evictable_pages,
     live_rows,
     masked_steps,
-    pool_elements,
     pool_window,
     query_tokens,
 )
@@ -132,7 +132,7 @@ def _validate_layers(scenario: Scenario) -> None:
     used = {layer.pool for layer in cached_layers(scenario)}
     for index in range(len(scenario.pools)):
         require(index in used, f"pools[{index}]", "no layer with KV heads uses this pool")
-    elements = sum(pool_elements(layer, scenario.pools[layer.pool]) for layer in scenario.layers)
+    elements = sum(cache_elements(layer, scenario.pools[layer.pool]) for layer in scenario.layers)
     in_range("pools", elements, 1, MAX_CACHE_ELEMENTS, "cache elements")
 
 
