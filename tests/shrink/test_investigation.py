@@ -7,7 +7,8 @@ from building import eager, layer, pool, row, scenario
 from msgspec.structs import replace
 
 from pagefuzz import Supports
-from pagefuzz._triage.investigation import Case, Investigation
+from pagefuzz._triage.case import Case
+from pagefuzz._triage.investigation import Investigation
 from pagefuzz._verdict import Diagnosis, Failure, Verdict
 
 WRONG = Failure(check="output", message="wrong")

@@ -9,9 +9,9 @@ from pagefuzz._cli.progress import Progress
 from pagefuzz._report.text import command, finding_text, printable
 from pagefuzz._store.files import require_writable
 from pagefuzz._store.ledger import ledger_folder_of, load_ledger
+from pagefuzz._triage.case import Case
 from pagefuzz._triage.finding import Finding
 from pagefuzz._triage.finding_store import FindingStore
-from pagefuzz._triage.investigation import Case
 from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._triage.triage import Triage
 

@@ -1,28 +1,24 @@
 """From one failed scenario to a fixture that fails again in a fresh process."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from msgspec.structs import replace as with_fields
-
-from pagefuzz._diagnosis.consensus import consensus
 from pagefuzz._shrink.chunks import drop_chunks
 from pagefuzz._shrink.history import TWINS, Twin, likely_histories
-from pagefuzz._shrink.shrink import Shrunk, shrink
-from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable, outgrows
-from pagefuzz._store.fixture import Fixture, Recurrence
+from pagefuzz._shrink.shrink import shrink
+from pagefuzz._shrink.trial import OutOfTime, Trial, Untestable, is_runnable
+from pagefuzz._store.fixture import Recurrence
+from pagefuzz._triage.case import Case
+from pagefuzz._triage.cross_check import CrossCheck
 from pagefuzz._triage.duplicates import is_variant
 from pagefuzz._triage.recognition import recognise
 from pagefuzz._triage.signature import Signature, is_like, symptom
 from pagefuzz._triage.surroundings import surroundings_of
 from pagefuzz._verdict import FATAL_CHECKS, Explain, Failure
-from pagefuzz._worker.messages import BackendInfo
 from pagefuzz._worker.worker import MANY_SPARES, Worker, decoded
 from pagefuzz.scenario import Scenario, Supports
-from pagefuzz.scenario._edits import more_heads, more_keys
-from pagefuzz.scenario._geometry import context_limit
 from pagefuzz.scenario._repair import repair
 
 SHRINK_SECONDS = {"crash": 150.0, "hang": 150.0}
@@ -31,35 +27,6 @@ _CONFIRMATIONS = 3
 # A longer history takes seconds to run, so it is confirmed only once before it is shrunk.
 _MANY_STEPS = 256
 _RECURRENCE_RUNS = 30
-# (queries, values, seed). Plain queries spread their weight, so they show where a part ends.
-_OTHER_DATA = [(queries, "dense", seed) for seed in range(1, 5) for queries in ("aimed", "plain")]
-_FEW_STYLES = 3
-# A case of no more keys than this may be given more, for the sake of its diagnosis.
-_FEW_KEYS = 256
-
-
-@dataclass(frozen=True)
-class Case:
-    scenario: Scenario
-    failure: Failure
-    preceded_by: tuple[Scenario, ...] = ()
-    intermittent: Recurrence | None = None
-    shrunk: Shrunk = Shrunk(complete=False, needs=())  # noqa: RUF009
-
-    def as_fixture(self, backend: BackendInfo) -> Fixture:
-        return Fixture(
-            format=1,
-            backend=backend.name,
-            version=backend.version,
-            device=backend.device_name,
-            torch=backend.torch_version,
-            failure=self.failure,
-            needs=self.shrunk.needs,
-            shrunk=self.shrunk.complete,
-            intermittent=self.intermittent,
-            preceded_by=self.preceded_by,
-            scenario=self.scenario,
-        )
 
 
 class Investigation:
@@ -125,68 +92,18 @@ class Investigation:
         return seen.defect
 
     def _diagnosed(self, case: Case) -> Case:
-        """So small a case may fit a guess by chance, or several. Other data tells."""
-        if case.failure.check not in ("output", "lse") or case.intermittent:
-            return case
-        agreed = self._agreed(case, judged=case)
-        diagnosis = agreed and agreed.failure.diagnosis
-        if diagnosis and "also the answer for no " in diagnosis.text:
-            # An option that is ignored, or an edge that is off by one: a third key tells.
-            agreed = self._with_more_keys(case, 2, "option_ignored") or agreed
-        elif not diagnosis and case.failure.is_slight:
-            # What sums lose grows with the number of keys.
-            agreed = self._with_more_keys(case, 4 * _FEW_KEYS, "lost_precision")
-        return agreed or replace(case, failure=with_fields(case.failure, diagnosis=None))
+        def run(earlier: Sequence[Scenario], scenario: Scenario) -> Failure | None:
+            if earlier:
+                self._start_after(earlier)
+            return self._failure(scenario, explain=True)
 
-    def _agreed(self, case: Case, judged: Case) -> Case | None:
-        for variant in (case, *self._with_more_heads(case)):
-            cases = list(self._on_other_data(variant, judged.scenario))
-            if variant is judged:
-                # Spiky values are hard to tell apart, so their case is the last choice.
-                cases.insert(0 if case.scenario.data.values == "dense" else len(cases), case)
-            if (chosen := consensus([each.failure.diagnosis for each in cases])) is not None:
-                return cases[chosen]
-        return None
-
-    def _with_more_keys(self, case: Case, count: int, kind: str) -> Case | None:
-        """Only if it is diagnosed as that `kind`, since a longer row may meet another fault."""
-        keys = context_limit(case.scenario)
-        count = min(count, (self.supports.max_kv_len or keys + count) - keys)
-        # A known defect is told by the diagnosis of its smallest case.
-        if case.preceded_by or self.lookalikes or keys > _FEW_KEYS or count < 1:
-            return None
-        longer = repair(more_keys(case.scenario, count), self.supports)
-        if not self._may_run(longer):
-            return None
-        agreed = self._agreed(replace(case, scenario=longer), judged=case)
-        diagnosis = agreed and agreed.failure.diagnosis
-        return agreed if diagnosis and diagnosis.kind == kind else None
-
-    def _with_more_heads(self, case: Case) -> Iterator[Case]:
-        """Each head is another sample of what the kernel did, and adds no row or key."""
-        originals = (*case.preceded_by, case.scenario)
-        *earlier, last = wider = [*map(more_heads, originals)]
-        fits = not any(map(outgrows, wider, originals))
-        if last != case.scenario and fits and all(map(self._may_run, wider)):
-            yield replace(case, scenario=last, preceded_by=tuple(earlier))
+        check = CrossCheck(
+            self.supports, self._may_run, run, self.seconds / 4, bool(self.lookalikes)
+        )
+        return check.diagnosed(case)
 
     def _may_run(self, scenario: Scenario) -> bool:
         return is_runnable(scenario, self.supports) and not self.is_off_limits(scenario)
-
-    def _on_other_data(self, case: Case, judged: Scenario) -> Iterator[Case]:
-        styles = _OTHER_DATA[: _FEW_STYLES if case.preceded_by else None]
-        deadline = time.monotonic() + self.seconds / 4
-        for queries, values, seed in styles:
-            data = with_fields(case.scenario.data, queries=queries, values=values, seed=seed)
-            other = with_fields(case.scenario, data=data)
-            if other == judged or time.monotonic() > deadline:
-                continue
-            if case.preceded_by:
-                self._start_after(case.preceded_by)
-            with suppress(Untestable):
-                failure = self._failure(other, explain=True)
-                if failure and failure.is_as_large_as(case.failure):
-                    yield replace(case, scenario=other, failure=failure)
 
     def _most_runs(self) -> int:
         return {"hang": 1, "crash": 5}.get(self.wanted.check, _RECURRENCE_RUNS)

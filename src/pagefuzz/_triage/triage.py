@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, nullcontext
 from msgspec.structs import replace
 
 from pagefuzz._errors import UsageError
+from pagefuzz._triage.case import Case
 from pagefuzz._triage.duplicates import RACE, condition_of, signature_of
 from pagefuzz._triage.finding import Finding
 from pagefuzz._triage.finding_store import FindingStore
-from pagefuzz._triage.investigation import Case, Investigation
+from pagefuzz._triage.investigation import Investigation
 from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._triage.recognition import Recognition, recognise
 from pagefuzz._triage.signature import UNDIAGNOSED, Signature, symptom
