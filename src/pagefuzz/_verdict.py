@@ -15,6 +15,8 @@ NO_ANSWER_CHECKS = ("error", *FATAL_CHECKS)
 PROTOCOL = "protocol"
 # Whether to map the errors of a wrong answer, and to diagnose it.
 Explain = bool | Literal["without diagnosis"]
+# The timeout starts anew after this many steps, so that a long history is no hang.
+STEPS_A_TIMEOUT = 16
 _LARGE_RATIO = 8.0
 FLAWS: dict[Flaw, str] = {
     "int64_table": "an int64 page table",

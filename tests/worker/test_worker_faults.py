@@ -2,7 +2,7 @@
 
 import pytest
 import unruly
-from building import eager, layer, row, scenario
+from building import eager, layer, pool, row, scenario
 from processes import eventually
 from unruly_runs import STEP, acting, assert_passes, worker_for
 
@@ -44,6 +44,19 @@ def test_a_hang_is_cut_short(worker):
     (failure,) = worker.run(acting(unruly.hang), timeout=0.2).failures
     assert (failure.check, failure.message) == ("hang", "no answer within 0.2 s")
     assert_passes(worker)
+
+
+def test_on_a_cpu_a_large_step_gets_more_time_before_it_counts_as_hung(worker):
+    pages = range(1, 513)
+    large = scenario(
+        eager(row(0, 2048, 2048, pages)),
+        layers=[layer(q_heads=64, head_dim=8)],
+        pools=[pool(pages=513)],
+        knobs=acting(unruly.hang).knobs,
+    )
+    worker.timeout = 0.1
+    messages = [worker.run(each).failures[0].message for each in (acting(unruly.hang), large)]
+    assert messages == ["no answer within 0.1 s", "no answer within 1 s"]
 
 
 def test_a_stack_dump_in_an_operator_names_the_code_that_called_it(worker):

@@ -22,7 +22,7 @@ from pagefuzz._harness.recording import Damage, Observed, Recording, Results
 from pagefuzz._harness.results import accept_result, accept_stages
 from pagefuzz._harness.staging import Stage, Staged, Stretch
 from pagefuzz._logs import is_plumbing, portable
-from pagefuzz._verdict import PROTOCOL, Failure, Phase, Verdict
+from pagefuzz._verdict import PROTOCOL, STEPS_A_TIMEOUT, Failure, Phase, Verdict
 from pagefuzz.backends._function import FunctionAdapter
 from pagefuzz.backends._protocol import AdapterFactory, AdapterMistake, Batch, Unsupported
 from pagefuzz.scenario import Bucket, Supports
@@ -30,8 +30,6 @@ from pagefuzz.scenario._geometry import cache_owner
 
 # On a CPU most backends are plain PyTorch, which cannot overrun and which the watch would slow.
 _WATCHED_DEVICES = ("cuda",)
-# The timeout starts anew after this many steps, so that a long history is no hang.
-_STEPS_A_TIMEOUT = 16
 
 
 class Driver:
@@ -103,7 +101,7 @@ class Driver:
             *(out.split_with_sizes(counts) for out in self.recording.outs.values()), strict=True
         )
         for step, staged, own in zip(stretch.steps, stretch.staged, outs, strict=True):
-            if step and not step % _STEPS_A_TIMEOUT:
+            if step and not step % STEPS_A_TIMEOUT:
                 on_phase(Phase.BACKEND)
             self.step, bucket = step, staged.batch.bucket
             eager = partial(self._forward, staged.batch, staged.frame.layers)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pagefuzz._settings import DEFAULT_TIMEOUT
-from pagefuzz._verdict import FLAWS, Explain, Failure, Verdict
+from pagefuzz._verdict import FLAWS, STEPS_A_TIMEOUT, Explain, Failure, Verdict
 from pagefuzz._worker.client import Child
 from pagefuzz._worker.gpu_slots import gpus, take_slot
 from pagefuzz._worker.memory import Repeats, host_memory, weighed
@@ -19,8 +19,11 @@ from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.warm_ups import warm_ups
 from pagefuzz.scenario import Scenario
 from pagefuzz.scenario._types import Flaw
+from pagefuzz.strategies._costs import BUDGETS, estimated_seconds
 
 _COMPILE_SECONDS = 1800.0
+# On a CPU, steps that are estimated to take longer get more time in proportion, up to a limit.
+_SECONDS_OF_WORK_A_TIMEOUT, _MOST_TIMEOUTS = 0.5, 10
 # A warm-up that takes longer than starting another child is left to go on in the background.
 _PATIENCE_SECONDS = 10.0
 # Past the first of these, another needs an idle core. Each holds a context on the GPU.
@@ -116,7 +119,8 @@ class Worker:
 
     def _collect_once(self, timeout: float | None) -> Verdict:
         assert self._child is not None
-        verdict, (scenario, _) = self._child.collect(timeout or self.timeout), self._sent
+        scenario = self._sent[0]
+        verdict = self._child.collect(timeout or self._timeout_for(scenario))
         if scenario.flaw and self._child.was_lost_in_second_run:
             verdict = _after_flaw(verdict, scenario.flaw)
         if verdict.suspect and verdict.suspect.check == "crash":
@@ -125,6 +129,16 @@ class Worker:
             self._child.close()
             self._child = None
         return verdict
+
+    def _timeout_for(self, scenario: Scenario) -> float:
+        """A correct kernel in plain PyTorch can take minutes over a serving-size step."""
+        if self.info.device != "cpu":
+            return self.timeout
+        steps = scenario.steps
+        starts = range(0, len(steps), STEPS_A_TIMEOUT)
+        parts = (replace(scenario, steps=steps[at : at + STEPS_A_TIMEOUT]) for at in starts)
+        seconds = max(estimated_seconds(part, BUDGETS["cpu"]) for part in parts)
+        return self.timeout * min(max(1, seconds / _SECONDS_OF_WORK_A_TIMEOUT), _MOST_TIMEOUTS)
 
     def _send(self, scenario: Scenario, explain: Explain) -> None:
         is_full = len(self._history) >= _MAX_HISTORY or self._history_bytes > _MAX_HISTORY_BYTES
