@@ -55,6 +55,8 @@ class Budget:
     load: float
     query: float
     logit: float
+    # Each query of a sparse layer gathers keys of its own.
+    selection: float
     pool: float
     # What the tiers' seconds are multiplied by.
     pace: float
@@ -77,6 +79,7 @@ class Budget:
             + calls * width.layers
             + cache * width.k_channels
             + work.tokens * self.query * (width.q_channels + width.selected / 4)
+            + work.tokens * self.selection * width.selected * width.k_channels / width.layers
             + work.logits * self.logit * (width.heads + width.q_channels / 256)
         )
 
@@ -94,6 +97,7 @@ BUDGETS = {
         load=5e-8,
         query=1.5e-7,
         logit=3e-8,
+        selection=1e-8,
         pool=1.5e-9,
         pace=1,
         wide_share=1 / 12,
@@ -113,6 +117,7 @@ BUDGETS = {
         load=6e-11,
         query=4e-10,
         logit=5e-11,
+        selection=1e-12,
         pool=4e-12,
         pace=1 / 2,
         wide_share=1 / 2,
