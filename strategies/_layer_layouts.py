@@ -384,8 +384,8 @@ def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> 
         scale = rng.choice(_odd_scales(sizes.head_dim))
     layer = Layer(id=0, q_heads=kv_heads * group, kv_heads=kv_heads, scale=scale, **sizes._asdict())
     formats = _formats(space.supports, layer)
-    # The other formats have kernels of their own, which are often all that an adapter is for.
-    has_own_kernel = not {*formats} <= {*WHOLE_HEAD_FORMATS}
+    # An adapter that takes only the other formats is there for their kernels.
+    has_own_kernel = {*formats}.isdisjoint(WHOLE_HEAD_FORMATS)
     if formats and (is_on("token_scales") or (has_own_kernel and rng.random() < 0.6)):
         layer = replace(layer, token_scales=rng.choice(formats))
     elif "cache_dtype" in space.swarm and (fp8 := _cache_dtypes(space.supports, layer)):
