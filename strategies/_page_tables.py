@@ -216,13 +216,15 @@ def _draw_places(choose: Choices, used: int, total: int) -> tuple[list[int], int
 
 
 class _Allocator:
-    """Counts references, numbers blocks as they are first needed, and reuses the last one freed."""
+    """Counts references, and numbers blocks as they are first needed."""
 
     def __init__(self, rng: Random, pool: Pool, window: int | None) -> None:
         self._rng, self._pool, self._window = rng, pool, window
         self._size = pool.page_size * pool.pages_per_block
         self.used = 0
         self._free: list[int] = []
+        # Otherwise the last one freed. With the lowest, new requests get the tables of old ones.
+        self._reuses_lowest = rng.random() < 0.25
         # How many hold a block besides its first holder.
         self._sharers: Counter[int] = Counter()
         self._tables = defaultdict[int, list[int]](list)
@@ -250,6 +252,8 @@ class _Allocator:
             for row in batch:
                 settled[row.request] = row.kv_len - row.q_len
                 self._keep(row.request, settled[row.request] if row.parent is None else 0)
+            if self._reuses_lowest:
+                self._free.sort(reverse=True)
             served += [(row, tuple(self._extend(row, settled))) for row in batch]
             settled |= {row.request: row.kv_len for row in batch}
         return served

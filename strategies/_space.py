@@ -22,6 +22,7 @@ class Habit(Enum):
 
     PADDING_ROWS = auto()
     PREFIX_SHARING = auto()
+    SYSTEM_PROMPT = auto()
     GRAPHS = auto()
     UNLIKE_LAYERS = auto()
     CACHELESS_LAYERS = auto()
@@ -31,6 +32,7 @@ class Habit(Enum):
     BLOCKS = auto()
     STRIDED_CACHE = auto()
     SWINGING_LOAD = auto()
+    SHORT_ANSWERS = auto()
     EQUAL_LENGTHS = auto()
     JUNK = auto()
     EXTREME_DATA = auto()
@@ -49,6 +51,7 @@ _CHANCES: dict[Habit | str, float] = {
     **dict.fromkeys((Habit.EXTREME_DATA, Habit.POPULAR_SIZES), 1 / 4),
     Habit.SWINGING_LOAD: 1 / 4,
     Habit.EQUAL_LENGTHS: 1 / 8,
+    Habit.SYSTEM_PROMPT: 1 / 6,
 }
 # Large scenarios are few, so each must meet more of the features.
 _CHANCES_IF_LARGE: dict[Habit | str, float] = {
@@ -56,6 +59,7 @@ _CHANCES_IF_LARGE: dict[Habit | str, float] = {
     **dict.fromkeys((feature.field for feature in SWARM_FEATURES if feature.off is None), 2 / 5),
     Habit.GRAPHS: 3 / 4,
     Habit.SWINGING_LOAD: 2 / 5,
+    Habit.SYSTEM_PROMPT: 1 / 4,
     Habit.EXTREME_DATA: 1 / 6,
 }
 # The layers of a deep model differ, so there a feature hides no other path.

@@ -127,6 +127,12 @@ class Traffic:
         is_crowd = "usual_context" in self._large
         top = size.usual_context
         self._shortest = max(1, top * 3 // 4 if is_crowd else top // rng.choice((2, 16, top, top)))
+        # Every request starts with so many tokens, on the pages of the first that had them.
+        self._system_prompt = 0
+        if Habit.SYSTEM_PROMPT in self._swarm:
+            least = max(size.block, top // 4)
+            self._system_prompt = near_edge(rng, least, max(least, top * 3 // 4), self._units)
+        self._first_with_prompt: _Request | None = None
         self._ids, self._running = count(), list[_Request]()
         # Preempted or paused, until there is room for them again.
         self._waiting = list[_Request]()
@@ -146,6 +152,9 @@ class Traffic:
         has_lasting = self._is_long and rng.random() < 0.9
         events = [each for each in _EVENTS if not (has_lasting and each in _TAKEOVERS)]
         events += [_Event.RESIZE] * len(events) * (Habit.SWINGING_LOAD in self._swarm)
+        if self._is_long and "rows" in self._large and Habit.SHORT_ANSWERS in self._swarm:
+            # As when a server scores or classifies. Ids and slots then run out within the history.
+            events += [_Event.REPLACE] * 3 * len(events)
         phase, mix = self._phase(0), _Mix.DECODE
         fullest = 0 if has_lasting or rng.random() < 0.6 else rng.randrange(steps)
         longest, resumes = None, False
@@ -174,11 +183,15 @@ class Traffic:
             elif not self._running:
                 self._admit(self._some_rows())
             requests = self._after(event) if self.batches else self._running
-            if step == self.prefill:
-                is_alone = step != fullest and not has_lasting and rng.random() < 0.5
+            is_prefill = step == self.prefill
+            if is_prefill:
+                may_wait = step != fullest and not has_lasting and "rows" not in self._large
+                is_alone = may_wait and rng.random() < 0.5
                 requests = self._with_prompts([] if is_alone else requests, longest)
-            resumes = event in (_Event.INTERRUPT, _Event.PAUSE) or step == self.prefill
-            self.batches.append(self._batch(requests, mix))
+            resumes = event in (_Event.INTERRUPT, _Event.PAUSE) or is_prefill
+            # A chunk of a prompt mostly rides with decodes.
+            rides = is_prefill and rng.random() < 0.5
+            self.batches.append(self._batch(requests, _Mix.DECODE if rides else mix))
 
     def _phase(self, start: int) -> _Phase:
         rng, steps = self._rng, self._size.steps
@@ -298,6 +311,8 @@ class Traffic:
     def _lookalikes(self, event: _Event) -> list[_Request]:
         rng, last = self._rng, len(self.batches) - 1
         step = last if rng.random() < 0.75 else rng.randint(0, last)
+        # They may be another tenant's, with a system prompt of their own.
+        self._first_with_prompt = rng.choice((None, self._first_with_prompt))
         if step == self.prefill:
             return []
         q_lens = [row.q_len for row in self.batches[step]]
@@ -400,6 +415,10 @@ class Traffic:
                 prefix = self._rng.choice((whole, whole, self._rng.randint(0, whole)))
                 if not request.kv_len:
                     context = self._rng.choice((prefix, max(prefix, context)))
+        if self._system_prompt and parent in (None, request) and not request.settled:
+            context = max(context, self._system_prompt)
+            parent, prefix = self._first_with_prompt, self._system_prompt
+            self._first_with_prompt = parent or request
         request.settled = context = max(0, min(context, room))
         return Scheduled(request.id, q_len, context + q_len, parent.id if parent else None, prefix)
 

@@ -5,6 +5,8 @@ from itertools import pairwise
 
 from input_classes import any_step, any_two_steps, layers, live, tokens
 
+from pagefuzz.scenario._geometry import common_pages
+
 
 def heads(s):
     return max(layer.q_heads for layer in layers(s))
@@ -83,6 +85,14 @@ def longest_plain_decode(s):
     return most
 
 
+def whole_batch_shares(rows, keys):
+    def holds(s):
+        steps = (step for step in s.steps if len(live(step)) >= rows)
+        return any(common_pages(step, 0) * s.pools[0].page_size >= keys for step in steps)
+
+    return holds
+
+
 def kinds(s):
     return [(x.q_heads, x.kv_heads, x.head_dim, x.window, x.pool) for x in s.layers]
 
@@ -137,6 +147,7 @@ SIZES = {
     "8 KV heads, a chunk after 16,384 keys": of_8_kv_heads(
         lambda step: any(row.q_len > 16 and row.kv_len > 16384 for row in step.rows)
     ),
+    "all of 8 rows share 256 keys": whole_batch_shares(8, 256),
     "16 buckets": lambda s: len({step.bucket for step in s.steps}) > 16,
     "a replay of 256 rows": any_step(lambda step: step.bucket and len(live(step)) > 256),
 }

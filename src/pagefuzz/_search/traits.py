@@ -20,7 +20,7 @@ from pagefuzz.scenario._facts import (
     step_facts,
 )
 from pagefuzz.scenario._features import FEATURES, LENGTHS, options_of
-from pagefuzz.scenario._geometry import cached_layers, live_rows, query_tokens
+from pagefuzz.scenario._geometry import cached_layers, common_pages, live_rows, query_tokens
 from pagefuzz.strategies._space import lengths_of
 
 Trait = tuple[str, Hashable]
@@ -118,6 +118,7 @@ def _sizes(scenario: Scenario) -> dict[str, int]:
     return largest | {
         # A grid or a workspace holds a product of sizes.
         **{f"{name}_of_kv_heads": largest[name] * kv_heads for name in ("rows", "tokens")},
+        "rows_of_heads": largest["rows"] * largest["heads"],
         "context_of_kv_heads": seen * layer.kv_heads,
         "requests": len(stays),
         "stay": max(stays.values()),
@@ -190,6 +191,8 @@ def _of_lengths(step: Step) -> Iterator[Trait]:
 def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     longest, page_size = max(step.rows, key=_KV_LEN), scenario.pools[layer.pool].page_size
     yield "last_page", {0: "full", 1: "one token"}.get(longest.kv_len % page_size)
+    if common := common_pages(step, layer.pool):
+        yield "common_prefix", _doublings(common * page_size) // 2
     for field in LENGTHS:
         if length := getattr(layer, field):
             yield f"{field}_hides", min(3, _doublings(longest.kv_len // length + 1))

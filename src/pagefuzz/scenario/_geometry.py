@@ -1,9 +1,10 @@
 """Small derived quantities that generation, validation and the harness must agree on."""
 
 from collections.abc import Iterable, Sequence
-from itertools import compress
+from itertools import compress, takewhile
 
 from pagefuzz.scenario._types import (
+    EVICTED,
     Bucket,
     Layer,
     MaskKind,
@@ -62,6 +63,13 @@ def layer_by_id(scenario: Scenario, layer_id: int) -> Layer:
 def live_rows(step: Step) -> list[Row]:
     # Called for every step drawn, and several times as quick as asking `is_padding`.
     return [row for row in step.rows if row.request is not None]
+
+
+def common_pages(step: Step, pool: int) -> int:
+    """How many leading pages all its live rows share, if it has several."""
+    tables = [row.pages[pool] for row in live_rows(step)]
+    columns = zip(*tables, strict=False) if len(tables) > 1 else ()
+    return sum(1 for _ in takewhile(lambda pages: {*pages} == {pages[0]} != {EVICTED}, columns))
 
 
 def query_tokens(rows: Iterable[Row]) -> int:
