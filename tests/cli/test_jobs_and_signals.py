@@ -125,6 +125,22 @@ def test_a_search_that_is_stopped_in_a_hang_is_not_clean(tmp_path):
     assert "stopped before its end" in output
 
 
+def test_a_search_that_is_stopped_in_its_first_case_is_not_skipped(tmp_path):
+    hook = """
+    if len(given["kv_lens"]) > 1:
+        pathlib.Path(f"stalled-{os.getpid()}-{os.getppid()}").touch()
+        time.sleep(1000)
+    """
+    write(tmp_path, {"my_kernel.py": with_hook(FIXED, hook)})
+    words = [*PAGEFUZZ, "fuzz", "--backend", SPEC, "--backend=tiled", "--json=results.json"]
+    with started(words, tmp_path) as process:
+        stalled(tmp_path)
+        os.killpg(process.pid, signal.SIGINT)
+        ending(process)
+    hung, waiting = results(tmp_path)["backends"]
+    assert (hung["status"], hung["scenarios"], waiting["status"]) == ("inconclusive", 0, "skipped")
+
+
 def test_ctrl_c_while_torch_loads_prints_no_traceback(tmp_path):
     def is_loading_torch(pid):
         return "libtorch" in Path(f"/proc/{pid}/maps").read_text()

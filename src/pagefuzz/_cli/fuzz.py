@@ -128,9 +128,14 @@ def _conclude(settings: Settings, printer: _Printer, stopped: Exit | None) -> Ex
     reports, problems = printer.merger.reports(), list[str]()
     if stopped:
         cause = "stopped at its first finding" if stopped is Exit.FINDING else "was interrupted"
+
+        def had_no_turn(report: BackendReport) -> bool:
+            # One that had started when the run was interrupted may have hung in its first call.
+            return not (report.scenarios if stopped is Exit.FINDING else report.device)
+
         reports = [
             replace(each, skipped=f"the run {cause}")
-            if each.status == "inconclusive" and not each.scenarios
+            if each.status == "inconclusive" and had_no_turn(each)
             else each
             for each in reports
         ]
