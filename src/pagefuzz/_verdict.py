@@ -1,7 +1,10 @@
 """What a worker says about one scenario."""
 
+from collections.abc import Collection
 from enum import Enum, auto
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
+
+from msgspec.structs import replace
 
 from pagefuzz.scenario._types import Flaw, OptInCheck, Record, StageCheck
 
@@ -17,6 +20,8 @@ PROTOCOL = "protocol"
 Explain = bool | Literal["without diagnosis"]
 # The timeout starts anew after this many steps, so that a long history is no hang.
 STEPS_A_TIMEOUT = 16
+# A NaN is infinitely wrong, which JSON cannot say.
+LARGEST_REPORTED_RATIO = 1e9
 _LARGE_RATIO = 8.0
 FLAWS: dict[Flaw, str] = {
     "int64_table": "an int64 page table",
@@ -110,3 +115,16 @@ class Verdict(Record, frozen=True, kw_only=True):
     @property
     def checked(self) -> bool:
         return self.refusal is None and not self.out_of_memory
+
+    def without(self, excused: Collection[Failure]) -> Self:
+        """A call whose failure is excused does not count as judged."""
+
+        def less(count: int, *checks: str) -> int:
+            return max(0, count - len({(e.step, e.layer) for e in excused if e.check in checks}))
+
+        return replace(
+            self,
+            failures=tuple(each for each in self.failures if each not in excused),
+            calls=less(self.calls, "output", *get_args(StageCheck)),
+            lse_calls=less(self.lse_calls, "output", "lse"),
+        )

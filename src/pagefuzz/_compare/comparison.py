@@ -132,13 +132,8 @@ class Comparison(Search):
             [each for each in fixed if each not in old_names],
             [each for each in shared if each not in new_names],
         )
-        return replace(
-            new,
-            failures=tuple(broke),
-            calls=new.calls - sum(each.check == "output" for each in shared),
-            lse_calls=new.lse_calls - sum(each.check == "lse" for each in shared),
-            compile_seconds=max(old.compile_seconds, new.compile_seconds),
-        )
+        compile_seconds = max(old.compile_seconds, new.compile_seconds)
+        return replace(new.without(shared), compile_seconds=compile_seconds)
 
     def _names(
         self, known: KnownDefects, scenario: Scenario, failures: Sequence[Failure]

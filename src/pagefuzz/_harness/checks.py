@@ -10,9 +10,15 @@ from msgspec.structs import replace
 from pagefuzz._data.selections import selected_by
 from pagefuzz._harness import determinism, indexer_failures, memory_checks
 from pagefuzz._harness.review import Review, WrongCall
-from pagefuzz._verdict import FLAWS, OPT_IN_CHECKS, Check, Diagnosis, Failure
+from pagefuzz._verdict import (
+    FLAWS,
+    LARGEST_REPORTED_RATIO,
+    OPT_IN_CHECKS,
+    Check,
+    Diagnosis,
+    Failure,
+)
 
-_LARGEST_REPORTED_RATIO = 1e9
 _MOST_OVERRUN_STEPS = _MOST_WRONG_STAGES = 16
 _UNRETURNED = Diagnosis(
     kind="out_not_filled",
@@ -188,7 +194,7 @@ def _wrong_answer(run: Review, wrong: WrongCall) -> Failure:
         token = slice(wrong.token, wrong.token + 1)
         selected = tuple(selected_by(rows, wrong.layer, token)[0].tolist())
     if run.explain:
-        by_head = torch.from_numpy(wrong.ratios).clamp(max=_LARGEST_REPORTED_RATIO)
+        by_head = torch.from_numpy(wrong.ratios).clamp(max=LARGEST_REPORTED_RATIO)
         q_lens = rows.q_lens[rows.of_step(step)].tolist()
         errors = tuple(
             tuple(round(value, 2) for value in tokens.amax(0).tolist()) if len(tokens) else ()
@@ -208,7 +214,7 @@ def _wrong_answer(run: Review, wrong: WrongCall) -> Failure:
         position=position,
         head=head,
         diagnosis=diagnosis,
-        ratio=float(f"{min(wrong.ratios.max(), _LARGEST_REPORTED_RATIO):.3g}"),
+        ratio=float(f"{min(wrong.ratios.max(), LARGEST_REPORTED_RATIO):.3g}"),
         largest=run.largest(wrong) if run.explain and check == "output" else None,
         errors=errors,
         selected=selected,

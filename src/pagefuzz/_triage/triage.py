@@ -4,8 +4,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from msgspec.structs import replace
-
 from pagefuzz._errors import UsageError
 from pagefuzz._triage.case import Case
 from pagefuzz._triage.duplicates import RACE, condition_of, signature_of
@@ -18,7 +16,6 @@ from pagefuzz._triage.signature import UNDIAGNOSED, Signature, symptom
 from pagefuzz._verdict import Failure, Verdict
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Scenario, Supports
-from pagefuzz.scenario._indexer import STAGES
 from pagefuzz.scenario._simple import one_step
 
 # Which duplicates of a finding are shrunk too, in case one of them is another defect.
@@ -49,19 +46,10 @@ class Triage:
                 self.known.suspects(scenario, failure)
         excuses = self.known.excuses(scenario, verdict.failures, supports)
         self.known.excused.update(each.name for each in excuses.values())
-        kept = tuple(failure for failure in verdict.failures if failure not in excuses)
-        if not kept:
+        verdict = verdict.without(excuses)
+        if not verdict.failures:
             self._slowest_pass = max(self._slowest_pass, verdict.backend_seconds)
-
-        def without(count: int, *checks: str) -> int:
-            return max(0, count - len({(e.step, e.layer) for e in excuses if e.check in checks}))
-
-        return replace(
-            verdict,
-            failures=kept,
-            calls=without(verdict.calls, "output", *STAGES),
-            lse_calls=without(verdict.lse_calls, "output", "lse"),
-        )
+        return verdict
 
     def follow_up(
         self,
