@@ -1,4 +1,4 @@
-"""Online softmax over tiles of keys, in plain PyTorch. Start here to write a class adapter.
+"""Online softmax over tiles of keys, in plain PyTorch.
 
 Like a real kernel it reads lengths and page ids only on the device, so it can be captured in a
 graph: its loops are bounded by the host limits `max_q_len` and `max_kv_len`.
