@@ -52,7 +52,7 @@ def test_a_fault_is_found_shrunk_and_named(session, tmp_path, fault, most_reques
     assert len(fixture.workload.requests) <= most_requests
     assert re.search(words, failure.diagnosis.text if failure.diagnosis else failure.message)
     assert list(tmp_path.glob("*.workload.json")) == [finding.path]
-    assert signature(run_fixture(session, fixture).failure) == signature(failure)
+    assert signature(run_fixture(session, fixture)[-1].failure) == signature(failure)
     if fault == "hash_without_last_token":
         assert fixture.needs == ("prefix hits",)
 
@@ -79,7 +79,7 @@ def test_a_failure_that_needs_an_earlier_workload_keeps_it(session, tmp_path):
     fixture = finding_of(session, tmp_path, "fork_not_copied_once_worn").fixture
     assert fixture.preceded_by
     assert not fixture.intermittent
-    assert run_fixture(session, fixture).failure
+    assert run_fixture(session, fixture)[-1].failure
 
 
 def test_a_step_that_never_ends_is_a_hang_with_its_stack(session, monkeypatch):
@@ -115,7 +115,7 @@ def test_a_replay_on_the_backend_says_whose_fault_it_is(session, tmp_path):
     for backend, culprit in blame.items():
         session.facts = session.facts._replace(backend=backend)
         triage = EngineTriage(session, finding.fixture, finding.result, tmp_path)
-        triage._go_down()
+        triage._replay_on_backend()
         assert f"points to {culprit}" in triage.finding.on_backend
 
 
