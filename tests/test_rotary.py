@@ -13,7 +13,7 @@ from interpreting import needs_the_interpreter
 from transformers.models.gptj.modeling_gptj import rotate_every_two
 from transformers.models.llama.modeling_llama import rotate_half
 
-from pagefuzz._data.rotary import cos_sin, rotary_dim, turned_back
+from pagefuzz._data.rotary import cos_sin, table_key, turned_back
 from pagefuzz._store.fixture import load_fixture
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import Worker
@@ -63,8 +63,8 @@ def two_rows(**options):
 @pytest.mark.parametrize("kind", ["neox", "interleaved", "partial"])
 def test_transformers_rotates_what_was_turned_back_to_the_same_bits(kind):
     rotary, positions = layer(head_dim=25, rotary=kind), torch.tensor([0, 1, 2, 77, 2**20 - 1])
-    dim, vectors = rotary_dim(rotary), torch.randn(5, 3, 25).half()
-    cos, sin = cos_sin(dim, positions)[:, None].half().chunk(2, -1)
+    dim, vectors = table_key(rotary)[0], torch.randn(5, 3, 25).half()
+    cos, sin = cos_sin(rotary, positions)[:, None].half().chunk(2, -1)
     given = turned_back(rotary, vectors, positions)
     x, rest = given[..., :dim], given[..., dim:]
     if kind == "interleaved":
@@ -78,7 +78,16 @@ def test_transformers_rotates_what_was_turned_back_to_the_same_bits(kind):
 
 
 def test_no_two_positions_turn_alike():
-    assert len(cos_sin(64, torch.arange(2**15)).unique(dim=0)) == 2**15
+    table = cos_sin(layer(head_dim=64, rotary="neox"), torch.arange(2**15))
+    assert len(table.unique(dim=0)) == 2**15
+
+
+def test_another_layers_table_is_found(pagefuzz, tmp_path):  # noqa: F811
+    code = ADAPTER.format(k=0, q=0).replace("cos_sin[layer.id]", "cos_sin[min(self.cos_sin)]")
+    write(tmp_path, {"kernel.py": code})
+    status, output = pagefuzz("fuzz", BACKEND, "--seed=1", "--examples=100", "-x")
+    assert status == 1, output
+    assert "several layers" in load_fixture(*saved(tmp_path)).needs
 
 
 def test_a_calls_tensors_are_rotated_already():

@@ -12,7 +12,7 @@ from torch import Tensor
 from pagefuzz._data.fusing import can_fuse
 from pagefuzz._data.masks import row_mask
 from pagefuzz._data.queries import queries
-from pagefuzz._data.rotary import cos_sin, rotary_dim, turned_back
+from pagefuzz._data.rotary import cos_sin, table_key, turned_back
 from pagefuzz._data.rows import Rows
 from pagefuzz._data.selections import selected_by
 from pagefuzz._data.timeline import Contexts, Timeline
@@ -87,9 +87,12 @@ class Inputs:
         return turned_back(layer, vectors, upload(self.rows.positions[tokens], self.device))
 
     def cos_sin(self, length: int) -> dict[int, Tensor]:
-        dims = {layer.id: rotary_dim(layer) for layer in self.layers if layer.rotary}
-        tables = {n: cos_sin(n, torch.arange(length, device=self.device)) for n in {*dims.values()}}
-        return {layer: tables[dim] for layer, dim in dims.items()}
+        layers = [layer for layer in self.layers if layer.rotary]
+        tables = {
+            key: cos_sin(layer, torch.arange(length, device=self.device))
+            for key, layer in {table_key(layer): layer for layer in layers}.items()
+        }
+        return {layer.id: tables[table_key(layer)] for layer in layers}
 
     def oracle_call(
         self, layer: Layer, tokens: slice, q: Tensor, contexts: Contexts | None = None

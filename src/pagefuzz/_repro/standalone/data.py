@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pagefuzz._data.rotary import cos_sin, rotary_dim, turned_back
+from pagefuzz._data.rotary import cos_sin, turned_back
 from pagefuzz._repro.case import Case, Step
 from pagefuzz._repro.standalone.stand_ins import struct
 from pagefuzz.backends._protocol import Batch, Model
@@ -190,5 +190,5 @@ def model_of(case: Case) -> Model:
     fields: dict[str, Any] = {"layers": layers, "pools": pools, "knobs": knobs}
     if case.has_rotary or "cos_sin" in case.reads:
         positions = torch.arange(case.limits.max_kv_len, device=case.device)
-        fields["cos_sin"] = {x.id: cos_sin(rotary_dim(x), positions) for x in layers if x.rotary}
+        fields["cos_sin"] = {x.id: cos_sin(x, positions) for x in layers if x.rotary}
     return Model(dtype=case.dtype, device=case.device, **fields)
