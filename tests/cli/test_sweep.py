@@ -49,6 +49,15 @@ def test_a_sweep_goes_through_every_build_and_resumes_where_it_stopped(pagefuzz)
     assert json.loads(Path("sweep.json").read_text()) == {"swept": {}}
 
 
+def test_a_sweep_starts_anew_once_the_adapter_is_edited(pagefuzz):
+    Path("swept.py").write_text(ADAPTER)
+    Path(BUILDS[2]).touch()
+    assert pagefuzz(*SWEEP, "-x", "--seed", "1")[0] == 1
+    Path(BUILDS[2]).rename(BUILDS[0])
+    Path("swept.py").write_text(f"{ADAPTER}# mended")
+    assert pagefuzz(*SWEEP, "-x", "--seed", "1")[0] == 1
+
+
 def test_a_build_that_checks_too_little_is_not_made_up_for_by_the_others(pagefuzz):
     refusing = "    if q.shape[-1] == 32:\n        raise pagefuzz.Unsupported('not built')\n"
     Path("swept.py").write_text(ADAPTER.replace("    scale *=", f"{refusing}    scale *="))

@@ -1,6 +1,7 @@
 """A sweep: one search for each build of a backend's kernels, and a file to resume it from."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Callable, Iterator
 from itertools import product
@@ -15,7 +16,7 @@ from pagefuzz._search.merging import Merger
 from pagefuzz._settings import OPT_IN_COMPILES, Settings
 from pagefuzz._store.decoding import convert
 from pagefuzz._store.files import blaming, read_table, require_writable_file, write_atomically
-from pagefuzz._worker.messages import Unavailable
+from pagefuzz._worker.messages import Target, Unavailable
 from pagefuzz._worker.worker import Worker
 from pagefuzz.scenario import Supports
 from pagefuzz.scenario._supports import admits
@@ -26,7 +27,7 @@ _USUAL_HEAD_DIMS = (32, 64, 80, 96, 128, 192, 256)
 
 
 class _Progress(Record, frozen=True):
-    # By backend and version, the builds that were clean.
+    # By backend and the state of its code, the builds that were clean.
     swept: dict[str, list[str]]
 
 
@@ -35,7 +36,7 @@ class Sweep:
         require_writable_file(path)
         with blaming(path):
             self._swept = convert(read_table(path), _Progress).swept if path.exists() else {}
-        self._path = path
+        self._path, self._keys = path, dict[str, str]()
 
     def run(
         self,
@@ -50,7 +51,7 @@ class Sweep:
             spec, build = job.target.spec, job.stream.partition("/")[2]
             report = merger.searches[job.key]
             if isinstance(event, Finished) and report.status == "clean":
-                self._swept.setdefault(f"{spec} {report.version}", []).append(build)
+                self._swept.setdefault(self._keys.get(spec, spec), []).append(build)
                 self._save()
             elif isinstance(event, Finished) and report.status == "inconclusive":
                 merger.record(job.key, spec, Note(f"[{build}]: {report.problem()}"))
@@ -72,7 +73,8 @@ class Sweep:
         except (Unavailable, UsageError):
             # Its search says why.
             return [job]
-        swept = self._swept.get(f"{job.target.spec} {version}", ())
+        key = self._keys[job.target.spec] = _key(job.target, version)
+        swept = self._swept.get(key, ())
         # A backend's verdict rests on this run, so at least one build is searched.
         left = [name for name in builds if name not in swept] or [*builds][-1:]
         left_out = {f"[{name}]": "swept before this run" for name in builds if name not in left}
@@ -85,6 +87,17 @@ class Sweep:
 
     def _save(self) -> None:
         write_atomically(self._path, json.dumps({"swept": self._swept}, indent=2) + "\n")
+
+
+def _key(target: Target, version: str | None) -> str:
+    """What was clean before an edit is swept again."""
+    spec = target.spec
+    location = Path(target.folder, spec.rpartition(":")[0])
+    if location.suffix != ".py":
+        return f"{spec} {version}"
+    files = filter(Path.is_file, sorted(location.parent.glob("*.py")))
+    code = b"".join(each.read_bytes() for each in files)
+    return f"{spec} {version} {hashlib.sha256(code).hexdigest()[:8]}"
 
 
 def _builds(supports: Supports, settings: Settings) -> Iterator[tuple[str, Settings]]:
