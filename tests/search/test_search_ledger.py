@@ -24,6 +24,7 @@ from defective import (
 
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._triage.known_defects import KnownDefects
+from pagefuzz._triage.signature import UNDIAGNOSED
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import Worker
 
@@ -87,6 +88,7 @@ def test_another_wrong_answer_inside_the_condition_is_a_finding(other, expected)
     (finding,) = search(WIDE_WINDOW, other, ledger=windows(), exitfirst=True).findings
     assert "a window" in finding.fixture.needs
     assert kind(finding) == expected
+    assert f"(saw_masked_keys), but shows as {expected or UNDIAGNOSED}" in finding.advice
 
 
 def test_a_defect_that_follows_a_known_one_in_its_scenario_is_a_finding():

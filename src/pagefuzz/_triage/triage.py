@@ -80,7 +80,11 @@ class Triage:
             known.duplicates -= 1
         with self.clock_stopped():
             case = Case(seen.scenario, seen.failure)
-            return self._investigate(case, supports, found_after, may_be=known)
+            finding = self._investigate(case, supports, found_after, may_be=known)
+            if finding and (last := finding.fixture.failure):
+                entries = self.known.suspects(finding.fixture.scenario, last)
+                finding.advice = _unlike(entries, last) if entries else None
+        return finding
 
     def shrink(self, given: Case) -> None:
         """For a case that the user gave, which may be of a defect that the ledger knows."""
@@ -187,6 +191,14 @@ class Triage:
             self.known.excused[defect.name] += 1
         for each in self.store.findings:
             each.duplicates += each.path == defect.name
+
+
+def _unlike(entries: Sequence[Signature], failure: Failure) -> str:
+    listed = "; ".join(f"{each.name} ({', '.join(sorted(each.symptoms))})" for each in entries)
+    return (
+        f"It meets the condition of the ledger's {listed}, but shows as {symptom(failure)}. "
+        "If it is the same defect, add this fixture to the entry."
+    )
 
 
 def _is_steady(finding: Finding) -> bool:
