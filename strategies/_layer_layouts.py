@@ -21,7 +21,7 @@ from pagefuzz.scenario._features import (
     conflicts_of,
     features_of,
 )
-from pagefuzz.scenario._formats import misfit
+from pagefuzz.scenario._formats import FORMATS, misfit
 from pagefuzz.scenario._simple import HeadSizes, preferred, unequal_head_sizes
 from pagefuzz.scenario._supports import admits, dtypes_with, head_counts, layer_refusal
 from pagefuzz.scenario._types import WHOLE_HEAD_FORMATS, CacheDType
@@ -68,7 +68,7 @@ _LAYOUTS = (SMALL, SMALL, SMALL, dataclasses.replace(MEDIUM, classes=(("layers",
 # An option that is not a length and is not named here takes its examples in the table of features.
 _VALUES: dict[str, Sequence[Any]] = {
     "softcap": (1.0, 5.0, 30.0, 50.0),
-    "window_right": (1, 0, 1, 2, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 63, 64, 127, 128, 255),
+    "window_right": (1, 0, 0, 0, 1, 2, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 63, 64, 127, 128, 255),
 }
 
 
@@ -387,7 +387,9 @@ def likely_layer(rng: Random, space: Space, page_size: int, layers: int = 1) -> 
     # An adapter that takes only the other formats is there for their kernels.
     has_own_kernel = {*formats}.isdisjoint(WHOLE_HEAD_FORMATS)
     if formats and (is_on("token_scales") or (has_own_kernel and rng.random() < 0.6)):
-        layer = replace(layer, token_scales=rng.choice(formats))
+        # Few head sizes admit the largest blocks.
+        weights = [FORMATS[kind].block or 32 for kind in formats]
+        layer = replace(layer, token_scales=rng.choices(formats, weights)[0])
     elif "cache_dtype" in space.swarm and (fp8 := _cache_dtypes(space.supports, layer)):
         # A checkpoint has its scales even where the engine keeps the cache in 16 bits.
         dtype = rng.choice(fp8) if rng.random() < 0.85 else None
@@ -414,6 +416,9 @@ def _likely_value(rng: Random, space: Space, option: Feature, layer: Layer, page
         # A served list is often longer than the context, and then full of -1.
         topk = rng.choice(_SERVED_TOPK) if rng.random() < 0.3 else near_edge(rng, 1, 2 * longest)
         return min(topk, max(_SERVED_TOPK))
+    if option.field == "window_right" and layer.window and rng.random() < 0.4:
+        # As wide as its left side, which is usual, or wider.
+        return rng.choice((layer.window - 1, layer.window, 2 * layer.window))
     if option.field == "sinks":
         return _learnt_sinks(rng, heads)
     if option.per_head:

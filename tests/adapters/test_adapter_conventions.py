@@ -55,6 +55,14 @@ def test_a_wrong_convention_is_named(host, name):
         assert miss.spoils_all == (name == "hnd")
 
 
+@pytest.mark.parametrize(("is_on", "misses"), [("is not None", False), ("", True)])
+def test_a_right_edge_of_zero_is_not_off(host, is_on, misses):
+    edge = f"0 if causal else window_right if window_right {is_on} else kv_len"
+    edits = ("window=None", "window, causal, window_right"), ("behind < 0", f"-behind > ({edge})")
+    miss = miss_of(host(changed(*edits)))
+    assert bool(miss and "no key after `p + window_right`" in miss.advice) == misses
+
+
 @pytest.mark.parametrize("name", MALFORMED)
 def test_a_malformed_answer_is_named(host, name):
     (failure,) = miss_of(host(changed(*MALFORMED[name]))).failures

@@ -74,7 +74,9 @@ def test_what_broke_was_fixed_and_fails_in_both(compare, pagefuzz):
 
 
 def test_a_change_within_the_bound_shows_in_the_bits_and_the_error(compare):
-    status, output, results = compare([], ["factor = 1.001 if window else 1"])
+    status, output, results = compare(
+        [], ["factor = 1.001 if window and max(kv_lens) > window else 1"]
+    )
     numerics = results["numerics"]
     assert (status, numerics["scenarios"]) == (0, 10)
     assert 0 < numerics["other_bits"] == numerics["error_doubled"] < 10

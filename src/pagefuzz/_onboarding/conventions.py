@@ -105,7 +105,9 @@ def _conventions(supports: Supports) -> Iterator[_Convention]:
     )
     kinds = (*_WRONG_KEYS, "wrong_scale", "wrong_merge")
     for option, examples in EXAMPLES.items():
-        for example in examples if option.kinds else examples[:1]:
+        # Code often takes a 0 for off.
+        others = [each for each in examples[1:] if option.kinds or each[option.field] == 0]
+        for example in (examples[0], *others):
             yield _Convention(option.label, prefill | example, option.rule, kinds)
     fp8, mask = BY_FIELD["cache_dtype"], BY_FIELD["mask"]
     for dtype in supports.cache_dtypes:
