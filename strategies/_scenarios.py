@@ -180,6 +180,7 @@ def _draw_data(choose: Choices, space: Space, scenario: Scenario) -> Data:
     if _has_fp8(scenario) and rng.random() < 0.15:
         likely = {"value_scale": 2048.0}  # few other values are past e5m2's range
     extreme = choose.pick([{}, *(each for kind in _EXTREMES for each in kind)], likely)
+    style = replace(style, recipe=2) if choose.flag(rng.random() < 0.5) else style
     return replace(style, seed=choose.integer(0, 2**32 - 1, rng.getrandbits(32)), **extreme)
 
 

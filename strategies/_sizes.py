@@ -167,7 +167,7 @@ _SERVING_FLOORS: dict[tuple[str, ...], dict[str, int]] = {
     # An axis that is large on its own can go furthest.
     **{(name,): {name: _AXES[name].top // 2} for name in _PAIRED},
     # Depth is cheap, so it meets state from earlier steps and contexts that are split.
-    ("layers",): {"layers": 112, "steps": 4, "rows": 3, "context": 1100},
+    ("layers",): {"layers": 112, "steps": 4, "rows": 3, "context": 1600},
     ("rows", "steps"): {"rows": 40, "steps": 300},
     ("rows", "heads"): {"heads": _AXES["heads"].top},
     _CROWD: {"rows": 256, "usual_context": 3000},

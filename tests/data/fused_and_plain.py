@@ -2,13 +2,14 @@
 
 import dataclasses
 import sys
+from functools import partial
 from itertools import product
 from unittest import mock
 
 import torch
 from msgspec.structs import replace
 from sampling import WITH_OPERANDS, is_small, sample
-from test_data_recipe import RECIPE_1, history
+from test_data_recipe import RECIPES, history
 
 from pagefuzz import Supports
 from pagefuzz._data.inputs import Inputs
@@ -28,14 +29,20 @@ def is_cheap(scenario):
     return is_small(scenario) and tokens * sum(each.q_heads for each in scenario.layers) < 150
 
 
+def is_cheap_and_has(name, scenario):
+    return is_cheap(scenario) and any(getattr(x, name) and not x.topk for x in scenario.layers)
+
+
 def drawn():
     if not INTERPRETED:
         return sample(
             dataclasses.replace(WITH_OPERANDS, head_scales=True), 40, "cuda", keep=is_small
         )
-    masked = sample(WITH_OPERANDS, 4, keep=lambda each: is_cheap(each) and mask_kinds(each.steps))
+    rare = sample(WITH_OPERANDS, 4, keep=lambda each: is_cheap(each) and mask_kinds(each.steps))
+    for name in ("softcap", "sinks", "alibi", "window"):
+        rare += sample(WITH_OPERANDS, 1, keep=partial(is_cheap_and_has, name))
     # The interpreter rounds to bfloat16 wrongly.
-    return [replace(x, dtype="float16") for x in masked + sample(WITH_OPERANDS, 16, keep=is_cheap)]
+    return [replace(x, dtype="float16") for x in rare + sample(WITH_OPERANDS, 16, keep=is_cheap)]
 
 
 def inputs_of(scenario, fused):
@@ -50,7 +57,7 @@ def calls(scenario, fused):
 
 
 def data():
-    for fields, _ in RECIPE_1.values():
+    for fields, _ in RECIPES.values():
         long = history(**fields | {"dtype": "float16"})
         both = inputs_of(long, True), inputs_of(long, False)
         for layer in long.layers:
@@ -72,7 +79,10 @@ def answers():
             for ours, exact, bound in zip(fused[:2], plain[:2], plain[2:], strict=True):
                 close = (ours - exact).abs() <= 1e-4 * bound
                 assert (close | ours.isnan() & exact.isnan()).all(), scenario
-            torch.testing.assert_close(fused[2:], plain[2:], rtol=1e-3, atol=0, equal_nan=True)
+            # A bound past the dtype's range passes any finite output, whatever its digits.
+            most = 2 * torch.finfo(call.q.dtype).max
+            bounds = ([bound.clamp(max=most) for bound in each[2:]] for each in (fused, plain))
+            torch.testing.assert_close(*bounds, rtol=1e-3, atol=0, equal_nan=True)
             yield from (
                 x for x in ("softcap", "sinks", "alibi", "window") if getattr(call.layer, x)
             )

@@ -37,17 +37,19 @@ def checksum(calls):
     return digest.hexdigest()[:16]
 
 
-RECIPE_1 = {
+RECIPES = {
     "aimed": ({"data": Data(seed=1)}, "48c00ab06ec590f0"),
     "bfloat16": ({"data": Data(seed=2**32 - 1, gain=4.0), "dtype": "bfloat16"}, "51ae018e25cf7903"),
     "flat": ({"data": Data(queries="flat", values="spiky", value_scale=2**-8)}, "7ba995eeb749c9b1"),
     "comb": ({"data": Data(seed=3, queries="comb", values="spiky")}, "c2b7689c445ac990"),
     "shifted": ({"data": Data(queries="plain", logit_shift=-70_000.0)}, "05b06838a3e85f68"),
     "junk": ({"nan_free_pages": True, "nan_tails": True, "filler": "negative"}, "c65ab1d04f275f4f"),
+    "every bit": ({"data": Data(recipe=2, seed=1)}, "b8d28b767d23d5fe"),
+    "float32": ({"data": Data(recipe=2, values="spiky"), "dtype": "float32"}, "47cdf0027374d075"),
 }
 
 
-@pytest.mark.parametrize("name", RECIPE_1)
-def test_recipe_1_has_not_changed(name):
-    fields, expected = RECIPE_1[name]
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_has_not_changed(name):
+    fields, expected = RECIPES[name]
     assert checksum(seen_by_a_backend(history(**fields))) == expected

@@ -54,6 +54,12 @@ def test_a_fault_with_unlike_smallest_cases_is_one_finding():
     assert [failure.diagnosis.kind for failure in failures(report)] == ["wrong_scale"]
 
 
+def test_values_that_pass_through_a_narrower_dtype_are_found():
+    (finding,) = search("v_cache = v_cache.bfloat16().to(q.dtype)", exitfirst=True).findings
+    assert finding.fixture.scenario.dtype == "float16"
+    assert "keys and values that use every bit of the dtype" in finding.fixture.needs
+
+
 def test_two_errors_of_one_type_in_one_function_are_two_findings_and_no_limit():
     report = search(CROWDED_ERROR, WINDOW_ERROR)
     assert sorted(failure.message for failure in failures(report)) == [

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Recipe 1's hashes and aims again, as Triton kernels. Tests hold the bits equal."""
+"""The recipes' hashes and aims again, as Triton kernels. Tests hold the bits equal."""
 
 from functools import cache
 from weakref import WeakKeyDictionary
@@ -45,7 +45,7 @@ class FusedVectors(Vectors):
         sizes = _value_sizes(self.data.value_scale, self.dtype) if is_values else (1.0, 1.0)
         if total:
             _vectors[(ceil_div(total, _VECTORS.value),)](
-                *(out, table(channels, self.dtype, self.device), tokens),
+                *(out, table(self.data.recipe, channels, self.dtype, self.device), tokens),
                 *(int(self.salts.view(np.int64)[stream]), total, heads, own_heads, each, channels),
                 *(int(is_values and self.data.values == "spiky"), *sizes),
             )

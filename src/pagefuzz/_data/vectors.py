@@ -1,7 +1,7 @@
-"""Recipe 1's keys and values. Changing a number here changes what stored fixtures mean.
+"""The recipes' keys and values. Changing a number here changes what stored fixtures mean.
 
 A vector is one row of a magnitude table times one row of a sign table, picked by an integer hash
-of (seed, layer, token, head). Every entry is exact in fp16 and bf16, so no device rounds it.
+of (seed, layer, token, head). Every entry is exact in the model's dtype, so no device rounds it.
 """
 
 import math
@@ -44,11 +44,15 @@ def mix(words: Hashes) -> Hashes:
     return words
 
 
+def _random_bits(channels: int) -> NDArray[np.int32]:
+    cells = np.add.outer(np.arange(TABLE_ROWS) << 16, np.arange(channels))
+    return (mix(cells.astype(np.uint64)) >> np.uint64(1)).astype(np.int32)
+
+
 @cache
 def _widest_tables(channels: int) -> Tensor:
     """Magnitudes and signs. Narrower tables are the first channels of these."""
-    cells = np.add.outer(np.arange(TABLE_ROWS) << 16, np.arange(channels))
-    bits = (mix(cells.astype(np.uint64)) >> np.uint64(1)).astype(np.int16)
+    bits = _random_bits(channels)
     # Magnitudes near 1 give every key about the same norm, so any of them can be aimed at.
     magnitudes = (32 + (bits & 63)) / 64 * (1 - (bits >> 6 & 2))
     signs = 1 - (bits >> 8 & 2)
@@ -56,15 +60,20 @@ def _widest_tables(channels: int) -> Tensor:
 
 
 @cache
-def _widest_tables_on(channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _widest_tables(channels).to(device, dtype)
+def _widest_on(recipe: int, channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    tables = _widest_tables(channels)
+    if recipe == 2:
+        # Recipe 1's are exact in bfloat16, which hides a detour through a narrower dtype.
+        tables, low_bits = tables.clone(), _random_bits(channels) >> 16 & 0xFFFF
+        tables[0].view(torch.int32).bitwise_or_(torch.from_numpy(low_bits))
+    return tables.to(dtype).to(device)
 
 
 @lru_cache(maxsize=32)
-def table(channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def table(recipe: int, channels: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The rows of magnitudes, and then those of signs."""
     widest = ceil_div(channels, _TABLE_CHANNELS) * _TABLE_CHANNELS
-    return _widest_tables_on(widest, dtype, device)[..., :channels].flatten(0, 1).contiguous()
+    return _widest_on(recipe, widest, dtype, device)[..., :channels].flatten(0, 1).contiguous()
 
 
 def warm_up() -> None:
@@ -186,7 +195,7 @@ class Vectors:
         low = hashes.astype(np.int32).ravel()
         rows = np.array([low, low >> 12]) & TABLE_ROWS - 1
         rows[1] += TABLE_ROWS
-        factors = table(channels, self.dtype, self.device).index_select(
+        factors = table(self.data.recipe, channels, self.dtype, self.device).index_select(
             0, upload(rows.ravel(), self.device)
         )
         return torch.mul(*factors.view(2, *hashes.shape, channels))

@@ -96,7 +96,7 @@ def describe_setting(scenario: Scenario, failure: Failure) -> Iterator[str]:
         *([f"spare_context {scenario.spare_context}"] * bool(scenario.spare_context)),
         *(
             f"{name} {getattr(scenario.data, name):g}"
-            for name in ("gain", "logit_shift", "value_scale")
+            for name in ("gain", "logit_shift", "value_scale", "recipe")
             if getattr(scenario.data, name) != getattr(Data(), name)
         ),
     ]

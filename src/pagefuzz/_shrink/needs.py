@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pagefuzz.scenario import Layer, Row, Scenario, Step, Supports
+from pagefuzz.scenario import Data, Layer, Row, Scenario, Step, Supports
 from pagefuzz.scenario import _edits as edits
 from pagefuzz.scenario._features import BY_FIELD, FEATURES, Feature
 from pagefuzz.scenario._geometry import cached_layers, query_tokens
@@ -50,6 +50,7 @@ def possible_needs(supports: Supports) -> Iterator[Need]:
     yield _data("shifted logits", "logit_shift", 0)
     yield _data("scaled queries", "gain", 1)
     yield _data("scaled values", "value_scale", 1)
+    yield _data("keys and values that use every bit of the dtype", "recipe", 1)
     yield from (_knob(name, values[0]) for name, values in supports.knobs.items())
 
     yield Need("evicted pages", without_holes, "evicted_pages > 0")
@@ -102,7 +103,7 @@ def _option(name: str, **default: Any) -> Need:
 
 
 def _data(name: str, field: str, default: int) -> Need:
-    plain = {field: float(default)}
+    plain = {field: getattr(Data(), field)}
     return Need(name, lambda s: replace(s, data=replace(s.data, **plain)), f"{field} != {default}")
 
 

@@ -15,7 +15,7 @@ from pagefuzz.scenario._logits import within_logits
 _VARIANTS: tuple[tuple[str, dict[str, Any], str | None], ...] = (
     ("values that count the keys seen", {"queries": "comb", "values": "spiky"}, None),
     ("sharp, random queries", {"queries": "plain", "gain": 8.0}, None),
-    ("other data", {}, None),
+    ("other data", {"recipe": 2}, None),
     ("its pages in rising order", {}, "rising"),
     ("its pages shuffled", {}, "shuffled"),
 )

@@ -90,6 +90,7 @@ def scenario_facts(scenario: Scenario) -> Facts:
         "gain": scenario.data.gain,
         "logit_shift": scenario.data.logit_shift,
         "value_scale": scenario.data.value_scale,
+        "recipe": scenario.data.recipe,
         **{KNOB_PREFIX + name: value for name, value in scenario.knobs.items()},
     }
 

@@ -166,7 +166,8 @@ EVEN_QUERIES = ("flat", "comb")
 class Data(Record, frozen=True, kw_only=True, omit_defaults=False):
     """How tensors are derived. A recipe's values never change; a new recipe gets a new number."""
 
-    recipe: Literal[1] = 1
+    # 2 is as 1, but its vectors use every bit of the dtype.
+    recipe: Literal[1, 2] = 1
     seed: int = 0
     queries: Literal["aimed", "plain", "flat", "comb"] = "aimed"
     values: Literal["dense", "spiky"] = "dense"
