@@ -58,6 +58,9 @@ class Budget:
     # Each query of a sparse layer gathers keys of its own.
     selection: float
     pool: float
+    # How much a graph's padded logits count. On a CPU, a backend must compute every row at the
+    # longest lengths, or refuse the graph.
+    padding: float
     # What the tiers' seconds are multiplied by.
     pace: float
     # The share of large scenarios whose layers are as wide as a served model's.
@@ -99,6 +102,7 @@ BUDGETS = {
         logit=3e-8,
         selection=1e-8,
         pool=1.5e-9,
+        padding=1 / 8,
         pace=1,
         wide_share=1 / 12,
         most_cached=2**25,
@@ -119,6 +123,7 @@ BUDGETS = {
         logit=5e-11,
         selection=1e-12,
         pool=4e-12,
+        padding=0,
         pace=1 / 2,
         wide_share=1 / 2,
         most_cached=2**27,
@@ -142,16 +147,19 @@ def width_of(layers: Sequence[Layer]) -> Width:
 def estimated_seconds(scenario: Scenario, budget: Budget) -> float:
     rows = [row for step in scenario.steps for row in step.rows]
     # A graph's capture costs about as much as a replay.
-    steps = [*scenario.steps, *{s.bucket: s for s in scenario.steps if s.bucket}.values()]
+    captures = {step.bucket: step for step in scenario.steps if step.bucket}
+    steps = [*scenario.steps, *captures.values()]
     page_size = min(pool.page_size for pool in scenario.pools)
+    limit = context_limit(scenario)
+    padded = limit * sum(bucket.rows * bucket.max_q_len for bucket in captures)
     work = Work(
         steps=len(steps),
         rows=sum(len(step.rows) for step in steps),
         tokens=sum(map(buffer_tokens, steps)),
         keys=sum(row.kv_len for row in rows),
         new_keys=sum({row.request: row.kv_len for row in rows}.values()),
-        logits=sum(row.q_len * row.kv_len for row in rows),
-        table_entries=len(rows) * context_limit(scenario) / page_size,
+        logits=max(sum(row.q_len * row.kv_len for row in rows), padded * budget.padding),
+        table_entries=len(rows) * limit / page_size,
         slots=max(pool.pages * pool.page_size for pool in scenario.pools),
     )
     return budget.seconds(work, width_of(cached_layers(scenario)))

@@ -3,11 +3,14 @@
 from itertools import islice
 
 import pytest
+from building import eager, layer, pool, row, scenario
+from msgspec.structs import replace
 from sampling import EVERYTHING, sample
 from serving_classes import COINCIDENCES, OF_AN_8B_MODEL, ON_ANY_DEVICE
 
 from pagefuzz import Supports
 from pagefuzz._search.sources import Tiers
+from pagefuzz.scenario import Bucket
 from pagefuzz.scenario._geometry import context_limit
 from pagefuzz.scenario._validate import validate
 from pagefuzz.strategies._costs import BUDGETS, estimated_seconds
@@ -19,10 +22,10 @@ from pagefuzz.strategies._sizes import SMALL
 def test_each_class_is_reached_within_minutes_of_search(device):
     wanted = ON_ANY_DEVICE | (OF_AN_8B_MODEL if device == "cuda" else {})
     budget, seconds, reached = BUDGETS[device], 0, {}
-    for scenario in Tiers(EVERYTHING, budget).scenarios("tests"):
-        seconds += estimated_seconds(scenario, budget)
-        if new := [name for name in wanted.keys() - reached.keys() if wanted[name](scenario)]:
-            validate(scenario)
+    for drawn in Tiers(EVERYTHING, budget).scenarios("tests"):
+        seconds += estimated_seconds(drawn, budget)
+        if new := [name for name in wanted.keys() - reached.keys() if wanted[name](drawn)]:
+            validate(drawn)
             reached |= dict.fromkeys(new, seconds)
         if len(reached) == len(wanted) or seconds > 600:
             break
@@ -46,3 +49,15 @@ def test_a_backend_that_compiles_each_shape_gets_real_batches_whatever_pages_it_
     supports = Supports(page_sizes=[2**power for power in range(21)], compiles_on=["shapes"])
     first = islice(seeded_scenarios(str(key), supports, BUDGETS["cuda"], tier=SMALL), 20)
     assert max(map(context_limit, first)) > 16
+
+
+def test_a_graph_of_one_long_row_among_many_costs_a_cpu_its_padding():
+    rows = [
+        row(n, 1, 1 if n else 12_000, range(1, 751) if not n else [751 + n]) for n in range(256)
+    ]
+    model = {"layers": [layer(q_heads=48)], "pools": [pool(page_size=16, pages=1024)]}
+    step = eager(*rows)
+    replayed = replace(step, bucket=Bucket(rows=256, tokens=512, max_q_len=8))
+    for device, is_dearer in (("cpu", True), ("cuda", False)):
+        costs = [estimated_seconds(scenario(x, **model), BUDGETS[device]) for x in (step, replayed)]
+        assert (costs[1] > 10 * costs[0]) == is_dearer
