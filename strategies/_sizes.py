@@ -133,7 +133,7 @@ MEDIUM = Tier(
         *_SINGLES,
         *[("context",), ("context", "usual_queries"), ("spare_slots",), ("rows",), ("heads",)] * 2,
         *[("context", "head_dim"), ("queries", "head_dim"), ("rows", "heads"), ("rows", "steps")],
-        *[_CROWD, ("rows", "context", "heads"), ("queries", "head_dim")],
+        *[_CROWD, ("rows", "context", "heads"), ("queries", "head_dim"), _CROWD],
     ),
     (0.06, 0.4),
 )
@@ -182,7 +182,7 @@ SERVING = Tier(
     boost_chance=0,
     # They are too few to spend on short rows.
     draws=3,
-    candidates=2,
+    candidates=4,
     width_limits=_NARROW,
     floors=_SERVING_FLOORS,
 )

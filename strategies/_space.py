@@ -59,7 +59,7 @@ _CHANCES_IF_LARGE: dict[Habit | str, float] = {
     **dict.fromkeys((feature.field for feature in SWARM_FEATURES if feature.off is None), 2 / 5),
     Habit.GRAPHS: 3 / 4,
     Habit.SWINGING_LOAD: 2 / 5,
-    Habit.SYSTEM_PROMPT: 1 / 4,
+    Habit.SYSTEM_PROMPT: 1 / 3,
     Habit.EXTREME_DATA: 1 / 6,
 }
 # The layers of a deep model differ, so there a feature hides no other path.

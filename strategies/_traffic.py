@@ -133,6 +133,8 @@ class Traffic:
             least = max(size.block, top // 4)
             self._system_prompt = near_edge(rng, least, max(least, top * 3 // 4), self._units)
         self._first_with_prompt: _Request | None = None
+        # The share of later arrivals that lack it.
+        self._outsiders = rng.choice((0, 0.1, 0.5))
         self._ids, self._running = count(), list[_Request]()
         # Preempted or paused, until there is room for them again.
         self._waiting = list[_Request]()
@@ -415,7 +417,8 @@ class Traffic:
                 prefix = self._rng.choice((whole, whole, self._rng.randint(0, whole)))
                 if not request.kv_len:
                     context = self._rng.choice((prefix, max(prefix, context)))
-        if self._system_prompt and parent in (None, request) and not request.settled:
+        is_due = self._system_prompt and parent in (None, request) and not request.settled
+        if is_due and not (self.batches and self._rng.random() < self._outsiders):
             context = max(context, self._system_prompt)
             parent, prefix = self._first_with_prompt, self._system_prompt
             self._first_with_prompt = parent or request

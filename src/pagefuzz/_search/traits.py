@@ -43,7 +43,7 @@ _SMALLEST_TILE = 16
 # Where each size starts to count as large.
 _LARGE = {
     **{"rows": 16, "heads": 16, "layers": 8, "steps": 16, "buckets": 4, "queries": 128},
-    **{"rows_of_kv_heads": 64, "requests": 64, "stay": 64, "replays": 64},
+    **{"rows_of_kv_heads": 64, "requests": 64, "stay": 64, "replays": 64, "common_prefix": 64},
 }
 _LARGE_BY_DEFAULT = 512
 _KV_LEN = attrgetter("kv_len")
@@ -115,6 +115,8 @@ def _sizes(scenario: Scenario) -> dict[str, int]:
     largest, kv_heads = largest_sizes(scenario), max(each.kv_heads for each in scenario.layers)
     replays = Counter(step.bucket for step in scenario.steps if step.bucket)
     stays = Counter(row.request for row in rows)
+    fullest = max(scenario.steps, key=lambda step: len(step.rows))
+    page_size = scenario.pools[layer.pool].page_size
     return largest | {
         # A grid or a workspace holds a product of sizes.
         **{f"{name}_of_kv_heads": largest[name] * kv_heads for name in ("rows", "tokens")},
@@ -125,10 +127,11 @@ def _sizes(scenario: Scenario) -> dict[str, int]:
         "context": seen,
         "queries": max(row.q_len for row in rows),
         "keys": max(sum(map(_KV_LEN, step.rows)) for step in scenario.steps) // 16,
+        "common_prefix": common_pages(fullest, layer.pool) * page_size,
         "buckets": len(replays),
         "replays": max(replays.values(), default=0),
         "query_width": layer.q_heads * layer.head_dim,
-        "pages": seen // scenario.pools[layer.pool].page_size,
+        "pages": seen // page_size,
         "page_id": max(longest.pages[layer.pool]),
         "keys_counted": seen * (seen <= counted * layer.group),
         "keys_counted_by_each_head": seen * (seen <= counted),
@@ -191,8 +194,7 @@ def _of_lengths(step: Step) -> Iterator[Trait]:
 def _of_rows(scenario: Scenario, step: Step, layer: Layer) -> Iterator[Trait]:
     longest, page_size = max(step.rows, key=_KV_LEN), scenario.pools[layer.pool].page_size
     yield "last_page", {0: "full", 1: "one token"}.get(longest.kv_len % page_size)
-    if common := common_pages(step, layer.pool):
-        yield "common_prefix", _doublings(common * page_size) // 2
+    yield "common_prefix", bool(common_pages(step, layer.pool))
     for field in LENGTHS:
         if length := getattr(layer, field):
             yield f"{field}_hides", min(3, _doublings(longest.kv_len // length + 1))
