@@ -44,8 +44,10 @@ def test_two_wrong_answers_are_two_findings_however_often_each_is_met():
 def test_three_faults_are_three_findings_though_one_condition_holds_another():
     report = search(WIDE_WINDOW, LAST_KEY_LOST, THIRD_PAGE, examples=60)
     assert sorted(f.fixture.needs for f in report.findings) == [(), (), ("a window",)]
-    kinds = {failure.diagnosis.kind for failure in failures(report)}
-    assert kinds == {"saw_masked_keys", "missed_keys", "read_foreign_slots"}
+    kinds = {f.condition[0]: f.fixture.failure.diagnosis.kind for f in report.findings}
+    # That row has a third page too. Both faults at once give its pages the weights 1, 2, 0, 1...
+    assert kinds.pop("max_kv_len >= 129") in ("missed_keys", "wrong_merge")
+    assert kinds == {"window > 0": "saw_masked_keys", "max_kv_len >= 3": "read_foreign_slots"}
 
 
 def test_a_fault_with_unlike_smallest_cases_is_one_finding():
