@@ -44,6 +44,7 @@ def mix(words: Hashes) -> Hashes:
     return words
 
 
+@cache
 def _random_bits(channels: int) -> NDArray[np.int32]:
     cells = np.add.outer(np.arange(TABLE_ROWS) << 16, np.arange(channels))
     return (mix(cells.astype(np.uint64)) >> np.uint64(1)).astype(np.int32)
