@@ -128,3 +128,7 @@ class Verdict(Record, frozen=True, kw_only=True):
             calls=less(self.calls, "output", *get_args(StageCheck)),
             lse_calls=less(self.lse_calls, "output", "lse"),
         )
+
+
+def reported_ratio(ratio: float) -> float:
+    return float(f"{min(ratio, LARGEST_REPORTED_RATIO):.3g}")

@@ -3,14 +3,12 @@
 from itertools import islice
 
 import pytest
-from building import eager, layer, pool, row, scenario
-from msgspec.structs import replace
+from building import eager, layer, pool, replay, row, scenario
 from sampling import EVERYTHING, sample
 from serving_classes import COINCIDENCES, OF_AN_8B_MODEL, ON_ANY_DEVICE
 
 from pagefuzz import Supports
 from pagefuzz._search.sources import Tiers
-from pagefuzz.scenario import Bucket
 from pagefuzz.scenario._geometry import context_limit
 from pagefuzz.scenario._validate import validate
 from pagefuzz.strategies._costs import BUDGETS, estimated_seconds
@@ -56,8 +54,7 @@ def test_a_graph_of_one_long_row_among_many_costs_a_cpu_its_padding():
         row(n, 1, 1 if n else 12_000, range(1, 751) if not n else [751 + n]) for n in range(256)
     ]
     model = {"layers": [layer(q_heads=48)], "pools": [pool(page_size=16, pages=1024)]}
-    step = eager(*rows)
-    replayed = replace(step, bucket=Bucket(rows=256, tokens=512, max_q_len=8))
+    step, replayed = eager(*rows), replay(*rows, tokens=512, max_q_len=8)
     for device, is_dearer in (("cpu", True), ("cuda", False)):
         costs = [estimated_seconds(scenario(x, **model), BUDGETS[device]) for x in (step, replayed)]
         assert (costs[1] > 10 * costs[0]) == is_dearer

@@ -17,6 +17,7 @@ from pagefuzz._verdict import (
     Check,
     Diagnosis,
     Failure,
+    reported_ratio,
 )
 
 _MOST_OVERRUN_STEPS = _MOST_WRONG_STAGES = 16
@@ -214,7 +215,7 @@ def _wrong_answer(run: Review, wrong: WrongCall) -> Failure:
         position=position,
         head=head,
         diagnosis=diagnosis,
-        ratio=float(f"{min(wrong.ratios.max(), LARGEST_REPORTED_RATIO):.3g}"),
+        ratio=reported_ratio(wrong.ratios.max()),
         largest=run.largest(wrong) if run.explain and check == "output" else None,
         errors=errors,
         selected=selected,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pagefuzz._harness.indexer import IndexedLayer
 from pagefuzz._harness.wording import slot_owner
-from pagefuzz._verdict import LARGEST_REPORTED_RATIO, Check, Diagnosis, Failure
+from pagefuzz._verdict import Check, Diagnosis, Failure, reported_ratio
 from pagefuzz.scenario._formats import FORMATS
 from pagefuzz.scenario._geometry import ceil_div
 
@@ -25,7 +25,6 @@ def failure(judged: IndexedLayer, stage: Check, token: int) -> Failure:
         {"logits": _logits, "topk": _topk, "slots": _slots},
     )
     message, cause, selected = explain[stage](judged, token, length, step)
-    ratio = min(judged.ratios[stage][token], LARGEST_REPORTED_RATIO) if stage == "logits" else None
     return Failure(
         check=stage,
         message=f"row {index}, position {length - 1} {message}",
@@ -36,7 +35,7 @@ def failure(judged: IndexedLayer, stage: Check, token: int) -> Failure:
         diagnosis=cause and Diagnosis(kind=cause[0], text=cause[1]),
         # A guess about logits may fit on some data only, so it cannot tell failures apart.
         origin=cause[0] if cause and stage != "logits" else None,
-        ratio=None if ratio is None else float(f"{ratio:.3g}"),
+        ratio=reported_ratio(judged.ratios[stage][token]) if stage == "logits" else None,
         selected=selected and tuple(selected),
     )
 

@@ -47,10 +47,10 @@ def possible_needs(supports: Supports) -> Iterator[Need]:
     # A longer row in another step widens a graph's table too.
     no_spare = partial(replace, spare_context=0)
     yield Need("spare columns in the page table", no_spare, "spare_keys > 0")
-    yield _data("shifted logits", "logit_shift", 0)
-    yield _data("scaled queries", "gain", 1)
-    yield _data("scaled values", "value_scale", 1)
-    yield _data("keys and values that use every bit of the dtype", "recipe", 1)
+    yield _data("shifted logits", "logit_shift")
+    yield _data("scaled queries", "gain")
+    yield _data("scaled values", "value_scale")
+    yield _data("keys and values that use every bit of the dtype", "recipe")
     yield from (_knob(name, values[0]) for name, values in supports.knobs.items())
 
     yield Need("evicted pages", without_holes, "evicted_pages > 0")
@@ -102,9 +102,10 @@ def _option(name: str, **default: Any) -> Need:
     return Need(name, lambda s: replace(s, **default), f"{field} != {str(value).lower()}")
 
 
-def _data(name: str, field: str, default: int) -> Need:
+def _data(name: str, field: str) -> Need:
     plain = {field: getattr(Data(), field)}
-    return Need(name, lambda s: replace(s, data=replace(s.data, **plain)), f"{field} != {default}")
+    condition = f"{field} != {plain[field]:g}"
+    return Need(name, lambda s: replace(s, data=replace(s.data, **plain)), condition)
 
 
 def _pools(name: str, field: str, differs: str, default: Any) -> Need:
