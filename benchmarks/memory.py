@@ -81,13 +81,9 @@ def search(arguments: Namespace) -> None:
             on_gpu = f"{gpu_mebibytes(backend.pid):7}" if worker.info.device == "cuda" else ""
             print(f"{report.scenarios:9}", *sizes, on_gpu, sep="  ", flush=True)
 
-        settings = Settings(seed=1, examples=arguments.scenarios, regressions=folder)
-        job = Job(
-            target=worker.target,
-            settings=settings,
-            huge_pools=False,
-            serving_sizes=arguments.serving,
-        )
+        sizes = None if arguments.serving else "small"
+        settings = Settings(seed=1, examples=arguments.scenarios, sizes=sizes, regressions=folder)
+        job = Job(target=worker.target, settings=settings, huge_pools=False)
         for event in Search(worker, job, load_ledger(_LEDGER)):
             report = report.after(event)
             if marks and report.scenarios >= marks[0]:

@@ -74,9 +74,13 @@ def _measure(arguments: Namespace, number: int, barrier: Barrier) -> tuple[Rate,
 
         def fuzz(seconds: float, stream: str) -> tuple[Rate, list[Scenario]]:
             settings = Settings(
-                seed=arguments.seed, time=seconds, min_scenarios=1, regressions=folder
+                seed=arguments.seed,
+                time=seconds,
+                min_scenarios=1,
+                sizes="small",
+                regressions=folder,
             )
-            job = Job(target=worker.target, settings=settings, stream=stream, serving_sizes=False)
+            job = Job(target=worker.target, settings=settings, stream=stream)
             search = Recording(worker, job, load_ledger(_LEDGER))
             search.checked = []
             report = reduce(BackendReport.after, search, BackendReport(backend=arguments.backend))

@@ -38,6 +38,7 @@ else:
     CacheDTypeName = Literal[("auto", "fp8", "fp8_e4m3", "fp8_e5m2", *get_args(CacheDType))]
 Seconds = Annotated[float, Meta(gt=0, le=10**12)]
 Count = Annotated[int, Meta(ge=1)]
+Sizes = Literal["small", "serving"]
 
 
 class About(NamedTuple):
@@ -86,6 +87,10 @@ class BackendSettings(Record, frozen=True, kw_only=True, rename="kebab"):
     compile: Annotated[
         tuple[OptInCompile, ...], About("FEATURE", "try this even where it costs another compile")
     ] = ()
+    sizes: Annotated[
+        Sizes | None,
+        About("KIND", "only scenarios of these sizes", "small ones first, and then both"),
+    ] = None
     checks: Annotated[
         tuple[OptInCheck, ...], About("NAME", "also make this opt-in check", flag="check")
     ] = ()

@@ -8,6 +8,7 @@ from sampling import EVERYTHING, sample
 from serving_classes import COINCIDENCES, OF_AN_8B_MODEL, ON_ANY_DEVICE
 
 from pagefuzz import Supports
+from pagefuzz._search.coverage import largest_sizes
 from pagefuzz._search.sources import Tiers
 from pagefuzz.scenario._geometry import context_limit
 from pagefuzz.scenario._validate import validate
@@ -40,6 +41,20 @@ def test_small_scenarios_come_first():
     budget = BUDGETS["cpu"]
     first = islice(Tiers(EVERYTHING, budget).scenarios("tests"), 100)
     assert sum(estimated_seconds(each, budget) for each in first) < 10
+
+
+def test_serving_sizes_can_be_asked_for_at_once():
+    least = {"rows": 33, "context": 4100, "tokens": 2049, "steps": 130, "layers": 65}
+    first = islice(Tiers(EVERYTHING, BUDGETS["cuda"], sizes="serving").scenarios("tests"), 9)
+    for sizes in map(largest_sizes, first):
+        assert any(sizes[axis] >= size for axis, size in least.items()), sizes
+
+
+def test_small_sizes_alone_start_as_a_default_search_does_and_stay_small():
+    budget = BUDGETS["cpu"]
+    small, both = (Tiers(Supports(), budget, sizes=x).scenarios("tests") for x in ("small", None))
+    assert list(islice(small, 50)) == list(islice(both, 50))
+    assert sum(estimated_seconds(each, budget) for each in islice(small, 550)) < 50
 
 
 @pytest.mark.parametrize("key", range(12))

@@ -27,7 +27,6 @@ class Job:
     required: bool = True
     # Benchmarks leave these out.
     huge_pools: bool = True
-    serving_sizes: bool = True
     # What the files `settings.model` and `settings.around` hold. Engines run a model in
     # several forms.
     model: tuple[tuple[Layer, ...], ...] | None = None

@@ -101,6 +101,8 @@ class Search:
         info, supports, job = self.worker.info, self.supports, self.job
         gaps = dict.fromkeys(undeclared(info.supports), "not declared")
         gaps |= self._left_out | job.left_out
+        if sizes := self.settings.sizes:
+            gaps[f"sizes other than {sizes}"] = "not asked for"
         with self._clock_stopped():
             fit = tried_fit(self.worker, job, self.known.is_off_limits) if job.model else None
         if fit:
@@ -275,7 +277,7 @@ class Search:
             # A convention is broken every time, whatever ran before.
             is_steady = not (finding.fixture.preceded_by or finding.fixture.intermittent)
             if finding.path not in before and is_steady:
-                finding.advice = finding.advice or miss.advice
+                finding.advice = "\n".join(filter(None, (miss.advice, finding.advice))) or None
         yield self.found()
         if self.supports is not supports and len(self.findings) < self.job.max_findings:
             # Those cases were of shapes that it does not take, so they told nothing.

@@ -7,6 +7,7 @@ from itertools import count, islice
 from pagefuzz._errors import UsageError
 from pagefuzz._search.job import Job
 from pagefuzz._search.novelty import Novelty
+from pagefuzz._settings import Sizes
 from pagefuzz._store.model_fit import fit_model
 from pagefuzz._worker.messages import BackendInfo
 from pagefuzz.scenario import Scenario, Supports
@@ -21,7 +22,11 @@ from pagefuzz.strategies._sizes import LONG, MEDIUM, SERVING, SMALL, Tier
 _FREE_BYTES_FOR_HUGE_POOLS = 6 * HUGE_POOL_BYTES
 _SCENARIOS_A_COMPILED_MODEL = 120
 # Each tier's time for a second of small scenarios, and how many of those run before it has any.
-_SHARES = {MEDIUM: (1.25, 8), SERVING: (10, 320), LONG: (12, 320)}
+_SHARES: dict[Sizes | None, dict[Tier, tuple[float, int]]] = {
+    None: {MEDIUM: (1.25, 8), SERVING: (10, 320), LONG: (12, 320)},
+    "small": {MEDIUM: (1.25, 8)},
+    "serving": {SERVING: (30, 0), LONG: (20, 0)},
+}
 
 
 def scenarios_for(supports: Supports, job: Job, backend: BackendInfo) -> Iterator[Scenario]:
@@ -35,7 +40,7 @@ def scenarios_for(supports: Supports, job: Job, backend: BackendInfo) -> Iterato
     size = job.settings.tensor_parallel_size
     models = fit_model(job.model, supports, backend.supports, size).models if job.model else ()
     yield from past_local_lengths(models, supports, budget)
-    tiers = Tiers(supports, budget, models, job.serving_sizes)
+    tiers = Tiers(supports, budget, models, job.settings.sizes)
     if models or "shapes" not in supports.compiles_on:
         yield from tiers.scenarios(key)
     # Every shape compiles, so each round has one drawn model. The first reaches the floor alone.
@@ -53,11 +58,11 @@ class Tiers:
     """
 
     def __init__(
-        self, supports: Supports, budget: Budget, models: ModelSet = (), serving: bool = True
+        self, supports: Supports, budget: Budget, models: ModelSet = (), sizes: Sizes | None = None
     ) -> None:
         self._supports, self._budget, self._models = supports, budget, models
         self._novelty, self._count = Novelty(budget), 0
-        self._savings = dict.fromkeys(_SHARES if serving else [MEDIUM], 0.0)
+        self._sizes, self._savings = sizes, dict.fromkeys(_SHARES[sizes], 0.0)
 
     def scenarios(self, key: str) -> Iterator[Scenario]:
         def drawn(tier: Tier) -> Iterator[Scenario]:
@@ -68,9 +73,10 @@ class Tiers:
         due: dict[Tier, tuple[Scenario, float]] = {}
         for small, seconds in streams[SMALL]:
             self._count += 1
-            yield small
+            if self._sizes != "serving":
+                yield small
             for tier in self._savings:
-                share, start = _SHARES[tier]
+                share, start = _SHARES[self._sizes][tier]
                 self._savings[tier] += share * seconds * (self._count >= start)
                 while self._savings[tier] > 0:
                     scenario, cost = due[tier] = due.get(tier) or next(streams[tier])
