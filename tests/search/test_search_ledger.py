@@ -130,15 +130,20 @@ def test_a_never_run_entry_expires_with_its_canary(defects, is_avoided):
     assert (max(rows for rows, _ in calls()) == 3) == is_avoided
 
 
-def test_a_known_defect_is_recognised_in_a_pool_too_large_to_diagnose():
-    def in_pool_of(pages):
-        pools = [pool(page_size=256, pages=pages, storage="padded")]
-        return scenario(ONE, layers=[layer(head_dim=32)], pools=pools)
+def padded(pages=3, heads=1, keys=3):
+    layers = [layer(q_heads=max(2, heads), kv_heads=heads, head_dim=32)]
+    pools = [pool(page_size=256, pages=pages, storage="padded")]
+    return scenario(eager(row(0, 1, keys, [1])), layers=layers, pools=pools)
 
+
+@pytest.mark.parametrize(
+    "large", [padded(pages=2**10), padded(pages=2, heads=256, keys=200)], ids=["pool", "heads"]
+)
+def test_a_known_defect_is_recognised_in_a_case_too_large_to_diagnose(large):
     write_adapter(PACKED_PAGES)
     adapter = Path(SPEC.partition(":")[0])
     adapter.write_text(adapter.read_text().replace("    max_pool_tokens=2048,\n", ""))
-    entry, large = known("packed", "storage = padded", case=in_pool_of(3)), in_pool_of(2**10)
+    entry = known("packed", "storage = padded", case=padded())
     with Worker(Target(SPEC, "cpu")) as worker:
         wrong = worker.run(large, True).failures[0]
         assert (wrong.check, wrong.diagnosis) == ("output", None)

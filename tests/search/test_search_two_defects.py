@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from building import eager, layer, pool, replay, row, scenario
+from msgspec.structs import replace
 
 from pagefuzz._store.fixture import Fixture, save_fixture
 from pagefuzz._store.ledger import Defect, Ledger
@@ -111,6 +112,26 @@ def test_a_defect_of_graphs_or_of_later_layers_is_not_simplified_into_the_known_
     assert (bool(small.steps[0].bucket), len(small.layers)) == (
         (True, 1) if zeros == "graph" else (False, 2)
     )
+
+
+def test_a_defect_in_one_entry_s_condition_is_not_simplified_into_another_entry_s():
+    def of(q_len, kv_len):
+        return case(eager(*(row(n, q_len, kv_len, [n + 1]) for n in range(3))))
+
+    zeros = "rows == 3 and (self.batch.max_q_len == 1 or self.batch.max_kv_len > 9)"
+    (decodes,), steps = ledger_of("output", zeros).defects, of(2, 12)
+    path = save_fixture(Fixture(format=1, scenario=of(2, 9)), Path("known")).resolve()
+    entries = (
+        replace(decodes, when=("rows = 3", "max_q_len = 1")),
+        replace(decodes, id="prefills", when=("rows = 3", "max_q_len > 1"), fixtures=(str(path),)),
+    )
+    with Worker(Target(SPEC, "cpu")) as worker:
+        known = KnownDefects(worker, Ledger(defects=entries))
+        triage = Triage(worker, known, FindingStore(Path("found"), []), lambda _: None)
+        verdict = triage.without_known(steps, worker.run(steps), worker.info.supports)
+        finding = triage.follow_up(steps, verdict.failures, worker.info.supports, (0, 0))
+    rows = finding.fixture.scenario.steps[0].rows
+    assert (max(each.q_len for each in rows), max(each.kv_len for each in rows)) == (2, 10)
 
 
 def test_a_failure_with_no_diagnosis_that_shrank_to_the_known_one_does_not_widen_its_entry():

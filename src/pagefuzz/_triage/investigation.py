@@ -13,7 +13,7 @@ from pagefuzz._store.fixture import Recurrence
 from pagefuzz._triage.case import Case
 from pagefuzz._triage.cross_check import CrossCheck
 from pagefuzz._triage.duplicates import is_variant
-from pagefuzz._triage.recognition import recognise
+from pagefuzz._triage.recognition import has_many_keys, recognise
 from pagefuzz._triage.signature import Signature, is_like, symptom
 from pagefuzz._triage.surroundings import surroundings_of
 from pagefuzz._verdict import FATAL_CHECKS, Explain, Failure
@@ -47,6 +47,7 @@ class Investigation:
         """Call it straight after the failure, while the worker still knows what ran before."""
         self.wanted, earlier = seen.failure, self.worker.history()[:-1]
         self.lookalikes = self.suspects(seen.scenario, seen.failure)
+        self.was_small = not has_many_keys(seen.scenario)
         place = seen.scenario, seen.failure
         self.kept = surroundings_of(self.worker, self.is_off_limits, self.lookalikes, *place)
         self.seconds = SHRINK_SECONDS.get(seen.failure.check, DEFAULT_SHRINK_SECONDS)
@@ -87,9 +88,13 @@ class Investigation:
                 return suspect
         if shrunk.preceded_by or shrunk.intermittent:
             return None
-        off_limits = self.is_off_limits
-        seen = recognise(self.worker, self.supports, off_limits, suspects, scenario, failure)
-        return seen.defect
+        return self._recognised(suspects, scenario, failure)
+
+    def _recognised(
+        self, suspects: Sequence[Signature], scenario: Scenario, failure: Failure
+    ) -> Signature | None:
+        case = suspects, scenario, failure, self.suspects
+        return recognise(self.worker, self.supports, self.is_off_limits, *case).defect
 
     def _diagnosed(self, case: Case) -> Case:
         def run(earlier: Sequence[Scenario], scenario: Scenario) -> Failure | None:
@@ -148,7 +153,11 @@ class Investigation:
         )
         seen = next((each for each in diagnosed if is_like(failure, each)), failure)
         has_changed = self.wanted.diagnosis and symptom(seen) != symptom(self.wanted)
-        return bool(has_changed) or any(each.explains(scenario, seen) for each in suspects)
+        if has_changed or any(each.explains(scenario, seen) for each in suspects):
+            return True
+        # A known defect has no diagnosis on some data, and would then pass for a new one with none.
+        is_open = self.was_small and not seen.diagnosis
+        return is_open and bool(self._recognised(suspects, scenario, seen))
 
     def _start_after(self, earlier: Sequence[Scenario]) -> None:
         self.worker.refresh()

@@ -130,8 +130,8 @@ class KnownDefects:
     def recognised(self, scenario: Scenario, failure: Failure, supports: Supports) -> Recognition:
         """The last answer is kept, since a failure that is not excused is shrunk from there."""
         if self._last is None or self._last[:2] != (scenario, failure):
-            suspects, off_limits = self.suspects(scenario, failure), self.is_off_limits
-            seen = recognise(self._runner, supports, off_limits, suspects, scenario, failure)
+            case = self.suspects(scenario, failure), scenario, failure, self.suspects
+            seen = recognise(self._runner, supports, self.is_off_limits, *case)
             self._last = None if seen.defect else (scenario, failure, seen)
             return seen
         return self._last[2]

@@ -26,9 +26,9 @@ from pagefuzz.scenario._geometry import cache_elements, cached_layers
 from pagefuzz.scenario._repair import repair
 
 _MOST_SECONDS = 30.0
-# Past this many keys in all, or elements in a cache, a failure may lack a diagnosis only because
-# of its size.
-_DIAGNOSABLE_KEYS, _DIAGNOSABLE_POOL = 1024, 2**21
+# Past this many keys in all, elements in those keys, or elements in a cache, a failure may lack a
+# diagnosis only because of its size.
+_DIAGNOSABLE_KEYS, _DIAGNOSABLE_ELEMENTS, _DIAGNOSABLE_POOL = 1024, 2**19, 2**21
 _RUNS_THAT_SETTLE = 3
 _OTHER_DATA = (("aimed", 1), ("plain", 1), ("aimed", 2))
 
@@ -48,8 +48,9 @@ def recognise(
     suspects: Sequence[Signature],
     scenario: Scenario,
     failure: Failure,
+    listed: Callable[[Scenario, Failure], Sequence[Signature]],
 ) -> Recognition:
-    """`suspects` are the defects that may explain it."""
+    """`suspects` are the defects that may explain it, and `listed` gives those of any failure."""
     if not suspects or failure.check not in DIAGNOSED_CHECKS:
         return Recognition(next(iter(suspects), None), scenario, failure)
 
@@ -59,7 +60,12 @@ def recognise(
         if is_off_limits(candidate):
             raise Untestable
         alike = (each for each in runner.run(candidate, explain).failures if is_like(failure, each))
-        return next((each for each in alike if kept.are_in(candidate, each)), None)
+        seen = next((each for each in alike if kept.are_in(candidate, each)), None)
+        # A case that has gone from their conditions into another defect's says nothing of this one.
+        has_left = seen and not any(each.may_explain(candidate, seen) for each in suspects)
+        if seen and has_left and listed(candidate, seen):
+            raise Untestable
+        return seen
 
     trial = Trial(scenario, failure, supports, fails, time.monotonic() + _MOST_SECONDS)
     if_it_never_recurs = next((each for each in suspects if not each.recurs), None)
@@ -101,10 +107,16 @@ def _simpler_cases(trial: Trial) -> Iterator[Scenario]:
         if is_runnable(whole, trial.supports):
             yield whole
     yield from _on_other_data(trial.best)
-    if sum(row.kv_len for row in all_rows(trial.best)) > _DIAGNOSABLE_KEYS:
+    if has_many_keys(trial.best):
         shrink(trial)
         yield trial.best
         yield from _on_other_data(trial.best)
+
+
+def has_many_keys(scenario: Scenario) -> bool:
+    keys = sum(row.kv_len for row in all_rows(scenario))
+    width = max(layer.kv_heads * layer.head_dim for layer in scenario.layers)
+    return keys > _DIAGNOSABLE_KEYS or keys * width > _DIAGNOSABLE_ELEMENTS
 
 
 def _on_other_data(scenario: Scenario) -> Iterator[Scenario]:

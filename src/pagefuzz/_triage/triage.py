@@ -118,8 +118,8 @@ class Triage:
         if unsteady := [each for each in lookalikes if not _is_steady(each)]:
             return unsteady[0], Recognition(None, scenario, failure)
         suspects = list(map(self._signature, lookalikes))
-        off_limits = self.known.is_off_limits
-        seen = recognise(self.worker, supports, off_limits, suspects, scenario, failure)
+        case = suspects, scenario, failure, self.known.suspects
+        seen = recognise(self.worker, supports, self.known.is_off_limits, *case)
         if seen.defect:
             return lookalikes[suspects.index(seen.defect)], seen
         # Two defects at once fit no diagnosis.
