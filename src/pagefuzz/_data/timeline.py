@@ -129,11 +129,14 @@ class Timeline:
         order = runs.argsort(kind="stable")
         live, ends = live[order], np.flatnonzero(np.diff(runs[order], append=-1))
         last = self.rows.of_token[live[ends]]
-        named = self._named(last[:, None], np.arange(self.counts[last].max()))
-        is_held, table = named != EVICTED, np.zeros_like(named)
-        wanted = self._keys(named, 2 * self.rows.steps[last, None] + 1)[is_held]
+        # One long row makes the table wide, so only its entries are looked up.
+        row, place = ragged(self.counts[last])
+        named = self._named(last[row], place)
+        row, place, named = (each[named != EVICTED] for each in (row, place, named))
+        wanted = self._keys(named, 2 * self.rows.steps[last[row]] + 1)
         states = self._page_states.searchsorted(wanted, side="right") - 1
-        states, table[is_held] = np.unique(states, return_inverse=True)
+        table = np.zeros((len(last), self.counts[last].max()), dtype=np.int64)
+        states, table[row, place] = np.unique(states, return_inverse=True)
         pages, parts = np.divmod(self._page_states[states], len(self.part_sizes))
         held = self.tokens_at(parts[:, None] // 2, self._slots_of(pages))
         return Contexts(live, np.concatenate([[0], ends + 1]), table, held)
