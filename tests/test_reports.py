@@ -1,4 +1,4 @@
-"""The bug reports in docs/reports are of unreported defects, and hold their scripts."""
+"""The bug reports in docs/reports hold their scripts, and no engine's defect lacks one."""
 
 import re
 import subprocess
@@ -13,15 +13,29 @@ from pagefuzz._store.ledger import load_ledger
 
 ROOT = Path(__file__).parents[1]
 SCRIPTS = sorted(ROOT.glob("docs/reports/*.py"))
+DEFECTS = {each.id: each for each in load_ledger(ROOT / "regressions").defects}
+
+
+def is_of_an_engine(defect):
+    return all("/" in name or name == "vllm-engine" for name in defect.backends)
+
+
+def test_each_defect_found_in_an_engine_s_backend_has_a_script():
+    found = {each.id for each in DEFECTS.values() if is_of_an_engine(each) and each.fixtures}
+    assert found
+    assert found <= {each.stem for each in SCRIPTS}
 
 
 def test_each_is_listed_and_holds_its_script():
-    listed = re.findall(r"\(reports/([\w-]+)\.md\)", (ROOT / "docs/bug-reports.md").read_text())
-    assert listed
-    assert sorted(listed) == [each.stem for each in SCRIPTS]
-    defects = {each.id: each for each in load_ledger(ROOT / "regressions").defects}
+    listed = re.findall(r"\(reports/([\w-]+)\.py\)", (ROOT / "docs/bug-reports.md").read_text())
+    assert {*listed} == {each.stem for each in SCRIPTS}
     for script in SCRIPTS:
-        assert defects[script.stem].upstream.startswith("none found")
+        defect = DEFECTS[script.stem]
+        assert is_of_an_engine(defect) or defect.upstream.startswith("none found")
+        if defect.never_run:
+            # A report says what its script printed.
+            assert not script.with_suffix(".md").exists()
+            continue
         code, report = script.read_text(), script.with_suffix(".md").read_text()
         assert (code if len(code) < _LONGEST_PASTED else "It is attached.") in report
 
