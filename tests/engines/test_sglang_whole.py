@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from engine_runs import HERE, LAYER, searched, setup_of
+from interpreting import needs_the_interpreter
 from msgspec.structs import replace
 
 from pagefuzz._cli.main import main
@@ -65,6 +66,7 @@ def session(recordings, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(site)
         patch.setenv("PAGEFUZZ_RECORD", str(recordings))
+        patch.setenv("TRITON_INTERPRET", "1")
         spec, flags = f"{HERE / 'sglang_on_cpu.py'}:SglangOnCpu", tuple(shlex.split(PRODUCTION))
         with Session(spec, flags, timeout=600) as session:
             yield session
@@ -115,6 +117,7 @@ needs_cpp = pytest.mark.skipif(
 
 
 @needs_cpp
+@needs_the_interpreter
 def test_drafts_and_a_window_pool_are_judged_and_recorded(session, folder):
     layers = tuple(replace(each, q_heads=2, kv_heads=1) for each in LAYERS)
     setup = setup_of(*session.description.flags, layers=layers)
@@ -132,6 +135,7 @@ def test_drafts_and_a_window_pool_are_judged_and_recorded(session, folder):
 
 
 @needs_cpp
+@needs_the_interpreter
 def test_an_answer_that_an_abort_leaves_too_long_is_a_known_defect(session):
     layers = tuple(replace(each, q_heads=2, kv_heads=1) for each in LAYERS)
     setup = setup_of(*session.description.flags, layers=layers)

@@ -83,3 +83,9 @@ def test_a_call_gives_its_result_or_says_what_went_wrong():
 
 def test_a_worker_keeps_to_one_core_in_numpy():
     assert call("multiply", "unruly:threads_that_numpy_starts") == 0
+
+
+def test_an_interpreted_child_inherits_no_imports_from_the_fork_server(monkeypatch):
+    assert call("find the server", "os:getppid") != os.getpid()
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert call("find the parent", "os:getppid") == os.getpid()

@@ -27,17 +27,19 @@ def start(
     """Calls `main(connection, *arguments)` in a new process, and returns this end of the pipe."""
     forking, spawning = map(multiprocessing.get_context, ("forkserver", "spawn"))
     forking.set_forkserver_preload(_PRELOADED)
-    context = forking if loads_torch else spawning
+    # The server may have imported Triton, which decides then whether it is interpreted.
+    forks = loads_torch and os.environ.get("TRITON_INTERPRET") != "1"
+    context = forking if forks else spawning
     ours, theirs = context.Pipe()
     everything = (dict(os.environ), main, theirs, *arguments)
     process: BaseProcess = context.Process(target=_enter, args=everything)  # type: ignore[attr-defined]
     with _without_the_users_main(), _by_default(_CHILD_ENVIRONMENT):
         with _sigint_blocked():
-            if loads_torch:
+            if forks:
                 forkserver.ensure_running()
             else:
                 process.start()
-        if loads_torch:
+        if forks:
             # This waits for the server's imports, and the user must be able to interrupt that.
             process.start()
     theirs.close()
