@@ -38,6 +38,10 @@ def adapter(name: str) -> type:
         except (ImportError, OSError, ValueError) as error:
             raise DoesNotFit(f"vLLM cannot load it: {error}") from error
         supports = declared(backend, name)
+    if name == "flex_attention":
+        # vLLM's limit is for one model, and this process serves thousands.
+        compiler = torch._dynamo.config
+        compiler.recompile_limit = compiler.accumulated_recompile_limit = 2**16
     if backend.is_mla() and private.has_flashinfer():
         # A prefill of 128 heads builds one of its kernels. Unwatched, that would pass for a hang.
         import_module("flashinfer.jit.core")

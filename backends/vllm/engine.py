@@ -7,6 +7,7 @@ metadata, lays out the cache and writes it. pagefuzz stands in for the scheduler
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -79,8 +80,9 @@ class VllmRunner(Runner):
         weakref.finalize(self, self.config.compilation_config.static_forward_context.clear)
         self.size_graphs()
         private.load_general_plugins()
-        if not private.is_workspace_manager_initialized():
-            private.init_workspace_manager(self.device)
+        # A workspace never shrinks, and one model's can take most of the GPU.
+        private.reset_workspace_manager()
+        private.init_workspace_manager(self.device)
         with private.set_current_vllm_config(self.config):
             try:
                 self.start(private.AttentionBackendEnum[self.backend_name()].get_class(), cache)
@@ -128,6 +130,11 @@ class VllmRunner(Runner):
             options = getattr(group.get_metadata_builder(), "global_hyperparameters", None)
             if options and not options.has_same_all_params:
                 raise Unsupported("it plans alike for a layer and the one whose cache it reads")
+        for group, attending in zip(self.groups, self.attn_groups, strict=True):
+            # FlexAttention sizes its mask by this, and here each group has blocks of its own.
+            for builder in (each.get_metadata_builder() for each in attending):
+                builder.cache_config = copy(config.cache_config)
+                builder.cache_config.num_gpu_blocks = group.ids.count * group.parts()
         views: dict[str, Tensor] = {}
         for group, kernel_block in zip(self.groups, kernel_blocks, strict=True):
             views |= allocate(group, kernel_block, config, cache)

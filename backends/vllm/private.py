@@ -58,7 +58,7 @@ with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ""} if INTERPRETED els
         customize_layer_config,
         select_common_block_size,
     )
-    from vllm.v1.worker.workspace import init_workspace_manager, is_workspace_manager_initialized
+    from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
     if INTERPRETED:
         # As vLLM's CPU worker does: without a GPU, no memory can be pinned.
