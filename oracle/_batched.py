@@ -36,6 +36,7 @@ class _Allowances(NamedTuple):
     logit_error: float
     tanh_error: float
     rounded_sum: bool
+    roundings: int
     fp8_queries: bool = False
 
 
@@ -62,17 +63,18 @@ def reference(
     logit_error: float = 0.0,
     tanh_error: float = 0.0,
     rounded_sum: bool = False,
+    roundings: int = 4,
 ) -> Reference:
     """The exact answer, and the bound for a kernel that computes in `q.dtype`.
 
-    Tokens that have no context are NaN. The last three arguments are as in `Supports`.
+    Tokens that have no context are NaN. The last four arguments are as in `Supports`.
     """
     call = checked_call(
         q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale,
         window=window, chunk=chunk, causal=causal, softcap=softcap, sinks=sinks, alibi=alibi,
         window_right=window_right, mask=mask, selected=selected, k_scale=k_scale, v_scale=v_scale,
     )  # fmt: skip
-    return evaluate(call, _Allowances(logit_error, tanh_error, rounded_sum))
+    return evaluate(call, _Allowances(logit_error, tanh_error, rounded_sum, roundings))
 
 
 def evaluate(call: Call, declared: Supports | _Allowances) -> Reference:
@@ -103,12 +105,13 @@ def worst_ratios(actual: Tensor, exact: Tensor, bound: Tensor) -> Tensor:
 
 def arithmetic(
     layer: Layer, dtype: torch.dtype, declared: Supports | _Allowances
-) -> tuple[torch.dtype, float]:
-    """The dtype that the kernel rounds its weights to, and the relative error of its q·k."""
+) -> tuple[torch.dtype, int, float]:
+    """The dtype that the kernel rounds its weights to, how often, and the relative error of q·k."""
     if declared.fp8_queries and layer.cache_dtype:
         error = declared.logit_error + fp8_logit_error(layer.head_dim)
-        return getattr(torch, layer.cache_dtype), error
-    return dtype, declared.logit_error
+        # Any further roundings are to 16 bits, and small beside these.
+        return getattr(torch, layer.cache_dtype), 4, error
+    return dtype, declared.roundings, declared.logit_error
 
 
 def _heads_take_turns(call: Call) -> bool:
@@ -141,7 +144,7 @@ def _attend(
     seen = call.visible(queries, keys)
     hidden, counts = ~seen, seen.sum(-1, keepdim=True, dtype=torch.float64)
     logits, magnitudes = (q @ k.mT).view(by_head), (q.abs_() @ k.abs_().mT).view(by_head)
-    dtype, logit_error = arithmetic(layer, call.q.dtype, declared)
+    dtype, roundings, logit_error = arithmetic(layer, call.q.dtype, declared)
     errors = logit_error, declared.tanh_error
     delta = logit_bound(layer, logits, magnitudes, hidden, queries.kv_len, *errors)
     del magnitudes
@@ -157,7 +160,7 @@ def _attend(
     if layer.group > 1 < height:
         counts = torch.cat([counts] * layer.group, 2)
     weights, lse, delta = (each.view(*stacked, each.shape[-1]) for each in (weights, lse, delta))
-    allowed = declared.rounded_sum, layer.token_scales == "int4"
+    allowed = declared.rounded_sum, layer.token_scales == "int4", roundings
     answer = bounded(weights, v, lse, counts, delta, dtype, call.v_scale, *allowed)
     return tokens, torch.cat(answer, dim=-1).view(by_head)
 

@@ -50,11 +50,12 @@ def bounded(
     v_scale: float | Tensor = 1.0,
     rounded_sum: bool = False,
     zero_points: bool = False,
+    roundings: int = 4,
 ) -> Reference:
     """`weights` is `[..., queries, keys]`; `lse`, `keys` and `delta` are `[..., queries, 1]`."""
     unit, underflow = rounding_units(dtype)
     out, magnitude = weights @ v, v.abs()
-    rounding = torch.add(4 * unit, keys, alpha=FLOAT32_ROUNDING) * weights
+    rounding = torch.add(roundings * unit, keys, alpha=FLOAT32_ROUNDING) * weights
     rounding.add_(weights.clamp(max=underflow), alpha=2)
     if zero_points:
         # A kernel may sum the unsigned numbers and their zero points apart, and subtract last.

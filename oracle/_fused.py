@@ -84,12 +84,13 @@ def _is_for_the_kernel(call: Call) -> bool:
 def _reals(call: Call, declared: Supports) -> np.ndarray:
     """The kernel's eight constants, and then each head's sink and slope."""
     layer, softcap = call.layer, call.layer.softcap or 0.0
-    dtype, logit_error = _batched.arithmetic(layer, call.q.dtype, declared)
+    dtype, roundings, logit_error = _batched.arithmetic(layer, call.q.dtype, declared)
     unit, underflow = rounding_units(dtype)
+    of_weights = roundings * unit
     return np.array(
         [
             *(layer.scale, softcap, logit_rounding(layer.head_dim, 1.0) + logit_error),
-            *(declared.tanh_error * softcap, unit, underflow, max(1.0, float(call.v_scale))),
+            *(declared.tanh_error * softcap, of_weights, underflow, max(1.0, float(call.v_scale))),
             _bound.lse_error(0.0) + unit * declared.rounded_sum,
             *(layer.sinks or [-math.inf] * layer.q_heads),
             *(layer.alibi or [0.0] * layer.q_heads),
@@ -188,7 +189,7 @@ def _attend(
         base = tl.where(top > -math.inf, top, 0)
         total = total * tl.exp(before - base) + tl.sum(tl.exp(logits - base[:, None]), 1)
 
-    unit, underflow = _real(packed + 4), _real(packed + 5)
+    of_weights, underflow = _real(packed + 4), _real(packed + 5)
     channel = tl.program_id(2) * _VALUES + tl.arange(0, _VALUES)[None, :]
     out = tl.zeros((_LINES, _VALUES), tl.float64)
     bound, squares = out, out
@@ -200,7 +201,7 @@ def _attend(
         products, _ = _products(q, k + vector * head_dim, head_dim, False)
         logits, _ = _logits(products * scale, key, rules, mask_width)
         weights = tl.exp(logits - top[:, None]) * (1 / total)[:, None]
-        rounding = (4 * unit + count * _FLOAT32_ROUNDING)[:, None] * weights
+        rounding = (of_weights + count * _FLOAT32_ROUNDING)[:, None] * weights
         rounding += 2 * tl.minimum(weights, underflow)
         values = tl.load(v + vector[:, None] * value_dim + channel, channel < value_dim, 0)
         out = tl.dot(weights, values, out, out_dtype=tl.float64)

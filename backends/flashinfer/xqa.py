@@ -32,6 +32,9 @@ class Decode(Paged):
         window=True,
         sinks=True,
         shared_cache=True,
+        # mha.cu rounds a weight, its tile's scale and their product, and sums its warps' and then
+        # its blocks' outputs in 16 bits, in two roundings each. The weights' sum is the eighth.
+        roundings=8,
         knobs={"enable_pdl": (0, 1)},
         compiles_on=["dtype", "head_dim", "page_size", "group", "window"],
     )

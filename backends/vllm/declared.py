@@ -81,6 +81,8 @@ def declared(backend: Any, name: str) -> Supports:
         graphs=True,
         # Its attention layer quantizes them on a GPU, for any backend that can take them so.
         fp8_queries=not INTERPRETED,
+        # On Hopper it decodes with XQA: see `flashinfer-xqa`.
+        roundings=8 if name == "flashinfer" else 4,
         knobs=KNOBS | ({"trtllm": (1, 0)} if name == "flashinfer" else {}),
         **kernel_traits(name),
     )

@@ -20,7 +20,7 @@ DEVICE = torch.device(sys.argv[2])
 INTERPRETED = DEVICE.type == "cpu"
 DECLARED = (
     Supports(),
-    Supports(logit_error=2**-9, tanh_error=2**-11, rounded_sum=True, fp8_queries=True),
+    Supports(logit_error=2**-9, tanh_error=2**-11, rounded_sum=True, roundings=7, fp8_queries=True),
 )
 
 

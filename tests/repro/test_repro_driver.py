@@ -67,7 +67,7 @@ def test_the_driver_works_before_it_is_cut(check, spec, case, monkeypatch):
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.field)
 def test_the_answer_and_the_bound_are_the_oracles(check, dtype, option):
     value = (0.5, 0.25) if option.per_head else option.example(2)
-    errors = {"logit_error": 0.001, "tanh_error": 0.002, "rounded_sum": True}
+    errors = {"logit_error": 0.001, "tanh_error": 0.002, "rounded_sum": True, "roundings": 6}
     case = scenario(eager(row(0, 4, 9, [1, 2, 3])), layers=[layer(**option.setting(value))])
     writer = writer_for("tiled", replace(case, dtype=dtype), Failure(check=check, message=""))
     _, (built,) = writer.parts(ATTEMPTS[0])

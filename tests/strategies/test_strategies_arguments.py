@@ -47,6 +47,7 @@ def test_bad_arguments_are_rejected_before_any_draw(strategy, arguments, message
         ({"head_dims": lambda size: size % 8 == 0}, "head_dims must be a list, .* a function"),
         ({"max_q_len": 0}, "max_q_len must be a positive integer"),
         ({"logit_error": 0.5}, "logit_error must be between"),
+        ({"roundings": 9}, "roundings must be an integer from 4 to 8"),
         ({"knobs": {"splits": []}}, r"knobs\['splits'\] must list integers"),
         ({"knobs": {"splits": 4}}, r"knobs\['splits'\] must list integers"),
         ({"head_dim_pairs": (192, 128)}, "head_dim_pairs"),

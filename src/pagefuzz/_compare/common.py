@@ -14,7 +14,7 @@ from pagefuzz.scenario import Supports
 from pagefuzz.scenario._facts import KNOB_PREFIX
 
 # For these, the larger value is the one that holds of both.
-_WIDEST = ("uniform_q_len", "logit_error", "tanh_error", "rounded_sum", "fp8_queries")
+_WIDEST = ("uniform_q_len", "logit_error", "tanh_error", "rounded_sum", "roundings", "fp8_queries")
 
 
 def common_supports(old: Supports, new: Supports) -> Supports:

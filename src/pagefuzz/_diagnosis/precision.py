@@ -39,8 +39,8 @@ def rounded_logits(row: FailedRow) -> Iterator[Guess]:
 
 def rounded_sums(row: FailedRow) -> Diagnosis | None:
     """The order of a sum is not known, so this goes by how the errors are spread."""
-    # The bound allows four roundings, and a sum has at most one for each key.
-    worst, most = row.errors[:, :-1].max(1), row.visible[0].sum() / 4
+    # The bound allows a few roundings, and a sum has at most one for each key.
+    worst, most = row.errors[:, :-1].max(1), row.visible[0].sum() / row.call.supports.roundings
     is_even = np.mean(worst > _NOISE[0]) > 0.9 and worst.max() < min(_NOISE[1], most)
     if row.layer.cache_dtype or len(worst) < 2 or not is_even or _may_be_wrong_weights(row):
         return None

@@ -173,7 +173,7 @@ class FailedRow:
         reads, supports = variant.reads, self.call.supports
         products = np.hstack([variant.products(r.kv, sample)[:, r.taken(sample)] for r in reads])
         logits, magnitudes = torch.from_numpy(np.abs(products)[:, None, None])
-        dtype, logit_error = arithmetic(self.layer, self.call.inputs.dtype, supports)
+        dtype, roundings, logit_error = arithmetic(self.layer, self.call.inputs.dtype, supports)
         delta = logit_bound(
             *(variant.head_of(sample), logits, magnitudes, torch.tensor(False)),
             *(self.kv_len, logit_error, supports.tanh_error),
@@ -189,6 +189,7 @@ class FailedRow:
             v_scale=scales_by_head(self.layer)[self.heads[sample] // self.layer.group][1],
             rounded_sum=supports.rounded_sum,
             zero_points=self.layer.token_scales == "int4",
+            roundings=roundings,
         )
         return torch.cat(exact[:2]).numpy(), torch.cat(exact[2:]).numpy()
 

@@ -71,6 +71,7 @@ class Case:
         self.per_head = [name for name in PER_HEAD if any(getattr(x, name) for x in layers)]
         self.logit_error, self.tanh_error = supports.logit_error, supports.tanh_error
         self.rounded_sum, self.fp8_queries = supports.rounded_sum, supports.fp8_queries
+        self.roundings = supports.roundings
 
         is_guarded = attempt.faithful or self.check == "guards"
         is_strided = any((x.layout, x.storage) != ("NHD", "separate") for x in scenario.pools)

@@ -33,7 +33,7 @@ from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._triage.triage import Triage
 from pagefuzz._verdict import PROTOCOL, Failure, Verdict
 from pagefuzz._worker.worker import Worker
-from pagefuzz.scenario import Scenario
+from pagefuzz.scenario import Scenario, Supports
 from pagefuzz.scenario._edits import most_rows
 from pagefuzz.scenario._geometry import call_count, context_limit
 from pagefuzz.scenario._supports import refusal
@@ -133,6 +133,8 @@ class Search:
                 yield Note(f"the bound allows a declared relative error of {error:.2g} in {place}")
         if supports.fp8_queries and supports.cache_dtypes:
             yield Note("on an FP8 cache the bound is that of FP8, since it declares fp8_queries")
+        if supports.roundings > Supports.roundings:
+            yield Note(f"the bound allows {supports.roundings} roundings to 16 bits, as declared")
         if supports.rounded_sum:
             yield Note("the bound allows an LSE that sums weights rounded to 16 bits, as declared")
 

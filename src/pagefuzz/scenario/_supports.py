@@ -115,6 +115,7 @@ class Supports:
     logit_error: float = 0.0
     tanh_error: float = 0.0
     rounded_sum: bool = False
+    roundings: int = 4
     fp8_queries: bool = False
 
     def __post_init__(self) -> None:
@@ -152,6 +153,8 @@ class Supports:
             error = getattr(self, name)
             if not (isinstance(error, int | float) and 0 <= error <= 2**-7):
                 raise ValueError(f"{name} must be between 0 and 2**-7, bfloat16's epsilon")
+        if type(self.roundings) is not int or not 4 <= self.roundings <= 8:
+            raise ValueError(f"roundings must be an integer from 4 to 8, not {self.roundings!r}")
         for name in (each.name for each in fields(self) if each.type is bool):
             if not isinstance(switch := getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {switch!r}")

@@ -37,7 +37,7 @@ _PLAINLY_WRONG = 10
 _JUNK = 100
 _SCALED = ("int8", "float8_e4m3fn")
 _NAN_IF_UNWRITTEN = 'torch.set_deterministic_debug_mode("warn")  # torch.empty() then returns NaN'
-_SLACK = ("logit_error", "tanh_error", "rounded_sum")
+_SLACK = ("logit_error", "tanh_error", "rounded_sum", "roundings")
 _NOT_LIBRARIES = {"torch", "triton", "numpy", "msgspec", *sys.stdlib_module_names}
 
 

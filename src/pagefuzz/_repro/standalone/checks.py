@@ -55,6 +55,7 @@ def reference(
         getattr(torch, layer.cache_dtype) if case.fp8_queries and layer.cache_dtype else case.dtype,
         layer.v_scale if layer.cache_dtype else 1.0, case.rounded_sum,
         layer.token_scales == "int4" if layer.token_scales else False,
+        4 if case.fp8_queries and layer.cache_dtype else case.roundings,
     )  # fmt: skip
 
 
