@@ -91,6 +91,14 @@ def test_another_wrong_answer_inside_the_condition_is_a_finding(other, expected)
     assert f"(saw_masked_keys), but shows as {expected or UNDIAGNOSED}" in finding.advice
 
 
+def test_a_plain_case_inside_the_condition_gets_its_convention_and_the_entry_as_advice():
+    defect = "scale, window = (scale, 2) if rows > 2 else (1.0, window)"
+    (finding,) = search(defect, ledger=[known("wide", "rows > 0")], exitfirst=True).findings
+    convention, entry = finding.advice.splitlines()
+    assert "It fails the plainest case" in convention
+    assert "the ledger's wide" in entry
+
+
 def test_a_defect_that_follows_a_known_one_in_its_scenario_is_a_finding():
     # It needs an earlier call with a window, which the ledger excuses.
     after = (
