@@ -29,6 +29,9 @@ class Group(NamedTuple):
     def parts(self) -> int:
         return self.ids.size // int(self.vllm.block_size)
 
+    def block_count(self) -> int:
+        return self.ids.count * self.parts()
+
 
 class LatentCache(Cache):
     """Holds each token as `UpProjection` reads it."""
@@ -59,7 +62,7 @@ def cache_groups(backend: Any, model: Model, owners: list[Layer], config: Any) -
         config.cache_config.block_size = ids[layers[0].pool].size
         configs = {name_of(each.id): layer_config(backend, each, config) for each in layers}
         groups.append(Group(private.KVCacheGroup.from_layers(configs), layers, ids[layers[0].pool]))
-    config.cache_config.num_gpu_blocks = max(each.ids.count * each.parts() for each in groups)
+    config.cache_config.num_gpu_blocks = max(each.block_count() for each in groups)
     config.cache_config.kv_cache_layout = layout_of(backend, model, groups).name
     return groups
 
@@ -87,8 +90,7 @@ def allocate(
     group: Group, kernel_block: int, config: Any, caches: Mapping[int, Cache]
 ) -> dict[str, Tensor]:
     """By layer name. Layers of one shape share an allocation."""
-    layout, blocks = config.cache_config.get_resolved_kv_cache_layout(), group.ids.count
-    blocks *= group.parts()
+    layout, blocks = config.cache_config.get_resolved_kv_cache_layout(), group.block_count()
     specs, views = group.vllm.kv_cache_specs, dict[str, Tensor]()
     owners = {name_of(layer.id): layer for layer in group.layers}
     for spec in dict.fromkeys(specs[name] for name in owners):

@@ -134,7 +134,7 @@ class VllmRunner(Runner):
             # FlexAttention sizes its mask by this, and here each group has blocks of its own.
             for builder in (each.get_metadata_builder() for each in attending):
                 builder.cache_config = copy(config.cache_config)
-                builder.cache_config.num_gpu_blocks = group.ids.count * group.parts()
+                builder.cache_config.num_gpu_blocks = group.block_count()
         views: dict[str, Tensor] = {}
         for group, kernel_block in zip(self.groups, kernel_blocks, strict=True):
             views |= allocate(group, kernel_block, config, cache)
@@ -142,7 +142,7 @@ class VllmRunner(Runner):
         self.turnovers: dict[int, Turnover] = {}
         for index, group in enumerate(self.groups if model.knobs["recurrent_state"] else ()):
             # One for each group, since here each has block ids of its own.
-            blocks = group.ids.count * group.parts()
+            blocks = group.block_count()
             zeroer = private.KVBlockZeroer(
                 self.device, self.attn_groups[index], kernel_blocks, self.modules, blocks
             )
