@@ -127,9 +127,8 @@ def test_a_search_that_is_stopped_in_a_hang_is_not_clean(tmp_path):
 
 def test_a_search_that_is_stopped_in_its_first_case_is_not_skipped(tmp_path):
     hook = """
-    if len(given["kv_lens"]) > 1:
-        pathlib.Path(f"stalled-{os.getpid()}-{os.getppid()}").touch()
-        time.sleep(1000)
+    pathlib.Path(f"stalled-{os.getpid()}-{os.getppid()}").touch()
+    time.sleep(1000)
     """
     write(tmp_path, {"my_kernel.py": with_hook(FIXED, hook)})
     words = [*PAGEFUZZ, "fuzz", "--backend", SPEC, "--backend=tiled", "--json=results.json"]
