@@ -1,11 +1,12 @@
 """A diagnosis is true, or there is none."""
 
 import math
+from dataclasses import replace
 from random import Random
 
 import pytest
 import torch
-from faulty import PLAIN, always, batch, said, verdict_of, without
+from faulty import PLAIN, SUPPORTS, always, batch, said, verdict_of, without
 
 from pagefuzz.scenario import Data
 
@@ -36,6 +37,13 @@ UNEXPLAINED = {
 @pytest.mark.parametrize("name", UNEXPLAINED)
 def test_what_no_guess_reproduces_gets_no_diagnosis(name):
     assert said(batch((2, 40), data=PLAIN), **UNEXPLAINED[name]) is None
+
+
+def test_an_lse_alone_does_not_show_that_hidden_keys_had_a_finite_logit(monkeypatch):
+    # Such logits leave the output's bound so wide that any keys would fit.
+    monkeypatch.setattr("faulty.SUPPORTS", replace(SUPPORTS, logit_error=2**-8))
+    shifted = batch((1, 1), data=Data(logit_shift=-200_000.0), dtype="bfloat16")
+    assert said(shifted, lse=scaled(0.3)) is None
 
 
 def test_slight_noise_is_what_rounded_sums_give():

@@ -159,6 +159,9 @@ def tile_edges(row: FailedRow) -> Iterator[Guess]:
 
 def finite_mask_values(row: FailedRow) -> Iterator[Guess]:
     """Hidden keys were given a finite logit."""
+    # That logit is read off the LSE, so only a wrong output can bear it out.
+    if row.channel_errors.max() <= 1:
+        return
     lse, width = row.correct.softmax(0, row.channels).lse, len(row.keys)
     ends = {min(ceil_div(row.kv_len, tile) * tile, width) for tile in (1, width, *row.tiles)}
     for end in sorted(ends):
