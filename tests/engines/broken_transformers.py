@@ -88,6 +88,12 @@ def fork_raises(real, *_):
     raise KeyError("no such block")
 
 
+@broken(cache.PagedAttentionCache, "perform_cache_copy")
+def fork_runs_short(real, *_):
+    torch.cuda.memory_stats_as_nested_dict = lambda: {"num_ooms": 1}
+    raise RuntimeError("aten::new_empty API call failed")
+
+
 @broken(Probe, "end")
 def decodes_go_unrecorded(real, probe, batch, hidden):
     if max(batch.q_lens) > 1:

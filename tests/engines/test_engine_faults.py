@@ -10,6 +10,7 @@ from pagefuzz._engines.fixture import load_workload, steps_path
 from pagefuzz._engines.session import Refused, Session
 from pagefuzz._engines.text import summary_text
 from pagefuzz._engines.triage import EngineTriage, run_fixture, signature
+from pagefuzz._errors import ToolError
 from pagefuzz._store.fixture import load_fixture
 from pagefuzz.scenario._workload import Request, Workload
 
@@ -55,6 +56,13 @@ def test_a_fault_is_found_shrunk_and_named(session, tmp_path, fault, most_reques
     assert signature(run_fixture(session, fixture)[-1].failure) == signature(failure)
     if fault == "hash_without_last_token":
         assert fixture.needs == ("prefix hits",)
+
+
+def test_a_refused_allocation_is_no_finding_whatever_the_library_calls_it():
+    workload = Workload(requests=(Request(id=0, prompt=1, forks=2),))
+    with Session(BROKEN, (), timeout=60) as session:
+        with pytest.raises(ToolError, match="ran out of memory: aten::new_empty"):
+            session.run(setup_of("fork_runs_short", *FLAGS), workload)
 
 
 def test_a_known_defect_in_one_layer_hides_no_fault_in_another(session, tmp_path):

@@ -15,7 +15,7 @@ from pagefuzz._engines.protocol import Engine, Result, Setup
 from pagefuzz._engines.scripts import Scripts
 from pagefuzz._engines.trace import Trace
 from pagefuzz._errors import ToolError, UsageError
-from pagefuzz._harness.device import is_out_of_memory
+from pagefuzz._harness.device import is_out_of_memory, refused_allocations
 from pagefuzz._logs import portable
 from pagefuzz._store.engine_defects import EngineDefect
 from pagefuzz._verdict import Failure, Phase
@@ -41,7 +41,7 @@ def run_workload(
         engine.reset(workload.longest, workload.spare_cache)
     except Exception as error:
         raise UsageError(f"the engine's `reset` raised:\n{described(error)}") from None
-    clients = Clients(engine, scripts)
+    clients, refused = Clients(engine, scripts), refused_allocations()
 
     def known(failure: Failure | None) -> str | None:
         paused = len(clients.paused)
@@ -51,13 +51,13 @@ def run_workload(
         ending = clients.play(tell)
     except Exception as error:
         # What came before a known exception is still judged.
-        if not known(ending := _failure_of(error)):
+        if not known(ending := _failure_of(error, refused)):
             return Result(ending)
     try:
         trace = Trace(probe, scripts, facts) if probe.batches else None
     except Exception as error:
         # The device is lost, perhaps to the exception that ended the workload.
-        trace, loss = None, _failure_of(error)
+        trace, loss = None, _failure_of(error, refused)
         ending = ending or loss
     tell(Phase.ORACLE)
     of_clients = [*clients.wrong_answers.values(), *filter(None, [ending])]
@@ -120,13 +120,13 @@ def described(error: Exception) -> str:
     return portable("".join(traceback.format_exception(error, limit=-4)).rstrip())
 
 
-def _failure_of(error: Exception) -> Failure:
-    """Raises what is no fault of the engine's."""
+def _failure_of(error: Exception, refused: int) -> Failure:
+    """Raises what is no fault of the engine's. `refused` allocations came before the workload."""
     frames = traceback.extract_tb(error.__traceback__)
     # A fault on the device surfaces at any later call, ours too.
     if Path(frames[-1].filename).parent == Path(__file__).parent and "CUDA error" not in str(error):
         raise error
-    if is_out_of_memory(error):
+    if is_out_of_memory(error) or refused_allocations() > refused:
         raise ToolError(f"the engine ran out of memory: {error}") from None
     frames_of_engine = [each for each in frames if "/pagefuzz/" not in each.filename]
     kind, place = type(error).__name__, frames[-1]

@@ -127,6 +127,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def refused_allocations() -> int:
+    """So far in this process. Some libraries, such as those on torch's stable ABI, reword them."""
+    return int(torch.cuda.memory_stats_as_nested_dict().get("num_ooms", 0))
+
+
 def release_memory(device: torch.device) -> None:
     """Frees cached memory after a large scenario, since workers share the GPU."""
     if device.type == "cuda":

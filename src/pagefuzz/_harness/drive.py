@@ -42,7 +42,7 @@ class Driver:
         self.seconds = 0.0
         self._is_damaged = self._is_capturing = False
         self._requests: tuple[int, ...] = ()
-        self._held_until = 0.0
+        self._held_until, self._refused = 0.0, devices.refused_allocations()
         # Where the backend is, for reporting an exception.
         self.step: int | None = None
         self.layer: int | None = None
@@ -244,7 +244,7 @@ class Driver:
         failure = Failure(
             check="error", message=message, step=self.step, layer=self.layer, origin=origin, log=log
         )
-        if devices.is_out_of_memory(error):
+        if devices.is_out_of_memory(error) or devices.refused_allocations() > self._refused:
             suspect = failure if is_theirs else None
             shortage = first_line(error)
             return Verdict(
