@@ -25,6 +25,7 @@ from defective import (
 from pagefuzz._store.ledger import Ledger
 from pagefuzz._triage.known_defects import KnownDefects
 from pagefuzz._triage.signature import UNDIAGNOSED
+from pagefuzz._verdict import Failure
 from pagefuzz._worker.messages import Target
 from pagefuzz._worker.worker import Worker
 
@@ -66,6 +67,15 @@ def test_a_step_that_meets_a_hang_only_once_another_is_dropped_goes_too(worker):
 def test_a_crash_is_avoided_only_where_a_restart_is_slow():
     entry = known("crowded", "rows > 2", checks=("crash",))
     assert [entry.is_unsafe_on(device) for device in ("cpu", "cuda")] == [False, True]
+
+
+def test_a_known_crash_is_confirmed_in_a_fresh_process():
+    write_adapter("rows > 2 and not hasattr(os, 'has_run') and os.abort()", "os.has_run = True")
+    crash = Failure(check="crash", message="the process died of SIGABRT")
+    entry = known("crowded", "rows > 2", checks=("crash",), failure=crash)
+    with Worker(Target(SPEC, "cpu")) as worker:
+        assert not worker.run(batch(1)).failures
+        assert KnownDefects(worker, Ledger(defects=(entry,))).signature(entry).symptoms
 
 
 def test_the_steps_of_a_known_wrong_answer_run_and_it_is_excused():
