@@ -58,11 +58,10 @@ def test_a_fault_is_found_shrunk_and_named(session, tmp_path, fault, most_reques
         assert fixture.needs == ("prefix hits",)
 
 
-def test_a_refused_allocation_is_no_finding_whatever_the_library_calls_it():
-    workload = Workload(requests=(Request(id=0, prompt=1, forks=2),))
-    with Session(BROKEN, (), timeout=60) as session:
-        with pytest.raises(ToolError, match="ran out of memory: aten::new_empty"):
-            session.run(setup_of("fork_runs_short", *FLAGS), workload)
+def test_a_refused_allocation_is_no_finding_whatever_the_library_calls_it(session):
+    workload = Workload(requests=(Request(id=0, prompt=6, forks=3),), spare_cache=99)
+    with pytest.raises(ToolError, match="ran out of memory: aten::new_empty"):
+        session.run(setup_of("fork_runs_short", *FLAGS), workload)
 
 
 def test_a_known_defect_in_one_layer_hides_no_fault_in_another(session, tmp_path):

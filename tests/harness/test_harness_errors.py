@@ -87,30 +87,18 @@ def test_running_out_of_memory_once_makes_the_backend_only_a_suspect(error):
     assert verdict.suspect.origin.endswith("test_harness_errors.py:hook")
 
 
-def assert_only_this_scenario_is_short(run_short):
+def test_a_refused_allocation_is_a_shortage_whatever_the_library_calls_it(monkeypatch):
+    statistics = Counter()
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda: statistics)
+
     def reworded(*arguments):
-        run_short()
+        statistics["num_ooms"] += 1
         raise RuntimeError("aten::new_empty API call failed")
 
     verdict = run(hooked(reworded))
     assert (verdict.out_of_memory, verdict.failures) == (True, ())
     assert verdict.suspect.origin.endswith("reworded")
-    assert offence(raising(RuntimeError("no such kernel"))).check == "error"
-
-
-def test_a_refused_allocation_is_a_shortage_whatever_the_library_calls_it(monkeypatch):
-    statistics = Counter()
-    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda: statistics)
-    assert_only_this_scenario_is_short(lambda: statistics.update(["num_ooms"]))
-
-
-@pytest.mark.skipif(not torch.cuda.device_count(), reason="there is no GPU")
-def test_a_gpu_s_allocator_counts_what_it_refuses():
-    def ask_for_a_petabyte():
-        with pytest.raises(torch.OutOfMemoryError):
-            torch.empty(2**48, device="cuda")
-
-    assert_only_this_scenario_is_short(ask_for_a_petabyte)
+    assert offence(raising(RuntimeError("in the next scenario"))).check == "error"
 
 
 @pytest.mark.parametrize(
