@@ -8,6 +8,7 @@ from pagefuzz.scenario._formats import FORMATS
 
 _SCALE_BYTES = 4
 _CANARY = 0x55
+_ELEMENTS_AT_ONCE = 2**26
 # A scale of 4-bit numbers has their zero point in these bits.
 _ZERO_POINT = 0xF
 
@@ -19,6 +20,7 @@ class ScaledKVCache:
         self.dtype, self.format = dtype, FORMATS[layer.token_scales or ""]
         form, inner = self.format, [pool.page_size, layer.kv_heads]
         self._guards, self._halves = list[Tensor](), list[tuple[Tensor, Tensor]]()
+        self._shapes = [(pool.pages, *inner, dim) for dim in (layer.head_dim, layer.value_dim)]
 
         def guarded(size: int) -> Tensor:
             """So many bytes for each token and head, with a page of canaries at each end."""
@@ -80,10 +82,16 @@ class ScaledKVCache:
         return halves[0], halves[1]
 
     def read(self) -> tuple[Tensor, Tensor]:
-        halves = [self.dequantized(x, scales, forgiving=True) for x, scales in self._halves]
-        if self.format.latent:
-            halves.insert(0, torch.cat([halves[0], self.rope], -1))
-        k, v = (x.to(self.dtype).masked_fill_(x.isnan(), torch.nan) for x in halves)
+        k, v = (self.v.new_empty(shape, dtype=self.dtype) for shape in self._shapes)
+        # In float32, all of a huge pool would take most of a GPU that other searches share.
+        stride = max(1, _ELEMENTS_AT_ONCE // k[0].numel())
+        for start in range(0, len(k), stride):
+            pages = slice(start, start + stride)
+            halves = [self.dequantized(x[pages], s[pages], forgiving=True) for x, s in self._halves]
+            if self.format.latent:
+                halves.insert(0, torch.cat([halves[0], self.rope[pages]], -1))
+            for whole, part in zip((k, v), halves, strict=True):
+                whole[pages].copy_(part).masked_fill_(part.isnan(), torch.nan)
         return k, v
 
     def dequantized(self, numbers: Tensor, scales: Tensor, forgiving: bool = False) -> Tensor:

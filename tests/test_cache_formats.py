@@ -4,6 +4,7 @@ import struct
 import sys
 from dataclasses import replace as with_fields
 from typing import get_args
+from unittest import mock
 
 import pytest
 import torch
@@ -64,6 +65,17 @@ def holding(kind, tokens, **memory):
     slots = torch.arange(len(tokens))
     cache.load(slots // 8, slots % 8, tokens, tokens[..., : of.value_dim])
     return cache
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_large_cache_is_read_a_few_pages_at_a_time(kind, monkeypatch):
+    tokens = torch.randn(40, 1, layer_of(kind).head_dim, generator=torch.Generator().manual_seed(0))
+    cache = holding(kind, tokens.half())
+    at_once = cache.read()
+    monkeypatch.setattr("pagefuzz.backends._scaled._ELEMENTS_AT_ONCE", 2 * at_once[0][0].numel())
+    with mock.patch.object(cache, "dequantized", wraps=cache.dequantized) as dequantized:
+        assert all(map(torch.equal, cache.read(), at_once))
+    assert {len(call.args[0]) for call in dequantized.call_args_list} == {2, 1}
 
 
 def test_a_ledger_may_name_a_format():
