@@ -40,7 +40,8 @@ def evaluate(call: Call, declared: Supports) -> Reference:
     counts = -((lines[:-1] - lines[1:]) // _LINES.value)
     rows = np.arange(len(counts)).repeat(counts)
     starts = lines[rows] + (np.arange(len(rows)) - (counts.cumsum() - counts)[rows]) * _LINES.value
-    packed = np.concatenate([_reals(call, declared).view(np.int64), rows, starts, lines, *asked])
+    reals = _reals(call, declared)
+    packed = np.concatenate([reals.view(np.int64), rows, starts, lines, *asked])
 
     q, mask = call.q.to(torch.float64, memory_format=torch.contiguous_format), call.mask
     k, v = dequantized(call.k_cache, call.k_scale), dequantized(call.v_cache, call.v_scale)
@@ -55,6 +56,9 @@ def evaluate(call: Call, declared: Supports) -> Reference:
         num_warps=8,
     )
     out, lse, out_bound, lse_bound = answers.split_with_sizes([value_dim, 1, value_dim, 1], -1)
+    if declared.fp8_queries and layer.cache_dtype:
+        # As in `bounded`, δ counts twice, and the constant once.
+        lse_bound.mul_(2).sub_(float(reals[7]))
     return Reference(out, lse.squeeze(-1), out_bound, lse_bound.squeeze(-1))
 
 

@@ -10,6 +10,8 @@ import pagefuzz
 from pagefuzz.scenario import Data
 from pagefuzz.testing import check
 
+E4M3 = {"cache_dtype": "float8_e4m3fn"}
+
 
 def in_fp8(declared, lost=None):
     @pagefuzz.supports(fp8_queries=declared, max_q_len=1, devices=["cpu"])
@@ -45,6 +47,36 @@ def test_only_rounding_is_allowed_and_only_if_declared(cache_dtype, kv_len):
     for wrong in (in_fp8(False), in_fp8(True, lost=0), in_fp8(True, lost=-1)):
         with pytest.raises(AssertionError, match="wrong output"):
             check(wrong, case)
+
+
+def test_an_lse_may_lose_all_that_the_cores_can_cut_and_no_more():
+    """Every product loses most of a unit, and all have one sign."""
+    case = replace(
+        scenario(
+            eager(row(0, 1, 2, [1])),
+            layers=[layer(q_heads=1, kv_heads=1, head_dim=160, scale=0.11858541225631422, **E4M3)],
+            pools=[pool(page_size=16, pages=2)],
+        ),
+        dtype="bfloat16",
+        data=Data(logit_shift=120.0),
+    )
+    lses = []
+
+    def with_lse(error):
+        @pagefuzz.supports(fp8_queries=True, devices=["cpu"])
+        def attention(q, k_cache, v_cache, page_table, kv_lens, q_indptr, scale, k_scale, v_scale):
+            k, v = (each[1, :2, 0].float() for each in (k_cache, v_cache))
+            logits = fp8_dots(q[0], k) * scale
+            lses.append(logits.logsumexp(-1)[None])
+            return (logits.softmax(-1) @ v)[None].to(q.dtype), lses[-1] + error
+
+        return attention
+
+    check(with_lse(0), case)
+    # What FlashAttention 3 returned on an H200, for an exact 128.645.
+    assert lses[0].item() == pytest.approx(127.334, abs=1e-3)
+    with pytest.raises(AssertionError, match="wrong LSE"):
+        check(with_lse(-1.3), case)
 
 
 @pytest.mark.parametrize("shift", [20.0, -120.0, 1500.0])
