@@ -160,7 +160,7 @@ def _attend(
     if layer.group > 1 < height:
         counts = torch.cat([counts] * layer.group, 2)
     weights, lse, delta = (each.view(*stacked, each.shape[-1]) for each in (weights, lse, delta))
-    allowed = declared.rounded_sum, layer.token_scales == "int4", roundings
+    allowed = declared.rounded_sum, layer.token_scales == "int4", roundings, dtype.itemsize == 1
     answer = bounded(weights, v, lse, counts, delta, dtype, call.v_scale, *allowed)
     return tokens, torch.cat(answer, dim=-1).view(by_head)
 

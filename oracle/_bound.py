@@ -51,6 +51,7 @@ def bounded(
     rounded_sum: bool = False,
     zero_points: bool = False,
     roundings: int = 4,
+    in_fp8: bool = False,
 ) -> Reference:
     """`weights` is `[..., queries, keys]`; `lse`, `keys` and `delta` are `[..., queries, 1]`."""
     unit, underflow = rounding_units(dtype)
@@ -66,8 +67,10 @@ def bounded(
     out_bound.addcmul_(delta.clamp(max=600).sinh_(), spread.sqrt_())  # sinh overflows at 710
     out_bound.add_(torch.as_tensor(v_scale, dtype=out.dtype).clamp(min=1), alpha=4 * underflow)
     out_bound.addcmul_(lse.abs(), out.abs(), value=16 * FLOAT32_ROUNDING)  # merging splits
-    # In FP8, δ has a quarter of what a sum can lose. Weights ignore a common loss, but an LSE not.
-    lse_bound = lse_error(2 * delta if dtype.itemsize == 1 else delta)
+    lse_bound = lse_error(delta)
+    if in_fp8:
+        # δ has a quarter of what a sum can lose. A loss common to all keys cancels only in weights.
+        lse_bound += 2 * delta
     if rounded_sum:
         lse_bound += unit
     return Reference(out, lse, out_bound, lse_bound)

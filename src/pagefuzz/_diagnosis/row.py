@@ -190,6 +190,7 @@ class FailedRow:
             rounded_sum=supports.rounded_sum,
             zero_points=self.layer.token_scales == "int4",
             roundings=roundings,
+            in_fp8=dtype.itemsize == 1,
         )
         return torch.cat(exact[:2]).numpy(), torch.cat(exact[2:]).numpy()
 

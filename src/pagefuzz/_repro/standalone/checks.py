@@ -56,6 +56,7 @@ def reference(
         layer.v_scale if layer.cache_dtype else 1.0, case.rounded_sum,
         layer.token_scales == "int4" if layer.token_scales else False,
         4 if case.fp8_queries and layer.cache_dtype else case.roundings,
+        bool(layer.cache_dtype) if case.fp8_queries else False,
     )  # fmt: skip
 
 
