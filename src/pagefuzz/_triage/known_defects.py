@@ -167,9 +167,6 @@ class KnownDefects:
         for fixture in filter(self._takes, fixtures):
             if not defect.never_run and any(map(self.must_never_run, fixture.scenarios)):
                 continue
-            if fixture.failure and fixture.failure.check == "crash":
-                # Whether a stray access faults depends on what else the process has allocated.
-                self._runner.refresh()
             verdict = run_fixture(self._runner, fixture, defect.intermittent)
             if verdict.out_of_memory and fixture.failure:
                 # That says nothing about the defect, so the record stands.

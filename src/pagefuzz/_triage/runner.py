@@ -32,7 +32,8 @@ def run_fixture(
     on_earlier: Callable[[int, Verdict], None] = lambda index, verdict: None,
 ) -> Verdict:
     """Repeats an intermittent one until it fails."""
-    if fixture.preceded_by:
+    # Whether a stray access faults depends on what else the process has allocated.
+    if fixture.preceded_by or (fixture.failure and fixture.failure.check == "crash"):
         runner.refresh()
     for index, earlier in enumerate(fixture.preceded_by):
         if (verdict := runner.run(earlier)).out_of_memory:
