@@ -10,8 +10,6 @@ import pagefuzz
 from pagefuzz.scenario import Data
 from pagefuzz.testing import check
 
-E4M3 = {"cache_dtype": "float8_e4m3fn"}
-
 
 def in_fp8(declared, lost=None):
     @pagefuzz.supports(fp8_queries=declared, max_q_len=1, devices=["cpu"])
@@ -51,12 +49,10 @@ def test_only_rounding_is_allowed_and_only_if_declared(cache_dtype, kv_len):
 
 def test_an_lse_may_lose_all_that_the_cores_can_cut_and_no_more():
     """Every product loses most of a unit, and all have one sign."""
-    case = replace(
-        scenario(
-            eager(row(0, 1, 2, [1])),
-            layers=[layer(q_heads=1, kv_heads=1, head_dim=160, scale=0.11858541225631422, **E4M3)],
-            pools=[pool(page_size=16, pages=2)],
-        ),
+    case = scenario(
+        eager(row(0, 1, 2, [1])),
+        layers=[layer(0, 1, 1, 160, scale=0.11858541225631422, cache_dtype="float8_e4m3fn")],
+        pools=[pool(page_size=16, pages=2)],
         dtype="bfloat16",
         data=Data(logit_shift=120.0),
     )
